@@ -1,0 +1,1 @@
+"""Index notation: expressions, stages, their derivatives, and a NumPy interpreter."""

@@ -1,0 +1,268 @@
+"""Index arithmetic in normal form: sums of multiples, `//` and `%` by constants, comparisons."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from .dtypes import BOOL, INT64
+from .expr import FALSE, TRUE, ZERO, Expr, in_order, make
+
+Terms = dict[Expr, int]
+
+# Below this, sums and strides cannot wrap around, so the laws of the integers hold.
+SAFE_MAGNITUDE = 1 << 60
+# Subscripts from data are clamped here: far outside any tensor, and far inside the safe range.
+_SATURATION = 1 << 40
+
+
+def _wrapped(number: int) -> int:
+    return (number + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+def integer(number: int) -> Expr:
+    return make("const", (), INT64, _wrapped(int(number)))
+
+
+def variable(slot: int, extent: int) -> Expr:
+    """A loop variable. A loop of one step needs none."""
+    return ZERO if extent == 1 else make("var", (), INT64, (slot, extent))
+
+
+def variables(extents: Iterable[int], first_slot: int = 0) -> tuple[Expr, ...]:
+    return tuple(variable(slot, extent) for slot, extent in enumerate(extents, first_slot))
+
+
+def is_safe(e: Expr) -> bool:
+    return e.lo > -SAFE_MAGNITUDE and e.hi < SAFE_MAGNITUDE
+
+
+def is_division(e: Expr) -> bool:
+    """Whether `e` is an index `//` or `%` a positive constant."""
+    if e.op not in ("floordiv", "mod") or e.dtype is not INT64:
+        return False
+    return e.args[1].op == "const" and e.args[1].value > 0 and is_safe(e.args[0])
+
+
+def split(e: Expr) -> tuple[Terms, int]:
+    """`e` as coefficients of its terms, and a constant."""
+    if e.op == "const":
+        return {}, e.value
+    if e.op == "linear":
+        return dict(zip(e.args, e.value[0], strict=True)), e.value[1]
+    return {e: 1}, 0
+
+
+def coefficient(e: Expr, term: Expr) -> int:
+    return split(e)[0].get(term, 0)
+
+
+def combine(*parts: tuple[int, Expr], constant: int = 0) -> Expr:
+    """The sum of `factor * e` over the parts, plus a constant."""
+    total: Terms = {}
+    for factor, e in parts:
+        terms, offset = split(e)
+        constant += factor * offset
+        for term, c in terms.items():
+            total[term] = total.get(term, 0) + factor * c
+    return linear(total, constant)
+
+
+def linear(terms: Mapping[Expr, int], constant: int = 0) -> Expr:
+    kept = {term: _wrapped(c) for term, c in terms.items() if _wrapped(c)}
+    if (joined := _join_digits(kept, constant)) is not None:
+        return joined
+    if not kept:
+        return integer(constant)
+    args = tuple(in_order(kept))
+    if len(args) == 1 and kept[args[0]] == 1 and constant == 0:
+        return args[0]
+    return make("linear", args, INT64, (tuple(kept[arg] for arg in args), _wrapped(constant)))
+
+
+def _join_digits(terms: Terms, constant: int) -> Expr | None:
+    """Undo a split into digits: `m * (x // m) + x % m` is `x`."""
+    if len(terms) < 2:
+        return None
+    for low, c in terms.items():
+        if low.op != "mod" or not is_division(low):
+            continue
+        x, radix = low.args[0], low.args[1].value
+        quotient = floordiv(x, radix)
+        for high, d in terms.items():
+            if d != c * radix or high is low:
+                continue
+            if high is quotient:
+                whole = x
+            elif high.op == "mod" and is_division(high) and high.args[0] is quotient:
+                whole = mod(x, radix * high.args[1].value)
+            else:
+                continue
+            rest = [(k, term) for term, k in terms.items() if term not in (low, high)]
+            return combine((c, whole), *rest, constant=constant)
+    return None
+
+
+def plus(a: Expr, b: Expr | int) -> Expr:
+    return combine((1, a), constant=b) if isinstance(b, int) else combine((1, a), (1, b))
+
+
+def minus(a: Expr, b: Expr) -> Expr:
+    return combine((1, a), (-1, b))
+
+
+def times(e: Expr, factor: int) -> Expr:
+    return combine((factor, e))
+
+
+def _multiples_and_rest(e: Expr, divisor: int) -> tuple[Expr, Expr]:
+    """`(q, r)` with `e = divisor * q + r`, where `q` takes every term that it can."""
+    terms, constant = split(e)
+    q = linear({t: c // divisor for t, c in terms.items() if c % divisor == 0}, constant // divisor)
+    return q, linear({t: c for t, c in terms.items() if c % divisor}, constant % divisor)
+
+
+def split_digits(e: Expr, multiple_of_radix: int = 0) -> tuple[int, Expr, Expr] | None:
+    """`(radix, high, low)` with `e = radix * high + low` and `0 <= low < radix`, if there is one."""
+    radices, radix = [], multiple_of_radix
+    for c in sorted(map(abs, split(e)[0].values()), reverse=True):
+        radix = math.gcd(radix, c)
+        if radix > 1 and radix not in radices:
+            radices.append(radix)
+    for radix in radices:
+        high, low = _multiples_and_rest(e, radix)
+        carry = low.lo // radix
+        if carry == low.hi // radix:
+            return radix, plus(high, carry), plus(low, -carry * radix)
+    return None
+
+
+def floordiv(e: Expr, divisor: int) -> Expr:
+    """`e // divisor`, for a positive divisor."""
+    if divisor == 1:
+        return e
+    if not is_safe(e):
+        return make("floordiv", (e, integer(divisor)), INT64)
+    q, r = _multiples_and_rest(e, divisor)
+    if r.lo // divisor == r.hi // divisor:
+        return plus(q, r.lo // divisor)
+    if digits := split_digits(r, divisor):
+        return plus(q, floordiv(digits[1], divisor // digits[0]))
+    if is_division(r):
+        x, inner = r.args[0], r.args[1].value
+        if r.op == "floordiv":
+            return plus(q, floordiv(x, inner * divisor))
+        if inner % divisor == 0:
+            return plus(q, mod(floordiv(x, divisor), inner // divisor))
+    return plus(q, make("floordiv", (r, integer(divisor)), INT64))
+
+
+def ceildiv(e: Expr, divisor: int) -> Expr:
+    return floordiv(plus(e, divisor - 1), divisor)
+
+
+def mod(e: Expr, divisor: int) -> Expr:
+    """`e % divisor`, for a positive divisor."""
+    if divisor == 1:
+        return ZERO
+    if not is_safe(e):
+        return make("mod", (e, integer(divisor)), INT64)
+    _, r = _multiples_and_rest(e, divisor)
+    if r.lo // divisor == r.hi // divisor:
+        return plus(r, -(r.lo // divisor) * divisor)
+    for term, c in split(r)[0].items():
+        if term.op == "mod" and is_division(term) and c * term.args[1].value % divisor == 0:
+            return mod(combine((1, r), (-c, term), (c, term.args[0])), divisor)
+    if digits := split_digits(r, divisor):
+        radix, high, low = digits
+        return combine((radix, mod(high, divisor // radix)), (1, low))
+    return make("mod", (r, integer(divisor)), INT64)
+
+
+def without_mod(e: Expr) -> Expr:
+    """`e` with `x % m` written as `x - m * (x // m)`, which lets the digits of a sum cancel."""
+    terms, constant = split(e)
+    parts = []
+    for term, c in terms.items():
+        if term.op == "mod" and is_division(term):
+            x, radix = term.args[0], term.args[1].value
+            parts += [(c, without_mod(x)), (-c * radix, without_mod(floordiv(x, radix)))]
+        else:
+            parts.append((c, term))
+    return combine(*parts, constant=constant)
+
+
+def smaller(a: Expr, b: Expr) -> Expr:
+    if is_safe(a) and is_safe(b):
+        gap = minus(b, a)
+        if gap.lo >= 0 or gap.hi <= 0:
+            return a if gap.lo >= 0 else b
+    return make("min", tuple(in_order((a, b))), INT64)
+
+
+def larger(a: Expr, b: Expr) -> Expr:
+    least = smaller(a, b)
+    return b if least is a else a if least is b else make("max", least.args, INT64)
+
+
+def saturated(e: Expr) -> Expr:
+    """`e` with its part from data clamped, so that it can be reasoned about as an index."""
+    if is_safe(e):
+        return e
+    terms, constant = split(e)
+    index = linear({t: c for t, c in terms.items() if t.op == "var" or is_division(t)}, constant)
+    if max(-index.lo, index.hi) >= _SATURATION // 2:
+        index = ZERO
+    data = larger(smaller(minus(e, index), integer(_SATURATION)), integer(-_SATURATION))
+    return plus(index, data)
+
+
+def nonnegative(e: Expr) -> Expr:
+    """The condition `e >= 0`."""
+    if e.lo >= 0 or e.hi < 0:
+        return TRUE if e.lo >= 0 else FALSE
+    if digits := split_digits(e):
+        return nonnegative(digits[1])
+    terms, constant = split(e)
+    if len(terms) == 1:
+        ((term, sign),) = terms.items()
+        if term.op == "floordiv" and is_division(term):
+            x, divisor = term.args[0], term.args[1].value
+            offset = constant * divisor + (divisor - 1 if sign < 0 else 0)
+            return nonnegative(combine((sign, x), constant=offset))
+    return make("nonnegative", (e,), BOOL)
+
+
+def is_zero(e: Expr) -> Expr:
+    """The condition `e == 0`."""
+    if e.lo > 0 or e.hi < 0 or e.lo == e.hi:
+        return TRUE if e.lo == e.hi == 0 else FALSE
+    terms, constant = split(e)
+    divisor = math.gcd(*terms.values())
+    if constant % divisor:
+        return FALSE
+    if next(iter(terms.values())) < 0:
+        divisor = -divisor
+    e = linear({term: c // divisor for term, c in terms.items()}, constant // divisor)
+    return make("zero", (e,), BOOL)
+
+
+def less(a: Expr, b: Expr) -> Expr:
+    return nonnegative(combine((1, b), (-1, a), constant=-1))
+
+
+def flat_index(indices: Sequence[Expr], shape: Sequence[int]) -> Expr:
+    """The row-major position of an element."""
+    return combine(*zip(strides_of(shape), indices, strict=True))
+
+
+def unflatten(position: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
+    """The subscripts of the element at a row-major position."""
+    if 0 in shape:
+        return (ZERO,) * len(shape)
+    digits = [floordiv(position, stride) for stride in strides_of(shape)]
+    return (*digits[:1], *map(mod, digits[1:], shape[1:]))
+
+
+def strides_of(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

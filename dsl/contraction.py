@@ -1,0 +1,41 @@
+"""Recognises a contraction from its index pattern, whatever arithmetic it does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .expr import Expr
+
+_LEAST_REUSE = 4
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """Output axes by role: one operand ignores the `rows`, and another ignores the `columns`."""
+
+    batch: tuple[Expr, ...]
+    rows: tuple[Expr, ...]
+    columns: tuple[Expr, ...]
+
+
+def find_contraction(
+    axes: Sequence[Expr], reduce_axes: Sequence[Expr], accesses: Sequence[Expr]
+) -> Contraction | None:
+    """The roles of `axes`, if a tile of outputs could reuse each element that it reads."""
+    axes = [axis for axis in axes if axis.op == "var"]
+    streamed = [access for access in accesses if not access.free.isdisjoint(reduce_axes)]
+    if len(axes) < 2:
+        return None
+    right = frozenset().union(*(a.free for a in streamed if axes[-1] in a.free))
+    rows = tuple(axis for axis in axes if axis not in right)
+    left = frozenset().union(*(a.free for a in streamed if not a.free.isdisjoint(rows)))
+    columns: tuple[Expr, ...] = ()
+    for axis in reversed(axes):
+        if axis in left or axis not in right:
+            break
+        columns = (axis, *columns)
+    if not (left and columns) or math.prod(axis.extent for axis in rows) < _LEAST_REUSE:
+        return None
+    return Contraction(tuple(a for a in axes if a not in rows + columns), rows, columns)

@@ -1,0 +1,49 @@
+"""A digest of what values compute, which is the same in every process and ignores all names."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Sequence
+
+from .expr import walk
+from .values import Bundle, Computed, Custom, Part, Scan, Scatter, Value, topological
+
+
+def fingerprint(given: Sequence[Value], computed: Sequence[Value], layout: object = None) -> str:
+    """`computed` lists operands first. `layout` adds whatever else should tell two apart."""
+    lines = (*_lines(given, computed), repr(layout))
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:32]
+
+
+def graph_fingerprint(
+    inputs: Sequence[Value], roots: Sequence[Value], layout: object = None
+) -> str:
+    computed = [
+        value for value in topological(roots) if value.operands or isinstance(value, Computed)
+    ]
+    number = {value: k for k, value in enumerate((*inputs, *computed))}
+    return fingerprint(inputs, computed, ([number[root] for root in roots], layout))
+
+
+def _lines(given: Sequence[Value], computed: Sequence[Value]) -> Iterator[str]:
+    number = {value: k for k, value in enumerate((*given, *computed))}
+    roots = [e for value in computed if isinstance(value, Computed) for e in value.expressions]
+    nodes = {node: k for k, node in enumerate(walk(*roots))}
+    for node in nodes:
+        detail = number[node.value] if node.op == "read" else node.value
+        yield f"{node.op} {node.dtype} {detail} {[nodes[arg] for arg in node.args]}"
+    for value in number:
+        yield f"{value.dtype} {value.shape}"
+    for value in computed:
+        if isinstance(value, Computed):
+            base = number[value.base] if isinstance(value, Scatter) else None
+            yield f"{value.reducer} {value.extents} {base} {[nodes[e] for e in value.expressions]}"
+        elif isinstance(value, Part):
+            yield f"{number[value.bundle]}.{value.position}"
+        elif isinstance(value, Bundle):
+            yield f"{[number[operand] for operand in value.inputs]}"
+        if isinstance(value, Scan):
+            form = value.carries, value.sequences, value.length, value.reverse
+            yield graph_fingerprint(value.params, value.results, form)
+        elif isinstance(value, Custom):
+            yield f"{value.arguments}"

@@ -1,0 +1,60 @@
+"""Where a stage or a mistake comes from: the user's line and the operator around it."""
+
+from __future__ import annotations
+
+import linecache
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import FrameType
+
+_PLUMBING = ("eingrad", "contextlib", "functools")
+
+
+@dataclass(frozen=True)
+class Origin:
+    file: str = ""
+    line: int = 0
+    operator: str = ""
+    backward: bool = False
+
+    @property
+    def label(self) -> str:
+        """The operator's name; a prime marks its derivative."""
+        return (self.operator or "compute") + ("'" if self.backward else "")
+
+    def quote(self) -> str:
+        """The user's line, laid out as in a traceback."""
+        if not self.file:
+            return ""
+        operator = f", in operator {self.operator}" if self.operator else ""
+        source = linecache.getline(self.file, self.line).strip()
+        return f'\n  File "{self.file}", line {self.line}{operator}' + (
+            source and f"\n    {source}"
+        )
+
+
+_operator: ContextVar[tuple[str, bool]] = ContextVar("operator", default=("", False))
+
+
+def here() -> Origin:
+    """The innermost line on the stack that is not ours."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _PLUMBING:
+        frame = frame.f_back
+    if frame is None:
+        return Origin("", 0, *_operator.get())
+    return Origin(frame.f_code.co_filename, frame.f_lineno, *_operator.get())
+
+
+@contextmanager
+def inside_operator(name: str, backward: bool = False) -> Iterator[None]:
+    """Attribute what is traced to `name`. The outermost operator wins: the user called that one."""
+    outer, was_backward = _operator.get()
+    token = _operator.set((outer or name, backward or was_backward))
+    try:
+        yield
+    finally:
+        _operator.reset(token)

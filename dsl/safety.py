@@ -1,0 +1,111 @@
+"""No read leaves its tensor: static subscripts are proved here, and the rest get a run-time check."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from . import algebra
+from .capture import describe
+from .dtypes import BOOL
+from .errors import BoundsError, DivisionError, Error, ShapeError
+from .expr import FALSE, TRUE, Expr, in_order, make, walk
+from .guards import eliminate, guards_of, impossible
+from .hoisting import Hoister
+from .interpreter import evaluate
+from .origin import Origin
+from .printing import format_expr
+from .values import Check, Value
+
+_MOST_POINTS_TO_TRY = 1 << 24
+
+
+def _is_static(e: Expr) -> bool:
+    return not any(node.op in ("read", "reduce") for node in walk(e))
+
+
+class Safety:
+    """Walks expressions whose extents are known, and collects their run-time checks."""
+
+    def __init__(self, hoister: Hoister, sites: Mapping[Expr, Origin]) -> None:
+        self._hoister, self._sites = hoister, sites
+        self._faults: dict[Expr, Check] = {}
+
+    @property
+    def checks(self) -> list[Check]:
+        return list(self._faults.values())
+
+    def inspect(self, root: Expr, outer: Expr = TRUE) -> None:
+        for node, guard in guards_of(root, outer, stop=lambda e: e.op == "reduce").items():
+            if guard is FALSE:
+                continue
+            origin = self._sites.get(node, self._hoister.origin)
+            if node.op == "read":
+                self.require_inside(node.value, node.args, guard, origin)
+            elif node.op == "reduce":
+                self._inspect_reduction(node, guard)
+            elif node.op in ("floordiv", "mod") and node.dtype.is_integer:
+                divisor = node.args[1]
+                if divisor.lo <= 0 <= divisor.hi:
+                    fault = algebra.both(guard, algebra.apply("eq", divisor, 0))
+                    self._check(fault, DivisionError, "integer division by zero", origin)
+
+    def _inspect_reduction(self, node: Expr, guard: Expr) -> None:
+        body, where = node.args
+        if all(var.extent for var in node.value[1]):
+            # The conjuncts that use no data guard those that do: `(j < n) & mask[j]` is safe.
+            self.inspect(
+                where, algebra.all_of((guard, *filter(_is_static, algebra.conjuncts(where))))
+            )
+            self.inspect(body, algebra.both(guard, where))
+
+    def require_inside(
+        self, tensor: Value, indices: Sequence[Expr], guard: Expr, origin: Origin
+    ) -> None:
+        for axis, (index, size) in enumerate(zip(indices, tensor.shape, strict=True)):
+            outside = algebra.negation(algebra.inside([index], [size]))
+            if outside is FALSE or impossible(algebra.both(guard, outside)):
+                continue
+            place = f"axis {axis} of {describe(tensor)}"
+            if _is_static(index):
+                self._prove(index, outside, guard, place, origin)
+            else:
+                message = f"a subscript from data is out of range for {place}"
+                self._check(algebra.both(guard, outside), BoundsError, message, origin)
+
+    def _prove(self, index: Expr, outside: Expr, guard: Expr, place: str, origin: Origin) -> None:
+        """Settle by trying every point what the algebra could not."""
+        fault = algebra.all_of((outside, *filter(_is_static, algebra.conjuncts(guard))))
+        if math.prod(var.extent for var in fault.free) > _MOST_POINTS_TO_TRY:
+            fault = algebra.both(*eliminate(fault, fault.free - index.free))
+        variables, names = in_order(fault.free), self._hoister.names
+        advice = "guard the read with eg.where, or limit the range with shape= or where="
+        if math.prod(var.extent for var in variables) > _MOST_POINTS_TO_TRY:
+            message = f"cannot prove that {format_expr(index, names)} stays inside {place}"
+            raise BoundsError(f"{message}; {advice}", origin)
+        faults, values = evaluate((fault, index), variables, {})
+        if faults.any():
+            point = np.unravel_index(faults.argmax(), faults.shape)
+            at = ", ".join(
+                f"{names.get(var)} = {k}"
+                for var, k in zip(variables, point, strict=True)
+                if var in index.free
+            )
+            reach = f" is {values[point]} at {at}, which" if at else ""
+            message = f"subscript {format_expr(index, names)}{reach} is outside {place}"
+            raise BoundsError(f"{message}; {advice}", origin)
+
+    def _check(self, fault: Expr, error: type[Error], message: str, origin: Origin) -> None:
+        if fault is not FALSE and fault not in self._faults:
+            anywhere = make("reduce", (fault, TRUE), BOOL, ("max", tuple(in_order(fault.free))))
+            self._faults[fault] = Check(self._hoister.stage((), anywhere), error, message, origin)
+
+
+def require_terms(roots: Sequence[Expr], origin: Origin) -> None:
+    """The largest element of an empty axis does not exist. (`where=` may still leave no terms.)"""
+    for node in walk(*roots):
+        extreme = node.op == "reduce" and node.value[0] in ("max", "min")
+        if extreme and any(var.extent == 0 for var in node.value[1]):
+            raise ShapeError(f"cannot take the {node.value[0]} over an axis of size 0", origin)

@@ -1,0 +1,236 @@
+"""`Scalar`: what an index, an element, or any arithmetic on them is inside a lambda.
+
+Expressions are recorded exactly as written. They are simplified once their extents are known.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any, NoReturn
+
+import numpy as np
+
+from .algebra import cast, const
+from .dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, Strength, as_dtype, result_type
+from .errors import ArgumentError, DTypeError, TraceError
+from .expr import Expr, make
+
+_FLOAT_ONLY = frozenset(
+    {"div", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "tanh", "sigmoid", "erf"}
+    | {"sin", "cos", "atan2"}
+)
+_ROUNDING = frozenset({"floor", "ceil", "round", "trunc"})
+_BITWISE = frozenset({"bitand", "bitor", "bitxor", "shl", "shr", "lshr", "invert"})
+_ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and", "bitand": "and", "bitor": "or"}
+_LARGEST_UNROLLED_POWER = 4
+
+
+class Scalar:
+    """One number in index notation. `dtype` is its type as the user sees it."""
+
+    __slots__ = ("dtype", "expr", "strength")
+    __array_ufunc__ = None  # so that `numpy_scalar * scalar` comes to us
+
+    def __init__(self, expr: Expr, dtype: DType, strength: Strength) -> None:
+        self.expr, self.dtype, self.strength = expr, dtype, strength
+
+    def __repr__(self) -> str:
+        return f"<element {self.expr}>"
+
+    def to(self, dtype: object) -> Scalar:
+        """This number, rounded to another type."""
+        dtype = as_dtype(dtype)
+        return Scalar(cast(cast(self.expr, dtype), dtype.working), dtype, Strength.TENSOR)
+
+    def stored(self) -> Expr:
+        """The expression that a tensor of this holds."""
+        weak_float = self.strength is Strength.NUMBER and self.dtype.is_floating_point
+        return cast(self.expr, FLOAT32 if weak_float else self.dtype)
+
+    def __bool__(self) -> NoReturn:
+        raise TraceError(
+            "a Python `if`, `and`, `or`, `not`, `min`, `max` or chained comparison needs a value "
+            "that is only known when the kernel runs; use eg.where(condition, a, b), the operators "
+            "&, | and ~, or eg.minimum and eg.maximum"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise TraceError(
+            "a function from math or NumPy needs a value that is only known when the kernel runs; "
+            "use eg.exp, eg.sqrt and the like, or .to(eg.float32) to convert"
+        )
+
+    def __index__(self) -> NoReturn:
+        raise TraceError(
+            "an index has no single value, so it cannot subscript a list or a NumPy array, nor "
+            "bound a range; pass the data as an argument, or wrap it in eg.tensor"
+        )
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        self.__index__()
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __pos__(self) -> Scalar:
+        return self
+
+    def __neg__(self) -> Scalar:
+        return call("neg", self)
+
+    def __abs__(self) -> Scalar:
+        return call("abs", self)
+
+    def __invert__(self) -> Scalar:
+        return call("invert", self)
+
+    @staticmethod
+    def _operator(op: str, swapped: bool = False) -> Callable[[Scalar, Any], Scalar]:
+        return lambda self, other: call(op, other, self) if swapped else call(op, self, other)
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
+    __and__, __rand__ = _operator("bitand"), _operator("bitand", True)
+    __or__, __ror__ = _operator("bitor"), _operator("bitor", True)
+    __xor__, __rxor__ = _operator("bitxor"), _operator("bitxor", True)
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
+    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
+    __le__, __ge__ = _operator("le"), _operator("le", True)
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+
+
+def as_scalar(x: Any) -> Scalar:
+    """A number, or anything else that stands for one element, as a `Scalar`."""
+    if isinstance(x, Scalar):
+        return x
+    if hasattr(x, "as_element"):
+        element: Scalar = x.as_element()
+        return element
+    if isinstance(x, bool | np.bool_):
+        return Scalar(const(bool(x), BOOL), BOOL, Strength.NUMBER)
+    if isinstance(x, Integral):
+        if not INT64.limits[0] <= int(x) <= INT64.limits[1]:
+            raise ArgumentError(f"the integer {x} does not fit in int64; write it as a float")
+        return Scalar(const(int(x), INT64), INT64, Strength.NUMBER)
+    if isinstance(x, Real):
+        return Scalar(const(float(x), FLOAT64), FLOAT64, Strength.NUMBER)
+    raise DTypeError(f"expected a number, an index or an element, but got {type(x).__name__}")
+
+
+def _unified(operands: list[Scalar], floating: bool = False) -> tuple[list[Expr], DType, Strength]:
+    dtype, strength = result_type((x.dtype, x.strength) for x in operands)
+    if floating and not dtype.is_floating_point:
+        dtype = FLOAT64 if strength is Strength.NUMBER else FLOAT32
+    return [cast(x.expr, dtype.working) for x in operands], dtype, strength
+
+
+def call(op: str, *operands: Any) -> Scalar:
+    """Apply an elementwise operation, with PyTorch's type promotion."""
+    scalars = [as_scalar(x) for x in operands]
+    match op:
+        case "select":
+            return _select(*scalars)
+        case "pow":
+            return _power(*scalars)
+        case "ne":
+            return call("invert", call("eq", *scalars))
+        case "lt" | "le" | "eq":
+            return _compare(op, scalars)
+    args, dtype, strength = _unified(scalars, floating=op in _FLOAT_ONLY)
+    if dtype.is_floating_point and op in _BITWISE:
+        raise DTypeError(
+            f"&, |, ^, ~ and shifts need bools or integers, not {dtype}; "
+            "comparisons need brackets around them, as in (a < b) & (c < d)"
+        )
+    if op in _ROUNDING and not dtype.is_floating_point:
+        return scalars[0]
+    if dtype is BOOL:
+        return Scalar(_on_bools(op, args), BOOL, strength)
+    if op == "invert":
+        op, args = "bitxor", [args[0], const(-1, dtype)]
+    return Scalar(make(op, tuple(args), dtype.working), dtype, strength)
+
+
+def _on_bools(op: str, args: list[Expr]) -> Expr:
+    if op in ("abs", "detach"):
+        return args[0]
+    if op == "invert":
+        return make("not", (args[0],), BOOL)
+    if op == "bitxor":
+        return make("not", (make("eq", tuple(args), BOOL),), BOOL)
+    if op not in _ON_BOOLS:
+        raise DTypeError(
+            f"{op} is not defined for bools; convert with .to(eg.int64), or use ~ or ^"
+        )
+    return make(_ON_BOOLS[op], tuple(args), BOOL)
+
+
+def _compare(op: str, operands: list[Scalar]) -> Scalar:
+    args, dtype, strength = _unified(operands)
+    if dtype.is_floating_point:
+        args = [cast(cast(arg, dtype), dtype.working) for arg in args]
+    elif op != "eq" or dtype is not BOOL:
+        # An index or a Python integer must not wrap around to fit a narrow type.
+        narrow = all(x.strength > Strength.NUMBER or _fits(x.expr, dtype) for x in operands)
+        if dtype is BOOL or not narrow:
+            args = [cast(x.expr, INT64) for x in operands]
+    return Scalar(make(op, tuple(args), BOOL), BOOL, strength)
+
+
+def _fits(e: Expr, dtype: DType) -> bool:
+    return e.op == "const" and bool(dtype.limits[0] <= e.value <= dtype.limits[1])
+
+
+def as_condition(x: Any) -> Expr:
+    condition = as_scalar(x)
+    if condition.dtype is not BOOL:
+        raise DTypeError(
+            f"a condition must be a bool, not {condition.dtype}; compare it, as in x != 0"
+        )
+    return condition.expr
+
+
+def _select(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
+    args, dtype, strength = _unified([a, b])
+    return Scalar(make("select", (as_condition(condition), *args), dtype.working), dtype, strength)
+
+
+def _power(base: Scalar, exponent: Scalar) -> Scalar:
+    args, dtype, strength = _unified([base, exponent])
+    x = Scalar(args[0], dtype, strength)
+    power = exponent.expr.value if exponent.expr.op == "const" else None
+    if not dtype.is_floating_point:
+        if power is not None and power < 0:
+            raise ArgumentError("an integer cannot be raised to a negative power; convert it first")
+        return _integer_power(x, exponent)
+    if power in (0.5, -0.5):
+        return call("sqrt" if power > 0 else "rsqrt", x)
+    if power in range(-_LARGEST_UNROLLED_POWER, _LARGEST_UNROLLED_POWER + 1) and power:
+        product = _integer_power(x, as_scalar(abs(int(power))))
+        return product if power > 0 else 1 / product
+    return Scalar(make("pow", tuple(args), dtype.working), dtype, strength)
+
+
+def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
+    """By squaring. An exponent from data is unrolled over the six bits that can matter."""
+    if exponent.expr.op == "const":
+        power = int(exponent.expr.value)
+        if power <= 1:
+            return base if power else base * 0 + 1
+        half = _integer_power(base, as_scalar(power // 2))
+        return half * half * base if power % 2 else half * half
+    result, square = as_scalar(1), base
+    for bit in range(6):
+        result, square = (
+            call("select", (exponent >> bit) & 1 == 1, result * square, result),
+            square * square,
+        )
+    vanishes = ((exponent < 0) & (abs(base) != 1)) | ((exponent > 63) & (base % 2 == 0))
+    return call("select", vanishes, 0, result)
