@@ -1,0 +1,173 @@
+"""Groups stages into steps that share a loop nest, and steps into kernels that share tiles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+
+from ..dsl.expr import Expr, walk
+from ..dsl.kernel import Kernel, Step
+from ..dsl.values import Computed, Scan, Stage, Value
+from .groups import Groups
+from .network import Graph, in_source_order
+
+_MOST_STEP_NODES = 600
+_MOST_STEPS = 24
+_MOST_KERNEL_NODES = 2000
+_MOST_ROW_BYTES = 96 << 10  # passed between steps for one value of the shared axes
+_LEAST_ROWS = 8  # to keep threads busy, unless the kernel is too small for threads anyway
+_SMALL_WORK = 1 << 14
+_EXPANSION = 8
+
+# A shared axis: its variable in each step.
+_Axis = dict[Step, Expr]
+Task = Kernel | Scan
+
+
+def fuse(graph: Graph, roots: Collection[Value]) -> list[Task]:
+    """The kernels and scans that compute `graph`, each after those that it needs."""
+    steps = _steps(graph)
+    step_of: dict[Value, Step] = {
+        stage: step for step in steps if isinstance(step, Step) for stage in step.stages
+    }
+
+    def unit(value: Value) -> Step | Value:
+        return step_of.get(value, value)
+
+    groups: Groups[Step | Value] = Groups(
+        steps, {(unit(a), unit(b)): None for a, b in graph.edges if unit(a) is not unit(b)}
+    )
+    axes: dict[Step | Value, list[_Axis]] = {
+        step: [{step: var} for var in step.leader.variables if var.op == "var"]
+        for step in step_of.values()
+    }
+    # The largest values go first: they gain most by staying in cache.
+    edges = [(a, b) for a, b in graph.edges if a in step_of and b in step_of]
+    for value, reader in sorted(edges, key=lambda e: (-e[0].nbytes, e[1].serial, e[0].serial)):
+        first, second = groups.group_of[step_of[value]], groups.group_of[step_of[reader]]
+        if first is second or not (isinstance(value, Stage) and isinstance(reader, Stage)):
+            continue
+        members = [step for step in groups.joined(first, second) if isinstance(step, Step)]
+        shared = _shared_axes(members, axes[first], axes[second])
+        if _is_worthwhile(members, shared) and groups.merge(first, second):
+            axes[first] = shared
+
+    tasks: list[Task] = []
+    for group in groups.in_order():
+        if isinstance(group, Scan):
+            tasks.append(group)
+        elif isinstance(group, Step):
+            members = [step for step in groups.members[group] if isinstance(step, Step)]
+            tasks.append(_kernel(members, axes[group], graph, roots))
+    return tasks
+
+
+def _steps(graph: Graph) -> list[Step | Value]:
+    """Every value in order, with stages that can share a loop nest made into one step."""
+    order = in_source_order(graph)
+    groups: Groups[Value] = Groups(order, graph.edges)
+    nodes: dict[Value, int] = {
+        v: sum(1 for _ in walk(*v.expressions)) for v in order if isinstance(v, Stage)
+    }
+    for reader in order:
+        if not isinstance(reader, Stage) or reader.reducer:
+            continue
+        for operand in sorted(reader.operands, key=lambda value: -value.serial):
+            first, second = groups.group_of[operand], groups.group_of[reader]
+            if first is second or operand not in nodes or operand.shape != reader.shape:
+                continue
+            small = nodes[first] + nodes[second] <= _MOST_STEP_NODES
+            if (
+                small
+                and _can_share_loops(groups.joined(first, second))
+                and groups.merge(first, second)
+            ):
+                nodes[first] += nodes[second]
+
+    def as_step(members: list[Value]) -> Step | Value:
+        stages = [value for value in members if isinstance(value, Computed)]
+        return Step(tuple(sorted(stages, key=lambda s: not s.reducer))) if stages else members[0]
+
+    return [as_step(groups.members[group]) for group in groups.in_order()]
+
+
+def _can_share_loops(members: Sequence[Value]) -> bool:
+    stages = [value for value in members if isinstance(value, Stage)]
+    return sum(bool(stage.reducer) for stage in stages) <= 1 and all(
+        not stage.reducer and access.args == stage.axes and access not in walk(stage.domain)
+        for stage in stages
+        for access in stage.reads
+        if access.value in members
+    )
+
+
+def _links(steps: Sequence[Step]) -> Iterator[tuple[Step, Step, Expr]]:
+    """`(producer, consumer, read)` for each read of one step by another."""
+    step_of = {stage: step for step in steps for stage in step.stages}
+    for stage, consumer in step_of.items():
+        for access in stage.reads:
+            producer = step_of.get(access.value, consumer)
+            if producer is not consumer:
+                yield producer, consumer, access
+
+
+def _shared_axes(steps: Sequence[Step], first: list[_Axis], second: list[_Axis]) -> list[_Axis]:
+    """The pairs of axes along which every read stays at its own position."""
+    if len(steps) > _MOST_STEPS or not (first and second):
+        return []
+    links = list(_links(steps))
+
+    def is_aligned(axis: _Axis) -> bool:
+        for producer, consumer, access in links:
+            slot, extent = axis[producer].value
+            if slot >= len(access.args) or access.args[slot] is not axis[consumer]:
+                return False
+            if extent != axis[consumer].extent:
+                return False
+        return True
+
+    shared: list[_Axis] = []
+    for axis in (a | b for a in first for b in second):
+        if is_aligned(axis) and not any(axis.items() & other.items() for other in shared):
+            shared.append(axis)
+    return shared
+
+
+def _is_worthwhile(steps: Sequence[Step], shared: Sequence[_Axis]) -> bool:
+    stages = [stage for step in steps for stage in step.stages]
+    if not shared or sum(1 for s in stages for _ in walk(*s.expressions)) > _MOST_KERNEL_NODES:
+        return False
+    rows = math.prod(axis[steps[0]].extent for axis in shared)
+    passed = {access.value for _, _, access in _links(steps)}
+    if sum(value.nbytes for value in passed) > rows * _MOST_ROW_BYTES:
+        return False
+    if rows < _LEAST_ROWS and max(stage.work for stage in stages) > _SMALL_WORK:
+        return False
+    return all(_keeps_reuse(step, {axis[step] for axis in shared}, passed) for step in steps)
+
+
+def _keeps_reuse(step: Step, shared: set[Expr], passed: set[Value]) -> bool:
+    """A contraction has tiles of its own, and shares others' only if that costs it little."""
+    if not step.contraction:
+        return True
+    leader = step.leader
+    operands = [access for access in leader.reads if len(access.free) > 1]
+    if any(
+        all(var in access.free for access in operands) for var in shared.intersection(leader.axes)
+    ):
+        return True  # a batch of independent products
+    tensors = {leader, *leader.operands}
+    inside = [t.size for t in tensors if t in passed or (t is leader and passed & set(step.stages))]
+    sizes = sorted(tensor.size for tensor in tensors)
+    return max(inside, default=0) >= _EXPANSION * sizes[-2]
+
+
+def _kernel(
+    steps: Sequence[Step], axes: Sequence[_Axis], graph: Graph, roots: Collection[Value]
+) -> Kernel:
+    stages = [stage for step in steps for stage in step.stages]
+    own: set[Value] = set(stages)
+    outputs = (s for s in stages if s in roots or not own.issuperset(graph.successors(s)))
+    return Kernel(
+        tuple(steps), tuple(outputs), tuple(tuple(axis[step] for step in steps) for axis in axes)
+    )
