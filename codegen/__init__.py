@@ -1,0 +1,1 @@
+"""Hands scheduled kernels to TVM, and keeps the results on disk."""

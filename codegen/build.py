@@ -1,0 +1,53 @@
+"""Compiles a kernel with TVM."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from ..dsl.kernel import Kernel
+from ..schedules.choices import Choices, Decisions
+from ..schedules.cpu import schedule
+from ..schedules.loops import Loops
+from ..schedules.machine import Machine, thread_count
+from .tir import ENTRY, prim_func
+
+# Left alone, TVM takes half of the CPUs, and pins threads to CPUs that the process may not use.
+os.environ.update(TVM_NUM_THREADS=str(thread_count()), TVM_BIND_THREADS="0")
+
+VERSION = str(tvm.__version__)
+
+
+def build(
+    kernel: Kernel, machine: Machine, decisions: Decisions, aliases: Mapping[int, int]
+) -> tuple[Any, Loops]:
+    """The kernel as an LLVM module, and the loops that it runs."""
+    loops = schedule(kernel, machine, Choices(decisions), aliases)
+    return compile_loops(loops, machine), loops
+
+
+def compile_loops(loops: Loops, machine: Machine) -> Any:
+    target = machine.tvm_target(**{"opt-level": 2})
+    module = tvm.IRModule({ENTRY: prim_func(loops)})
+    # None of TVM's usual passes run. The loops need none, and its simplifier rewrites floats
+    # unsafely: it turns x * 0 into 0, and (x + 1e8) - 1e8 into x.
+    for step in (
+        tirx.transform.BindTarget(target.with_host(target)),
+        tirx.transform.MakePackedAPI(),
+    ):
+        module = step(module)
+    return tvm.get_global_func("target.build.llvm")(module, target)
+
+
+def load(path: str) -> Any:
+    """A module from a file of LLVM IR."""
+    return tvm.runtime.load_module(path)
+
+
+def entry_of(module: Any) -> Any:
+    """Generates machine code in this process; no linker or C compiler is involved."""
+    return module[ENTRY]

@@ -1,0 +1,229 @@
+"""A loop program as a TVM PrimFunc, which takes the address of a table of addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import tirx
+
+from ..dsl import affine
+from ..dsl.dtypes import BOOL
+from ..dsl.expr import TRUE, Expr, walk
+from ..dsl.interpreter import evaluate
+from ..schedules.loops import Assign, Buffer, For, If, Let, Loops, Statement, Store, lane_of, stride
+from .legalize import legalize
+from .tir_expressions import (
+    Expressions,
+    Tir,
+    alike,
+    constant,
+    converted,
+    index,
+    lanes_of,
+    pointer,
+    shuffle,
+    type_name,
+    vector_of,
+    widened,
+)
+
+ENTRY = "kernel"
+_WIDEST_SHUFFLED_LOAD = 4  # in vectors
+
+
+def prim_func(loops: Loops) -> Tir:
+    return _Function(loops).build()
+
+
+def _sequence(statements: list[Tir]) -> Tir:
+    if len(statements) < 2:
+        return statements[0] if statements else tirx.Evaluate(0)
+    return tirx.SeqStmt(statements)
+
+
+def _memory_type(buffer: Buffer) -> str:
+    return "uint8" if buffer.dtype is BOOL else type_name(buffer.dtype)
+
+
+def _declare(name: str, dtype: str, size: int, address: Tir) -> tuple[Tir, Tir]:
+    buffer = tirx.decl_buffer((index(max(size, 1)),), dtype, name, layout=None)
+    data = tirx.call_intrin(pointer(dtype), "tirx.reinterpret", tirx.Cast("uint64", address))
+    return buffer, tirx.DeclBuffer(buffer, data=data)
+
+
+class _Function:
+    def __init__(self, loops: Loops) -> None:
+        self._loops = loops
+        self._parameter = tirx.Var("table", "int64")
+        self._table, declaration = _declare(
+            "addresses", "int64", loops.arguments + 1, self._parameter
+        )
+        self._declarations = [declaration]
+        self._locals: list[Tir] = []  # those of the function, or of the thread, being written
+        self._buffers: dict[Buffer, Tir] = {}
+        self._variables: dict[Expr, Tir] = {}
+        self._statements: list[Tir] = []
+
+    def build(self) -> Tir:
+        body = self._block(self._loops.body)
+        function = tirx.PrimFunc(
+            [self._parameter], _sequence([*self._declarations, *self._locals, body])
+        )
+        return function.with_attr("global_symbol", ENTRY).with_attr("tirx.noalias", True)
+
+    def _buffer(self, buffer: Buffer) -> Tir:
+        if buffer not in self._buffers:
+            dtype = _memory_type(buffer)
+            if buffer.kind == "local":
+                self._buffers[buffer] = self._local(dtype, buffer.size)
+            else:
+                is_argument = buffer.kind == "argument"
+                slot = buffer.position if is_argument else self._loops.arguments
+                address = tirx.BufferLoad(self._table, [index(slot)])
+                address = address if is_argument else tirx.Add(address, index(buffer.position))
+                name = f"{buffer.kind}{buffer.position}"
+                self._buffers[buffer], declaration = _declare(name, dtype, buffer.size, address)
+                self._declarations.append(declaration)
+        return self._buffers[buffer]
+
+    def _local(self, dtype: str, size: int) -> Tir:
+        buffer = tirx.decl_buffer((size,), dtype, "local", scope="local", layout=None)
+        self._locals.append(tirx.AllocBuffer(buffer))
+        return buffer
+
+    def _share(self, value: Tir) -> Tir:
+        """Keep a value in a local, which LLVM makes a register.
+
+        Not `tirx.Bind`: TVM's analyzer inlines every binding, which takes exponential time.
+        """
+        name, lanes = str(value.ty.dtype), lanes_of(value)
+        is_bool = name.startswith("bool")
+        buffer = self._local(vector_of("int32", lanes) if is_bool else name, 1)
+        self._statements.append(
+            tirx.BufferStore(buffer, converted(value, "int32") if is_bool else value, [0])
+        )
+        kept = tirx.BufferLoad(buffer, [0])
+        return converted(kept, "bool") if is_bool else kept
+
+    def _lowered(self, *roots: Expr) -> list[Tir]:
+        legal = legalize(roots)
+        return list(map(Expressions(legal, self._leaf, self._share), legal))
+
+    def _block(self, statements: Sequence[Statement]) -> Tir:
+        outer, self._statements = self._statements, []
+        for statement in statements:
+            self._emit(statement)
+        inner, self._statements = self._statements, outer
+        return _sequence(inner)
+
+    def _emit(self, statement: Statement) -> None:
+        match statement:
+            case Assign(stores):
+                self._assign(stores)
+            case If(condition, body, otherwise):
+                (test,) = self._lowered(condition)
+                branches = self._block(body), self._block(otherwise) if otherwise else None
+                self._statements.append(tirx.IfThenElse(test, *branches))
+            case Let(values, body):
+                self._variables.update(
+                    zip(values, map(self._share, self._lowered(*values.values())), strict=True)
+                )
+                inner = self._block(body)
+                self._statements.append(inner)
+            case For():
+                self._loop(statement)
+
+    def _loop(self, loop: For) -> None:
+        bounds = (loop.start, affine.minus(loop.stop, loop.start))
+        start, count = (
+            x if e.op == "const" else self._share(x)
+            for e, x in zip(bounds, self._lowered(*bounds), strict=True)
+        )
+        var = self._variables[loop.var] = tirx.Var("i", "int64")
+        if loop.parallel:
+            outer, self._locals = self._locals, []
+            body = self._block(loop.body)
+            body, self._locals = _sequence([*self._locals, body]), outer
+        else:
+            body = self._block(loop.body)
+        kind = tirx.ForKind.PARALLEL if loop.parallel else tirx.ForKind.SERIAL
+        self._statements.append(tirx.For(var, start, count, kind, body))
+
+    def _assign(self, stores: Sequence[Store]) -> None:
+        legal = legalize([e for store in stores for e in (store.address, store.value)])
+        lower = Expressions(legal, self._leaf, self._share)
+        values = [lower(e) if len(stores) == 1 else self._share(lower(e)) for e in legal[1::2]]
+        places = [self._indices(address, lower) for address in legal[::2]]
+        for store, value, place in zip(stores, values, places, strict=True):
+            value = converted(value, "uint8") if store.buffer.dtype is BOOL else value
+            self._statements.append(
+                tirx.BufferStore(
+                    self._buffer(store.buffer), widened(value, lanes_of(place)), [place]
+                )
+            )
+
+    def _indices(self, address: Expr, lower: Expressions) -> Tir:
+        address = affine.without_mod(address)
+        lane = lane_of(address)
+        step = None if lane is None else stride(address, lane)
+        if lane is None or step is None:
+            return lower(address)
+        start = lower(affine.combine((1, address), (-step, lane)))
+        return tirx.Ramp(start if step == 1 else self._share(start), index(step), lane.extent)
+
+    def _leaf(self, node: Expr, lower: Expressions) -> Tir:
+        if node.op == "var":
+            return self._variables[node]
+        value = self._load(node.value, affine.without_mod(node.args[0]), node.args[1], lower)
+        return converted(value, "bool") if node.dtype is BOOL else value
+
+    def _load(self, source: Buffer, address: Expr, valid: Expr, lower: Expressions) -> Tir:
+        buffer, lane = self._buffer(source), lane_of(address)
+        zero = tirx.IntImm("uint8", 0) if source.dtype is BOOL else constant(0, source.dtype)
+        start, offsets = _pattern(address, lane)
+        if (
+            offsets is not None
+            and (valid is TRUE or lane_of(valid) is None)
+            and max(offsets) < source.size
+        ):
+            # The lanes lie close together: load them all at once, and put them in order.
+            first, span = lower(start), max(offsets) + 1
+            if valid is not TRUE:
+                first = tirx.Select(lower(valid), first, index(0))
+            value = tirx.BufferLoad(
+                buffer, [tirx.Ramp(first, index(1), span) if span > 1 else first]
+            )
+            if offsets != list(range(span)):
+                value = shuffle([value], offsets) if span > 1 else value
+        elif lane is not None and offsets == list(range(lane.extent)):
+            where = tirx.call_intrin(
+                pointer(_memory_type(source)),
+                "tirx.address_of",
+                tirx.BufferLoad(buffer, [lower(start)]),
+            )
+            mask, zeros = widened(lower(valid), lane.extent), widened(zero, lane.extent)
+            return tirx.call_llvm_intrin(zeros.ty, "llvm.masked.load", where, mask, zeros)
+        else:
+            places = self._indices(address, lower)
+            if valid is not TRUE:
+                places = tirx.Select(*alike(lower(valid), places, index(0)))
+            value = tirx.BufferLoad(buffer, [places])
+        return value if valid is TRUE else tirx.Select(*alike(lower(valid), value, zero))
+
+
+def _pattern(address: Expr, lane: Expr | None) -> tuple[Expr, list[int] | None]:
+    """The lowest address of the lanes, and their offsets from it if those are fixed and small."""
+    if lane is None:
+        return address, [0]
+    terms, _ = affine.split(address)
+    own = affine.linear({term: c for term, c in terms.items() if lane in term.free})
+    if own is lane:
+        return affine.minus(address, lane), list(range(lane.extent))
+    if own.free != {lane} or any(node.op == "load" for node in walk(own)):
+        return address, None
+    (offsets,) = evaluate([own], [lane], {})
+    lowest = int(offsets.min())
+    if np.ptp(offsets) >= _WIDEST_SHUFFLED_LOAD * lane.extent:
+        return address, None
+    return affine.combine((1, address), (-1, own), constant=lowest), (offsets - lowest).tolist()

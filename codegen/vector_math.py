@@ -1,0 +1,157 @@
+"""Float32 functions as branch-free polynomials, which vectorise where libm's calls do not.
+
+Each is within a few ulp over the whole range, and right for infinities, NaN and subnormals. The
+coefficients are our own minimax fits, for relative error, on the ranges that are given.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from ..dsl.algebra import apply, bitcast, cast, const, select
+from ..dsl.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
+from ..dsl.expr import Expr, make
+
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+_LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # n * high is exact
+_SIGN = -(2**31)
+
+# (expm1(r) - r) / r**2, for |r| <= ln(2) / 2
+_EXP = (0.499999982, 0.166665435, 0.0416672004, 0.00836653815, 0.00138825181)
+# (log1p(f) - f) / f**2, for 1 + f between the roots of a half and of two
+_LOG = (
+    *(-0.499999883, 0.333333257, -0.250015831, 0.200019746, -0.166090814),
+    *(0.141818142, -0.13242985, 0.12904494, -0.0762185594),
+)
+# (sin(r) - r) / r**3 in r**2, for |r| <= pi / 2
+_SIN = (-0.166666592, 0.0083330557, -0.000198087815, 2.60387128e-06)
+# erf(x) / x as a ratio in x**2, up to where erf rounds to 1
+_ERF_LIMIT = 3.92
+_ERF_NUMERATOR = (1.12837915, 0.190594862, 0.05276945, 0.0037725991, 0.000284844907, 2.04602249e-06)
+_ERF_DENOMINATOR = (1.0, 0.502243029, 0.114183184, 0.0149832957, 0.00116387016, 3.80477956e-05)
+_PI_HIGH, _PI_LOW = 3.1415926218032837, 3.178650954705639e-08  # n * high is exact in float64
+_LARGEST_REDUCED_ANGLE = 2.0**26
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """Lowest power first."""
+    result = const(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        result = apply("fma", result, x, coefficient)
+    return result
+
+
+def _at_most(x: Expr, limit: float) -> Expr:
+    """NaN passes through."""
+    return select(apply("lt", limit, x), const(limit, x.dtype), x)
+
+
+def _at_least(x: Expr, limit: float) -> Expr:
+    return select(apply("lt", x, limit), const(limit, x.dtype), x)
+
+
+def _with_sign_of(magnitude: Expr, x: Expr) -> Expr:
+    sign = apply("bitand", bitcast(x, INT32), _SIGN)
+    return bitcast(apply("bitor", bitcast(magnitude, INT32), sign), FLOAT32)
+
+
+def _power_of_two(biased: Expr) -> Expr:
+    return bitcast(apply("shl", biased, 23), FLOAT32)
+
+
+def _reduced(x: Expr, bias: int) -> tuple[Expr, Expr]:
+    """`(m, e)` with `exp(x) = 2**n * (1 + e)`, where the low bits of `m` hold `n + bias`."""
+    shifted = apply("fma", x, 1 / math.log(2), _ROUNDER + bias)
+    n = apply("sub", shifted, _ROUNDER + bias)
+    r = apply("fma", n, -_LN2_LOW, apply("fma", n, -_LN2_HIGH, x))
+    return bitcast(shifted, INT32), apply("fma", apply("mul", r, r), _polynomial(r, _EXP), r)
+
+
+def exp(x: Expr) -> Expr:
+    # Scaling in two steps reaches the subnormals and infinity with one rounding.
+    biased, e = _reduced(_at_least(_at_most(x, 89), -104), 254)
+    half = apply("lshr", biased, 1)
+    scale = _power_of_two(half)
+    return apply("mul", apply("fma", e, scale, scale), _power_of_two(apply("sub", biased, half)))
+
+
+def expm1(x: Expr) -> Expr:
+    biased, e = _reduced(_at_least(_at_most(x, 89), -20), 126)
+    half_scale = _power_of_two(biased)  # 2**128 is not a float, but its half is
+    result = apply("mul", apply("fma", e, half_scale, apply("sub", half_scale, 0.5)), 2)
+    return select(apply("lt", apply("abs", x), 2**-25), x, result)
+
+
+def logistic(x: Expr, exp: Callable[[Expr], Expr]) -> Expr:
+    small = exp(apply("neg", apply("abs", x)))
+    return apply("div", select(apply("lt", x, 0), small, const(1, x.dtype)), apply("add", small, 1))
+
+
+def sigmoid(x: Expr) -> Expr:
+    return logistic(x, exp)
+
+
+def tanh(x: Expr) -> Expr:
+    biased, e = _reduced(apply("mul", _at_most(apply("abs", x), 10), 2), 127)
+    scale = _power_of_two(biased)
+    growth = apply("fma", e, scale, apply("sub", scale, 1))  # expm1(2|x|)
+    return _with_sign_of(apply("div", growth, apply("add", growth, 2)), x)
+
+
+def erf(x: Expr) -> Expr:
+    size, square = apply("abs", x), apply("mul", x, x)
+    ratio = apply("div", _polynomial(square, _ERF_NUMERATOR), _polynomial(square, _ERF_DENOMINATOR))
+    inner = _at_most(apply("mul", size, ratio), 1)
+    return _with_sign_of(select(apply("lt", _ERF_LIMIT, size), const(1, FLOAT32), inner), x)
+
+
+def log(x: Expr) -> Expr:
+    is_subnormal = apply("lt", x, 2**-126)
+    bits = bitcast(select(is_subnormal, apply("mul", x, 2**24), x), INT32)
+    # x = 2**n * (1 + f), with 1 + f between the roots of a half and of two.
+    n = apply("shr", apply("sub", bits, bitcast(const(0.5**0.5, FLOAT32), INT32)), 23)
+    f = apply("sub", bitcast(apply("sub", bits, apply("shl", n, 23)), FLOAT32), 1)
+    exponent = apply(
+        "sub", cast(n, FLOAT32), select(is_subnormal, const(24, FLOAT32), const(0, FLOAT32))
+    )
+    tail = apply("fma", apply("mul", f, f), _polynomial(f, _LOG), apply("mul", exponent, _LN2_LOW))
+    result = apply("fma", exponent, _LN2_HIGH, apply("add", f, tail))
+    outside = select(apply("eq", x, 0), const(-math.inf, FLOAT32), const(math.nan, FLOAT32))
+    return select(apply("lt", 0, x), select(apply("lt", x, math.inf), result, x), outside)
+
+
+def log1p(x: Expr) -> Expr:
+    rounded = apply("add", x, 1)
+    lost = apply("div", apply("sub", x, apply("sub", rounded, 1)), rounded)
+    is_ordinary = apply("lt", apply("abs", lost), 1)
+    return select(is_ordinary, apply("add", log(rounded), lost), log(rounded))
+
+
+def _sine(name: str, x: Expr, phase: float) -> Expr:
+    """`sin(x + phase * pi)`. The angle is reduced in float64; a huge one is left to libm."""
+    wide, rounder = cast(x, FLOAT64), 1.5 * 2**52
+    shifted = apply("add", apply("fma", wide, 1 / math.pi, phase or -0.0), rounder)
+    turns = apply("sub", apply("sub", shifted, rounder), phase)
+    r = cast(apply("fma", turns, -_PI_LOW, apply("fma", turns, -_PI_HIGH, wide)), FLOAT32)
+    square = apply("mul", r, r)
+    value = apply("mul", r, apply("fma", square, _polynomial(square, _SIN), 1))
+    flip = apply("shl", cast(bitcast(shifted, INT64), INT32), 31)
+    value = bitcast(apply("bitxor", bitcast(value, INT32), flip), FLOAT32)
+    is_huge = apply("lt", _LARGEST_REDUCED_ANGLE, apply("abs", x))
+    exact = select(is_huge, make("libm", (x,), FLOAT32, name), value)
+    return make("branch", (make("any", (is_huge,), BOOL), exact, value), FLOAT32)
+
+
+def sin(x: Expr) -> Expr:
+    return _sine("sin", x, 0.0)
+
+
+def cos(x: Expr) -> Expr:
+    return _sine("cos", x, 0.5)
+
+
+FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
+    function.__name__: function
+    for function in (exp, expm1, sigmoid, tanh, erf, log, log1p, sin, cos)
+}

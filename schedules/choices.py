@@ -1,0 +1,24 @@
+"""The choices that a schedule makes. One function is both a default rule and a search space."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+Decisions = Mapping[str, int]
+
+
+@dataclass
+class Choices:
+    """Answers from `decisions`, or with the default, and remembers what could have been chosen."""
+
+    decisions: Decisions = field(default_factory=dict)
+    options: dict[str, tuple[int, ...]] = field(default_factory=dict)  # the default comes first
+
+    def pick(self, name: str, default: int, others: Iterable[int]) -> int:
+        """Every option must give a correct kernel, in any combination with the other choices."""
+        options = tuple(dict.fromkeys((int(default), *map(int, others))))
+        if len(options) > 1:
+            self.options.setdefault(name, options)
+        decided = self.decisions.get(name, default)
+        return decided if decided in options else default

@@ -1,0 +1,51 @@
+"""Schedule families for CPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ...dsl import algebra
+from ...dsl.kernel import Kernel
+from ...dsl.values import Scatter, Value
+from ..choices import Choices
+from ..loops import Area, Buffer, Builder, Loops
+from ..machine import Machine
+from ..nest import Place
+from .parallel_product import has_enough_tiles, parallel_product
+from .row_kernel import row_kernel
+from .scatter import scatter_loops
+
+# Tuning records hold decisions by name. Raise this when a name comes to mean something else.
+SPACE_VERSION = 1
+
+# Waking the other threads costs about as much as this many instructions on single elements.
+_LEAST_PARALLEL_WORK = 100_000
+
+
+def schedule(
+    kernel: Kernel, machine: Machine, choices: Choices, aliases: Mapping[int, int]
+) -> Loops:
+    """The kernel's loops. `aliases` maps an output's argument number to the input that it overwrites."""
+    work = sum(stage.work * (2 + algebra.cost(stage.body)) for stage in kernel.stages)
+    default = machine.threads if work >= _LEAST_PARALLEL_WORK else 1
+    others = (
+        (1, machine.threads) if _LEAST_PARALLEL_WORK / 8 < work < _LEAST_PARALLEL_WORK * 8 else ()
+    )
+    builder = Builder(machine, choices, choices.pick("threads", default, others))
+
+    buffers = [Buffer(v.dtype, v.size, "argument", k) for k, v in enumerate(kernel.arguments)]
+    places: dict[Value, Place] = {
+        value: Place(Area(buffers[aliases.get(k, k)]), value.shape)
+        for k, value in enumerate(kernel.arguments)
+    }
+    step = kernel.steps[0]
+    if not step.leader.work:
+        family, body = "empty", []
+    elif isinstance(step.leader, Scatter):
+        family, body = "scatter", scatter_loops(builder, step.leader, places)
+    elif len(kernel.steps) == 1 and has_enough_tiles(builder, step):
+        family, body = "contraction", parallel_product(builder, step, places)
+    else:
+        reduces = any(stage.reducer for stage in kernel.stages)
+        family, body = "rows" if reduces else "elementwise", row_kernel(builder, kernel, places)
+    return Loops(body, len(buffers), builder.workspace_bytes, family)

@@ -1,0 +1,184 @@
+"""Copies a block of a contraction's operand into the order in which the register tile reads it.
+
+The operand is any expression, so transposes, padding, casts and lookups all happen in this copy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...dsl import affine, algebra
+from ...dsl.expr import Expr, make
+from ..loops import Area, Assign, Block, Builder, lane, loop
+from ..nest import loads
+from ..ranges import Span, tiles
+from .vector import scattered, widest
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An expression in `axis`, which is tiled, and in `depth`, which is reduced over."""
+
+    expr: Expr
+    axis: Expr
+    depth: Expr
+
+    @property
+    def addresses(self) -> list[Expr]:
+        return [access.args[0] for access in loads(self.expr)]
+
+    def at(self, position: Expr, depth: Expr) -> Expr:
+        return algebra.substitute(self.expr, {self.axis: position, self.depth: depth})
+
+    def runs_along_depth(self, builder: Builder) -> bool:
+        """Whether its memory is more nearly contiguous along the depth than along the tiled axis."""
+        across, along = (
+            min(scattered(self.addresses, var, min(width, var.extent), builder) for width in (2, 7))
+            for var in (self.axis, self.depth)
+        )
+        return along < across
+
+
+@dataclass(frozen=True)
+class Packed:
+    """`read(start, offset)` is the operand at `start + offset`, where a tile begins at `start`."""
+
+    copy: Block
+    read: Callable[[Expr, Expr], Expr]
+
+
+def pack_panels(builder: Builder, operand: Operand, tile: int, span: Span, depths: Span) -> Packed:
+    """Each tile's values for one depth lie together, and the next depth follows them."""
+    area = builder.scratch(operand.expr.dtype, -(-span.most // tile) * tile * depths.most)
+
+    def address(start: Expr, offset: Expr, depth: Expr) -> Expr:
+        panel = affine.times(affine.minus(start, span.start), depths.most)
+        return affine.combine((1, panel), (tile, affine.minus(depth, depths.start)), (1, offset))
+
+    lanes = builder.machine.lanes(operand.expr.dtype)
+    widths = [width for width in range(min(tile, lanes), 1, -1) if tile % width == 0]
+    width = widest(operand.addresses, operand.axis, widths, builder) if widths else 1
+
+    def one_depth(start: Expr, count: int, depth: Expr) -> Block:
+        pieces = (affine.plus(lane(min(width, count - k)), k) for k in range(0, count, width))
+        return [
+            Assign(
+                [
+                    area.store(address(start, p, depth), operand.at(affine.plus(start, p), depth))
+                    for p in pieces
+                ]
+            )
+        ]
+
+    def transposed(start: Expr, count: int) -> Block:
+        def square(depth: Expr, deep: int) -> Block:
+            if deep < lanes:
+                rest = builder.var(deep)
+                return loop(rest, one_depth(start, count, affine.plus(depth, rest)))
+            return _transposing_copy(builder, operand, area, address, start, count, depth, lanes)
+
+        return tiles(builder, operand.depth.extent, lanes, depths, square)
+
+    if tile % lanes == 0 and operand.runs_along_depth(builder):
+        copy = tiles(builder, operand.axis.extent, tile, span, transposed)
+    else:
+        row = tiles(
+            builder, operand.axis.extent, tile, span, lambda s, n: one_depth(s, n, operand.depth)
+        )
+        copy = loop(operand.depth, row, depths.start, depths.stop)
+    return Packed(copy, lambda start, offset: area.load(address(start, offset, operand.depth)))
+
+
+def _transposing_copy(
+    builder: Builder,
+    operand: Operand,
+    area: Area,
+    address: Callable[[Expr, Expr, Expr], Expr],
+    start: Expr,
+    count: int,
+    depth: Expr,
+    lanes: int,
+) -> Block:
+    """Load squares with vectors along the depth, and transpose them in registers."""
+    group = builder.var(-(-count // lanes))
+    first, last = affine.times(group, lanes), affine.integer(count - 1)
+    # A narrow last tile repeats its last row, into padding that nothing reads.
+    offsets = (affine.smaller(affine.plus(first, row), last) for row in range(lanes))
+    vectors = [
+        operand.at(affine.plus(start, offset), affine.plus(depth, lane(lanes)))
+        for offset in offsets
+    ]
+    stores = [
+        area.store(address(start, affine.plus(first, lane(lanes)), affine.plus(depth, k)), vector)
+        for k, vector in enumerate(
+            _transpose(
+                vectors,
+                builder.machine.lanes(operand.expr.dtype) * 16 // builder.machine.vector_bytes,
+            )
+        )
+    ]
+    return loop(group, [Assign(stores)])
+
+
+def _transpose(vectors: list[Expr], per_block: int) -> list[Expr]:
+    """Transpose a square of vectors, by the shuffles that CPUs have.
+
+    These move whole 128-bit blocks of `per_block` lanes, or interleave lanes within such blocks.
+    """
+    size = len(vectors)
+
+    def shuffle(a: Expr, b: Expr, picks: list[int]) -> Expr:
+        return make("shuffle", (a, b), a.dtype, tuple(picks))
+
+    distance = size // 2
+    while distance >= per_block:
+        low = [k if not k & distance else size + k - distance for k in range(size)]
+        vectors = [
+            shuffle(
+                vectors[k & ~distance], vectors[k | distance], [p + (k & distance) for p in low]
+            )
+            for k in range(size)
+        ]
+        distance //= 2
+    half = per_block // 2
+    zipped = [k - k % per_block + k % per_block // 2 + size * (k % 2) for k in range(size)]
+    for _ in range(per_block.bit_length() - 1):
+        sources = [k - k % per_block + k % per_block // 2 for k in range(size)]
+        vectors = [
+            shuffle(vectors[source], vectors[source + half], [p + half * (k % 2) for p in zipped])
+            for k, source in enumerate(sources)
+        ]
+    return vectors
+
+
+def pack_rows(builder: Builder, operand: Operand, span: Span, depths: Span) -> Packed:
+    """Each position's values lie together, as they do in the source."""
+    lanes = builder.machine.lanes(operand.expr.dtype)
+    pitch = (-(-depths.most // lanes) | 1) * lanes  # odd, so that rows fall in different cache sets
+    area = builder.scratch(operand.expr.dtype, span.most * pitch)
+
+    def address(position: Expr, depth: Expr) -> Expr:
+        return affine.combine(
+            (pitch, affine.minus(position, span.start)), (1, affine.minus(depth, depths.start))
+        )
+
+    def vector(start: Expr, width: int) -> Block:
+        depth = affine.plus(start, lane(width))
+        return [Assign([area.store(address(operand.axis, depth), operand.at(operand.axis, depth))])]
+
+    width = widest(
+        operand.addresses,
+        operand.depth,
+        [lanes >> k for k in range(lanes.bit_length() - 1)],
+        builder,
+    )
+    copy = loop(
+        operand.axis,
+        tiles(builder, operand.depth.extent, width, depths, vector),
+        span.start,
+        span.stop,
+    )
+    return Packed(
+        copy, lambda start, offset: area.load(address(affine.plus(start, offset), operand.depth))
+    )

@@ -1,0 +1,66 @@
+"""A kernel that is one contraction. Each thread takes a rectangle of the output and packs for itself."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from ...dsl import affine
+from ...dsl.expr import ZERO, Expr
+from ...dsl.kernel import Step
+from ...dsl.values import Value
+from ..loops import Block, Builder, let, share
+from ..nest import Place, nest_of
+from ..ranges import Span
+from .product import Product
+from .row_kernel import serial_loops
+
+_OUTPUTS_PER_THREAD = 256  # with fewer, threads do better to split the reduction
+# In multiply-adds of one element: what it costs to stream in an element of each operand.
+_LEFT_COST, _RIGHT_COST = 6, 12
+
+
+def has_enough_tiles(builder: Builder, step: Step) -> bool:
+    enough = builder.threads == 1 or step.leader.size >= builder.threads * _OUTPUTS_PER_THREAD
+    return step.contraction is not None and enough
+
+
+def parallel_product(builder: Builder, step: Step, places: Mapping[Value, Place]) -> Block:
+    nest, _ = nest_of(builder, step, {}, places)
+    if not (roles := nest.contraction):
+        return builder.on_all_threads(ZERO, serial_loops(builder, nest))
+    batch_shape = [var.extent for var in roles.batch]
+    product = Product(builder, nest, roles)
+    row_parts, column_parts = _partition(builder, product, math.prod(batch_shape))
+    shape = (*batch_shape, row_parts, column_parts)
+    task = builder.var(math.prod(shape))
+    *batch, row_part, column_part = affine.unflatten(task, shape)
+    rows = _part(product.m, product.tile_rows, row_part, row_parts)
+    columns = _part(product.n, product.tile_columns, column_part, column_parts)
+    body = product.loops(rows, columns)
+    return builder.on_all_threads(task, let(dict(zip(roles.batch, batch, strict=True)), body))
+
+
+def _part(axis: Expr, tile: int, part: Expr, parts: int) -> Span:
+    count = -(-axis.extent // tile)
+    start, stop = (affine.times(end, tile) for end in share(count, part, parts))
+    return Span(start, stop, -(-count // parts) * tile)
+
+
+def _partition(builder: Builder, product: Product, batch: int) -> tuple[int, int]:
+    """Into how many parts to cut the rows and the columns."""
+    threads = builder.threads
+    row_tiles = -(-product.m.extent // product.tile_rows)
+    column_tiles = -(-product.n.extent // product.tile_columns)
+    cuts = threads // math.gcd(batch, threads)
+
+    def time(row_parts: int, column_parts: int) -> int:
+        rows = -(-row_tiles // row_parts) * product.tile_rows
+        columns = -(-column_tiles // column_parts) * product.tile_columns
+        rounds = -(-batch * row_parts * column_parts // threads)
+        return rounds * (rows * columns + _LEFT_COST * rows + _RIGHT_COST * columns)
+
+    splits = [(parts, cuts // parts) for parts in range(cuts, 0, -1) if cuts % parts == 0]
+    best = min((1, 1), *splits, key=lambda split: time(*split))
+    row_parts = builder.pick("row_parts", best[0], [parts for parts, _ in splits])
+    return best if row_parts == best[0] else (row_parts, cuts // row_parts)

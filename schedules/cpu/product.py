@@ -1,0 +1,278 @@
+"""Contractions: blocks that fit the caches, packed operands, and a register tile.
+
+Any reduction with the index pattern of a matrix product is run this way, whatever its arithmetic.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from ...dsl import affine, algebra
+from ...dsl.contraction import Contraction
+from ...dsl.expr import TRUE, Expr, make, walk
+from ...dsl.guards import bound_on
+from ...dsl.primitives import COST
+from ..loops import Area, Block, Builder, stride
+from ..nest import Nest, loads
+from ..ranges import Span, blocks, span_of, tiles
+from .packing import Operand, Packed, pack_panels, pack_rows
+from .register_tile import Conditions, Tile
+from .vector import scattered
+
+_DEPTH_GRANULE = 16  # a multiple of every vector width
+_FMA_LATENCY = 8  # accumulators that it takes to keep the multipliers busy
+
+
+def _flattened(builder: Builder, variables: Sequence[Expr]) -> tuple[Expr, dict[Expr, Expr]]:
+    extents = [var.extent for var in variables]
+    flat = builder.var(math.prod(extents))
+    return flat, dict(zip(variables, affine.unflatten(flat, extents), strict=True))
+
+
+def _even_block(extent: int, most: int, granule: int) -> int:
+    """The size of equal blocks, each a multiple of the granule and about `most` at most."""
+    count = -(-extent // max(most // granule * granule, granule))
+    return -(-extent // (count * granule)) * granule
+
+
+class Product:
+    """One contraction, over rows `m`, columns `n` and depth `k`. Its batch axes are left to the caller."""
+
+    def __init__(self, builder: Builder, nest: Nest, roles: Contraction) -> None:
+        self.builder = builder
+        (self.m, rows), (self.n, columns), (self.k, depths) = (
+            _flattened(builder, group) for group in (roles.rows, roles.columns, nest.reduce_axes)
+        )
+        nest = nest.substituted(rows | columns | depths)
+        self.nest = replace(nest, axes=(self.m, self.n), reduce_axes=(self.k,))
+        self.conditions, self.body = self._sorted_conditions()
+        self.left, self.right = self._operands(self.m, self.n), self._operands(self.n, self.m)
+        self.tile_rows, self.tile_columns = self._tile_shape()
+
+    def _sorted_conditions(self) -> tuple[Conditions, Expr]:
+        m, n, k, body = self.m, self.n, self.k, self.nest.body
+        of_outputs, bounds, masks, folded = [], [], [], []
+        is_dot = self.nest.reducer == "sum" and body.op == "mul" and body.dtype.is_floating_point
+        for term in algebra.conjuncts(self.nest.where):
+            if k not in term.free:
+                of_outputs.append(term)
+            elif bound_on(k, term) and all(stride(term.args[0], var) is not None for var in (m, n)):
+                bounds.append(term)
+            elif is_dot and (factors := self._zeroed(body.args, term)):
+                body = make("mul", factors, body.dtype)
+                folded.append(term)
+            else:
+                masks.append(term)
+        return Conditions(*map(algebra.all_of, (of_outputs, bounds, masks, folded))), body
+
+    def _zeroed(self, factors: tuple[Expr, ...], mask: Expr) -> tuple[Expr, ...] | None:
+        """The factors with the mask on one of them, if that leaves it an operand that can be packed."""
+        for position, factor in enumerate(factors):
+            used = (factor.free | mask.free) & {self.m, self.n}
+            if len(used) == 1 and self.k in factor.free:
+                return (*factors[:position], algebra.masked(mask, factor), *factors[position + 1 :])
+        return None
+
+    def _operands(self, axis: Expr, other: Expr) -> list[Operand]:
+        """The largest parts of the body that vary with `axis` and the depth, but not with `other`."""
+
+        def is_whole(node: Expr) -> bool:
+            return other not in node.free or node.op == "load"
+
+        return [
+            Operand(node, axis, self.k)
+            for node in walk(self.body, stop=is_whole)
+            if other not in node.free and {axis, self.k} <= node.free and loads(node)
+        ]
+
+    def _tile_shape(self) -> tuple[int, int]:
+        builder, machine = self.builder, self.builder.machine
+        lanes = machine.lanes(self.body.dtype)
+        packed = {operand.expr for operand in (*self.left, *self.right)}
+        arithmetic = sum(
+            COST.get(node.op, 1)
+            for node in walk(self.body, stop=lambda e: e in packed or e.op == "load")
+            if node not in packed
+        )
+        is_dot = self.nest.reducer == "sum" and arithmetic == 1 and self.conditions.masks is TRUE
+        needed = -(-self.n.extent // lanes)
+        vectors = builder.pick(
+            "tile_vectors", min(machine.registers // 8, needed), range(1, min(needed, 4) + 1)
+        )
+        # Besides the accumulators, registers must hold one row of the right operand and a broadcast.
+        budget = (
+            machine.registers - vectors - 1
+            if is_dot
+            else machine.registers // 2
+            if arithmetic < 16
+            else 4
+        )
+        most = max(min(budget // vectors, 12, self.m.extent), 1)
+
+        def cycles(rows: int) -> tuple[int, int]:
+            whole, rest = divmod(self.m.extent, rows)
+            latency = _FMA_LATENCY + 1 if is_dot else 0
+            return whole * max(rows * vectors, latency) + (
+                max(rest * vectors, latency) if rest else 0
+            ), -rows
+
+        rows = builder.pick(
+            "tile_rows",
+            min(range(most, 0, -1), key=cycles),
+            (r for r in (2, 3, 4, 5, 6, 8, 12) if r <= most + 2),
+        )
+        return rows, vectors * lanes
+
+    def _is_strided_load(self, operand: Operand) -> bool:
+        """Whether the tile could read it where it lies, with no mask and no division in its loop."""
+        e = operand.expr
+        return e.op == "load" and e.args[1] is TRUE and stride(e.args[0], self.k) is not None
+
+    def _is_far_apart(self, operand: Operand, depth: int) -> bool:
+        """Whether a walk along the depth would touch more cache lines, or pages, than stay put."""
+        step = abs(stride(operand.expr.args[0], self.k) or 0) * operand.expr.dtype.itemsize
+        return step > 64 and step * depth > 64 << 10
+
+    def _packed_operands(self, depth: int, rows: int) -> tuple[list[Operand], list[Operand]]:
+        builder, lanes = self.builder, self.builder.machine.lanes(self.body.dtype)
+        left, right = [], []
+        for operand in self.left:
+            if not self._is_strided_load(operand) or builder.pick(
+                "pack_left", self._is_far_apart(operand, depth), (0, 1)
+            ):
+                left.append(operand)
+        for operand in self.right:
+            gathered = scattered(operand.addresses, self.n, min(lanes, self.n.extent), builder)
+            if (
+                gathered
+                or not self._is_strided_load(operand)
+                or builder.pick(
+                    "pack_right",
+                    rows > 2 * self.tile_rows and self.n.extent > self.tile_columns,
+                    (0, 1),
+                )
+            ):
+                right.append(operand)
+        return left, right
+
+    def loops(self, rows: Span, columns: Span, setup: Block | None = None) -> Block:
+        """The given part of the output. If the right operand is the same each time that the result
+        runs, pass `setup`, and it is packed there, once."""
+        builder, k = self.builder, self.k
+        itemsize = self.body.dtype.itemsize
+        if setup is None:
+            deepest = builder.pick(
+                "depth_block", 384, (128, 192, 256, 384, 512, 768, 1024) if k.extent > 128 else ()
+            )
+            depth = _even_block(
+                k.extent,
+                deepest if k.extent > deepest * 4 // 3 else k.extent + _DEPTH_GRANULE,
+                _DEPTH_GRANULE,
+            )
+            share = builder.pick(
+                "cache_eighths",
+                4,
+                (1, 2, 3, 4, 6, 8, 16) if columns.most * depth * itemsize > 64 << 10 else (),
+            )
+            width = _even_block(
+                columns.most,
+                builder.machine.l2_bytes * share // (8 * depth * itemsize),
+                self.tile_columns,
+            )
+        else:
+            depth, width = k.extent, columns.most
+        left, right = self._packed_operands(min(depth, k.extent), rows.most)
+        height = (
+            self.tile_rows * builder.pick("row_block", 8, (1, 2, 4, 8, 16, 32))
+            if left
+            else rows.most
+        )
+        unroll = builder.pick("unroll", 1, (1, 2, 4))
+        padded_rows = -(-rows.most // self.tile_rows) * self.tile_rows
+        carried = (
+            builder.scratch(self.body.dtype, padded_rows * width) if depth < k.extent else None
+        )
+
+        def depth_block(columns: Span, depths: Span) -> Block:
+            packs = {o: pack_panels(builder, o, self.tile_columns, columns, depths) for o in right}
+            copies = [statement for packed in packs.values() for statement in packed.copy]
+            if setup is not None:
+                setup.extend(copies)
+                copies = []
+
+            def partial_sums(row: Expr, column: Expr) -> Area | None:
+                if carried is None:
+                    return None
+                corner = affine.combine(
+                    (width, affine.minus(row, rows.start)),
+                    (self.tile_rows, affine.minus(column, columns.start)),
+                )
+                return Area(carried.buffer, affine.plus(carried.start, corner))
+
+            def row_block(block: Span) -> Block:
+                own = {o: self._pack_left(o, block, depths) for o in left}
+                tile = partial(self._tile, packs | own, depths, unroll, partial_sums)
+                return [s for packed in own.values() for s in packed.copy] + self._tiles(
+                    block, columns, tile
+                )
+
+            return copies + blocks(builder, rows, height, row_block)
+
+        return blocks(
+            builder,
+            columns,
+            width,
+            lambda c: blocks(builder, Span.of(k), depth, partial(depth_block, c)),
+        )
+
+    def _pack_left(self, operand: Operand, rows: Span, depths: Span) -> Packed:
+        if operand.runs_along_depth(self.builder):
+            return pack_rows(self.builder, operand, rows, depths)
+        return pack_panels(self.builder, operand, self.tile_rows, rows, depths)
+
+    def _tiles(
+        self, rows: Span, columns: Span, tile: Callable[[Expr, int, Expr, int], Block]
+    ) -> Block:
+        builder, m, n, domain = self.builder, self.m, self.n, self.nest.domain
+
+        def tile_row(row: Expr, height: int) -> Block:
+            offset = builder.var(height)
+            needed = span_of(n, algebra.substitute(domain, {m: affine.plus(row, offset)}), [offset])
+            return tiles(
+                builder, n.extent, self.tile_columns, columns & needed, partial(tile, row, height)
+            )
+
+        return tiles(builder, m.extent, self.tile_rows, rows & span_of(m, domain, [n]), tile_row)
+
+    def _tile(
+        self,
+        packs: dict[Operand, Packed],
+        depths: Span,
+        unroll: int,
+        partial_sums: Callable[[Expr, Expr], Area | None],
+        row: Expr,
+        height: int,
+        column: Expr,
+        width: int,
+    ) -> Block:
+        def term(row_offset: Expr, column_offset: Expr) -> Expr:
+            at = {self.m: (row, row_offset), self.n: (column, column_offset)}
+            return algebra.replace(
+                self.body, {o.expr: packed.read(*at[o.axis]) for o, packed in packs.items()}
+            )
+
+        tile = Tile(
+            self.builder,
+            self.nest,
+            self.conditions,
+            term,
+            (row, column),
+            height,
+            width,
+            depths,
+            unroll,
+        )
+        return tile.loops(partial_sums(row, column))

@@ -1,0 +1,152 @@
+"""The innermost loops of a contraction: a tile of outputs that stays in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...dsl import affine, algebra
+from ...dsl.dtypes import BOOL
+from ...dsl.expr import TRUE, ZERO, Expr, make
+from ...dsl.values import identity_of
+from ..loops import Area, Assign, Block, Builder, lane, loop, when
+from ..nest import Nest, combined
+from ..ranges import Span, span_of, strengthened
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """The conjuncts of a reduction's `where`, by how a tile deals with them."""
+
+    of_outputs: Expr  # do not involve the depth: applied to the result
+    bounds: Expr  # linear in the depth: become its loop's bounds, and mask only the edges
+    masks: Expr  # applied to every term
+    folded: Expr  # have zeroed an operand instead, which is exact unless the result is NaN
+
+
+@dataclass(frozen=True)
+class Tile:
+    """`rows` by `columns` outputs of a nest whose axes are `(m, n)` and whose reduce axis is `k`."""
+
+    builder: Builder
+    nest: Nest
+    conditions: Conditions
+    term: Callable[[Expr, Expr], Expr]  # the packed body, at offsets from the corner
+    corner: tuple[Expr, Expr]
+    rows: int
+    columns: int
+    depths: Span
+    unroll: int
+
+    def _position(self, row: Expr, column: Expr) -> dict[Expr, Expr]:
+        return dict(zip(self.nest.axes, map(affine.plus, self.corner, (row, column)), strict=True))
+
+    def loops(self, partial_sums: Area | None) -> Block:
+        """`partial_sums` carries the tile from one block of depths to the next."""
+        builder, nest = self.builder, self.nest
+        lanes = builder.machine.lanes(nest.body.dtype)
+        cells = [
+            (
+                affine.integer(row),
+                affine.plus(lane(width), column),
+                lane(width),
+                builder.local(nest.body.dtype, width),
+            )
+            for row in range(self.rows)
+            for column in range(0, self.columns, lanes)
+            for width in [min(lanes, self.columns - column)]
+        ]
+        terms = [
+            (self.term(row, column), self._position(row, column)) for row, column, _, _ in cells
+        ]
+
+        def update(depth: Expr, mask: Expr) -> Block:
+            stores = []
+            for (_, _, index, total), (term, position) in zip(cells, terms, strict=True):
+                term, where = algebra.substitute_all(
+                    (term, mask), position | {nest.reduce_axes[0]: depth}
+                )
+                stores.append(
+                    total.store(index, combined(nest.reducer, total.load(index), term, where))
+                )
+            return [Assign(stores)]
+
+        identity = identity_of(nest.reducer, nest.body.dtype)
+        spilled = builder.local(nest.body.dtype, self.rows * self.columns)
+        return [
+            Assign([total.store(index, identity) for _, _, index, total in cells]),
+            *self._depth_loops(update),
+            Assign(
+                [spilled.store(self._cell(r, c), total.load(index)) for r, c, index, total in cells]
+            ),
+            *self._write_back(spilled, partial_sums),
+        ]
+
+    def _cell(self, row: Expr, column: Expr) -> Expr:
+        return affine.combine((self.columns, row), (1, column))
+
+    def _depth_loops(self, update: Callable[[Expr, Expr], Block]) -> Block:
+        (k,), conditions = self.nest.reduce_axes, self.conditions
+        offsets = self.builder.var(self.rows), self.builder.var(self.columns)
+        bounds, of_outputs = algebra.substitute_all(
+            (conditions.bounds, conditions.of_outputs), self._position(*offsets)
+        )
+        some = span_of(k, algebra.both(bounds, of_outputs), offsets) & self.depths
+        any_term, every_term = (
+            span_of(k, bounds, offsets),
+            span_of(k, strengthened(bounds, offsets)),
+        )
+        start, stop = some.start, some.stop
+        head: Block = []
+        tail: Block = []
+        edge = algebra.both(conditions.bounds, conditions.masks)
+        if every_term.start is not any_term.start:
+            start = affine.smaller(affine.larger(every_term.start, start), stop)
+            head = loop(k, update(k, edge), some.start, start)
+        if every_term.stop is not any_term.stop:
+            stop = affine.larger(affine.smaller(every_term.stop, stop), start)
+            tail = loop(k, update(k, edge), stop, some.stop)
+        return head + self._unrolled(update, start, stop) + tail
+
+    def _unrolled(self, update: Callable[[Expr, Expr], Block], start: Expr, stop: Expr) -> Block:
+        (k,), masks, factor = self.nest.reduce_axes, self.conditions.masks, self.unroll
+        if factor == 1 or self.depths.most < factor:
+            return loop(k, update(k, masks), start, stop)
+        group = self.builder.var(self.depths.most // factor)
+        groups = affine.larger(affine.floordiv(affine.minus(stop, start), factor), ZERO)
+        steps = (
+            affine.combine((1, start), (factor, group), constant=step) for step in range(factor)
+        )
+        main = loop(group, [s for depth in steps for s in update(depth, masks)], stop=groups)
+        return main + loop(k, update(k, masks), affine.combine((1, start), (factor, groups)), stop)
+
+    def _write_back(self, spilled: Area, partial_sums: Area | None) -> Block:
+        nest, row, column = self.nest, self.builder.var(self.rows), lane(self.columns)
+        (k,), cell = nest.reduce_axes, self._cell(row, column)
+        value, part = spilled.load(cell), nest.substituted(self._position(row, column))
+
+        def set_row(new: Expr) -> Block:
+            return [Assign([spilled.store(cell, new)])]
+
+        identity = identity_of(nest.reducer, value.dtype)
+        body: Block = []
+        if self.conditions.folded is not TRUE:
+            # Zero times infinity is NaN, where a removed term must add nothing: do the row again.
+            exact = loop(
+                k,
+                set_row(combined(nest.reducer, value, part.body, part.where)),
+                self.depths.start,
+                self.depths.stop,
+            )
+            has_nan = make("any", (algebra.negation(algebra.apply("eq", value, value)),), BOOL)
+            body += when(has_nan, set_row(identity) + exact)
+        wanted = algebra.substitute(self.conditions.of_outputs, self._position(row, column))
+        finish = part.finish(algebra.select(wanted, value, identity))
+        if partial_sums is None:
+            return loop(row, body + finish)
+        is_first, is_last = (
+            affine.is_zero(self.depths.start),
+            affine.less(affine.integer(k.extent - 1), self.depths.stop),
+        )
+        body += when(is_first, [], set_row(combined(nest.reducer, partial_sums.load(cell), value)))
+        return loop(row, body + when(is_last, finish, [Assign([partial_sums.store(cell, value)])]))

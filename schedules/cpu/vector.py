@@ -1,0 +1,107 @@
+"""Vectorises one nest that has no reuse to exploit: along an output axis, or along its reduction."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from ...dsl import affine, algebra
+from ...dsl.dtypes import FLOAT32, FLOAT64, DType
+from ...dsl.expr import ZERO, Expr
+from ...dsl.values import identity_of
+from ..loops import Area, Assign, Block, Builder, lane, stride
+from ..nest import Nest, coalesced, combined, loads
+from ..ranges import nested, span_of, tiles
+
+# Longer float32 sums accumulate in float64, which makes them at least as exact as pairwise ones.
+# Sums of products need only match a BLAS.
+_LONGEST_NARROW_SUM = 16
+_LONGEST_NARROW_DOT = 256
+_HORIZONTAL_COST = 16
+
+
+def accumulator_type(nest: Nest, terms_in_a_row: int) -> DType:
+    limit = _LONGEST_NARROW_DOT if nest.body.op == "mul" else _LONGEST_NARROW_SUM
+    is_long = nest.reducer == "sum" and nest.body.dtype is FLOAT32 and terms_in_a_row > limit
+    return FLOAT64 if is_long else nest.body.dtype
+
+
+def scattered(addresses: Iterable[Expr], axis: Expr, width: int, builder: Builder) -> int:
+    """How many of the addresses a vector of this width, along `axis`, could not reach in one access."""
+    vector = affine.combine((width, builder.var(-(-axis.extent // width))), (1, lane(width)))
+    steps = (stride(algebra.substitute(a, {axis: vector}), lane(width)) for a in addresses)
+    return sum(step not in (0, 1) for step in steps) if width > 1 else 0
+
+
+def widest(addresses: Sequence[Expr], axis: Expr, widths: Iterable[int], builder: Builder) -> int:
+    """The first of the widths that keeps the most accesses contiguous."""
+    return min(widths, key=lambda width: scattered(addresses, axis, width, builder))
+
+
+def vector_loops(builder: Builder, nest: Nest) -> Block:
+    nest = coalesced(builder, nest)
+    lanes = builder.machine.lanes(nest.dtype)
+    inner = [access.args[0] for access in loads(nest.body, nest.where)]
+    outer = [access.args[0] for access in loads(*(store.value for store in nest.stores))]
+    outer += [store.address for store in nest.stores]
+    arithmetic = 1 + algebra.cost(nest.body if nest.reducer else nest.stores[0].value)
+
+    def cost(axis: Expr) -> float:
+        """Instructions per term, with vectors along `axis`."""
+        width = min(lanes, axis.extent)
+        each_term = arithmetic + len(inner) + 2 * width * scattered(inner, axis, width, builder)
+        if axis in nest.reduce_axes:
+            return each_term / width + _HORIZONTAL_COST / nest.terms
+        each_output = len(outer) + 2 * width * scattered(outer, axis, width, builder)
+        return (each_term + each_output / nest.terms) / width
+
+    axis = min((*reversed(nest.axes), *reversed(nest.reduce_axes)), key=cost, default=ZERO)
+    along_terms = axis in nest.reduce_axes
+    # Several vectors at a time hide the latency of a chain of operations, or of an accumulator.
+    is_bounded = span_of(axis, nest.where).stop.op != "const"
+    default = 4 if nest.reducer and arithmetic <= 8 and not is_bounded else 2
+    most = lanes * builder.pick("vectors", default, (1, 2, 4, 8) if axis.extent > lanes else ())
+    widths = [most >> k for k in range(most.bit_length()) if most >> k >= min(lanes, 4)]
+    width = min(widest(inner if along_terms else inner + outer, axis, widths, builder), axis.extent)
+    return (_along_terms if along_terms else _along_outputs)(builder, nest, axis, width)
+
+
+def _reset(total: Area, width: int, reducer: str) -> Block:
+    return [Assign([total.store(lane(width), identity_of(reducer, total.buffer.dtype))])]
+
+
+def _add_term(total: Area, width: int, nest: Nest) -> Block:
+    value = combined(nest.reducer, total.load(lane(width)), nest.body, nest.where)
+    return [Assign([total.store(lane(width), value)])]
+
+
+def _along_outputs(builder: Builder, nest: Nest, axis: Expr, width: int) -> Block:
+    def vector(start: Expr, width: int) -> Block:
+        part = nest.substituted({axis: affine.plus(start, lane(width))})
+        if not nest.reducer:
+            return part.finish()
+        total = builder.local(accumulator_type(nest, nest.terms), width)
+        terms = nested(nest.reduce_axes, part.where, _add_term(total, width, part))
+        return _reset(total, width, nest.reducer) + terms + part.finish(total.load(lane(width)))
+
+    row = tiles(builder, axis.extent, width, span_of(axis, nest.domain), vector)
+    return nested([var for var in nest.axes if var is not axis], nest.domain, row, inner=[axis])
+
+
+def _along_terms(builder: Builder, nest: Nest, axis: Expr, width: int) -> Block:
+    total = builder.local(accumulator_type(nest, math.ceil(nest.terms / width)), width)
+
+    def vector(start: Expr, width: int) -> Block:
+        return _add_term(total, width, nest.substituted({axis: affine.plus(start, lane(width))}))
+
+    row = tiles(builder, axis.extent, width, span_of(axis, nest.where), vector)
+    others = [var for var in nest.reduce_axes if var is not axis]
+    body = _reset(total, width, nest.reducer) + nested(others, nest.where, row, inner=[axis])
+    while width > 1:
+        half = width // 2
+        upper = total.load(affine.plus(lane(half), width - half))
+        body.append(
+            Assign([total.store(lane(half), combined(nest.reducer, total.load(lane(half)), upper))])
+        )
+        width -= half
+    return nested(nest.axes, nest.domain, body + nest.finish(total.load(ZERO)))

@@ -1,0 +1,196 @@
+"""The loop program that a schedule produces, and that code generation hands to TVM.
+
+Its expressions are the language's own, with these additions:
+
+    load     value: a `Buffer`; arguments: (address, valid). Zero where it is not valid.
+    shuffle  value: lane numbers; picks them from its two arguments, laid end to end
+    any      whether its argument holds in some lane
+
+An expression that uses `lane(n)` is a vector of `n` values.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..dsl import affine, algebra
+from ..dsl.dtypes import DType
+from ..dsl.expr import FALSE, TRUE, ZERO, Expr, make
+from .choices import Choices
+from .machine import Machine
+
+_LANE_SLOT = -1
+_FIRST_SLOT = 1 << 12
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Flat memory. `position` is an argument's number, or a byte offset into the workspace."""
+
+    dtype: DType
+    size: int
+    kind: Literal["argument", "workspace", "local"]
+    position: int = 0
+
+
+def lane(width: int) -> Expr:
+    return affine.variable(_LANE_SLOT, width)
+
+
+def lane_of(e: Expr) -> Expr | None:
+    return next((var for var in e.free if var.value[0] == _LANE_SLOT), None)
+
+
+def load(buffer: Buffer, address: Expr, valid: Expr = TRUE) -> Expr:
+    return make("load", (address, valid), buffer.dtype, buffer)
+
+
+def stride(address: Expr, var: Expr) -> int | None:
+    """How far the address moves with each step of `var`; None if that varies."""
+    address = affine.without_mod(address)
+    step = affine.coefficient(address, var)
+    return None if var in affine.combine((1, address), (-step, var)).free else step
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Buffer
+    address: Expr
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Assign:
+    """Evaluates every value, and then stores them all."""
+
+    stores: Sequence[Store]
+
+
+@dataclass(frozen=True)
+class For:
+    var: Expr
+    start: Expr
+    stop: Expr
+    body: Sequence[Statement]
+    parallel: bool = False
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Expr
+    body: Sequence[Statement]
+    otherwise: Sequence[Statement] = ()
+
+
+@dataclass(frozen=True)
+class Let:
+    """Gives variables, for `body`, values that lie in their ranges."""
+
+    values: Mapping[Expr, Expr]
+    body: Sequence[Statement]
+
+
+Statement = Assign | For | If | Let
+Block = list[Statement]
+
+
+@dataclass(frozen=True)
+class Loops:
+    """A scheduled kernel. It takes the addresses of its arguments, and then of its workspace."""
+
+    body: Sequence[Statement]
+    arguments: int
+    workspace_bytes: int
+    family: str
+
+
+def let(values: Mapping[Expr, Expr], body: Block) -> Block:
+    values = {var: value for var, value in values.items() if var is not ZERO}
+    return [Let(values, body)] if values and body else body
+
+
+def when(condition: Expr, body: Block, otherwise: Block | None = None) -> Block:
+    if condition is TRUE or condition is FALSE:
+        return body if condition is TRUE else otherwise or []
+    return [If(condition, body, otherwise or [])] if body or otherwise else []
+
+
+def loop(var: Expr, body: Block, start: Expr = ZERO, stop: Expr | None = None) -> Block:
+    """`body` for each value of `var` from `start` to `stop`, as far as those lie in its range."""
+    start = affine.larger(start, ZERO)
+    end = affine.integer(var.extent)
+    stop = end if stop is None else affine.smaller(stop, end)
+    nonempty = affine.less(start, stop)
+    if var is ZERO or nonempty is FALSE or not body:
+        return when(nonempty, body)
+    return [For(var, start, stop, body)]
+
+
+@dataclass(frozen=True)
+class Area:
+    """Part of a buffer."""
+
+    buffer: Buffer
+    start: Expr = ZERO
+
+    def load(self, address: Expr, valid: Expr = TRUE) -> Expr:
+        return load(self.buffer, affine.plus(self.start, address), valid)
+
+    def store(self, address: Expr, value: Expr) -> Store:
+        value = algebra.cast(value, self.buffer.dtype)
+        return Store(self.buffer, affine.plus(self.start, address), value)
+
+
+@dataclass
+class Builder:
+    """Hands out variables and memory while one kernel is scheduled."""
+
+    machine: Machine
+    choices: Choices
+    threads: int
+    label: str = ""  # tells apart the choices of a kernel's steps
+    workspace_bytes: int = 0
+    _slots: itertools.count[int] = field(default_factory=lambda: itertools.count(_FIRST_SLOT + 1))
+
+    @property
+    def thread(self) -> Expr:
+        return affine.variable(_FIRST_SLOT, self.threads)
+
+    def var(self, extent: int) -> Expr:
+        return affine.variable(next(self._slots), extent)
+
+    def pick(self, name: str, default: int, others: Iterable[int]) -> int:
+        return self.choices.pick(self.label + name, default, others)
+
+    def local(self, dtype: DType, size: int) -> Area:
+        """Registers, or a little of the stack."""
+        return Area(Buffer(dtype, size, "local"))
+
+    def scratch(self, dtype: DType, size: int, owner: Expr | None = None, owners: int = 0) -> Area:
+        """`size` elements for each thread, or for each value of `owner`."""
+        owner, owners = (self.thread, self.threads) if owner is None else (owner, owners)
+        # One more line than needed, so that areas with sizes of a power of two do not collide in cache.
+        padded = (-(-size * dtype.itemsize // _CACHE_LINE) + 1) * _CACHE_LINE // dtype.itemsize
+        buffer = Buffer(dtype, padded * owners, "workspace", self.workspace_bytes)
+        self.workspace_bytes += buffer.size * dtype.itemsize
+        return Area(buffer, affine.times(owner, padded))
+
+    def on_all_threads(self, task: Expr, body: Block) -> Block:
+        """`body` for each value of `task`. A thread takes a run of neighbours, for their locality."""
+        start, stop = share(task.extent, self.thread, self.threads)
+        own = loop(task, body, start, stop)
+        if self.threads == 1:
+            return own
+        return [For(self.thread, ZERO, affine.integer(self.threads), own, parallel=True)]
+
+
+def share(count: int, part: Expr, parts: int) -> tuple[Expr, Expr]:
+    """The range that one of several equal parts of `count` items covers."""
+    start, stop = (
+        affine.floordiv(affine.times(affine.plus(part, k), count), parts) for k in (0, 1)
+    )
+    return start, stop

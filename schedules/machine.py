@@ -1,0 +1,111 @@
+"""What a schedule needs to know about the processor that it is for."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ..dsl.dtypes import DType
+from ..dsl.errors import ArgumentError, DeviceError
+
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+@dataclass(frozen=True)
+class Machine:
+    triple: str
+    cpu: str
+    features: tuple[str, ...]
+    vector_bytes: int
+    registers: int
+    threads: int
+
+    @property
+    def l2_bytes(self) -> int:
+        """What cores with this kind of vector unit have; the kernel must not depend on the host."""
+        return (512 if self.registers == 16 else 1024) << 10
+
+    @property
+    def name(self) -> str:
+        return f"{self.triple.partition('-')[0]}-{self.cpu}"
+
+    def lanes(self, dtype: DType) -> int:
+        """Narrow types go at the pace of the 32-bit values that they usually meet."""
+        return self.vector_bytes // max(dtype.itemsize, 4)
+
+    def tvm_target(self, **extra: Any) -> Any:
+        import tvm
+
+        config = {
+            "kind": "llvm",
+            "mtriple": self.triple,
+            "mcpu": self.cpu,
+            "num-cores": self.threads,
+        }
+        return tvm.target.Target(config | {"mattr": list(self.features)} | extra)
+
+
+@cache
+def thread_count() -> int:
+    """`EINGRAD_NUM_THREADS`, or else every CPU that the affinity mask and the container allow."""
+    if setting := os.environ.get("EINGRAD_NUM_THREADS"):
+        if not setting.isdecimal() or not int(setting):
+            raise ArgumentError(f"EINGRAD_NUM_THREADS must be a positive integer, not {setting!r}")
+        return int(setting)
+    count = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    quota, _, period = (_CPU_QUOTA.read_text() if _CPU_QUOTA.exists() else "max").partition(" ")
+    return count if quota == "max" else min(count, math.ceil(int(quota) / int(period)))
+
+
+@cache
+def host() -> Machine:
+    import tvm
+
+    triple, cpu, features = (
+        tvm.get_global_func(f"tvm.codegen.llvm.{query}")()
+        for query in ("GetProcessTriple", "GetHostCPUName", "GetHostCPUFeatures")
+    )
+    # A virtual machine may lack features that its CPU's name implies, so list them all.
+    flags = sorted(f"{'+' if int(present) else '-'}{name}" for name, present in features.items())
+    return _machine(str(triple), str(cpu), tuple(flags), thread_count())
+
+
+def machine_for(target: Any) -> Machine:
+    """The machine behind a TVM target: a tag, a dict or a `Target`. None is the host."""
+    if target is None or isinstance(target, Machine):
+        return target or host()
+    import tvm
+
+    try:
+        target = tvm.target.Target(target)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise DeviceError(f"{target!r} is not a TVM target") from error
+    if target.kind.name != "llvm":
+        raise DeviceError(f"only CPU (llvm) targets are supported, not {target.kind.name}")
+    attributes = target.attrs
+    return _machine(
+        str(attributes.get("mtriple", host().triple)),
+        str(attributes.get("mcpu", "generic")),
+        tuple(map(str, attributes.get("mattr", ()))),
+        int(attributes.get("num-cores", thread_count())),
+    )
+
+
+def _machine(triple: str, cpu: str, features: tuple[str, ...], threads: int) -> Machine:
+    import tvm
+
+    if not triple.startswith("x86"):
+        return Machine(triple, cpu, features, 16, 32, threads)
+    target = Machine(triple, cpu, features, 16, 16, threads).tvm_target()
+
+    def has(feature: str) -> bool:
+        return bool(tvm.target.codegen.target_has_features(feature, target))
+
+    vector_bytes, registers = (64, 32) if has("avx512f") else (32, 16) if has("avx") else (16, 16)
+    return Machine(triple, cpu, features, vector_bytes, registers, threads)

@@ -1,0 +1,198 @@
+"""A step, or one tile of it, with its reads turned into loads from flat memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ..dsl import affine, algebra
+from ..dsl.contraction import Contraction, find_contraction
+from ..dsl.dtypes import BOOL, FLOAT32, DType
+from ..dsl.expr import TRUE, ZERO, Expr, make, walk
+from ..dsl.kernel import Step
+from ..dsl.values import Shape, Stage, Value
+from .loops import Area, Assign, Block, Builder, Store, load
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a box of a tensor is kept: `shape` elements along each axis, from `corner` on."""
+
+    area: Area
+    shape: Shape
+    corner: tuple[Expr, ...] = ()
+
+    def _local(self, indices: Sequence[Expr]) -> Sequence[Expr]:
+        return list(map(affine.minus, indices, self.corner)) if self.corner else indices
+
+    def address(self, indices: Sequence[Expr]) -> Expr:
+        return affine.without_mod(affine.flat_index(self._local(indices), self.shape))
+
+    def load(self, indices: Sequence[Expr]) -> Expr:
+        return self.area.load(
+            self.address(indices), algebra.inside(self._local(indices), self.shape)
+        )
+
+    def store(self, indices: Sequence[Expr], value: Expr) -> Store:
+        return self.area.store(self.address(indices), value)
+
+
+@dataclass(frozen=True)
+class Nest:
+    """For each point of `axes`: reduce `body`, if there is a reducer, and then make the stores.
+
+    In the values of the stores, `result` stands for what the reduction gave.
+    """
+
+    axes: tuple[Expr, ...]
+    stores: tuple[Store, ...]
+    domain: Expr = TRUE  # outside it, the stores may be skipped
+    reducer: str = ""
+    reduce_axes: tuple[Expr, ...] = ()
+    body: Expr = ZERO
+    where: Expr = TRUE
+    result: Expr = ZERO
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        stored = (e for store in self.stores for e in (store.address, store.value))
+        return self.domain, self.body, self.where, *stored
+
+    @property
+    def terms(self) -> int:
+        return math.prod(var.extent for var in self.reduce_axes)
+
+    @property
+    def dtype(self) -> DType:
+        """The widest float that it works on, which sets how many lanes a vector has."""
+        floats = (e.dtype for e in walk(*self.expressions) if e.dtype.is_floating_point and e.free)
+        return max(floats, key=lambda dtype: dtype.itemsize, default=FLOAT32)
+
+    @property
+    def contraction(self) -> Contraction | None:
+        return find_contraction(self.axes, self.reduce_axes, loads(self.body))
+
+    def substituted(self, values: Mapping[Expr, Expr]) -> Nest:
+        domain, body, where, *stored = algebra.substitute_all(self.expressions, values)
+        pairs = zip(self.stores, stored[::2], stored[1::2], strict=True)
+        stores = tuple(Store(store.buffer, address, value) for store, address, value in pairs)
+        return replace(self, domain=domain, body=body, where=where, stores=stores)
+
+    def finish(self, reduced: Expr | None = None) -> Block:
+        """The stores, given what the reduction gave."""
+        if reduced is None:
+            return [Assign(self.stores)]
+        known = {self.result: algebra.cast(reduced, self.result.dtype)}
+        return [Assign([replace(s, value=algebra.replace(s.value, known)) for s in self.stores])]
+
+
+def loads(*roots: Expr) -> list[Expr]:
+    return [node for node in walk(*roots) if node.op == "load"]
+
+
+def combined(reducer: str, total: Expr, term: Expr, where: Expr = TRUE) -> Expr:
+    """`total` with one more term reduced into it, if `where` holds."""
+    if total.dtype is BOOL:
+        result = algebra.apply("or" if reducer == "max" else "and", total, term)
+    elif (
+        reducer == "sum"
+        and term.op == "mul"
+        and term.dtype is total.dtype
+        and term.dtype.is_floating_point
+    ):
+        result = algebra.apply("fma", *term.args, total)
+    else:
+        op = {"sum": "add", "prod": "mul"}.get(reducer, reducer)
+        result = algebra.apply(op, total, algebra.cast(term, total.dtype))
+    return algebra.select(where, result, total)
+
+
+def with_loads(
+    roots: Sequence[Expr], places: Mapping[Value, Place], in_registers: Mapping[Value, Expr]
+) -> list[Expr]:
+    def rule(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
+        if node.op == "read":
+            return in_registers.get(node.value) or places[node.value].load(args)
+        if node.op == "select" and args[1].op == "load" and args[2] is algebra.const(0, node.dtype):
+            # Padding: the load's own mask does the work of the choice.
+            address, valid = args[1].args
+            if valid is not TRUE:
+                return load(args[1].value, address, algebra.both(valid, args[0]))
+        return None
+
+    return algebra.rewrite_all(roots, rule)
+
+
+def nest_of(
+    builder: Builder,
+    step: Step,
+    boxes: Mapping[Expr, tuple[Expr, int]],
+    places: Mapping[Value, Place],
+) -> tuple[Nest, list[Expr]]:
+    """The part of a step in which each variable in `boxes` runs over `(start, length)`.
+
+    Also returns the position in the step's output that the nest's axes stand for.
+    """
+    leader = step.leader
+    assert isinstance(leader, Stage)
+    own, position = [], {}
+    for var in leader.variables:
+        start, length = boxes.get(var, (ZERO, var.extent))
+        own.append(builder.var(length))
+        position[var] = affine.plus(start, own[-1])
+    indices = [position[axis] for axis in leader.axes]
+    rank = len(indices)
+    nest = Nest(tuple(var for var in own[:rank] if var is not ZERO), ())
+
+    values: dict[Value, Expr] = {}
+    domains = []
+    for stage in step.stages:
+        body, where, domain = with_loads(
+            algebra.substitute_all(stage.expressions, position), places, values
+        )
+        domains.append(set(algebra.conjuncts(domain)))
+        values[stage] = body
+        if stage.reducer:
+            values[stage] = result = make("result", (), stage.dtype)
+            reduce_axes = tuple(var for var in own[rank:] if var is not ZERO)
+            nest = replace(
+                nest,
+                reducer=stage.reducer,
+                reduce_axes=reduce_axes,
+                body=body,
+                where=where,
+                result=result,
+            )
+    stores = tuple(
+        places[stage].store(indices, values[stage]) for stage in step.stages if stage in places
+    )
+    domain = algebra.all_of(set.intersection(*domains))
+    if leader.reducer:
+        # Where only the other stages are needed, the reduction can stop before it starts.
+        nest = replace(
+            nest,
+            where=algebra.all_of((nest.where, *domains[0].difference(*domains[1:] or domains))),
+        )
+    return replace(nest, stores=stores, domain=domain), indices
+
+
+def coalesced(builder: Builder, nest: Nest) -> Nest:
+    """Join neighbouring axes that are only ever used as the digits of one number."""
+    for group in ("axes", "reduce_axes"):
+        variables = list(getattr(nest, group))
+        for k in reversed(range(len(variables) - 1)):
+            outer, inner = variables[k : k + 2]
+            if all(high == low * inner.extent for high, low in _coefficients(nest, outer, inner)):
+                variables[k : k + 2] = [builder.var(outer.extent * inner.extent)]
+                nest = nest.substituted({outer: ZERO, inner: variables[k]})
+        nest = replace(nest, **{group: tuple(variables)})  # type: ignore[arg-type]
+    return nest
+
+
+def _coefficients(nest: Nest, outer: Expr, inner: Expr) -> Iterator[tuple[int, int]]:
+    """The coefficients of two variables in every index that uses either."""
+    users = [node for node in walk(*nest.expressions) if node.op != "linear"]
+    for index in (*nest.expressions, *(arg for node in users for arg in node.args)):
+        if index.op in ("linear", "var"):
+            yield affine.coefficient(index, outer), affine.coefficient(index, inner)

@@ -1,0 +1,129 @@
+"""Turns conditions into loop bounds, and ranges into tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from ..dsl import affine, algebra
+from ..dsl.expr import TRUE, ZERO, Expr
+from ..dsl.guards import bound_on, is_affine
+from .loops import Block, Builder, lane_of, loop, when
+
+
+@dataclass(frozen=True)
+class Span:
+    """The values from `start` up to `stop`; there are never more than `most`."""
+
+    start: Expr
+    stop: Expr
+    most: int
+
+    @classmethod
+    def of(cls, var: Expr) -> Span:
+        return cls(ZERO, affine.integer(var.extent), var.extent)
+
+    def __and__(self, other: Span) -> Span:
+        start, stop = affine.larger(self.start, other.start), affine.smaller(self.stop, other.stop)
+        return Span(start, stop, min(self.most, other.most))
+
+
+def _inequalities(condition: Expr) -> Iterator[Expr]:
+    """Expressions that are not negative where an affine condition holds."""
+    yield condition.args[0]
+    if condition.op == "zero":
+        yield affine.times(condition.args[0], -1)
+
+
+def relaxed(condition: Expr, inner: Collection[Expr], keep: Expr | None = None) -> Expr:
+    """A condition without `inner` or lanes that holds if, for any values of theirs, this one does.
+
+    `keep` survives only where it appears as a term of its own.
+    """
+    results = []
+    for term in algebra.conjuncts(condition):
+        if is_affine(term):
+            results += [
+                affine.nonnegative(_extreme(e, inner, keep, max)) for e in _inequalities(term)
+            ]
+        elif not _is_hidden(term, inner, keep):
+            results.append(term)
+    return algebra.all_of(results)
+
+
+def strengthened(condition: Expr, inner: Collection[Expr]) -> Expr:
+    """An affine condition without `inner` that holds only if this one does for all of their values."""
+    inequalities = (e for term in algebra.conjuncts(condition) for e in _inequalities(term))
+    return algebra.all_of(affine.nonnegative(_extreme(e, inner, None, min)) for e in inequalities)
+
+
+def _is_hidden(e: Expr, inner: Collection[Expr], keep: Expr | None) -> bool:
+    if e is keep:
+        return False
+    return keep in e.free or not e.free.isdisjoint(inner) or lane_of(e) is not None
+
+
+def _extreme(
+    e: Expr, inner: Collection[Expr], keep: Expr | None, pick: Callable[[int, int], int]
+) -> Expr:
+    terms, constant = affine.split(e)
+    for term in [term for term in terms if _is_hidden(term, inner, keep)]:
+        c = terms.pop(term)
+        constant += pick(c * term.lo, c * term.hi)
+    return affine.linear(terms, constant)
+
+
+def span_of(var: Expr, condition: Expr, inner: Collection[Expr] = ()) -> Span:
+    """A range of `var` outside which the condition fails, whatever the inner variables are."""
+    start, stop = ZERO, affine.integer(var.extent)
+    outer = TRUE
+    for term in algebra.conjuncts(relaxed(condition, inner, keep=var)):
+        bound = bound_on(var, term) if var in term.free else None
+        if bound is None:
+            outer = outer if var in term.free else algebra.both(outer, term)
+        elif bound[0] > 0:
+            start = affine.larger(start, affine.ceildiv(affine.times(bound[1], -1), bound[0]))
+        else:
+            stop = affine.smaller(stop, affine.plus(affine.floordiv(bound[1], -bound[0]), 1))
+    return Span(start, algebra.select(outer, stop, ZERO), var.extent)
+
+
+def nested(
+    variables: Sequence[Expr], condition: Expr, body: Block, inner: Collection[Expr] = ()
+) -> Block:
+    """Loops around `body`, outermost first, that skip what the condition rules out."""
+    for depth in reversed(range(len(variables))):
+        span = span_of(variables[depth], condition, {*variables[depth + 1 :], *inner})
+        body = loop(variables[depth], body, span.start, span.stop)
+    return body
+
+
+def tiles(
+    builder: Builder, extent: int, size: int, span: Span, body: Callable[[Expr, int], Block]
+) -> Block:
+    """`body(start, width)` for each tile that meets the span. Only the last tile can be narrower."""
+    whole, rest = divmod(extent, size)
+    result: Block = []
+    if whole:
+        tile = builder.var(whole)
+        first, stop = affine.floordiv(span.start, size), affine.ceildiv(span.stop, size)
+        result += loop(tile, body(affine.times(tile, size), size), first, stop)
+    if rest:
+        start = affine.integer(whole * size)
+        meets = algebra.both(
+            affine.less(start, span.stop), affine.less(span.start, affine.integer(extent))
+        )
+        result += when(meets, body(start, rest))
+    return result
+
+
+def blocks(builder: Builder, span: Span, size: int, body: Callable[[Span], Block]) -> Block:
+    """`body` for each stretch of at most `size` values of the span."""
+    if span.most <= size:
+        return body(span)
+    block = builder.var(-(-span.most // size))
+    start = affine.combine((1, span.start), (size, block))
+    stretch = Span(start, affine.smaller(affine.plus(start, size), span.stop), size)
+    return loop(
+        block, body(stretch), stop=affine.ceildiv(affine.minus(span.stop, span.start), size)
+    )
