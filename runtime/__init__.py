@@ -1,0 +1,1 @@
+"""Tensors, tracing, and running compiled programs."""

@@ -1,0 +1,85 @@
+"""Takes a call's arguments apart into arrays, floats, and the rest, which selects the trace."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from ..dsl.dtypes import as_dtype
+from .storage import Cell, address_of, as_array, is_array
+from .tensor import Tensor, memory_of
+from .trees import flatten
+
+_PLAIN = frozenset({int, bool, str, type(None)})
+
+
+class Same:
+    """Equal only for one and the same object, which it keeps alive."""
+
+    __slots__ = ("target",)
+
+    def __init__(self, target: object) -> None:
+        self.target = target
+
+    def __hash__(self) -> int:
+        return id(self.target)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.target is self.target
+
+
+class Arguments:
+    """`cells` and `floats` hold the run-time values in order; `kinds` says which leaf is which.
+
+    With `by_identity`, tensors are not run-time values. The trace then reaches them as it does a
+    closure's, and so sees which of them share memory.
+    """
+
+    __slots__ = ("arrays", "cells", "floats", "kinds", "leaves", "signature", "structure")
+
+    def __init__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], by_identity: bool = False
+    ) -> None:
+        self.leaves: list[Any] = []
+        self.structure = flatten((args, kwargs), self.leaves)
+        self.arrays: list[Any] = []
+        self.cells: list[Cell] = []
+        self.floats: list[float] = []
+        self.kinds: list[Hashable] = [self._kind(leaf, by_identity) for leaf in self.leaves]
+        self.signature = (self.structure, *self.kinds)
+
+    def _kind(self, leaf: Any, by_identity: bool) -> Any:
+        if type(leaf) in _PLAIN:
+            return type(leaf), leaf
+        if isinstance(leaf, Tensor):
+            if by_identity:
+                return Same(leaf.cell), leaf.view_ and leaf.view_.to_cell
+            is_plain = leaf.view_ is None and leaf.cell.array is not None
+            cell = leaf.cell if is_plain else _borrowed(memory_of(leaf))
+        elif isinstance(leaf, float | np.floating):
+            self.floats.append(float(leaf))
+            return float
+        elif is_array(leaf) and not isinstance(leaf, type):
+            cell = _borrowed(as_array(leaf))
+        else:
+            return (type(leaf), leaf) if _is_hashable(leaf) else Same(leaf)
+        self.arrays.append(leaf)
+        self.cells.append(cell)
+        return Tensor, cell.shape, cell.dtype
+
+
+def _is_hashable(x: object) -> bool:
+    try:
+        hash(x)
+    except TypeError:
+        return False
+    return True
+
+
+def _borrowed(array: Any) -> Cell:
+    """The array's own memory if kernels can use it, and otherwise a copy."""
+    if array.flags.c_contiguous and array.flags.aligned:
+        return Cell(array.shape, as_dtype(array.dtype), array, address_of(array))
+    return Cell.holding(array)

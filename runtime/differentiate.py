@@ -1,0 +1,213 @@
+"""`gradients`, and the transformations built on it: `grad`, `value_and_grad` and `vjp`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..dsl.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from ..dsl.origin import here
+from ..dsl.values import Value, filled
+from ..graph import autodiff
+from ..graph.plan import Computation
+from .arguments import Arguments
+from .function import Function, jit
+from .storage import Cell
+from .tensor import Tensor, as_tensor, tensor, traced, value_of
+from .trace import current_trace
+from .traced import name_arguments, trace_call
+from .trees import leaves_of, like, map_leaves, unflatten
+
+
+def _require_float(x: Any, role: str) -> Tensor:
+    if not isinstance(x, Tensor):
+        raise DTypeError(f"{role} must be a tensor, not a {type(x).__name__}")
+    if not x.dtype.is_floating_point:
+        raise DTypeError(
+            f"{role} has dtype {x.dtype}, and only floats have gradients; convert it with .float()"
+        )
+    return x
+
+
+def gradients(y: Any, xs: Tensor | Iterable[Tensor], dy: Any = None) -> list[Tensor]:
+    """Inside `jit`: the gradient of `y` for each of `xs`, or zeros where `y` does not depend on it.
+
+    `y` is one number, unless `dy` gives a cotangent of its shape. Both may be tuples.
+    """
+    if current_trace() is None:
+        raise TraceError(
+            "eg.gradients works inside a function under @eg.jit; elsewhere use eg.grad(f)"
+        )
+    outputs = [
+        value_of(_require_float(leaf, "the value to differentiate")) for leaf in leaves_of(y)
+    ]
+    xs = [xs] if isinstance(xs, Tensor) else xs
+    targets = [value_of(_require_float(x, "what a gradient is taken for")) for x in xs]
+    if dy is None:
+        for output in outputs:
+            if output.size != 1:
+                raise ShapeError(
+                    f"a gradient needs one number, not shape {output.shape}; "
+                    "reduce it, as with .sum(), or pass dy="
+                )
+        cotangents: list[Value] = [
+            filled(v.shape, 1, v.dtype, origin=replace(here(), backward=True)) for v in outputs
+        ]
+    else:
+        cotangents = [value_of(as_tensor(leaf)) for leaf in leaves_of(dy)]
+        shapes = [[value.shape for value in values] for values in (cotangents, outputs)]
+        if shapes[0] != shapes[1]:
+            raise ShapeError(
+                f"the cotangents have shapes {shapes[0]}, but the values have {shapes[1]}"
+            )
+        cotangents = [
+            value_of(tensor(traced(c), v.dtype)) for c, v in zip(cotangents, outputs, strict=True)
+        ]
+    return [traced(value) for value in autodiff.gradients(outputs, cotangents, targets)]
+
+
+def _independent(tree: Any) -> Any:
+    """Copies that nothing else has read, so that only paths through the argument count."""
+
+    def copy(leaf: Any) -> Tensor:
+        result = _require_float(tensor(leaf), "an argument to differentiate for")
+        if isinstance(leaf, Tensor):
+            value_of(result).name = value_of(leaf).name
+        return result
+
+    return map_leaves(copy, tree)
+
+
+def _called(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    trace = current_trace()
+    assert trace is not None
+    trace.guards.watch_function(f)
+    name_arguments(f, args, kwargs)
+    return f(*args, **kwargs)
+
+
+def _pinned(tree: Any) -> Any:
+    """Handles on the values as they are now, whatever is assigned to the tensors later."""
+    return map_leaves(lambda x: traced(value_of(x)), tree)
+
+
+def value_and_grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Function[Any]:
+    """A function that returns `f`'s value and its gradient for the arguments at `argnums`.
+
+    With `has_aux`, `f` returns a pair, of which only the first is differentiated.
+    """
+    positions = [argnums] if isinstance(argnums, int) else list(argnums)
+
+    @functools.wraps(f, updated=())
+    def with_gradient(*args: Any, **kwargs: Any) -> Any:
+        if not all(-len(args) <= k < len(args) for k in positions):
+            raise ArgumentError(
+                f"argnums is {argnums}, but the call has {len(args)} positional arguments"
+            )
+        chosen = {k % len(args): _independent(args[k]) for k in positions}
+        targets = _pinned([chosen[k % len(args)] for k in positions])
+        result = _called(f, [chosen.get(k, arg) for k, arg in enumerate(args)], kwargs)
+        value = _require_float(result[0] if has_aux else result, "the value to differentiate")
+        found = like(targets, gradients(value, leaves_of(targets)))
+        return result, found[0] if isinstance(argnums, int) else tuple(found)
+
+    return jit(with_gradient)
+
+
+def grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Function[Any]:
+    """A function that returns `f`'s gradient for the arguments at `argnums`. It nests."""
+    both = value_and_grad(f, argnums, has_aux)
+
+    @functools.wraps(f, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        result, found = both(*args, **kwargs)
+        return (found, result[1]) if has_aux else found
+
+    return jit(gradient)
+
+
+def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+    """`f(*primals)`, and a function from its cotangent to a tuple of the primals' cotangents."""
+    if current_trace() is None:
+        return _vjp_at_once(f, primals)
+    copies = _independent(primals)
+    targets = _pinned(copies)
+    result = _called(f, copies, {})
+    outputs = map_leaves(lambda y: traced(value_of(y)) if _is_smooth(y) else None, result)
+
+    def pull_back(cotangent: Any) -> tuple[Any, ...]:
+        pairs = [(y, dy) for y, dy in _paired(outputs, cotangent) if y is not None]
+        found = gradients([y for y, _ in pairs], leaves_of(targets), [dy for _, dy in pairs])
+        return tuple(like(targets, found))
+
+    return result, pull_back
+
+
+def _is_smooth(x: object) -> bool:
+    return isinstance(x, Tensor) and x.dtype.is_floating_point
+
+
+def _paired(result: Any, cotangent: Any) -> list[tuple[Any, Any]]:
+    ys, dys = leaves_of(result), leaves_of(cotangent)
+    if len(ys) != len(dys):
+        raise ShapeError(f"the function returned {len(ys)} values, but got {len(dys)} cotangents")
+    return list(zip(ys, dys, strict=True))
+
+
+def _vjp_at_once(
+    f: Callable[..., Any], primals: tuple[Any, ...]
+) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+    """The backward pass runs later, on a snapshot of all that `f` read, random state included."""
+    seeds: list[Tensor] = []
+
+    def both(*primals: Any) -> Any:
+        result, pull_back = vjp(f, *primals)
+        cotangent = map_leaves(
+            lambda y: Tensor(Cell.empty(y.shape, y.dtype)) if _is_smooth(y) else None, result
+        )
+        seeds.extend(filter(_is_smooth, leaves_of(cotangent)))
+        return result, pull_back(cotangent)
+
+    arguments = Arguments(map_leaves(tensor, primals), {})
+    whole = trace_call(both, arguments)
+    (forward_structure, backward_structure), computation = (
+        whole.result_structure[2],
+        whole.computation,
+    )
+    count = len(computation.outputs) - len(arguments.cells)
+    snapshot = {
+        cell: Cell.holding(cell.array)
+        for cell in whole.input_cells(arguments)
+        if cell.array is not None
+    }
+    forward = replace(
+        whole,
+        computation=replace(computation, outputs=computation.outputs[:count]),
+        result_structure=forward_structure,
+    )
+    backward = replace(
+        whole, computation=Computation(computation.inputs, computation.outputs[count:])
+    )
+    result = forward(arguments)
+
+    def pull_back(cotangent: Any) -> tuple[Any, ...]:
+        given = dict(snapshot)
+        for seed, dy in zip(
+            seeds, (dy for y, dy in _paired(result, cotangent) if _is_smooth(y)), strict=True
+        ):
+            dy = tensor(dy, seed.dtype)
+            if dy.shape != seed.shape:
+                raise ShapeError(
+                    f"a cotangent has shape {dy.shape}, but its value has {seed.shape}"
+                )
+            if seed.cell in given:
+                given[seed.cell] = dy.cell
+        return tuple(unflatten(backward_structure, map(Tensor, backward.run(list(given.values())))))
+
+    return result, pull_back

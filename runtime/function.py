@@ -1,0 +1,149 @@
+"""`jit` and `op`: functions that are traced once for each kind of call, and then run compiled."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
+
+from ..dsl.errors import ArgumentError
+from ..dsl.origin import inside_operator
+from .arguments import Arguments
+from .custom import with_custom_gradient
+from .storage import is_array
+from .tensor import Tensor, tensor
+from .trace import current_trace
+from .traced import Traced, name_arguments, run_at_once, trace_call
+from .trees import map_leaves
+
+if TYPE_CHECKING:
+    from .program import Program
+
+Params = ParamSpec("Params")
+Result = TypeVar("Result")
+
+_MOST_SIGNATURES = 128
+_MOST_TRACES_PER_SIGNATURE = 8
+
+
+class Function(Generic[Result]):
+    """What `jit` returns. Inside another traced function it simply becomes part of that one."""
+
+    __name__: str
+
+    def __init__(self, f: Callable[..., Result]) -> None:
+        if not callable(f):
+            raise ArgumentError(f"expected a function, but got a {type(f).__name__}")
+        functools.update_wrapper(self, f, updated=())
+        self.__name__ = getattr(f, "__name__", type(f).__name__)
+        self._f = f
+        self._traces: OrderedDict[Hashable, list[Traced]] = OrderedDict()
+        self._lock = threading.RLock()
+
+    def __repr__(self) -> str:
+        return f"<eingrad {type(self).__name__.lower()} {self.__name__}>"
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Result:
+        result: Result
+        if current_trace() is None:
+            traced, arguments = self.traced(args, kwargs)
+            result = traced(arguments)
+        else:
+            args, kwargs = map_leaves(_as_tensor_if_array, (args, kwargs))
+            result = self._inline(*args, **kwargs)
+        return result
+
+    def _inline(self, *args: Any, **kwargs: Any) -> Result:
+        trace = current_trace()
+        assert trace is not None
+        trace.guards.watch_function(self._f)
+        name_arguments(self._f, args, kwargs)
+        return self._f(*args, **kwargs)
+
+    def traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Traced, Arguments]:
+        """The trace that fits this call, made now if there is none."""
+        arguments = Arguments(args, kwargs)
+        traced = self._fitting(arguments)
+        if traced.writes_shared_memory(arguments):
+            arguments = Arguments(args, kwargs, by_identity=True)
+            traced = self._fitting(arguments)
+        return traced, arguments
+
+    def _fitting(self, arguments: Arguments) -> Traced:
+        with self._lock:
+            candidates = self._traces.setdefault(arguments.signature, [])
+            self._traces.move_to_end(arguments.signature)
+            for traced in candidates:
+                if traced.fits(arguments):
+                    return traced
+            if len(self._traces) > _MOST_SIGNATURES:
+                self._traces.popitem(last=False)
+            candidates.insert(0, trace_call(self._inline, arguments))
+            del candidates[_MOST_TRACES_PER_SIGNATURE:]
+            return candidates[0]
+
+    def compile(self, *args: Any, target: Any = None, **kwargs: Any) -> Program:
+        """The program for arguments like these, not yet run, for this machine or any TVM CPU target."""
+        from .program import Program
+
+        return Program(*self.traced(args, kwargs), target)
+
+
+class Operator(Function[Result]):
+    """What `op` returns."""
+
+    _gradient: Callable[..., Any] | None = None
+
+    def gradient(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        """Decorates `rule(dy, y, *args, **kwargs)`, which replaces the derived gradient.
+
+        It returns a gradient, or None, for each tensor among the arguments. If the operator returns
+        a tuple, `dy` and `y` are tuples too.
+        """
+        self._gradient = rule
+        self._traces.clear()
+        return rule
+
+    def _inline(self, *args: Any, **kwargs: Any) -> Result:
+        with inside_operator(self.__name__):
+            if self._gradient is None:
+                return super()._inline(*args, **kwargs)
+            result: Result = with_custom_gradient(super()._inline, self._gradient, args, kwargs)
+            return result
+
+
+def _as_tensor_if_array(leaf: Any) -> Any:
+    return tensor(leaf) if not isinstance(leaf, Tensor | type) and is_array(leaf) else leaf
+
+
+def jit(f: Callable[..., Result]) -> Function[Result]:
+    """Trace `f` once for each signature into one graph, and compile that as one program."""
+    return Function(f)
+
+
+def op(f: Callable[..., Result]) -> Operator[Result]:
+    """Name an operator, for errors and profiles, and compile it when it is called alone."""
+    return Operator(f)
+
+
+def as_function(f: Callable[..., Any]) -> Function[Any]:
+    return f if isinstance(f, Function) else Function(f)
+
+
+def needs_trace(f: Callable[Params, Result]) -> Callable[Params, Result]:
+    """For what takes lambdas: outside `jit`, each call is traced afresh and runs at once."""
+
+    @functools.wraps(f)
+    def wrapper(*args: Params.args, **kwargs: Params.kwargs) -> Result:
+        result: Result = (
+            f(*args, **kwargs) if current_trace() else run_at_once(lambda: f(*args, **kwargs))
+        )
+        return result
+
+    return wrapper

@@ -1,0 +1,130 @@
+"""`Program`: a function compiled for one signature, open to inspection."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import networkx as nx
+
+from ..codegen.cache import Binary, binaries
+from ..dsl.errors import ArgumentError, DeviceError
+from ..dsl.kernel import Kernel
+from ..dsl.origin import Origin
+from ..dsl.printing import Printer
+from ..dsl.values import Computed
+from ..graph.plan import make_plan
+from ..schedules.machine import host, machine_for
+from .arguments import Arguments
+from .executable import requests_for
+from .traced import Traced
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    """One launch of a program. Launches with equal keys run the same code."""
+
+    kernel: Kernel
+    binary: Binary
+
+    @property
+    def name(self) -> str:
+        return self.kernel.name
+
+    @property
+    def key(self) -> str:
+        return self.kernel.key
+
+    @property
+    def family(self) -> str:
+        return self.binary.family
+
+    @property
+    def origin(self) -> Origin:
+        return self.kernel.origin
+
+    @property
+    def stages(self) -> tuple[Computed, ...]:
+        return self.kernel.stages
+
+    def source(self) -> str:
+        """Its LLVM IR."""
+        return self.binary.source()
+
+    def __repr__(self) -> str:
+        shapes = ", ".join(str(list(output.shape)) for output in self.kernel.outputs)
+        return f"<{self.family} kernel {self.name} -> {shapes}>"
+
+
+class Program:
+    """What `f.compile(*args)` returns. Call it with arguments like those."""
+
+    def __init__(self, traced: Traced, arguments: Arguments, target: Any = None) -> None:
+        self._traced, self._signature = traced, arguments.signature
+        self.machine = machine_for(target)
+        self.plan = make_plan(traced.computation)
+        requests = list(requests_for(self.plan, self.machine).values())
+        compiled = binaries(requests, runnable=self.machine == host())
+        self.kernels = [
+            CompiledKernel(r.kernel, binary) for r, binary in zip(requests, compiled, strict=True)
+        ]
+
+    @property
+    def memory_bytes(self) -> int:
+        """What a call needs besides its inputs and outputs."""
+        return self.plan.arena_bytes + max(
+            (k.binary.workspace_bytes for k in self.kernels), default=0
+        )
+
+    @cached_property
+    def graph(self) -> nx.DiGraph[str]:
+        """The stages after simplification, by name, with an edge from each operand to its reader.
+
+        A node has the attributes `shape`, `dtype`, `equation`, `operator` and `kernel` (its place
+        in `kernels`, or None).
+        """
+        printer = Printer()
+        kernel_of = {stage: k for k, kernel in enumerate(self.kernels) for stage in kernel.stages}
+        graph: nx.DiGraph[str] = nx.DiGraph()
+        for value in self.plan.graph:
+            graph.add_node(
+                printer.name(value),
+                shape=value.shape,
+                dtype=str(value.dtype),
+                equation="\n".join(printer.lines([value])),
+                operator=value.origin.label,
+                kernel=kernel_of.get(value) if isinstance(value, Computed) else None,
+            )
+        graph.add_edges_from((printer.name(a), printer.name(b)) for a, b in self.plan.graph.edges)
+        return graph
+
+    def source(self) -> str:
+        """The LLVM IR of each distinct kernel."""
+        distinct = {kernel.binary: kernel for kernel in self.kernels}
+        return "\n".join(f"; {k.family} kernel {k.name!a}\n{k.source()}" for k in distinct.values())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.machine != host():
+            raise DeviceError(
+                f"this program is for {self.machine.name}, and can only be inspected here"
+            )
+        arguments = Arguments(args, kwargs)
+        if arguments.signature != self._signature:
+            arguments = Arguments(args, kwargs, by_identity=True)
+        if arguments.signature != self._signature or self._traced.writes_shared_memory(arguments):
+            raise ArgumentError(
+                "these arguments differ in shape, type or aliasing from those "
+                "that the program was compiled for"
+            )
+        if not self._traced.fits(arguments):
+            raise ArgumentError(
+                "a module, variable or float that selected this program has changed; compile it again"
+            )
+        return self._traced(arguments)
+
+    def __repr__(self) -> str:
+        distinct = len({kernel.key for kernel in self.kernels})
+        return (
+            f"<Program for {self.machine.name}: {len(self.kernels)} kernels, {distinct} distinct>"
+        )

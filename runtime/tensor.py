@@ -1,0 +1,285 @@
+"""`Tensor`: a handle on a value. Assignment points the handle, and all its views, at a new one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from ..dsl import affine, algebra, capture, primitives
+from ..dsl.dtypes import FLOAT32, DType, as_dtype
+from ..dsl.errors import DTypeError, ShapeError, TraceError
+from ..dsl.origin import here
+from ..dsl.primitives import Array
+from ..dsl.scalar import Scalar, as_scalar
+from ..dsl.values import Shape, Stage, Value
+from .floats import RuntimeFloat
+from .methods import Methods
+from .storage import Cell, as_array, check_device, is_array
+from .trace import Trace, current_trace, escaped
+from .views import IndexMap, broadcast_indices
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """`to_cell` maps to the memory. A view made in a trace reads its parent, for its gradient's sake."""
+
+    to_cell: IndexMap
+    parent: View | None = None
+    to_parent: IndexMap | None = None
+
+
+class Tensor(Methods):
+    """An array. Make one with `eg.tensor`, or get one from any operator."""
+
+    __slots__ = ("__weakref__", "cell", "view_")
+    __array_ufunc__ = None  # so that `numpy_array + tensor` comes to us
+
+    def __init__(self, cell: Cell, view: View | None = None) -> None:
+        if not isinstance(cell, Cell):
+            raise DTypeError("make a tensor with eg.tensor(data), not eg.Tensor(data)")
+        self.cell, self.view_ = cell, view
+
+    @property
+    def shape(self) -> Shape:
+        return self.view_.to_cell.shape if self.view_ else self.cell.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.cell.dtype
+
+    @property
+    def device(self) -> str:
+        return "cpu"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def is_contiguous(self) -> bool:
+        return self.view_ is None or self.view_.to_cell.is_contiguous
+
+    def numpy(self) -> Array:
+        """A copy of the elements as they are now."""
+        return np.array(memory_of(self), order="C")
+
+    def tolist(self) -> Any:
+        memory = memory_of(self)
+        return (memory.astype(np.float32) if self.dtype is DType.bfloat16 else memory).tolist()
+
+    def item(self) -> Any:
+        if self.numel() != 1:
+            raise ShapeError(
+                f"a tensor of shape {self.shape} is not one number; reduce or index it first"
+            )
+        element = memory_of(self).reshape(())
+        return float(element) if self.dtype.is_floating_point else element.item()
+
+    def assign(self, value: Any) -> Self:
+        """Replace the elements, broadcasting and converting `value`. Views see the change."""
+        value = value if isinstance(value, Tensor) else _as_element_of(self, value)
+        if not _broadcasts_to(value.shape, self.shape):
+            raise ShapeError(
+                f"cannot assign a tensor of shape {value.shape} to one of shape {self.shape}"
+            )
+        if (trace := current_trace()) is None:
+            memory = memory_of(value)
+            new = (
+                memory
+                if value.dtype is self.dtype
+                else primitives.evaluate("cast", [memory], self.dtype)
+            )
+            base = memory_of(Tensor(self.cell))
+            if self.view_:
+                self.view_.to_cell.write_array(base, np.broadcast_to(new, self.shape))
+            else:
+                base[...] = new
+            return self
+        # A node of its own, so that the two handles can be told apart when gradients are asked for.
+        axes = affine.variables(self.shape)
+        indices = [
+            affine.integer(k) if isinstance(k, int) else k
+            for k in broadcast_indices(axes, value.shape)
+        ]
+        body = algebra.cast(algebra.read(value_of(value), indices), self.dtype)
+        stage: Value = Stage(shape=self.shape, dtype=self.dtype, body=body, origin=here())
+        if self.view_:
+            stage = self.view_.to_cell.written_value(trace.read(self.cell), stage)
+        trace.write(self.cell, stage)
+        return self
+
+    def backward(self, *_: object, **__: object) -> NoReturn:
+        raise TraceError(
+            "eingrad keeps no tape, so there is no backward(); put the step in a jit function:\n"
+            "    @eg.jit\n"
+            "    def step(x, y):\n"
+            "        loss = loss_function(model(x), y)\n"
+            "        opt.step(eg.gradients(loss, opt.params))\n"
+            "        return loss"
+        )
+
+    def as_element(self) -> Scalar:
+        """A 0-d tensor as a number in index notation."""
+        return capture.element(value_of(self), (), self)
+
+    def __getitem__(self, key: Any) -> Any:
+        """In index notation, an element. Otherwise, NumPy's indexing."""
+        parts = key if isinstance(key, tuple) else (key,)
+        is_single = all(
+            isinstance(k, int | np.integer) or getattr(k, "shape", None) == () for k in parts
+        )
+        if any(isinstance(k, Scalar) for k in parts) or (is_single and capture.current()):
+            return capture.element(value_of(self), parts, self)
+        return self._index(key)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise DTypeError("a 0-d tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self._index(k) for k in range(len(self)))
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        if self.dtype.is_floating_point:
+            raise DTypeError(f"a tensor of {self.dtype} cannot serve as an integer")
+        return int(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self.numpy() if dtype is None else self.numpy().astype(dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return memory_of(self).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return memory_of(self).__dlpack_device__()
+
+    def __reduce__(self) -> Any:
+        return tensor, (self.numpy(),)
+
+    def __repr__(self) -> str:
+        if self.cell.array is None or current_trace():
+            return f"tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
+        elements = np.array2string(memory_of(self), separator=", ", prefix="tensor(", precision=4)
+        return f"tensor({elements}{'' if self.dtype is FLOAT32 else f', dtype={self.dtype}'})"
+
+
+def _broadcasts_to(shape: Shape, target: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def _as_element_of(like: Tensor, value: Any) -> Tensor:
+    return tensor(value, None if is_array(value) else like.dtype)
+
+
+def memory_of(x: Tensor) -> Array:
+    """The elements, with no copy if that can be helped. There are none to look at in a trace."""
+    trace = current_trace()
+    if x.cell.trace not in (None, trace):
+        raise escaped("tensor")
+    if trace is not None or x.cell.array is None:
+        raise TraceError(
+            "a tensor's elements are not known while a jit function or an operator is traced, so "
+            "Python's `if`, .item(), math and NumPy cannot use them; use eg.where and eingrad's own "
+            "functions, or return the tensor and look at it outside"
+        )
+    return x.view_.to_cell.read_array(x.cell.array) if x.view_ else x.cell.array
+
+
+def value_of(x: Tensor) -> Value:
+    """The node of the current trace that the handle points at."""
+    if (trace := current_trace()) is None:
+        raise TraceError("an index was used outside the eg.compute or reduction that made it")
+    value, chain, view = trace.read(x.cell), [], x.view_
+    while view:
+        chain.append(view)
+        view = view.parent
+    for view in reversed(chain):
+        if view not in trace.views or trace.views[view][0] is not value:
+            trace.views[view] = value, (view.to_parent or view.to_cell).read_value(value)
+        value = trace.views[view][1]
+    return value
+
+
+def traced(value: Value, trace: Trace | None = None) -> Tensor:
+    """A new handle on a node of the current trace."""
+    return Tensor(Cell(value.shape, value.dtype, trace=trace or current_trace(), value=value))
+
+
+def viewed(x: Tensor, index_map: IndexMap) -> Tensor:
+    """The view of `x` through the map."""
+    if x.view_ is None:
+        return Tensor(x.cell, View(index_map))
+    to_cell = index_map.after(x.view_.to_cell)
+    return Tensor(x.cell, View(to_cell, x.view_, index_map) if current_trace() else View(to_cell))
+
+
+def tensor(data: Any, dtype: object = None, device: object = None) -> Tensor:
+    """A tensor with a copy of `data`. Python floats become float32; arrays keep their dtype."""
+    check_device(device)
+    wanted = None if dtype is None else as_dtype(dtype)
+    trace = current_trace()
+    if trace and (isinstance(data, Tensor) or type(data) is RuntimeFloat):
+        if isinstance(data, Tensor):
+            source = value_of(data)
+            shape, body = source.shape, algebra.cast(source.element, wanted or source.dtype)
+        else:
+            shape, body = (), algebra.cast(as_scalar(data).expr, wanted or FLOAT32)
+        return traced(Stage(shape=shape, dtype=body.dtype, body=body, origin=here()))
+    array = memory_of(data) if isinstance(data, Tensor) else _array_from(data, wanted)
+    if wanted is not None and array.dtype != wanted.numpy:
+        array = primitives.evaluate("cast", [array], wanted)
+    cell = Cell.holding(array)
+    # In a trace the data is a constant: assigning to the result must not change the next call's.
+    return traced(trace.read(cell)) if trace else Tensor(cell)
+
+
+def _array_from(data: Any, wanted: DType | None) -> Array:
+    if is_array(data):
+        return as_array(data)
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ShapeError("cannot make a tensor of lists that differ in length") from error
+    if array.dtype.kind not in "biuf" and not isinstance(data, np.generic):
+        raise DTypeError(
+            f"cannot make a tensor of {type(data).__name__} data with dtype {array.dtype}"
+        )
+    is_python_float = array.dtype == np.float64 and not isinstance(data, np.generic)
+    return (
+        primitives.evaluate("cast", [array], FLOAT32)
+        if is_python_float and wanted is None
+        else array
+    )
+
+
+def as_tensor(x: Any) -> Tensor:
+    return x if isinstance(x, Tensor) else tensor(x)

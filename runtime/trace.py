@@ -1,0 +1,99 @@
+"""The record of one traced call: what it reads, what it writes, and what it assumes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from ..dsl.capture import capturing
+from ..dsl.dtypes import FLOAT64, Strength
+from ..dsl.errors import TraceError
+from ..dsl.origin import here
+from ..dsl.scalar import Scalar
+from ..dsl.values import Check, Input, Value
+from .floats import Evaluate, RuntimeFloat
+from .guards import Guards, active_guards
+from .storage import Cell
+
+_current: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+def current_trace() -> Trace | None:
+    return _current.get()
+
+
+def escaped(what: str) -> TraceError:
+    return TraceError(
+        f"this {what} was made inside a jit function, an operator or a scan step, and is used outside "
+        "it; return it instead, or store it in a tensor made outside with .assign(value)"
+    )
+
+
+@contextmanager
+def tracing(trace: Trace | None) -> Iterator[None]:
+    """Record into `trace`. With None, operations run at once again."""
+    tokens = _current.set(trace), active_guards.set(trace.guards if trace else None)
+    try:
+        with capturing(None):
+            yield
+    finally:
+        _current.reset(tokens[0])
+        active_guards.reset(tokens[1])
+
+
+class Trace:
+    def __init__(self, floats: Sequence[float] = ()) -> None:
+        self.guards = Guards()
+        self.checks: list[Check] = []
+        self.initial: dict[Cell, Input] = {}  # of the cells that exist outside the trace
+        self.latest: dict[Cell, Value] = {}
+        self.float_inputs: dict[Hashable, tuple[Input, Evaluate]] = {}
+        self.assumptions: list[tuple[Evaluate, Any]] = []
+        self.views: dict[Any, tuple[Value, Value]] = {}  # a view -> (its source's value, its own)
+        self.finishers: dict[
+            Hashable, Callable[[], None]
+        ] = {}  # run when the function has returned
+        self.draws: dict[Hashable, int] = {}  # how many each random generator has made
+        self.steps: list[Value] = []  # the step number of each scan that is being traced
+        self._floats = floats
+
+    def require_active(self, what: str) -> None:
+        if self is not _current.get():
+            raise escaped(what)
+
+    def read(self, cell: Cell) -> Value:
+        if cell.trace is not None:
+            cell.trace.require_active("tensor")
+            assert cell.value is not None
+            return cell.value
+        if cell not in self.latest:
+            self.latest[cell] = self.initial[cell] = Input(
+                shape=cell.shape, dtype=cell.dtype, origin=here()
+            )
+        return self.latest[cell]
+
+    def write(self, cell: Cell, value: Value) -> None:
+        old = self.read(cell)
+        if self.steps and (cell.trace is None or old.serial < self.steps[-1].serial):
+            raise TraceError(
+                "a scan step cannot assign to a tensor from outside it; make that tensor part of the carry"
+            )
+        if cell.trace is None:
+            self.latest[cell] = value
+        else:
+            cell.value = value
+
+    def float_from(self, key: Hashable, evaluate: Evaluate) -> RuntimeFloat:
+        if key not in self.float_inputs:
+            self.float_inputs[key] = Input(shape=(), dtype=FLOAT64, origin=here()), evaluate
+        source, evaluate = self.float_inputs[key]
+        return RuntimeFloat(self, Scalar(source.element, FLOAT64, Strength.NUMBER), evaluate)
+
+    def assume(self, evaluate: Evaluate) -> Any:
+        """The outcome for this call's floats. The trace serves only calls that have the same one."""
+        self.require_active("float")
+        outcome = evaluate(self._floats)
+        self.assumptions.append((evaluate, outcome))
+        return outcome

@@ -1,0 +1,247 @@
+"""A function that has been traced: how to tell whether it fits a call, and how to make that call."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..dsl.errors import ArgumentError
+from ..dsl.fingerprint import graph_fingerprint
+from ..dsl.interpreter import interpret
+from ..dsl.scalar import Scalar
+from ..dsl.values import Input, Value, topological
+from ..graph.plan import Computation, make_plan
+from ..schedules.machine import host
+from .arguments import Arguments
+from .executable import Executable
+from .floats import Evaluate, RuntimeFloat
+from .guards import Guards, same
+from .storage import Cell, address_of
+from .tensor import Tensor, tensor, value_of
+from .trace import Trace, escaped, tracing
+from .trees import flatten, leaves_of, unflatten
+
+_MOST_EXECUTABLES = 256
+_executables: OrderedDict[str, Executable] = OrderedDict()
+_executables_lock = threading.Lock()
+_interpreting: ContextVar[bool] = ContextVar("interpreting", default=False)
+
+
+@contextmanager
+def interpreted() -> Iterator[None]:
+    """Run everything on the NumPy interpreter: slow, but with no compiler to wait for or to doubt."""
+    token = _interpreting.set(True)
+    try:
+        yield
+    finally:
+        _interpreting.reset(token)
+
+
+def executable_for(computation: Computation) -> Executable:
+    """Equal graphs share one executable, so tracing the same thing again compiles nothing."""
+    replaced = [computation.inputs.index(old) for old in computation.updates]
+    key = graph_fingerprint(
+        computation.inputs, computation.roots, (len(computation.outputs), replaced)
+    )
+    with _executables_lock:
+        executable = _executables.pop(key, None)
+    executable = executable or Executable.of(make_plan(computation), host())
+    with _executables_lock:
+        _executables[key] = executable
+        if len(_executables) > _MOST_EXECUTABLES:
+            _executables.popitem(last=False)
+    return executable
+
+
+@dataclass(eq=False)
+class Traced:
+    """The computation's inputs are the array arguments, then `captured`, then the floats."""
+
+    computation: Computation
+    captured: list[Cell]
+    floats: list[Evaluate]
+    assumptions: list[tuple[Evaluate, Any]]
+    guards: Guards
+    result_structure: Any
+    result_leaves: list[Any]  # `Tensor`, the class, stands for the next output
+
+    @cached_property
+    def executable(self) -> Executable:
+        return executable_for(self.computation)
+
+    @cached_property
+    def written(self) -> list[int]:
+        """The positions of the inputs that it assigns to."""
+        return [
+            k
+            for k, value in enumerate(self.computation.inputs)
+            if value in self.computation.updates
+        ]
+
+    def fits(self, arguments: Arguments) -> bool:
+        for evaluate, outcome in self.assumptions:
+            if not same(evaluate(arguments.floats), outcome):
+                return False
+        return self.guards.hold()
+
+    def writes_shared_memory(self, arguments: Arguments) -> bool:
+        """Whether an argument shares its memory with another input, and either is assigned to."""
+        if not self.written:
+            return False
+        owners = [
+            x.cell if isinstance(x, Tensor) else None for x in arguments.arrays
+        ] + self.captured
+        shared = {
+            cell for cell in owners[: len(arguments.arrays)] if cell and owners.count(cell) > 1
+        }
+        return bool(shared) and any(owners[k] in shared for k in self.written)
+
+    def input_cells(self, arguments: Arguments) -> list[Cell]:
+        numbers = np.array([evaluate(arguments.floats) for evaluate in self.floats], np.float64)
+        start, inputs = (
+            address_of(numbers),
+            self.computation.inputs[len(self.computation.inputs) - len(numbers) :],
+        )
+        floats = [
+            Cell((), v.dtype, numbers[k, ...], start + k * numbers.itemsize)
+            for k, v in enumerate(inputs)
+        ]
+        return [*arguments.cells, *self.captured, *floats]
+
+    def __call__(self, arguments: Arguments) -> Any:
+        assigned = [k for k in self.written if k < len(arguments.arrays)]
+        for k in assigned:
+            if not isinstance(arguments.arrays[k], Tensor):
+                raise ArgumentError(
+                    f"the function assigns to an argument of type {type(arguments.arrays[k]).__name__}; "
+                    "only an eg.Tensor can be changed in place, so pass eg.tensor(data)"
+                )
+            if arguments.arrays[k].view_:
+                arguments.cells[k] = Cell.holding(arguments.cells[k].array)  # type: ignore[arg-type]
+        outputs = iter(self.run(self.input_cells(arguments)))
+        for k in assigned:
+            if arguments.arrays[k].view_:
+                arguments.arrays[k].assign(Tensor(arguments.cells[k]))
+        leaves = (Tensor(next(outputs)) if leaf is Tensor else leaf for leaf in self.result_leaves)
+        return unflatten(self.result_structure, leaves)
+
+    def run(self, inputs: Sequence[Cell]) -> list[Cell]:
+        outputs = [Cell.empty(value.shape, value.dtype) for value in self.computation.outputs]
+        if _interpreting.get():
+            failed = _interpret(self.computation, inputs, outputs)
+        else:
+            failed = self.executable.run([cell.address for cell in (*inputs, *outputs)])
+        self.raise_for(failed)
+        return outputs
+
+    def raise_for(self, failed_check: int | None) -> None:
+        if failed_check is not None:
+            check = self.computation.checks[failed_check]
+            raise check.error(check.message, check.origin)
+
+
+def _interpret(
+    computation: Computation, inputs: Sequence[Cell], outputs: Sequence[Cell]
+) -> int | None:
+    arrays: dict[Value, Any] = {
+        v: cell.array for v, cell in zip(computation.inputs, inputs, strict=True)
+    }
+    results = [result.copy() for result in interpret(computation.roots, arrays)]
+    targets: list[Any] = [
+        *(cell.array for cell in outputs),
+        *(arrays[old] for old in computation.updates),
+    ]
+    for number, flag in enumerate(results[len(targets) :]):
+        if flag:
+            return number
+    for target, result in zip(targets, results, strict=False):
+        target[...] = result
+    return None
+
+
+def trace_call(f: Callable[..., Any], arguments: Arguments) -> Traced:
+    """Run `f` on stand-ins for its arguments, and record what it does."""
+    trace = Trace(arguments.floats)
+    cells = [Cell(cell.shape, cell.dtype) for cell in arguments.cells]
+    with tracing(trace):
+        args, kwargs = unflatten(arguments.structure, _stand_ins(trace, arguments, cells))
+        given = [trace.initial[cell] for cell in cells]
+        name_arguments(f, args, kwargs)
+        for function in (f, *arguments.leaves):
+            trace.guards.watch_function(function)
+        leaves: list[Any] = []
+        structure = flatten(f(*args, **kwargs), leaves)
+        leaves = [tensor(leaf) if type(leaf) is RuntimeFloat else leaf for leaf in leaves]
+        outputs = [value_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+        for finish in list(trace.finishers.values()):
+            finish()
+        if any(isinstance(leaf, Scalar) for leaf in leaves):
+            raise escaped("index")
+    trace.guards.seal()
+
+    updates: dict[Value, Value] = {
+        old: new for cell, old in trace.initial.items() if (new := trace.latest[cell]) is not old
+    }
+    computation = Computation((), outputs, updates, trace.checks)
+    needed = {value for value in topological(computation.roots) if isinstance(value, Input)} | set(
+        updates
+    )
+    captured = {
+        cell: value
+        for cell, value in trace.initial.items()
+        if value in needed and cell.array is not None
+    }
+    floats = {value: evaluate for value, evaluate in trace.float_inputs.values() if value in needed}
+    inputs = [*given, *captured.values(), *floats]
+    if not needed.issubset(inputs):
+        raise escaped("tensor")
+    return Traced(
+        Computation(inputs, outputs, updates, trace.checks),
+        list(captured),
+        list(floats.values()),
+        trace.assumptions,
+        trace.guards,
+        structure,
+        [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves],
+    )
+
+
+def _stand_ins(trace: Trace, arguments: Arguments, cells: Sequence[Cell]) -> Iterator[Any]:
+    remaining, floats = iter(cells), 0
+    for leaf, kind in zip(arguments.leaves, arguments.kinds, strict=True):
+        if kind is float:
+            yield trace.float_from(floats, operator.itemgetter(floats))
+            floats += 1
+        elif isinstance(kind, tuple) and kind[0] is Tensor:
+            trace.read(cell := next(remaining))
+            yield Tensor(cell)
+        else:
+            yield leaf
+
+
+def name_arguments(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Give the values of arguments the names of their parameters, for messages and printouts."""
+    code = getattr(inspect.unwrap(f), "__code__", None)
+    names = code.co_varnames[inspect.ismethod(f) : code.co_argcount] if code else ()
+    for name, argument in (*zip(names, args, strict=False), *kwargs.items()):
+        for leaf in leaves_of(argument):
+            if isinstance(leaf, Tensor):
+                value_of(leaf).name = value_of(leaf).name or name
+            elif type(leaf) is RuntimeFloat and leaf.as_element().expr.op == "read":
+                leaf.as_element().expr.value.name = leaf.as_element().expr.value.name or name
+
+
+def run_at_once(f: Callable[[], Any]) -> Any:
+    """Trace `f`, compile it unless its graph has been seen before, and run it."""
+    arguments = Arguments((), {})
+    return trace_call(f, arguments)(arguments)
