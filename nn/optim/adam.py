@@ -1,0 +1,76 @@
+"""Adam (Kingma and Ba), and AdamW (Loshchilov and Hutter). Each makes one pass over a parameter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ... import ops
+from ...dsl.errors import ArgumentError
+from ...runtime.notation import compute
+from ...runtime.tensor import Tensor
+from .optimizer import Optimizer
+
+
+class Adam(Optimizer):
+    slots = ("exp_avg", "exp_avg_sq")
+    decouples_weight_decay = False
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(
+            params,
+            {
+                "lr": lr,
+                "betas": betas,
+                "eps": eps,
+                "weight_decay": weight_decay,
+                "maximize": maximize,
+            },
+        )
+
+    def check_settings(self, group: Mapping[str, Any]) -> None:
+        super().check_settings(group)
+        if not all(0 <= beta < 1 for beta in group.get("betas", ())):
+            raise ArgumentError(f"betas must be from 0 up to 1, not {group['betas']}")
+
+    def update(
+        self, param: Tensor, grad: Tensor, state: Mapping[str, Tensor], settings: Mapping[str, Any]
+    ) -> None:
+        (beta1, beta2), lr, decay = settings["betas"], settings["lr"], settings["weight_decay"]
+        dtype, step = param.dtype.working, state["step"].double()
+        step_size, damping = compute(
+            lambda: ((lr / (1 - beta1**step)).to(dtype), ops.rsqrt(1 - beta2**step).to(dtype))
+        )
+        weights, grad = param.to(dtype), (-grad if settings["maximize"] else grad).to(dtype)
+        if self.decouples_weight_decay:
+            weights = weights * (1 - lr * decay)
+        elif decay != 0:
+            grad = grad + decay * weights
+        mean = state["exp_avg"].mul_(beta1).add_(grad, alpha=1 - beta1)
+        mean_square = state["exp_avg_sq"].mul_(beta2).add_(grad * grad, alpha=1 - beta2)
+        param.assign(weights - step_size * mean / (mean_square.sqrt() * damping + settings["eps"]))
+
+
+class AdamW(Adam):
+    decouples_weight_decay = True
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, maximize=maximize)

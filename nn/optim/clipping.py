@@ -1,0 +1,26 @@
+"""Gradient clipping."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ... import ops
+from ...runtime.function import op
+from ...runtime.notation import compute
+from ...runtime.tensor import Tensor
+
+
+@op
+def grad_norm(grads: Sequence[Tensor | None]) -> Any:
+    """The L2 norm of all the gradients together."""
+    squares = [ops.square(g.to(g.dtype.working)).sum() for g in grads if g is not None]
+    return compute(lambda: ops.sqrt(sum(square[()] for square in squares)))
+
+
+@op
+def clip_grad_norm(grads: Sequence[Tensor | None], max_norm: float) -> list[Tensor | None]:
+    """The gradients, scaled down together if their norm exceeds `max_norm`."""
+    norm = grad_norm(grads)
+    scale = compute(lambda: ops.minimum(max_norm / (norm[()] + 1e-6), 1))
+    return [None if g is None else (g * scale).to(g.dtype) for g in grads]

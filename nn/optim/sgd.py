@@ -1,0 +1,55 @@
+"""Stochastic gradient descent, with momentum."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ... import ops
+from ...dsl.errors import ArgumentError
+from ...runtime.tensor import Tensor
+from .optimizer import Optimizer
+
+
+class SGD(Optimizer):
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        if nesterov and (momentum <= 0 or dampening):
+            raise ArgumentError("Nesterov momentum needs a momentum above zero, and no dampening")
+        settings = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+        }
+        super().__init__(params, settings | {"nesterov": nesterov, "maximize": maximize})
+
+    def slots_for(self, group: Mapping[str, Any]) -> tuple[str, ...]:
+        return ("momentum_buffer",) if group["momentum"] else ()
+
+    def update(
+        self, param: Tensor, grad: Tensor, state: Mapping[str, Tensor], settings: Mapping[str, Any]
+    ) -> None:
+        weights, momentum = param.to(param.dtype.working), settings["momentum"]
+        grad = (-grad if settings["maximize"] else grad).to(weights.dtype)
+        if settings["weight_decay"] != 0:
+            grad = grad + settings["weight_decay"] * weights
+        if momentum != 0:
+            if "momentum_buffer" not in state:
+                raise ArgumentError(
+                    "this group was made with no momentum; make the optimizer again with some"
+                )
+            velocity = state["momentum_buffer"]
+            later = momentum * velocity + (1 - settings["dampening"]) * grad
+            velocity.assign(ops.where(state["step"] == 1, grad, later))
+            grad = grad + momentum * velocity if settings["nesterov"] else velocity
+        param.assign(weights - settings["lr"] * grad)

@@ -1,0 +1,91 @@
+"""Scaled dot-product attention. It is plain index notation: fusion and its backward are derived."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ..dsl.dtypes import BOOL
+from ..dsl.errors import ShapeError
+from ..dsl.scalar import as_scalar
+from ..runtime.function import op
+from ..runtime.notation import compute
+from ..runtime.tensor import Tensor
+from .activations import dropout
+from .axes import at, broadcast_shapes
+from .linalg import require_one_dtype
+from .pointwise import detach, exp, where
+from .reductions import max, sum
+
+
+@op
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """`softmax(query @ key.mT * scale + mask) @ value`. A query that may see no key gives zeros."""
+    require_one_dtype("attention", query, key, value)
+    if (
+        min(query.ndim, key.ndim, value.ndim) < 2
+        or query.shape[-1] != key.shape[-1]
+        or key.shape[-2] != value.shape[-2]
+    ):
+        raise ShapeError(
+            f"query, key and value of shapes {query.shape}, {key.shape} and {value.shape} do not fit together"
+        )
+    if enable_gqa:
+        key, value = (_shared_by_heads(x, query.shape[-3]) for x in (key, value))
+    batch = broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
+    queries, keys, width = query.shape[-2], key.shape[-2], query.shape[-1]
+    rows, pairs = (*batch, queries), (*batch, queries, keys)
+    if attn_mask is not None and broadcast_shapes(attn_mask.shape, pairs) != pairs:
+        raise ShapeError(f"a mask of shape {attn_mask.shape} does not fit scores of shape {pairs}")
+    factor = 1 / math.sqrt(width or 1) if scale is None else scale
+
+    def score(*b: Any, i: Any, j: Any) -> Any:
+        product = (
+            sum(lambda d: at(query, (*b, i, d)) * at(key, (*b, j, d)), width).to(
+                query.dtype.working
+            )
+            * factor
+        )
+        if attn_mask is None:
+            return product
+        mask = at(attn_mask, (*b, i, j))
+        return where(mask, product, -math.inf) if attn_mask.dtype is BOOL else product + mask
+
+    def visible(i: Any) -> Any:
+        return (lambda j: j <= i) if is_causal else None
+
+    def shift(*b: Any, i: Any) -> Any:
+        peak = detach(max(lambda j: scores[*b, i, j], where=visible(i))) if keys else as_scalar(0.0)
+        return where(peak == -math.inf, 0, peak)
+
+    scores = compute(score, pairs)
+    shifts = compute(shift, rows)
+    weights = compute(lambda *b, i, j: exp(scores[*b, i, j] - shifts[*b, i]), pairs)
+    kept = dropout(weights, dropout_p)
+
+    def output(*b: Any, i: Any, d: Any) -> Any:
+        total = sum(lambda j: weights[*b, i, j], where=visible(i))
+        mixed = sum(lambda j: kept[*b, i, j] * at(value, (*b, j, d)), keys, visible(i))
+        return (mixed * (1 / where(total == 0, 1, total))).to(query.dtype)
+
+    return compute(output, (*rows, value.shape[-1]))
+
+
+def _shared_by_heads(x: Tensor, heads: int) -> Any:
+    if x.ndim < 3 or not x.shape[-3] or heads % x.shape[-3]:
+        raise ShapeError(
+            f"{heads} query heads cannot share the heads of a tensor of shape {x.shape}"
+        )
+    group = heads // x.shape[-3]
+    return compute(
+        lambda *b, h, j, d: x[*b, h // group, j, d], (*x.shape[:-3], heads, *x.shape[-2:])
+    )

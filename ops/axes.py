@@ -1,0 +1,77 @@
+"""Checks and arithmetic on the axes and shapes that operators are given."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from ..dsl.errors import ArgumentError, BoundsError, ShapeError
+from ..dsl.values import Shape
+from ..runtime.tensor import Tensor
+from ..runtime.views import broadcast_indices
+
+Dims = int | Sequence[int] | None
+
+
+def axis_of(dim: int, rank: int) -> int:
+    """`dim` counted from the front. As in PyTorch, a 0-d tensor accepts 0 and -1."""
+    limit = max(rank, 1)
+    if not -limit <= whole(dim, "a dimension") < limit:
+        raise BoundsError(f"dimension {dim} is out of range for a tensor of rank {rank}")
+    return int(dim) % limit
+
+
+def axes_of(dims: Dims, rank: int) -> tuple[int, ...]:
+    """The axes that `dims` names, in order. None, or none, means all of them."""
+    given = [dims] if dims is not None and not isinstance(dims, Sequence) else dims
+    axes = sorted(axis_of(dim, rank) for dim in given or range(rank))
+    if len(set(axes)) != len(axes):
+        raise ArgumentError(f"the dimensions {dims} name an axis twice")
+    return tuple(axes) if rank else ()
+
+
+def whole(number: Any, what: str) -> int:
+    if not hasattr(number, "__index__"):
+        raise ArgumentError(f"{what} must be an integer, not {number!r}")
+    return operator.index(number)
+
+
+def sizes_of(sizes: Sequence[Any]) -> Shape:
+    """Sizes that were given one by one, or as one sequence."""
+    given = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes
+    return tuple(whole(size, "a size") for size in given)
+
+
+def per_axis(value: int | Sequence[int], count: int, what: str) -> Shape:
+    """One integer for each of `count` axes."""
+    values = sizes_of([value])
+    if len(values) not in (1, count):
+        raise ArgumentError(f"{what} must be one integer or {count} of them, not {value!r}")
+    return values * (count // len(values))
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    result = []
+    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        distinct = set(sizes) - {1}
+        if len(distinct) > 1:
+            raise ShapeError(
+                f"shapes {' and '.join(map(str, shapes))} cannot be broadcast together"
+            )
+        result.append(distinct.pop() if distinct else 1)
+    return tuple(reversed(result))
+
+
+def at(x: Any, indices: Sequence[Any]) -> Any:
+    """The element of `x`, broadcast over the indices. A number is the same everywhere."""
+    return x[broadcast_indices(indices, x.shape)] if isinstance(x, Tensor) else x
+
+
+def with_index(indices: Sequence[Any], axis: int, index: Any) -> tuple[Any, ...]:
+    return (*indices[:axis], index, *indices[axis + 1 :]) if indices else ()
+
+
+def without(items: Sequence[Any], axis: int) -> tuple[Any, ...]:
+    return (*items[:axis], *items[axis + 1 :])

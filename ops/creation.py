@@ -1,0 +1,201 @@
+"""Tensors from nothing: constants, ranges, triangles and random numbers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ..dsl import capture
+from ..dsl.dtypes import FLOAT32, INT32, INT64, DType, as_dtype
+from ..dsl.errors import ArgumentError, ShapeError
+from ..dsl.scalar import Scalar, as_scalar
+from ..dsl.values import Shape
+from ..runtime.function import op
+from ..runtime.notation import compute
+from ..runtime.random import Generator, default_generator
+from ..runtime.storage import check_device
+from ..runtime.tensor import Tensor, as_tensor, tensor
+from ..runtime.trace import current_trace
+from .axes import sizes_of
+from .pointwise import cos, log, minimum, sqrt, where
+
+
+def _dtype(dtype: object, default: DType, device: object) -> DType:
+    check_device(device)
+    return default if dtype is None else as_dtype(dtype)
+
+
+def full(
+    size: Sequence[int], fill_value: Any, *, dtype: object = None, device: object = None
+) -> Any:
+    shape, value = sizes_of([size]), fill_value
+    if current_trace() and not isinstance(value, Tensor):
+        kind = _dtype(dtype, as_scalar(value).stored().dtype, device)
+        return compute(lambda *_: as_scalar(value).to(kind), shape)
+    if min(shape, default=0) < 0:
+        raise ShapeError(f"a tensor cannot have the shape {shape}")
+    return tensor(tensor(value, dtype, device).expand(shape))
+
+
+def zeros(*size: Any, dtype: object = None, device: object = None) -> Any:
+    return full(sizes_of(size), 0, dtype=_dtype(dtype, FLOAT32, device))
+
+
+def ones(*size: Any, dtype: object = None, device: object = None) -> Any:
+    return full(sizes_of(size), 1, dtype=_dtype(dtype, FLOAT32, device))
+
+
+def full_like(input: Any, fill_value: Any, *, dtype: object = None, device: object = None) -> Any:
+    return full(input.shape, fill_value, dtype=_dtype(dtype, as_dtype(input.dtype), device))
+
+
+def zeros_like(input: Any, *, dtype: object = None, device: object = None) -> Any:
+    return full_like(input, 0, dtype=dtype, device=device)
+
+
+def ones_like(input: Any, *, dtype: object = None, device: object = None) -> Any:
+    return full_like(input, 1, dtype=dtype, device=device)
+
+
+def copy_(input: Tensor, src: Any) -> Tensor:
+    return input.assign(src)
+
+
+def fill_(input: Tensor, value: Any) -> Tensor:
+    return input.assign(value)
+
+
+def zero_(input: Tensor) -> Tensor:
+    return input.assign(0)
+
+
+@op
+def arange(
+    start: Any, end: Any = None, step: Any = 1, *, dtype: object = None, device: object = None
+) -> Any:
+    """From `start`, or 0, up to but not including `end`."""
+    start, end = (0, start) if end is None else (start, end)
+    if step == 0 or (end - start) * step < 0:
+        raise ArgumentError(f"a range cannot go from {start} to {end} in steps of {step}")
+    kind = _dtype(dtype, FLOAT32 if isinstance(start + end + step, float) else INT64, device)
+    return compute(lambda i: (i * step + start).to(kind), math.ceil((end - start) / step))
+
+
+@op
+def eye(n: int, m: int | None = None, *, dtype: object = None, device: object = None) -> Any:
+    return compute(
+        lambda i, j: (i == j).to(_dtype(dtype, FLOAT32, device)), (n, n if m is None else m)
+    )
+
+
+def _cleared(x: Tensor, keep: Any, indices: Sequence[Any]) -> Any:
+    return where(keep, x[*indices], as_scalar(0).to(x.dtype))
+
+
+@op
+def tril(input: Tensor, diagonal: int = 0) -> Any:
+    return compute(lambda *b, i, j: _cleared(input, j <= i + diagonal, (*b, i, j)), input.shape)
+
+
+@op
+def triu(input: Tensor, diagonal: int = 0) -> Any:
+    return compute(lambda *b, i, j: _cleared(input, j >= i + diagonal, (*b, i, j)), input.shape)
+
+
+def _draw(kind: str, generator: Generator) -> Scalar:
+    if kind == "uniform":
+        return generator.uniform()
+    radius = sqrt(-2 * log(1 - generator.uniform()))  # Box and Muller
+    normal: Scalar = radius * cos(2 * math.pi * generator.uniform())
+    return normal
+
+
+def _random_element(kind: str, dtype: DType, generator: Generator | None) -> Any:
+    if not dtype.is_floating_point:
+        raise ArgumentError(f"{kind} random numbers need a float dtype, not {dtype}")
+    draw = _draw(kind, generator or default_generator)
+    if kind == "uniform" and dtype.itemsize == 2:
+        draw = minimum(
+            draw, 1 - 2.0 ** (-8 if dtype is DType.bfloat16 else -11)
+        )  # rounding must not reach 1
+    return draw.to(dtype)
+
+
+@op
+def random(kind: str, shape: Shape, dtype: DType, generator: Generator | None) -> Any:
+    return compute(lambda *_: _random_element(kind, dtype, generator), shape)
+
+
+def _random(kind: str, size: Sequence[Any], dtype: DType, generator: Generator | None) -> Any:
+    if capture.current() and not size:
+        return _random_element(kind, dtype, generator)
+    return random(kind, sizes_of(size), dtype, generator)
+
+
+def rand(
+    *size: Any, generator: Generator | None = None, dtype: object = None, device: object = None
+) -> Any:
+    """Uniform from 0 up to 1. In a lambda, with no size: a draw for each point of the indices in scope."""
+    return _random("uniform", size, _dtype(dtype, FLOAT32, device), generator)
+
+
+def randn(
+    *size: Any, generator: Generator | None = None, dtype: object = None, device: object = None
+) -> Any:
+    """Standard normal. In a lambda, with no size: a draw for each point of the indices in scope."""
+    return _random("normal", size, _dtype(dtype, FLOAT32, device), generator)
+
+
+def rand_like(input: Any, *, dtype: object = None, device: object = None) -> Any:
+    return rand(input.shape, dtype=dtype or input.dtype, device=device)
+
+
+def randn_like(input: Any, *, dtype: object = None, device: object = None) -> Any:
+    return randn(input.shape, dtype=dtype or input.dtype, device=device)
+
+
+@op
+def randint(
+    low: Any,
+    high: Any,
+    size: Any = None,
+    *,
+    generator: Generator | None = None,
+    dtype: object = None,
+    device: object = None,
+) -> Any:
+    """Integers from `low` up to `high`. Also `randint(high, size)`."""
+    low, high, size = (0, low, high) if size is None else (low, high, size)
+    if low >= high:
+        raise ArgumentError(f"randint needs low < high, not {low} and {high}")
+    source = generator or default_generator
+
+    def draw(*_: Any) -> Any:
+        upper, lower = (source.bits().to(INT64) & mask for mask in (INT32.limits[1], 2**32 - 1))
+        return ((upper << 32 | lower) % (high - low) + low).to(_dtype(dtype, INT64, device))
+
+    return compute(draw, sizes_of([size]))
+
+
+@op
+def _redraw(x: Tensor, kind: str, scale: float, shift: float, generator: Generator | None) -> None:
+    x.assign(
+        compute(
+            lambda *_: _random_element(kind, x.dtype.working, generator) * scale + shift, x.shape
+        )
+    )
+
+
+def uniform_(
+    input: Tensor, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None
+) -> Tensor:
+    _redraw(as_tensor(input), "uniform", (b - a) * 1.0, a * 1.0, generator)
+    return input
+
+
+def normal_(
+    input: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None
+) -> Tensor:
+    _redraw(as_tensor(input), "normal", std * 1.0, mean * 1.0, generator)
+    return input

@@ -1,0 +1,158 @@
+"""NumPy's indexing of whole tensors. Integers and slices give views; index tensors give copies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..dsl.capture import position
+from ..dsl.dtypes import BOOL, INT64
+from ..dsl.errors import ArgumentError, BoundsError, DTypeError, ShapeError
+from ..dsl.values import Shape
+from ..runtime.function import op
+from ..runtime.notation import compute, reindex, scatter_max
+from ..runtime.storage import is_array
+from ..runtime.tensor import Tensor, as_tensor, tensor
+from .axes import at, broadcast_shapes, whole
+from .creation import full
+from .pointwise import where
+from .shapes import expand, reshape
+
+# Index tensors by the axis that they index.
+_Lookups = dict[int, Tensor]
+
+
+def _entries(key: Any) -> list[Any]:
+    """The key's entries, with lists as tensors and a mask as the positions where it holds."""
+    entries: list[Any] = []
+    for entry in key if isinstance(key, tuple) else (key,):
+        if isinstance(entry, list | range) or is_array(entry):
+            indices = as_tensor(entry) if is_array(entry) or len(entry) else tensor([], INT64)
+            if indices.dtype is BOOL:
+                mask = indices.numpy() if isinstance(entry, Tensor) else np.asarray(entry)
+                entries += [
+                    _Mask(tensor(p), n) for p, n in zip(np.nonzero(mask), mask.shape, strict=True)
+                ]
+            elif indices.dtype.is_integer:
+                entries.append(indices)
+            else:
+                raise DTypeError(f"an index must hold integers or bools, not {indices.dtype}")
+        else:
+            entries.append(entry)
+    return entries
+
+
+class _Mask:
+    def __init__(self, positions: Tensor, size: int) -> None:
+        self.positions, self.size = positions, size
+
+
+def _sliced(x: Tensor, key: Any) -> tuple[Tensor, _Lookups]:
+    """The view that the key's integers and slices give, and the lookups that remain."""
+    entries = _entries(key)
+    used = sum(entry is not None and entry is not Ellipsis for entry in entries)
+    ellipses = [k for k, entry in enumerate(entries) if entry is Ellipsis] or [len(entries)]
+    if used > x.ndim or len(ellipses) > 1:
+        raise BoundsError(f"too many indices for a tensor of shape {x.shape}")
+    entries[ellipses[0] : ellipses[0] + 1] = [slice(None)] * (x.ndim - used)
+
+    shape: list[int] = []
+    sources: list[tuple[int, int, int | None]] = []  # start, step, and the view's axis
+    lookups: _Lookups = {}
+    for entry in entries:
+        if entry is None:
+            shape.append(1)
+            continue
+        size = x.shape[len(sources)]
+        if isinstance(entry, _Mask) and entry.size != size:
+            raise ShapeError(
+                f"a mask of size {entry.size} does not fit axis {len(sources)} of shape {x.shape}"
+            )
+        if isinstance(entry, Tensor | _Mask):
+            lookups[len(shape)] = entry if isinstance(entry, Tensor) else entry.positions
+            entry = slice(None)
+        if isinstance(entry, slice):
+            if entry.step == 0:
+                raise ArgumentError("a slice's step cannot be zero")
+            taken = range(size)[entry]
+            sources.append((taken.start, taken.step, len(shape)))
+            shape.append(len(taken))
+        elif isinstance(entry, bool):
+            raise DTypeError("True and False are not indices; use None to add an axis")
+        elif -size <= whole(entry, "an index") < size:
+            sources.append((int(entry) % size, 0, None))
+        else:
+            raise BoundsError(
+                f"index {entry} is out of range for axis {len(sources)} of shape {x.shape}"
+            )
+
+    def source(*i: Any) -> list[Any]:
+        return [start if axis is None else start + step * i[axis] for start, step, axis in sources]
+
+    return reindex(x, source, shape), lookups
+
+
+def _layout(x: Tensor, lookups: _Lookups) -> tuple[Shape, int, int]:
+    """The result's shape, and the range of its axes that the index tensors run over."""
+    looked_up, axes = (
+        broadcast_shapes(*(indices.shape for indices in lookups.values())),
+        sorted(lookups),
+    )
+    first = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
+    kept = [n for axis, n in enumerate(x.shape) if axis not in lookups]
+    return (*kept[:first], *looked_up, *kept[first:]), first, first + len(looked_up)
+
+
+def _subscripts(x: Tensor, lookups: _Lookups, i: Sequence[Any]) -> tuple[Any, ...]:
+    _, first, stop = _layout(x, lookups)
+    kept = iter((*i[:first], *i[stop:]))
+
+    def looked_up(axis: int) -> Any:
+        index = at(lookups[axis], i[first:stop]).to(INT64)
+        return where(index < 0, index + x.shape[axis], index)
+
+    return tuple(looked_up(axis) if axis in lookups else next(kept) for axis in range(x.ndim))
+
+
+@op
+def lookup(x: Tensor, lookups: _Lookups) -> Any:
+    return compute(lambda *i: x[_subscripts(x, lookups, i)], _layout(x, lookups)[0])
+
+
+@op
+def put(x: Tensor, lookups: _Lookups, value: Tensor) -> Any:
+    """`x` with `value` at the looked-up places. Where a place repeats, the last value wins."""
+    shape = _layout(x, lookups)[0]
+    values = reshape(expand(value, shape), -1 if all(shape) else 0)
+    writer = scatter_max(
+        full(x.shape, -1), lambda *i: (_subscripts(x, lookups, i), position()), shape
+    )
+    return compute(lambda *i: where(writer[i] >= 0, values[writer[i]].to(x.dtype), x[i]), x.shape)
+
+
+def index(x: Tensor, key: Any) -> Any:
+    """`x[key]`."""
+    sliced, lookups = _sliced(x, key)
+    return lookup(sliced, lookups) if lookups else sliced
+
+
+def index_assign(x: Tensor, key: Any, value: Any) -> None:
+    """`x[key] = value`."""
+    value = as_tensor(value) if is_array(value) else tensor(value, x.dtype)
+    if (
+        is_array(key)
+        and as_tensor(key).dtype is BOOL
+        and not value.shape
+        and key.shape == x.shape[: len(key.shape)]
+    ):
+        # How many elements a mask picks is not known in a trace, and for one value it does not matter.
+        mask = as_tensor(key)
+        x.assign(where(mask.view(*mask.shape, *[1] * (x.ndim - mask.ndim)), value.to(x.dtype), x))
+        return
+    sliced, lookups = _sliced(x, key)
+    rank = len(_layout(sliced, lookups)[0]) if lookups else sliced.ndim
+    while value.ndim > rank and value.shape[0] == 1:
+        value = value.squeeze(0)
+    sliced.assign(put(sliced, lookups, value) if lookups else value)

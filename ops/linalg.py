@@ -1,0 +1,148 @@
+"""Products of matrices, and `einsum`."""
+
+from __future__ import annotations
+
+import math
+import string
+from collections import Counter
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+from ..dsl.dtypes import promote
+from ..dsl.errors import ArgumentError, DTypeError, ShapeError
+from ..runtime.function import op
+from ..runtime.notation import compute
+from ..runtime.tensor import Tensor
+from .axes import broadcast_shapes
+from .reductions import sum
+
+# A tensor with a label for each axis. The axes of "..." count back from its end: -1, -2, ...
+_Labelled = tuple[Tensor, tuple[str | int, ...]]
+
+
+def require_one_dtype(name: str, *tensors: Tensor | None) -> None:
+    dtypes = list(dict.fromkeys(x.dtype for x in tensors if x is not None))
+    if len(dtypes) > 1:
+        raise DTypeError(
+            f"{name} needs operands of one dtype, not {' and '.join(dtypes)}; convert with .to(dtype)"
+        )
+
+
+def _contracted(
+    operands: Sequence[_Labelled],
+    kept: Sequence[str | int],
+    sizes: dict[str | int, int],
+    dtype: object,
+) -> Tensor:
+    summed = [
+        label
+        for label in dict.fromkeys(k for _, labels in operands for k in labels)
+        if label not in kept
+    ]
+
+    def term(i: Sequence[Any], k: Sequence[Any]) -> Any:
+        index = dict(zip((*kept, *summed), (*i, *k), strict=True))
+        factors = (
+            x[*(0 if n == 1 else index[label] for label, n in zip(labels, x.shape, strict=True))]
+            for x, labels in operands
+        )
+        return reduce(lambda a, b: a * b, factors)
+
+    result: Tensor = compute(
+        lambda *i: sum(lambda *k: term(i, k), [sizes[label] for label in summed]).to(dtype),
+        [sizes[label] for label in kept],
+    )
+    return result
+
+
+@op
+def matmul(input: Tensor, other: Tensor) -> Any:
+    """The matrix product. Leading axes broadcast, and a vector counts as a row or as a column."""
+    a, b = input, other
+    require_one_dtype("matmul", a, b)
+    if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
+        raise ShapeError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}")
+    broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    (left, row), (right, column) = (
+        ("...ik", "i") if a.ndim > 1 else ("k", ""),
+        ("...kj", "j") if b.ndim > 1 else ("k", ""),
+    )
+    return einsum(f"{left},{right}->...{row}{column}", a, b)
+
+
+@op
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    """`input @ weight.T + bias`."""
+    require_one_dtype("linear", input, weight, bias)
+
+    def element(*b: Any, o: Any) -> Any:
+        product = sum(lambda k: input[*b, k] * weight[o, k])
+        return product if bias is None else product + bias[o]
+
+    return compute(element)
+
+
+def _labels(term: str, rank: int | None, broadcast_rank: int = 0) -> tuple[str | int, ...]:
+    before, dots, after = term.partition("...")
+    if set(before + after) - set(string.ascii_letters):
+        raise ArgumentError(f"einsum's subscripts are letters and at most one '...', not {term!r}")
+    hidden = broadcast_rank if rank is None else rank - len(before + after)
+    if hidden < 0 or (hidden and not dots and rank is not None):
+        raise ShapeError(f"the subscripts {term!r} do not fit a tensor of rank {rank}")
+    return (*before, *range(-hidden if dots else 0, 0), *after)
+
+
+def _parsed(
+    equation: str, operands: Sequence[Tensor]
+) -> tuple[list[_Labelled], tuple[str | int, ...]]:
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
+    terms = inputs.split(",")
+    if len(terms) != len(operands):
+        raise ArgumentError(
+            f"the equation {equation!r} has {len(terms)} operands, but got {len(operands)}"
+        )
+    labelled = [(x, _labels(term, x.ndim)) for term, x in zip(terms, operands, strict=True)]
+    counts = Counter(label for _, labels in labelled for label in labels)
+    if not arrow:
+        output = "..." + "".join(
+            sorted(k for k, n in counts.items() if n == 1 and isinstance(k, str))
+        )
+    result = _labels(output, None, len([label for label in counts if isinstance(label, int)]))
+    if len(set(result)) != len(result) or not counts.keys() >= set(result):
+        raise ArgumentError(
+            f"each output subscript of {equation!r} must appear once, and in an operand"
+        )
+    return labelled, result
+
+
+@op
+def einsum(equation: str, *operands: Any) -> Any:
+    """As in NumPy. Three or more operands are multiplied in pairs, the cheapest pair first."""
+    tensors = (
+        operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
+    )
+    pending, output = _parsed(equation, tensors)
+    sizes: dict[str | int, int] = {}
+    for x, labels in pending:
+        for label, n in zip(labels, x.shape, strict=True):
+            if sizes.get(label, 1) not in (1, n) and n != 1:
+                name = label if isinstance(label, str) else "..."
+                raise ShapeError(
+                    f"subscript {name} of {equation!r} has both size {sizes[label]} and size {n}"
+                )
+            sizes[label] = n if n != 1 else sizes.get(label, 1)
+    dtype = reduce(promote, (x.dtype for x in tensors))
+    pending = [(x.to(dtype), labels) for x, labels in pending]
+    while len(pending) > 2:
+        pairs = [(a, b) for b in range(len(pending)) for a in range(b)]
+        a, b = min(
+            pairs, key=lambda p: math.prod(sizes[k] for k in {*pending[p[0]][1], *pending[p[1]][1]})
+        )
+        pair = [pending.pop(b), pending.pop(a)][::-1]
+        needed = {*output, *(label for _, labels in pending for label in labels)}
+        kept = tuple(
+            label for label in dict.fromkeys((*pair[0][1], *pair[1][1])) if label in needed
+        )
+        pending.append((_contracted(pair, kept, sizes, dtype.working), kept))
+    return _contracted(pending, output, sizes, dtype)

@@ -1,0 +1,246 @@
+"""Reductions. Given a lambda, each reduces over its indices; given a tensor, it is PyTorch's."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ..dsl.dtypes import BOOL, as_dtype
+from ..dsl.errors import DTypeError
+from ..dsl.scalar import Scalar
+from ..runtime.function import op
+from ..runtime.notation import compute, reduce
+from ..runtime.tensor import Tensor
+from .axes import Dims, axes_of, axis_of
+from .pointwise import detach, exp, log, maximum, minimum, sqrt
+
+# reducer(kind, f) reduces f(element), or with no f the elements themselves, along the chosen axes.
+Reducer = Callable[..., Scalar]
+
+
+def reducer_at(x: Tensor, axes: Sequence[int], indices: Sequence[Any]) -> Reducer:
+    """Reduces `x` along `axes`, at the position that `indices` give its other axes."""
+
+    def element(k: Sequence[Any]) -> Any:
+        along = dict(zip(axes, k, strict=True))
+        return x[*(along.get(axis, index) for axis, index in enumerate(indices))]
+
+    def reducer(kind: str, f: Callable[[Any], Any] = lambda value: value) -> Scalar:
+        result: Scalar = reduce(kind, lambda *k: f(element(k)), [x.shape[axis] for axis in axes])
+        return result
+
+    return reducer
+
+
+def along(x: Tensor, dim: Dims, keepdim: bool, f: Callable[[Reducer], Any]) -> Any:
+    """The tensor of `f(reducer)` for each position of the axes that `dim` does not name."""
+    axes = axes_of(dim, x.ndim)
+    kept = [axis for axis in range(x.ndim) if keepdim or axis not in axes]
+
+    def element(*i: Any) -> Any:
+        given = dict(zip(kept, i, strict=True))
+        return f(reducer_at(x, axes, [given.get(axis) for axis in range(x.ndim)]))
+
+    return compute(element, [1 if axis in axes else x.shape[axis] for axis in kept])
+
+
+def _also_over_indices(f: Callable[..., Any]) -> Callable[..., Any]:
+    compiled = op(f)
+
+    @functools.wraps(f)
+    def function(input: Any, *args: Any, **kwargs: Any) -> Any:
+        if callable(input):
+            return reduce(f.__name__, input, *args, **kwargs)
+        if isinstance(input, Scalar):
+            raise DTypeError(
+                f"{f.__name__} reduces a function of indices, "
+                f"as in eg.{f.__name__}(lambda k: x[i, k]), not one element"
+            )
+        return compiled(input, *args, **kwargs)
+
+    return function
+
+
+def _in_dtype(kind: str, x: Tensor, dim: Dims, keepdim: bool, dtype: object) -> Any:
+    if dtype is None:
+        return along(x, dim, keepdim, lambda reducer: reducer(kind))
+    return along(x.to(as_dtype(dtype)), dim, keepdim, lambda reducer: reducer(kind).to(dtype))
+
+
+def require_floats(x: Tensor, name: str) -> None:
+    if not x.dtype.is_floating_point:
+        raise DTypeError(f"{name} needs floats, not {x.dtype}; convert with .float()")
+
+
+@_also_over_indices
+def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: object = None) -> Any:
+    """`sum(f, shape=None, where=None)`, or the sum of a tensor along `dim`."""
+    return _in_dtype("sum", input, dim, keepdim, dtype)
+
+
+@_also_over_indices
+def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: object = None) -> Any:
+    """`prod(f, shape=None, where=None)`, or the product of a tensor along `dim`."""
+    return _in_dtype("prod", input, dim, keepdim, dtype)
+
+
+@_also_over_indices
+def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: object = None) -> Any:
+    """`mean(f, shape=None, where=None)`, or the mean of a tensor along `dim`."""
+    if dtype is None:
+        require_floats(input, "mean")
+    return _in_dtype("mean", input, dim, keepdim, dtype)
+
+
+@_also_over_indices
+def logsumexp(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Any:
+    """`logsumexp(f, shape=None, where=None)`, or that of a tensor along `dim`."""
+    return along(input, dim, keepdim, lambda reducer: reducer("logsumexp"))
+
+
+@_also_over_indices
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The first position of the largest term, or of a NaN; row-major over several indices."""
+    return along(input, dim, keepdim, lambda reducer: reducer("argmax"))
+
+
+@_also_over_indices
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    """The first position of the smallest term, or of a NaN; row-major over several indices."""
+    return along(input, dim, keepdim, lambda reducer: reducer("argmin"))
+
+
+@op
+def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Any:
+    """The largest element along `dim`. Ties share the gradient."""
+    return along(input, dim, keepdim, lambda reducer: reducer("max"))
+
+
+@op
+def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Any:
+    """The smallest element along `dim`. Ties share the gradient."""
+    return along(input, dim, keepdim, lambda reducer: reducer("min"))
+
+
+class Extremes(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def _extremes(x: Tensor, positions: Tensor, dim: int, keepdim: bool) -> Extremes:
+    """The first winner alone gets the gradient."""
+    axis = axis_of(dim, x.ndim)
+    # The remainder changes nothing, but shows that the subscript needs no check.
+    values = compute(
+        lambda *i: x[*(positions[i] % x.shape[a] if a == axis else k for a, k in enumerate(i))],
+        positions.shape,
+    )
+    return (
+        Extremes(values, positions)
+        if keepdim
+        else Extremes(values.squeeze(axis), positions.squeeze(axis))
+    )
+
+
+@_also_over_indices
+def max(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    """`max(f, shape=None, where=None)`; a tensor's largest element; or values and indices along `dim`."""
+    if isinstance(dim, Tensor):
+        return maximum(input, dim)
+    return amax(input) if dim is None else _extremes(input, argmax(input, dim, True), dim, keepdim)
+
+
+@_also_over_indices
+def min(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    """`min(f, shape=None, where=None)`; a tensor's smallest element; or values and indices along `dim`."""
+    if isinstance(dim, Tensor):
+        return minimum(input, dim)
+    return amin(input) if dim is None else _extremes(input, argmin(input, dim, True), dim, keepdim)
+
+
+@op
+def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Any:
+    return along(input, dim, keepdim, lambda reducer: reducer("sum", lambda x: x.to(BOOL)) > 0)
+
+
+@op
+def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Any:
+    return along(input, dim, keepdim, lambda reducer: reducer("sum", lambda x: ~x.to(BOOL)) == 0)
+
+
+def _spread(
+    x: Tensor,
+    dim: Dims,
+    unbiased: bool | None,
+    keepdim: bool,
+    correction: float,
+    finish: Callable[[Any], Any],
+) -> Any:
+    require_floats(x, "a variance")
+    freedom = math.prod(x.shape[axis] for axis in axes_of(dim, x.ndim)) - (
+        correction if unbiased is None else int(unbiased)
+    )
+
+    def spread(reducer: Reducer) -> Any:
+        centre = reducer("mean")
+        return finish(
+            reducer("sum", lambda value: (value - centre) ** 2) / (freedom if freedom > 0 else 0)
+        )
+
+    return along(x, dim, keepdim, spread)
+
+
+@op
+def var(
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float = 1,
+) -> Any:
+    return _spread(input, dim, unbiased, keepdim, correction, lambda variance: variance)
+
+
+@op
+def std(
+    input: Tensor,
+    dim: Dims = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float = 1,
+) -> Any:
+    return _spread(input, dim, unbiased, keepdim, correction, sqrt)
+
+
+def log_softmax_at(x: Tensor, axis: int, indices: Sequence[Any]) -> Callable[[Any], Any]:
+    """From a logit to its log-probability, among those along `axis` at the given position."""
+    reducer = reducer_at(x, [axis] if x.ndim else [], indices)
+    peak = detach(reducer("max"))
+    log_total = log(reducer("sum", lambda logit: exp(logit - peak)))
+    return lambda logit: logit - peak - log_total
+
+
+def _logits(x: Tensor, dim: int, dtype: object, name: str) -> tuple[Tensor, int]:
+    x = x if dtype is None else x.to(dtype)
+    require_floats(x, name)
+    return x, axis_of(dim, x.ndim)
+
+
+@op
+def log_softmax(input: Tensor, dim: int, dtype: object = None) -> Any:
+    x, axis = _logits(input, dim, dtype, "log_softmax")
+    return compute(lambda *i: log_softmax_at(x, axis, i)(x[i]), x.shape) if x.numel() else x.clone()
+
+
+@op
+def softmax(input: Tensor, dim: int, dtype: object = None) -> Any:
+    x, axis = _logits(input, dim, dtype, "softmax")
+    if not x.numel():
+        return x.clone()
+    wide = x.to(x.dtype.working)
+    weights = exp(wide - detach(amax(wide, axis, True)))
+    return (weights / sum(weights, axis, True)).to(x.dtype)

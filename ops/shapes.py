@@ -1,0 +1,215 @@
+"""Views, which move no data, and the operators that join tensors."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+from ..dsl.affine import strides_of
+from ..dsl.dtypes import promote
+from ..dsl.errors import ArgumentError, BoundsError, ShapeError
+from ..dsl.values import Shape
+from ..runtime.function import op
+from ..runtime.notation import compute, reindex
+from ..runtime.tensor import Tensor, as_tensor
+from ..runtime.views import broadcast_indices
+from .axes import Dims, axes_of, axis_of, sizes_of, with_index, without
+from .pointwise import clone, where
+
+
+def size(input: Tensor, dim: int | None = None) -> Any:
+    return input.shape if dim is None else input.shape[axis_of(dim, input.ndim)]
+
+
+def _completed(shape: Shape, source: Shape) -> Shape:
+    """`shape` with its -1 worked out."""
+    known, total = math.prod(n for n in shape if n != -1), math.prod(source)
+    if shape.count(-1) == 1 and known > 0:
+        shape = tuple(total // known if n == -1 else n for n in shape)
+    if min(shape, default=0) < 0 or math.prod(shape) != total:
+        raise ShapeError(f"a tensor of shape {source} cannot be reshaped to {shape}")
+    return shape
+
+
+def view(input: Tensor, *shape: Any) -> Tensor:
+    """The same elements, in row-major order, in another shape. One size may be -1."""
+    x = as_tensor(input)
+    target = _completed(sizes_of(shape), x.shape)
+
+    def source(*i: Any) -> list[Any]:
+        position = sum(index * stride for index, stride in zip(i, strides_of(target), strict=True))
+        return [
+            position // max(stride, 1) % max(n, 1)
+            for stride, n in zip(strides_of(x.shape), x.shape, strict=True)
+        ]
+
+    return reindex(x, source, target)
+
+
+def reshape(input: Tensor, *shape: Any) -> Any:
+    """A view where PyTorch's is one, and a copy otherwise."""
+    result = view(input, *shape)
+    return result if result.view_ and result.view_.to_cell.strided else clone(result)
+
+
+def view_as(input: Tensor, other: Tensor) -> Tensor:
+    return view(input, other.shape)
+
+
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Any:
+    shape = tuple(input.shape)
+    first, last = axis_of(start_dim, len(shape)), axis_of(end_dim, len(shape))
+    if first > last:
+        raise ArgumentError(f"flatten's start_dim {start_dim} comes after its end_dim {end_dim}")
+    return reshape(input, *shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :])
+
+
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    shape, axis = input.shape, axis_of(dim, input.ndim)
+    return view(
+        input,
+        *shape[:axis],
+        *_completed(sizes_of([sizes]), shape[axis : axis + 1]),
+        *shape[axis + 1 :],
+    )
+
+
+def permute(input: Tensor, *dims: Any) -> Tensor:
+    order = [axis_of(dim, input.ndim) for dim in sizes_of(dims)]
+    if sorted(order) != list(range(input.ndim)):
+        raise ArgumentError(f"{sizes_of(dims)} is not an order of the {input.ndim} axes")
+    return reindex(
+        input,
+        lambda *i: [i[order.index(axis)] for axis in range(len(order))],
+        [input.shape[axis] for axis in order],
+    )
+
+
+def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    a, b = axis_of(dim0, input.ndim), axis_of(dim1, input.ndim)
+    return permute(input, [{a: b, b: a}.get(axis, axis) for axis in range(input.ndim)])
+
+
+def reversed_axes(input: Tensor) -> Tensor:
+    return permute(input, range(input.ndim)[::-1])
+
+
+def matrix_transpose(input: Tensor) -> Tensor:
+    return transpose(input, -2, -1)
+
+
+def t(input: Tensor) -> Tensor:
+    if input.ndim > 2:
+        raise ShapeError(f"t() takes at most a matrix, not shape {input.shape}; use transpose")
+    return reversed_axes(input)
+
+
+def squeeze(input: Tensor, dim: Dims = None) -> Tensor:
+    axes = axes_of(dim, input.ndim)
+    return view(input, [n for axis, n in enumerate(input.shape) if n != 1 or axis not in axes])
+
+
+def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    axis = axis_of(dim, input.ndim + 1)
+    return reindex(
+        input, lambda *i: without(i, axis), (*input.shape[:axis], 1, *input.shape[axis:])
+    )
+
+
+def expand(input: Tensor, *sizes: Any) -> Tensor:
+    """Repeat axes of size 1, and add leading ones, with no copy. -1 keeps a size."""
+    wanted = sizes_of(sizes)
+    own = (None,) * (len(wanted) - input.ndim) + input.shape
+    shape = [old if new == -1 else new for old, new in zip(own, wanted, strict=False)]
+    if len(own) != len(wanted) or any(
+        n is None or old not in (None, 1, n) for old, n in zip(own, shape, strict=True)
+    ):
+        raise ShapeError(f"a tensor of shape {input.shape} cannot be expanded to {wanted}")
+    return reindex(input, lambda *i: broadcast_indices(i, input.shape), shape)
+
+
+def expand_as(input: Tensor, other: Tensor) -> Tensor:
+    return expand(input, other.shape)
+
+
+def narrow(input: Tensor, dim: int, start: int, length: int) -> Tensor:
+    axis = axis_of(dim, input.ndim)
+    first = start + input.shape[axis] if start < 0 else start
+    if not 0 <= first <= first + length <= input.shape[axis]:
+        raise BoundsError(
+            f"{length} elements from {start} on do not fit in axis {dim} of shape {input.shape}"
+        )
+    return reindex(
+        input,
+        lambda *i: with_index(i, axis, i[axis] + first),
+        with_index(input.shape, axis, length),
+    )
+
+
+def split(
+    tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0
+) -> tuple[Tensor, ...]:
+    """Views of pieces of one size, the last perhaps shorter, or of the given sizes."""
+    total, sections = tensor.shape[axis_of(dim, tensor.ndim)], split_size_or_sections
+    if not isinstance(sections, Sequence):
+        if sections <= 0 and total:
+            raise ArgumentError(f"split needs a positive size, not {sections}")
+        sections = [
+            min(sections, total - start) for start in range(0, max(total, 1), max(sections, 1))
+        ]
+    if sum(sections) != total:
+        raise ShapeError(f"the sizes {list(sections)} do not add up to {total}")
+    starts = itertools.accumulate(sections, initial=0)
+    return tuple(
+        narrow(tensor, dim, start, length) for start, length in zip(starts, sections, strict=False)
+    )
+
+
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    if chunks <= 0:
+        raise ArgumentError(f"chunk needs a positive number of chunks, not {chunks}")
+    total = input.shape[axis_of(dim, input.ndim)]
+    return split(input, -(-total // chunks) if total else [0] * chunks, dim)
+
+
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    return tuple(squeeze(piece, dim) for piece in split(input, [1] * size(input, dim), dim))
+
+
+@op
+def flip(input: Tensor, *dims: Any) -> Any:
+    axes, shape = axes_of(sizes_of(dims), input.ndim) if sizes_of(dims) else (), input.shape
+    return compute(
+        lambda *i: input[*(shape[a] - 1 - k if a in axes else k for a, k in enumerate(i))], shape
+    )
+
+
+@op
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    if not tensors or not all(x.ndim for x in tensors):
+        raise ShapeError("cat needs at least one tensor, and none of them 0-d")
+    axis = axis_of(dim, tensors[0].ndim)
+    if len({(x.ndim, without(x.shape, axis)) for x in tensors}) > 1:
+        raise ShapeError(f"shapes {[x.shape for x in tensors]} differ in more than axis {dim}")
+    dtype = reduce(promote, (x.dtype for x in tensors))
+    starts = list(itertools.accumulate((x.shape[axis] for x in tensors), initial=0))
+
+    def pick(i: Sequence[Any], first: int, stop: int) -> Any:
+        if stop - first == 1:
+            return tensors[first][with_index(i, axis, i[axis] - starts[first])].to(dtype)
+        middle = (first + stop) // 2
+        return where(i[axis] < starts[middle], pick(i, first, middle), pick(i, middle, stop))
+
+    return compute(
+        lambda *i: pick(i, 0, len(tensors)), with_index(tensors[0].shape, axis, starts[-1])
+    )
+
+
+@op
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    if len({x.shape for x in tensors}) != 1:
+        raise ShapeError(f"stack needs tensors of one shape, not {[x.shape for x in tensors]}")
+    return cat([unsqueeze(x, dim) for x in tensors], dim)
