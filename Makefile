@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: train test test-slow lint bench
+
+train: $(VENV)/.core
+	$(BIN)/eingrad train $(ARGS)
+
+test: $(VENV)/.test
+	$(BIN)/pytest -n 2 $(ARGS)
+
+test-slow: $(VENV)/.test
+	$(BIN)/pytest -m slow $(ARGS)
+
+bench: $(VENV)/.test
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# The folders only form the package `eingrad` once installed, so mypy and import-linter get a
+# tree of links to them.
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/lint && mkdir -p build/lint/eingrad
+	ln -s $(abspath $(wildcard api/*) $(FOLDERS)) build/lint/eingrad
+	cd build/lint && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache
+	cd build/lint && $(abspath $(BIN))/lint-imports ../../pyproject.toml --no-cache
+
+FOLDERS := dsl graph schedules codegen runtime ops nn
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.core: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet -e .
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet -e ".[$*]"
+	touch $@

@@ -1,0 +1,38 @@
+"""The `eingrad` command."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from ..dsl.errors import Error
+from .models import loaded_files
+from .sample import sample
+from .train import train
+
+app = typer.Typer(
+    help="Train, sample and tune models whose operators are written in index notation.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (train, sample):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Every mistake of the user's ends in one line on standard error, and a status that is not 0."""
+    given = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        return int(app(given or ["--help"], prog_name="eingrad", standalone_mode=False) or 0)
+    except typer.TyperException as error:
+        message, status = error.format_message(), 2
+    except Error as error:
+        # A line is worth quoting if it is in the user's model, but not if it only starts the command.
+        is_users = error.origin.file in loaded_files
+        message, status = str(error) if is_users else error.message, 1
+    except OSError as error:
+        message, status = str(error), 1
+    print(f"eingrad: {message}", file=sys.stderr)
+    return status

@@ -1,0 +1,91 @@
+"""The model that a command works on: a GPT, or whatever a user's `file.py:name` builds."""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..dsl.errors import ArgumentError, FileError
+from ..nn import GPT, Module
+
+loaded_files: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Architecture:
+    vocab: int = 65
+    context: int = 64
+    width: int = 128
+    heads: int = 4
+    layers: int = 4
+    bias: bool = False
+    dropout: float = 0.0
+    tie: bool = True
+    init_std: float = 0.02
+
+
+Context = Annotated[int, typer.Option(min=1, help="Characters that the model sees at once.")]
+Width = Annotated[int, typer.Option(min=1, help="Features per position.")]
+Heads = Annotated[int, typer.Option(min=1, help="Attention heads.")]
+Layers = Annotated[int, typer.Option(min=1, help="Transformer blocks.")]
+Bias = Annotated[bool, typer.Option(help="Give linear layers and norms a bias.")]
+Dropout = Annotated[float, typer.Option(min=0, max=1, help="Dropout probability.")]
+Tie = Annotated[bool, typer.Option(help="Share the embedding with the output layer.")]
+InitStd = Annotated[float, typer.Option(min=0, help="Standard deviation of the initial weights.")]
+Batch = Annotated[int, typer.Option(min=1, help="Sequences per step.")]
+Seed = Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seed for all that is random.")]
+ModelSpec = Annotated[
+    str | None,
+    typer.Option(
+        "--model",
+        metavar="FILE.py:NAME",
+        help="A function or class that builds the model. It is given those of vocab, context, width, "
+        "heads, layers, bias, dropout, tie and init_std that it names.",
+    ),
+]
+
+
+def load_object(spec: str) -> Any:
+    """What `file.py:name` names."""
+    file, _, name = spec.rpartition(":")
+    if not file.endswith(".py") or not name:
+        raise ArgumentError(f"expected FILE.py:NAME, not {spec!r}")
+    path = Path(file).resolve()
+    if not path.is_file():
+        raise FileError(f"there is no file {file}")
+    module_spec = importlib.util.spec_from_file_location(f"_user_{path.stem}", path)
+    assert module_spec and module_spec.loader
+    module = sys.modules[module_spec.name] = importlib.util.module_from_spec(module_spec)
+    loaded_files.add(str(path))
+    sys.path.insert(0, str(path.parent))  # as for a script, so that it can import its neighbours
+    module_spec.loader.exec_module(module)
+    if not hasattr(module, name):
+        raise ArgumentError(f"{file} defines no {name}")
+    return getattr(module, name)
+
+
+def build_model(architecture: Architecture, spec: str | None) -> Module:
+    build = GPT if spec is None else load_object(spec)
+    if isinstance(build, Module):
+        return build
+    settings = asdict(architecture)
+    expected = f"{spec} must build an nn.Module from some of {', '.join(settings)}"
+    if not callable(build):
+        raise ArgumentError(f"{expected}, but it is a {type(build).__name__}")
+    signature = inspect.signature(build)
+    if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
+        settings = {name: value for name, value in settings.items() if name in signature.parameters}
+    try:
+        signature.bind(**settings)
+    except TypeError as error:
+        raise ArgumentError(f"{expected}, but it takes {signature}") from error
+    model = build(**settings)
+    if not isinstance(model, Module):
+        raise ArgumentError(f"{expected}, but it returned a {type(model).__name__}")
+    return model

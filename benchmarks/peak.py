@@ -1,0 +1,45 @@
+"""Measures the machine's float32 multiply-add peak: independent chains that never leave registers."""
+
+import time
+
+import numpy as np
+
+from eingrad.codegen.build import compile_loops, entry_of
+from eingrad.dsl import affine
+from eingrad.dsl.algebra import apply
+from eingrad.dsl.dtypes import FLOAT32
+from eingrad.schedules.choices import Choices
+from eingrad.schedules.loops import Area, Assign, Buffer, Builder, Loops, lane, loop
+from eingrad.schedules.machine import host
+
+STEPS = 2_000_000
+
+
+def peak_flops():
+    machine = host()
+    builder, lanes = Builder(machine, Choices(), machine.threads), machine.lanes(FLOAT32)
+    chains = [builder.local(FLOAT32, lanes) for _ in range(machine.registers * 3 // 4)]
+    data = np.ones((machine.threads, len(chains), lanes), np.float32)
+    memory, task, own = (
+        Area(Buffer(FLOAT32, data.size, "argument")),
+        builder.var(machine.threads),
+        lane(lanes),
+    )
+    places = [
+        affine.flat_index((task, affine.integer(k), own), data.shape) for k in range(len(chains))
+    ]
+    pairs = list(zip(chains, places, strict=True))
+    step = Assign([chain.store(own, apply("fma", chain.load(own), 0.5, 0.25)) for chain in chains])
+    body = [
+        Assign([chain.store(own, memory.load(place)) for chain, place in pairs]),
+        *loop(builder.var(STEPS), [step]),
+        Assign([memory.store(place, chain.load(own)) for chain, place in pairs]),
+    ]
+    module = compile_loops(Loops(builder.on_all_threads(task, body), 1, 0, "peak"), machine)
+    kernel, table = entry_of(module), np.array([data.ctypes.data, 0])
+    seconds = []
+    for _ in range(100):
+        start = time.perf_counter()
+        kernel(table.ctypes.data)
+        seconds.append(time.perf_counter() - start)
+    return 2 * data.size * STEPS / min(seconds)

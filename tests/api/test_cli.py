@@ -1,0 +1,87 @@
+import json
+
+import pytest
+
+from eingrad.cli import main
+
+SMALL = ["--layers", "1", "--heads", "2", "--width", "32", "--context", "16", "--warmup", "5"]
+PHRASE = "the quick [b]brown[/b] fox. "
+
+
+@pytest.fixture
+def text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "text.txt").write_text(PHRASE * 100)
+    return "text.txt"
+
+
+def test_train_then_sample(text, tmp_path, capsys):
+    assert (
+        main(
+            [
+                "train",
+                text,
+                *SMALL,
+                "--steps",
+                "250",
+                "--eval-every",
+                "100",
+                "--lr",
+                "0.01",
+                "--out",
+                "run",
+            ]
+        )
+        == 0
+    )
+    assert "tokens/s" in capsys.readouterr().out
+    rows = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
+    assert [row["step"] for row in rows] == [100, 200, 250]
+    assert rows[-1]["val_loss"] < 0.2 and rows[-1]["train_loss"] < rows[0]["train_loss"]
+
+    assert main(["sample", "run", "--prompt", "the q", "--temperature", "0", "--length", "51"]) == 0
+    assert capsys.readouterr().out == PHRASE * 2 + "\n"
+    assert main(["sample", "run", "--prompt", "Z"]) == 1
+    assert "never seen 'Z'" in capsys.readouterr().err
+
+
+def test_a_run_is_never_overwritten_silently(text, tmp_path, capsys):
+    train = ["train", text, *SMALL, "--steps", "1"]
+    assert main(train) == main(train) == 0
+    assert sorted(path.name for path in (tmp_path / "runs").iterdir()) == ["text-1", "text-2"]
+    checkpoint = tmp_path / "runs/text-1/checkpoint.safetensors"
+    before = checkpoint.read_bytes()
+    assert main([*train, "--out", "runs/text-1", "--seed", "1"]) == 1
+    assert "--overwrite" in capsys.readouterr().err and checkpoint.read_bytes() == before
+    assert main([*train, "--out", "runs/text-1", "--seed", "1", "--overwrite"]) == 0
+    assert checkpoint.read_bytes() != before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("train absent.txt", "cannot read absent.txt"),
+        ("train .", "cannot read ."),
+        ("train empty.txt", "empty.txt is empty"),
+        ("train short.txt", "short.txt is too short"),
+        ("train binary.txt", "not text"),
+        ("train text.txt --stepz 3", "--stepz"),
+        ("train text.txt --steps 0", "--steps"),
+        ("train text.txt --steps many", "--steps"),
+        ("train text.txt --lr inf", "--lr"),
+        ("train text.txt --beta1 1", "betas"),
+        ("train text.txt --heads 5", "heads"),
+        ("train text.txt --out text.txt", "is a file"),
+        ("train text.txt --model nothing", "FILE.py:NAME"),
+        ("sample absent", "no checkpoint"),
+        ("sample text.txt", "not an eingrad checkpoint"),
+        ("frobnicate", "frobnicate"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, cause, text, tmp_path, capsys):
+    for name, content in {"empty": "", "short": "abc" * 100, "binary": "a\0b" * 999}.items():
+        (tmp_path / f"{name}.txt").write_text(content)
+    assert main(arguments.split()) != 0
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+    assert not (tmp_path / "runs").exists()

@@ -1,0 +1,44 @@
+import os
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import eingrad as eg
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# Test processes share the cores, and a thread that spins while it waits would starve the others.
+os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """The tests neither read nor fill the user's cache."""
+    os.environ["EINGRAD_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    eg.manual_seed(0)
+
+
+@pytest.fixture
+def normal():
+    """`normal(*shape, dtype=...)` gives seeded standard normal arrays."""
+    rng = np.random.default_rng(0)
+    return lambda *shape, dtype="float32": np.asarray(rng.standard_normal(shape)).astype(dtype)
+
+
+@pytest.fixture
+def interpreted():
+    with eg.interpreted():
+        yield
