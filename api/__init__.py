@@ -15,6 +15,7 @@ from .dsl.errors import (
     ShapeError,
     TraceError,
 )
+from .graph.drawing import draw
 from .nn.checkpoint import load_checkpoint, save_checkpoint
 from .ops import (
     abs,
@@ -120,8 +121,10 @@ from .ops import (
 )
 from .ops.pointwise import elementwise
 from .runtime.differentiate import grad, gradients, value_and_grad, vjp
+from .runtime.explain import explain
 from .runtime.floats import runtime_float
 from .runtime.function import jit, op
+from .runtime.gradcheck import gradcheck
 from .runtime.notation import compute, reindex, scatter_add, scatter_max
 from .runtime.profile import profile
 from .runtime.program import Program
@@ -180,11 +183,13 @@ __all__ = [
     "cos",
     "detach",
     "div",
+    "draw",
     "einsum",
     "elementwise",
     "eq",
     "erf",
     "exp",
+    "explain",
     "expm1",
     "eye",
     "flatten",
@@ -198,6 +203,7 @@ __all__ = [
     "full_like",
     "ge",
     "grad",
+    "gradcheck",
     "gradients",
     "gt",
     "int8",

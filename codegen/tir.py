@@ -220,10 +220,14 @@ def _pattern(address: Expr, lane: Expr | None) -> tuple[Expr, list[int] | None]:
     own = affine.linear({term: c for term, c in terms.items() if lane in term.free})
     if own is lane:
         return affine.minus(address, lane), list(range(lane.extent))
-    if own.free != {lane} or any(node.op == "load" for node in walk(own)):
+    if own.free != {lane} or not all(map(_is_index_arithmetic, walk(own))):
         return address, None
     (offsets,) = evaluate([own], [lane], {})
     lowest = int(offsets.min())
     if np.ptp(offsets) >= _WIDEST_SHUFFLED_LOAD * lane.extent:
         return address, None
     return affine.combine((1, address), (-1, own), constant=lowest), (offsets - lowest).tolist()
+
+
+def _is_index_arithmetic(e: Expr) -> bool:
+    return e.op in ("const", "var", "linear", "min", "max") or affine.is_division(e)

@@ -91,7 +91,8 @@ def converted(x: Tir, name: str) -> Tir:
 
 
 def shuffle(vectors: Sequence[Tir], picks: Sequence[int]) -> Tir:
-    return tirx.Shuffle(list(vectors), [tirx.IntImm("int32", pick) for pick in picks])
+    repeats = -(-len(picks) // sum(map(lanes_of, vectors)))  # TVM wants no more picks than lanes
+    return tirx.Shuffle(list(vectors) * repeats, [tirx.IntImm("int32", pick) for pick in picks])
 
 
 def intrinsic(name: str, result: str, *args: Tir) -> Tir:

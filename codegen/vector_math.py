@@ -26,10 +26,12 @@ _LOG = (
 )
 # (sin(r) - r) / r**3 in r**2, for |r| <= pi / 2
 _SIN = (-0.166666592, 0.0083330557, -0.000198087815, 2.60387128e-06)
-# erf(x) / x as a ratio in x**2, up to where erf rounds to 1
-_ERF_LIMIT = 3.92
-_ERF_NUMERATOR = (1.12837915, 0.190594862, 0.05276945, 0.0037725991, 0.000284844907, 2.04602249e-06)
-_ERF_DENOMINATOR = (1.0, 0.502243029, 0.114183184, 0.0149832957, 0.00116387016, 3.80477956e-05)
+# log(erfc(x)) / x, up to where erf rounds to 1
+_ERF_LIMIT = 4.0
+_ERF = (
+    *(-1.12837921, -0.636616489, -0.10281446, 0.019321851),
+    *(-0.000205899071, -0.00125161877, 0.000380956746, -4.07020954e-05),
+)
 _PI_HIGH, _PI_LOW = 3.1415926218032837, 3.178650954705639e-08  # n * high is exact in float64
 _LARGEST_REDUCED_ANGLE = 2.0**26
 
@@ -92,18 +94,22 @@ def sigmoid(x: Expr) -> Expr:
     return logistic(x, exp)
 
 
-def tanh(x: Expr) -> Expr:
-    biased, e = _reduced(apply("mul", _at_most(apply("abs", x), 10), 2), 127)
+def _small_expm1(x: Expr) -> Expr:
+    """For |x| below 87, where no step overflows."""
+    biased, e = _reduced(x, 127)
     scale = _power_of_two(biased)
-    growth = apply("fma", e, scale, apply("sub", scale, 1))  # expm1(2|x|)
+    return apply("fma", e, scale, apply("sub", scale, 1))
+
+
+def tanh(x: Expr) -> Expr:
+    growth = _small_expm1(apply("mul", _at_most(apply("abs", x), 10), 2))
     return _with_sign_of(apply("div", growth, apply("add", growth, 2)), x)
 
 
 def erf(x: Expr) -> Expr:
-    size, square = apply("abs", x), apply("mul", x, x)
-    ratio = apply("div", _polynomial(square, _ERF_NUMERATOR), _polynomial(square, _ERF_DENOMINATOR))
-    inner = _at_most(apply("mul", size, ratio), 1)
-    return _with_sign_of(select(apply("lt", _ERF_LIMIT, size), const(1, FLOAT32), inner), x)
+    size = _at_most(apply("abs", x), _ERF_LIMIT)
+    below_zero = _small_expm1(apply("mul", size, _polynomial(size, _ERF)))
+    return _with_sign_of(apply("abs", below_zero), x)
 
 
 def log(x: Expr) -> Expr:
@@ -125,7 +131,8 @@ def log1p(x: Expr) -> Expr:
     rounded = apply("add", x, 1)
     lost = apply("div", apply("sub", x, apply("sub", rounded, 1)), rounded)
     is_ordinary = apply("lt", apply("abs", lost), 1)
-    return select(is_ordinary, apply("add", log(rounded), lost), log(rounded))
+    result = select(is_ordinary, apply("add", log(rounded), lost), log(rounded))
+    return select(apply("eq", x, 0), x, result)  # keeps the sign of zero
 
 
 def _sine(name: str, x: Expr, phase: float) -> Expr:

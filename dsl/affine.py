@@ -217,6 +217,15 @@ def saturated(e: Expr) -> Expr:
     return plus(index, data)
 
 
+def unsaturated(e: Expr) -> Expr | None:
+    """The data that `e` clamps, if `saturated` made it."""
+    for op, limit in (("max", -_SATURATION), ("min", _SATURATION)):
+        if e.op != op or integer(limit) not in e.args:
+            return None
+        e = e.args[e.args[0] is integer(limit)]
+    return e
+
+
 def nonnegative(e: Expr) -> Expr:
     """The condition `e >= 0`."""
     if e.lo >= 0 or e.hi < 0:

@@ -77,7 +77,8 @@ def total(target: Value, shares: Sequence[Cotangent]) -> Cotangent:
     origin = shares[0].value.origin
     scatters = [s.value for s in shares if _scatters_into_zeros(s.value)]
     dense = [s.value for s in shares if not _scatters_into_zeros(s.value)]
-    names = dict(zip(target.axes, target.index_names, strict=False))
+    hints = target.index_names or (dense[0].index_names if dense else ())
+    names = dict(zip(target.axes, hints, strict=False))
 
     def stage(body: Expr) -> Value:
         return stage_over(target.axes, body, names=names, origin=origin)

@@ -18,6 +18,8 @@ class Adjoint(NamedTuple):
     value: Expr
 
     def __add__(self, other: Adjoint) -> Adjoint:  # type: ignore[override]
+        if self == other:
+            return Adjoint(self.guard, _mul(2, self.value))
         if self.guard is other.guard:
             return Adjoint(self.guard, apply("add", self.value, other.value))
         total = apply("add", masked(*self), masked(*other))

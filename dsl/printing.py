@@ -79,6 +79,8 @@ class _Writer:
 
     def _text(self, node: Expr) -> _Text:
         args = ", ".join(self._texts[arg][0] for arg in node.args)
+        if (data := affine.unsaturated(node)) is not None:
+            return self._texts[data]
         match node.op:
             case "const":
                 number = node.dtype.numpy.type(node.value) if node.dtype is FLOAT32 else node.value
@@ -118,19 +120,22 @@ def format_expr(e: Expr, names: Mapping[Expr, str] | None = None) -> str:
 class Printer:
     """Writes values as equations, and gives each a name that no other has."""
 
-    def __init__(self) -> None:
+    def __init__(self, first: Iterable[Value] = ()) -> None:
+        """The values in `first` have the first claim on their names."""
         self._names: dict[Value, str] = {}
-        self._taken: Counter[str] = Counter()
+        self._taken: set[str] = set()
+        self._numbers: Counter[str] = Counter()
+        for value in first:
+            self.name(value)
 
     def name(self, value: Value) -> str:
         if value not in self._names:
-            stem = value.name or "t"
-            self._taken[stem] += 1
-            name = stem if value.name and self._taken[stem] == 1 else f"{stem}{self._taken[stem]}"
-            while name != stem and name in self._taken:
-                name += "_"
+            stem = name = value.name or "s"
+            while name in self._taken or name == "s" != value.name:
+                self._numbers[stem] += 1
+                name = f"{stem}{'_' if value.name else ''}{self._numbers[stem]}"
             self._names[value] = name
-            self._taken[name] += name != stem
+            self._taken.add(name)
         return self._names[value]
 
     def lines(self, values: Iterable[Value]) -> list[str]:

@@ -30,7 +30,7 @@ class Scalar:
     """One number in index notation. `dtype` is its type as the user sees it."""
 
     __slots__ = ("dtype", "expr", "strength")
-    __array_ufunc__ = None  # so that `numpy_scalar * scalar` comes to us
+    __array_priority__ = 1000  # so that `numpy_scalar * scalar` comes to us
 
     def __init__(self, expr: Expr, dtype: DType, strength: Strength) -> None:
         self.expr, self.dtype, self.strength = expr, dtype, strength
@@ -57,7 +57,7 @@ class Scalar:
 
     def __float__(self) -> NoReturn:
         raise TraceError(
-            "a function from math or NumPy needs a value that is only known when the kernel runs; "
+            "a function from math needs a value that is only known when the kernel runs; "
             "use eg.exp, eg.sqrt and the like, or .to(eg.float32) to convert"
         )
 
@@ -68,7 +68,10 @@ class Scalar:
         )
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
-        self.__index__()
+        raise TraceError(
+            "NumPy needs a value that is only known when the kernel runs; use eg.exp, eg.sqrt and "
+            "the like, and to subscript an array, pass it as an argument or wrap it in eg.tensor"
+        )
 
     def __hash__(self) -> int:
         return id(self)

@@ -26,6 +26,11 @@ def simplify(roots: Sequence[Value]) -> list[Value]:
     return rebuilt(roots, lambda _, value: _settled(value))
 
 
+def tidied(roots: Sequence[Value]) -> list[Value]:
+    """The stages much as they were written, less copies, views and repeats: for people to read."""
+    return rebuilt(_merged(inline_views(roots)), lambda _, value: _settled(value))
+
+
 def _without_gradient_forms(value: Value) -> Value:
     """Drop what only mattered to differentiation."""
     if isinstance(value, Part) and isinstance(value.bundle, Custom):

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from ..dsl.errors import ArgumentError, BoundsError, ShapeError
+from ..dsl.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from ..dsl.values import Shape
 from ..runtime.tensor import Tensor
 from ..runtime.views import broadcast_indices
@@ -34,7 +34,7 @@ def axes_of(dims: Dims, rank: int) -> tuple[int, ...]:
 
 def whole(number: Any, what: str) -> int:
     if not hasattr(number, "__index__"):
-        raise ArgumentError(f"{what} must be an integer, not {number!r}")
+        raise DTypeError(f"{what} must be an integer, not {number!r}")
     return operator.index(number)
 
 

@@ -139,7 +139,7 @@ def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], tupl
     copies = _independent(primals)
     targets = _pinned(copies)
     result = _called(f, copies, {})
-    outputs = map_leaves(lambda y: traced(value_of(y)) if _is_smooth(y) else None, result)
+    outputs = map_leaves(lambda y: traced(value_of(y)) if is_smooth(y) else None, result)
 
     def pull_back(cotangent: Any) -> tuple[Any, ...]:
         pairs = [(y, dy) for y, dy in _paired(outputs, cotangent) if y is not None]
@@ -149,7 +149,7 @@ def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], tupl
     return result, pull_back
 
 
-def _is_smooth(x: object) -> bool:
+def is_smooth(x: object) -> bool:
     return isinstance(x, Tensor) and x.dtype.is_floating_point
 
 
@@ -169,9 +169,9 @@ def _vjp_at_once(
     def both(*primals: Any) -> Any:
         result, pull_back = vjp(f, *primals)
         cotangent = map_leaves(
-            lambda y: Tensor(Cell.empty(y.shape, y.dtype)) if _is_smooth(y) else None, result
+            lambda y: Tensor(Cell.empty(y.shape, y.dtype)) if is_smooth(y) else None, result
         )
-        seeds.extend(filter(_is_smooth, leaves_of(cotangent)))
+        seeds.extend(filter(is_smooth, leaves_of(cotangent)))
         return result, pull_back(cotangent)
 
     arguments = Arguments(map_leaves(tensor, primals), {})
@@ -181,11 +181,7 @@ def _vjp_at_once(
         whole.computation,
     )
     count = len(computation.outputs) - len(arguments.cells)
-    snapshot = {
-        cell: Cell.holding(cell.array)
-        for cell in whole.input_cells(arguments)
-        if cell.array is not None
-    }
+    snapshot = {cell: cell.copy() for cell in whole.input_cells(arguments)}
     forward = replace(
         whole,
         computation=replace(computation, outputs=computation.outputs[:count]),
@@ -199,7 +195,7 @@ def _vjp_at_once(
     def pull_back(cotangent: Any) -> tuple[Any, ...]:
         given = dict(snapshot)
         for seed, dy in zip(
-            seeds, (dy for y, dy in _paired(result, cotangent) if _is_smooth(y)), strict=True
+            seeds, (dy for y, dy in _paired(result, cotangent) if is_smooth(y)), strict=True
         ):
             dy = tensor(dy, seed.dtype)
             if dy.shape != seed.shape:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ..dsl.scalar import Scalar, as_scalar
 
 if TYPE_CHECKING:
@@ -21,7 +23,7 @@ class RuntimeFloat:
     """Stands for a float in a trace. Arithmetic stays symbolic; looking at it selects the trace."""
 
     __slots__ = ("_evaluate", "_scalar", "_trace")
-    __array_ufunc__ = None
+    __array_priority__ = 1000
 
     def __init__(self, trace: Trace, scalar: Scalar, evaluate: Evaluate) -> None:
         self._trace, self._scalar, self._evaluate = trace, scalar, evaluate
@@ -64,8 +66,6 @@ class RuntimeFloat:
         return format(float(self), spec)
 
     def __array__(self, *_: object, **__: object) -> Any:
-        import numpy as np
-
         return np.asarray(float(self))
 
     def __pos__(self) -> RuntimeFloat:

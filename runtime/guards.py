@@ -27,6 +27,10 @@ def same(a: object, b: object) -> bool:
     return isinstance(a, int | float | str) and repr(a) == repr(b)
 
 
+def is_built_in(f: object) -> bool:
+    return str(getattr(f, "__globals__", {}).get("__name__")).startswith("eingrad.")
+
+
 class Guards:
     def __init__(self) -> None:
         self._functions: dict[Any, None] = {}
@@ -38,7 +42,7 @@ class Guards:
         while isinstance(f, functools.partial):
             f = f.func
         f = getattr(f, "__func__", f)
-        if inspect.isfunction(f) and not (f.__module__ or "").startswith("eingrad."):
+        if inspect.isfunction(f) and not is_built_in(f):
             self._functions[f] = None
 
     def watch_object(self, watched: Watched) -> None:

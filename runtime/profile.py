@@ -35,10 +35,9 @@ class Rehearsal:
     ) -> None:
         self.traced, arguments = as_function(f).traced(args, kwargs)
         self.plan = make_plan(self.traced.computation)
-        self._inputs = self.traced.input_cells(arguments)
-        self._state = {k: self._inputs[k].array for k in self.traced.written}
-        for k, array in self._state.items():
-            self._inputs[k] = Cell.holding(array)  # type: ignore[arg-type]
+        self._inputs = self.traced.rehearsal_cells(arguments)
+        originals = self.traced.input_cells(arguments)
+        self._state = {k: originals[k].array for k in self.traced.written}
         self._outputs = [
             Cell.empty(value.shape, value.dtype) for value in self.traced.computation.outputs
         ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,6 +15,7 @@ from ..dsl.kernel import Kernel
 from ..dsl.origin import Origin
 from ..dsl.printing import Printer
 from ..dsl.values import Computed
+from ..graph.drawing import draw
 from ..graph.plan import make_plan
 from ..schedules.machine import host, machine_for
 from .arguments import Arguments
@@ -84,7 +86,7 @@ class Program:
         A node has the attributes `shape`, `dtype`, `equation`, `operator` and `kernel` (its place
         in `kernels`, or None).
         """
-        printer = Printer()
+        printer = Printer(self.plan.computation.inputs)
         kernel_of = {stage: k for k, kernel in enumerate(self.kernels) for stage in kernel.stages}
         graph: nx.DiGraph[str] = nx.DiGraph()
         for value in self.plan.graph:
@@ -98,6 +100,10 @@ class Program:
             )
         graph.add_edges_from((printer.name(a), printer.name(b)) for a, b in self.plan.graph.edges)
         return graph
+
+    def draw(self, path: str | os.PathLike[str]) -> None:
+        """Write a picture of `graph`, as PNG, SVG or PDF."""
+        draw(self.graph, path)
 
     def source(self) -> str:
         """The LLVM IR of each distinct kernel."""

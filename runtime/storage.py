@@ -55,6 +55,10 @@ class Cell:
         cell.array[...] = array
         return cell
 
+    def copy(self) -> Cell:
+        assert self.array is not None
+        return Cell.holding(self.array)
+
 
 def is_array(x: object) -> bool:
     return isinstance(x, np.ndarray) or hasattr(x, "__dlpack__")

@@ -36,7 +36,7 @@ class Tensor(Methods):
     """An array. Make one with `eg.tensor`, or get one from any operator."""
 
     __slots__ = ("__weakref__", "cell", "view_")
-    __array_ufunc__ = None  # so that `numpy_array + tensor` comes to us
+    __array_priority__ = 1000  # so that `numpy_array + tensor` comes to us
 
     def __init__(self, cell: Cell, view: View | None = None) -> None:
         if not isinstance(cell, Cell):

@@ -25,7 +25,7 @@ from ..schedules.machine import host
 from .arguments import Arguments
 from .executable import Executable
 from .floats import Evaluate, RuntimeFloat
-from .guards import Guards, same
+from .guards import Guards, is_built_in, same
 from .storage import Cell, address_of
 from .tensor import Tensor, tensor, value_of
 from .trace import Trace, escaped, tracing
@@ -118,6 +118,13 @@ class Traced:
         ]
         return [*arguments.cells, *self.captured, *floats]
 
+    def rehearsal_cells(self, arguments: Arguments) -> list[Cell]:
+        """The inputs, with copies in place of those that a run would change."""
+        cells = self.input_cells(arguments)
+        for k in self.written:
+            cells[k] = cells[k].copy()
+        return cells
+
     def __call__(self, arguments: Arguments) -> Any:
         assigned = [k for k in self.written if k < len(arguments.arrays)]
         for k in assigned:
@@ -127,7 +134,7 @@ class Traced:
                     "only an eg.Tensor can be changed in place, so pass eg.tensor(data)"
                 )
             if arguments.arrays[k].view_:
-                arguments.cells[k] = Cell.holding(arguments.cells[k].array)  # type: ignore[arg-type]
+                arguments.cells[k] = arguments.cells[k].copy()
         outputs = iter(self.run(self.input_cells(arguments)))
         for k in assigned:
             if arguments.arrays[k].view_:
@@ -235,10 +242,14 @@ def name_arguments(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str,
     names = code.co_varnames[inspect.ismethod(f) : code.co_argcount] if code else ()
     for name, argument in (*zip(names, args, strict=False), *kwargs.items()):
         for leaf in leaves_of(argument):
+            value = None
             if isinstance(leaf, Tensor):
-                value_of(leaf).name = value_of(leaf).name or name
+                value = value_of(leaf)
             elif type(leaf) is RuntimeFloat and leaf.as_element().expr.op == "read":
-                leaf.as_element().expr.value.name = leaf.as_element().expr.value.name or name
+                value = leaf.as_element().expr.value
+            # Our own operators call everything "input", which says nothing about an intermediate.
+            if value and not value.name and (isinstance(value, Input) or not is_built_in(f)):
+                value.name = name
 
 
 def run_at_once(f: Callable[[], Any]) -> Any:
