@@ -132,6 +132,8 @@ from .runtime.random import Generator, manual_seed
 from .runtime.scan import scan
 from .runtime.tensor import Tensor, as_tensor, tensor
 from .runtime.traced import interpreted
+from .runtime.tuning import tune
+from .schedules.records import export_tuning, import_tuning
 
 __version__ = "0.1.0"
 
@@ -191,6 +193,7 @@ __all__ = [
     "exp",
     "explain",
     "expm1",
+    "export_tuning",
     "eye",
     "flatten",
     "flip",
@@ -206,6 +209,7 @@ __all__ = [
     "gradcheck",
     "gradients",
     "gt",
+    "import_tuning",
     "int8",
     "int16",
     "int32",
@@ -281,6 +285,7 @@ __all__ = [
     "tril",
     "triu",
     "trunc",
+    "tune",
     "uint8",
     "unbind",
     "unflatten",

@@ -14,7 +14,7 @@ from ..schedules.choices import Choices, Decisions
 from ..schedules.cpu import schedule
 from ..schedules.loops import Loops
 from ..schedules.machine import Machine, thread_count
-from .tir import ENTRY, prim_func
+from .tir import ENTRY, prim_func, taking_table
 
 # Left alone, TVM takes half of the CPUs, and pins threads to CPUs that the process may not use.
 os.environ.update(TVM_NUM_THREADS=str(thread_count()), TVM_BIND_THREADS="0")
@@ -41,6 +41,15 @@ def compile_loops(loops: Loops, machine: Machine) -> Any:
     ):
         module = step(module)
     return tvm.get_global_func("target.build.llvm")(module, target)
+
+
+def build_stock(kernel: Kernel, machine: Machine, trace: str) -> Any:
+    """The kernel's TE form under a trace from TVM's own space, through all of TVM's passes."""
+    from ..schedules.search import replayed
+    from .te import te_function
+
+    function = taking_table(replayed(te_function(kernel), trace).mod["main"])
+    return tirx.build(tvm.IRModule({ENTRY: function}), machine.tvm_target(), pipeline="s_tir")
 
 
 def load(path: str) -> Any:

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from typing import Any
 from ..dsl.files import cache_directory, write_atomically
 from ..dsl.kernel import Kernel
 from ..schedules.machine import Machine, thread_count
+from ..schedules.records import DEFAULT, Variant
 
 _HEADER = "; eingrad "
 
@@ -29,12 +30,12 @@ class Request:
 
     kernel: Kernel
     machine: Machine
-    decisions: tuple[tuple[str, int], ...] = ()
+    variant: Variant = DEFAULT
     aliases: tuple[tuple[int, int], ...] = ()  # (output, input) argument numbers that share memory
 
     @cached_property
     def key(self) -> str:
-        parts = (self.kernel.key, self.machine, self.decisions, self.aliases, _compiler_digest())
+        parts = (self.kernel.key, self.machine, self.variant, self.aliases, _compiler_digest())
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
@@ -91,7 +92,7 @@ def binaries(requests: Sequence[Request], runnable: bool = True) -> list[Binary]
     missing = {request.key: request for request in requests if request.key not in found}
 
     def prepare(request: Request) -> Binary:
-        binary = _from_disk(request) or _compiled(request)
+        binary = _from_disk(request) or _stored(request)
         if runnable:
             _ = binary.function
         return binary
@@ -137,13 +138,26 @@ def _from_disk(request: Request) -> Binary | None:
         return None
 
 
-def _compiled(request: Request) -> Binary:
+def compiled(request: Request) -> Binary:
+    """Compile afresh, and keep nothing."""
     from . import build
 
-    module, loops = build.build(
-        request.kernel, request.machine, dict(request.decisions), dict(request.aliases)
-    )
-    binary = Binary(module, loops.workspace_bytes, loops.family)
+    if request.variant.trace:
+        return Binary(
+            build.build_stock(request.kernel, request.machine, request.variant.trace), 0, "stock"
+        )
+    decisions, aliases = dict(request.variant.decisions), dict(request.aliases)
+    module, loops = build.build(request.kernel, request.machine, decisions, aliases)
+    return Binary(module, loops.workspace_bytes, loops.family)
+
+
+def _stored(request: Request) -> Binary:
+    try:
+        binary = compiled(request)
+    except Exception:
+        if request.variant == DEFAULT:
+            raise
+        binary = compiled(replace(request, variant=DEFAULT))  # a bad record must not stop a program
     details, code = [binary.workspace_bytes, binary.family], binary.source()
     header = json.dumps([*details, _checksum(request.key, details, code)])
     with contextlib.suppress(OSError):  # a full or read-only disk only costs the next run time

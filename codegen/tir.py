@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+import tvm
 from tvm import tirx
 
 from ..dsl import affine
@@ -46,10 +47,43 @@ def _memory_type(buffer: Buffer) -> str:
     return "uint8" if buffer.dtype is BOOL else type_name(buffer.dtype)
 
 
+def _declaration(buffer: Tir, address: Tir) -> Tir:
+    data = tirx.call_intrin(
+        pointer(str(buffer.dtype)), "tirx.reinterpret", tirx.Cast("uint64", address)
+    )
+    return tirx.DeclBuffer(buffer, data=data)
+
+
 def _declare(name: str, dtype: str, size: int, address: Tir) -> tuple[Tir, Tir]:
     buffer = tirx.decl_buffer((index(max(size, 1)),), dtype, name, layout=None)
-    data = tirx.call_intrin(pointer(dtype), "tirx.reinterpret", tirx.Cast("uint64", address))
-    return buffer, tirx.DeclBuffer(buffer, data=data)
+    return buffer, _declaration(buffer, address)
+
+
+def _entry(parameter: Tir, statements: list[Tir]) -> Tir:
+    function = tirx.PrimFunc([parameter], _sequence(statements))
+    return function.with_attr("global_symbol", ENTRY).with_attr("tirx.noalias", True)
+
+
+def taking_table(function: Tir) -> Tir:
+    """A function of buffers, made to take their addresses as ours do."""
+    lowered = tvm.IRModule({ENTRY: function})
+    passes = tvm.s_tir.transform
+    # These look for the buffers among the parameters.
+    for step in (
+        passes.LowerInitBlock(),
+        passes.PlanAndUpdateBufferAllocationLocation(),
+        passes.ConvertBlocksToOpaque(),
+        passes.CompactBufferAllocation(),
+        passes.LowerOpaqueBlock(),
+    ):
+        lowered = step(lowered)
+    function, parameter = lowered[ENTRY], tirx.Var("table", "int64")
+    table, declaration = _declare("addresses", "int64", len(function.params), parameter)
+    buffers = [
+        _declaration(buffer, tirx.BufferLoad(table, [index(k)]))
+        for k, buffer in enumerate(function.params)
+    ]
+    return _entry(parameter, [declaration, *buffers, function.body])
 
 
 class _Function:
@@ -67,10 +101,7 @@ class _Function:
 
     def build(self) -> Tir:
         body = self._block(self._loops.body)
-        function = tirx.PrimFunc(
-            [self._parameter], _sequence([*self._declarations, *self._locals, body])
-        )
-        return function.with_attr("global_symbol", ENTRY).with_attr("tirx.noalias", True)
+        return _entry(self._parameter, [*self._declarations, *self._locals, body])
 
     def _buffer(self, buffer: Buffer) -> Tir:
         if buffer not in self._buffers:

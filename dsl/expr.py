@@ -50,6 +50,9 @@ class Expr:
         """How many values a loop variable takes. The constant 0 stands for a loop of one."""
         return int(self.value[1]) if self.op == "var" else 1
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return make, (self.op, self.args, self.dtype, self.value)
+
     def __repr__(self) -> str:
         from .printing import format_expr
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from . import algebra
 from .contraction import Contraction, find_contraction
-from .expr import Expr
+from .expr import Expr, walk
 from .fingerprint import fingerprint
 from .interpreter import density
 from .origin import Origin
-from .values import Computed, Scatter, Stage, Value
+from .values import Computed, Input, Scatter, Stage, Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +86,19 @@ class Kernel:
         axes = [[var.value for var in axis] for axis in self.shared_axes]
         return fingerprint(self.inputs, self.stages, (steps, outputs, axes))
 
+    def detached(self) -> Kernel:
+        """The same kernel on placeholders, which does not drag the rest of its program along."""
+        new: dict[Value, Any] = {v: Input(shape=v.shape, dtype=v.dtype) for v in self.inputs}
+        for stage in self.stages:
+            new[stage] = replace(stage.with_operands(new.__getitem__))
+        steps = tuple(Step(tuple(map(new.__getitem__, step.stages))) for step in self.steps)
+        return Kernel(steps, tuple(map(new.__getitem__, self.outputs)), self.shared_axes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # With every node listed before its users, pickle never recurses far.
+        nodes = list(walk(*(e for stage in self.stages for e in stage.expressions)))
+        return _unpickled, (nodes, self.steps, self.outputs, self.shared_axes)
+
     def may_overwrite(self, output: Value, operand: Value) -> bool:
         """Whether `output` may live in the memory of `operand`, which nothing needs afterwards."""
         if isinstance(output, Scatter) or (output.shape, output.dtype) != (
@@ -102,3 +116,7 @@ class Kernel:
             and access.args == stage.axes
             for stage, access in readers
         )
+
+
+def _unpickled(_: list[Expr], *fields: Any) -> Kernel:
+    return Kernel(*fields)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..dsl.kernel import Kernel
@@ -36,6 +36,7 @@ def assign_homes(
     updates: Mapping[Value, Value],
     kept: Iterable[Value],
     checked_after: int,
+    out_of_place: Container[str],
 ) -> tuple[dict[Value, Home], int]:
     """The home of each value, and the arena's size.
 
@@ -51,7 +52,7 @@ def assign_homes(
         """An operand, or a stale input, whose memory `value` can take."""
         if isinstance(value, Scatter):
             return value.base
-        if value in results or not isinstance(job.task, Kernel):
+        if value in results or not isinstance(job.task, Kernel) or job.task.key in out_of_place:
             return None
         if value in updates:
             old = updates[value]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..dsl.kernel import Kernel
@@ -66,7 +66,8 @@ class Plan:
         return [kernel for kernels in nested for kernel in kernels]
 
 
-def make_plan(computation: Computation) -> Plan:
+def make_plan(computation: Computation, out_of_place: Container[str] = ()) -> Plan:
+    """Kernels whose keys are in `out_of_place` are never made to overwrite an operand."""
     computation = computation.with_roots(_exclusive(simplify(computation.roots)))
     graph = graph_of(computation.roots)
     updates = {new: old for old, new in computation.updates.items()}
@@ -84,16 +85,19 @@ def make_plan(computation: Computation) -> Plan:
         (k + 1 for k, job in enumerate(jobs) if flags.intersection(job.writes)), default=0
     )
     homes, arena_bytes = assign_homes(
-        jobs, computation.inputs, computation.outputs, updates, flags, checked_after
+        jobs, computation.inputs, computation.outputs, updates, flags, checked_after, out_of_place
     )
     bodies = {
-        job.task: _body_plan(job.task, job.writes) for job in jobs if isinstance(job.task, Scan)
+        job.task: _body_plan(job.task, job.writes, out_of_place)
+        for job in jobs
+        if isinstance(job.task, Scan)
     }
     return Plan(computation, graph, jobs, checked_after, homes, arena_bytes, bodies)
 
 
-def _body_plan(scan: Scan, parts: Sequence[Value]) -> Plan:
-    return make_plan(Computation(scan.params, [scan.results[k] for k in live_results(scan, parts)]))
+def _body_plan(scan: Scan, parts: Sequence[Value], out_of_place: Container[str]) -> Plan:
+    results = [scan.results[k] for k in live_results(scan, parts)]
+    return make_plan(Computation(scan.params, results), out_of_place)
 
 
 def live_results(scan: Scan, parts: Sequence[Value]) -> list[int]:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -14,10 +13,11 @@ from ..codegen.cache import Binary, Request, binaries
 from ..dsl.dtypes import DType
 from ..dsl.kernel import Kernel
 from ..dsl.values import Part, Scan, Value
-from ..graph.memory import aligned
+from ..graph.memory import Home, aligned
 from ..graph.ordering import Job
-from ..graph.plan import Plan, live_results
+from ..graph.plan import Computation, Plan, live_results, make_plan
 from ..schedules.machine import Machine
+from ..schedules.records import DEFAULT, Variant
 from .storage import address_of, allocate
 
 _POINTER = 8
@@ -39,23 +39,29 @@ class _Arena(threading.local):
 _arena = _Arena()
 
 
-def request_for(job: Job, plan: Plan, machine: Machine) -> Request:
-    kernel = job.task
-    assert isinstance(kernel, Kernel)
-    homes = [plan.homes[value] for value in kernel.arguments]
-    aliases = tuple(
-        (k, homes.index(home)) for k, home in enumerate(homes) if homes.index(home) != k
-    )
-    return Request(kernel, machine, (), aliases)
+def plan_for(computation: Computation, variants: Mapping[str, Variant]) -> Plan:
+    """TVM's stock schedules may use an output as scratch, so those kernels cannot work in place."""
+    return make_plan(computation, {key for key, variant in variants.items() if variant.trace})
 
 
-def requests_for(plan: Plan, machine: Machine) -> dict[Job, Request]:
-    requests: dict[Job, Request] = {}
+def kernel_jobs(plan: Plan) -> Iterator[tuple[Job, Plan, Kernel]]:
+    """Each job that is a kernel, in order, with the plan that it is in."""
     for job in plan.jobs:
         if isinstance(job.task, Scan):
-            requests |= requests_for(plan.bodies[job.task], machine)
+            yield from kernel_jobs(plan.bodies[job.task])
         else:
-            requests[job] = request_for(job, plan, machine)
+            yield job, plan, job.task
+
+
+def requests_for(
+    plan: Plan, machine: Machine, variants: Mapping[str, Variant]
+) -> dict[Job, Request]:
+    requests = {}
+    for job, owner, kernel in kernel_jobs(plan):
+        first: dict[Home, int] = {}
+        shared = ((k, first.setdefault(owner.homes[v], k)) for k, v in enumerate(kernel.arguments))
+        aliases = tuple((k, other) for k, other in shared if k != other)
+        requests[job] = Request(kernel, machine, variants.get(kernel.key, DEFAULT), aliases)
     return requests
 
 
@@ -65,12 +71,17 @@ class Launch:
 
     run: Callable[[int], None]
     start: int
+    number: int  # its place among the program's kernels
+
+
+# Is handed each kernel's launch and the address of its entries, and must run it.
+Observer = Callable[[Launch, int], None]
 
 
 class Executable:
     """It holds no graph, only addresses: entry `k` of the table is `bases[slots[k]] + offsets[k]`."""
 
-    def __init__(self, plan: Plan, compiled: dict[Job, Binary]) -> None:
+    def __init__(self, plan: Plan, compiled: Mapping[Job, tuple[int, Binary]]) -> None:
         arena_slot = len(plan.computation.inputs) + len(plan.computation.outputs)
         entries: list[tuple[int, int]] = []
 
@@ -88,19 +99,18 @@ class Executable:
         for job in plan.jobs:
             start = enter(*job.reads, *job.writes)
             entries.append((arena_slot, plan.arena_bytes))
-            run: Callable[[int], None]
             if isinstance(job.task, Scan):
-                run = loop = _Loop(
-                    job.task, job.writes, Executable(plan.bodies[job.task], compiled)
-                )
-                workspace = max(workspace, loop.workspace_bytes)
+                loop = _Loop(job.task, job.writes, Executable(plan.bodies[job.task], compiled))
+                launch, needed = Launch(loop, start * _POINTER, -1), loop.workspace_bytes
             else:
-                self._binaries.append(compiled[job])
-                run, workspace = (
-                    compiled[job].function,
-                    max(workspace, compiled[job].workspace_bytes),
+                number, binary = compiled[job]
+                self._binaries.append(binary)
+                launch, needed = (
+                    Launch(binary.function, start * _POINTER, number),
+                    binary.workspace_bytes,
                 )
-            self.launches.append(Launch(run, start * _POINTER))
+            self.launches.append(launch)
+            workspace = max(workspace, needed)
         self.arena_bytes = plan.arena_bytes + aligned(workspace)
         self._checked_after = plan.checked_after
         self._flags = [enter(check.flag) for check in plan.computation.checks]
@@ -108,37 +118,36 @@ class Executable:
         self._slots, self._offsets = np.array(entries, np.int64).reshape(-1, 2).T.copy()
 
     @classmethod
-    def of(cls, plan: Plan, machine: Machine) -> Executable:
-        requests = requests_for(plan, machine)
-        return cls(plan, dict(zip(requests, binaries(list(requests.values())), strict=True)))
+    def of(cls, plan: Plan, machine: Machine, variants: Mapping[str, Variant]) -> Executable:
+        requests = requests_for(plan, machine, variants)
+        return cls(
+            plan, dict(zip(requests, enumerate(binaries(list(requests.values()))), strict=True))
+        )
 
     def run(
-        self,
-        addresses: Sequence[int],
-        arena: int | None = None,
-        around: Callable[[Callable[[], None]], None] | None = None,
+        self, addresses: Sequence[int], arena: int | None = None, observer: Observer | None = None
     ) -> int | None:
-        """Run on the inputs' and outputs' addresses. Returns the number of a check that failed.
-
-        `around` is handed each launch, to make it.
-        """
+        """Run on the inputs' and outputs' addresses. Returns the number of a check that failed."""
         bases = np.array([*addresses, _arena.address(self.arena_bytes) if arena is None else arena])
         table = bases[self._slots] + self._offsets
-        start, launches = address_of(table), self.launches
-        for stretch in (launches[: self._checked_after], None, launches[self._checked_after :]):
-            if stretch is None:
-                for number, entry in enumerate(self._flags):
-                    if ctypes.c_bool.from_address(int(table[entry])).value:
-                        return number
-            elif around is None:
-                for launch in stretch:
-                    launch.run(start + launch.start)
-            else:
-                for launch in stretch:
-                    around(partial(launch.run, start + launch.start))
+        _launch_all(self.launches[: self._checked_after], address_of(table), observer)
+        for number, entry in enumerate(self._flags):
+            if ctypes.c_bool.from_address(int(table[entry])).value:
+                return number
+        _launch_all(self.launches[self._checked_after :], address_of(table), observer)
         for entry, size in self._copies:
             ctypes.memmove(int(table[entry]), int(table[entry + 1]), size)
         return None
+
+
+def _launch_all(launches: Sequence[Launch], table: int, observer: Observer | None) -> None:
+    for launch in launches:
+        if observer is None:
+            launch.run(table + launch.start)
+        elif isinstance(launch.run, _Loop):
+            launch.run(table + launch.start, observer)
+        else:
+            observer(launch, table + launch.start)
 
 
 class _Loop:
@@ -168,7 +177,7 @@ class _Loop:
         ]
         self.workspace_bytes: int = body.arena_bytes + 2 * sum(sizes)
 
-    def __call__(self, table: int) -> None:
+    def __call__(self, table: int, observer: Observer | None = None) -> None:
         entries = list((ctypes.c_int64 * self._entries).from_address(table))
         workspace, count = entries[-1], len(self._buffers[0])
         buffers = [[workspace + offset for offset in side] for side in self._buffers]
@@ -180,7 +189,9 @@ class _Loop:
             slices, rows = (
                 [start + step * size for start, size in group] for group in (sequences, stacks)
             )
-            self._body.run([*carries, *slices, *shared, *buffers[step % 2], *rows], workspace)
+            self._body.run(
+                [*carries, *slices, *shared, *buffers[step % 2], *rows], workspace, observer
+            )
             carries = buffers[step % 2]
         for position, entry, size in self._last:
             ctypes.memmove(entries[entry], carries[position], size)

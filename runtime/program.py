@@ -16,10 +16,10 @@ from ..dsl.origin import Origin
 from ..dsl.printing import Printer
 from ..dsl.values import Computed
 from ..graph.drawing import draw
-from ..graph.plan import make_plan
 from ..schedules.machine import host, machine_for
+from ..schedules.records import DEFAULT, winners
 from .arguments import Arguments
-from .executable import requests_for
+from .executable import plan_for, requests_for
 from .traced import Traced
 
 
@@ -29,6 +29,7 @@ class CompiledKernel:
 
     kernel: Kernel
     binary: Binary
+    tuned: bool  # whether a tuning record chose its schedule
 
     @property
     def name(self) -> str:
@@ -65,11 +66,13 @@ class Program:
     def __init__(self, traced: Traced, arguments: Arguments, target: Any = None) -> None:
         self._traced, self._signature = traced, arguments.signature
         self.machine = machine_for(target)
-        self.plan = make_plan(traced.computation)
-        requests = list(requests_for(self.plan, self.machine).values())
+        variants = winners(self.machine)
+        self.plan = plan_for(traced.computation, variants)
+        requests = list(requests_for(self.plan, self.machine, variants).values())
         compiled = binaries(requests, runnable=self.machine == host())
         self.kernels = [
-            CompiledKernel(r.kernel, binary) for r, binary in zip(requests, compiled, strict=True)
+            CompiledKernel(r.kernel, binary, r.variant != DEFAULT)
+            for r, binary in zip(requests, compiled, strict=True)
         ]
 
     @property

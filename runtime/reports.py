@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 from rich import box
 from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
@@ -41,3 +45,20 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str | Text]], caption
 def duration(seconds: float) -> str:
     unit, scale = ("s", 1.0) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
     return f"{seconds * scale:.{2 if seconds * scale < 100 else 0}f} {unit}"
+
+
+@contextmanager
+def timed_progress(title: str, seconds: float) -> Iterator[Callable[[str], None]]:
+    """A bar that fills as time passes, on a terminal only. Yields a function that sets its note."""
+    console, start, notes = Console(stderr=True), time.monotonic(), [""]
+
+    def line() -> Table:
+        spent, grid = time.monotonic() - start, Table.grid(padding=(0, 1))
+        left = f"{max(seconds - spent, 0):.0f} s left"
+        grid.add_row(title, ProgressBar(seconds, spent, width=30), left, Text(notes[-1]))
+        return grid
+
+    # It redraws seldom, since drawing takes a core from whatever is being timed.
+    live = Live(console=console, get_renderable=line, refresh_per_second=1, transient=True)
+    with live if console.is_terminal else nullcontext():
+        yield notes.append

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -20,10 +20,11 @@ from ..dsl.fingerprint import graph_fingerprint
 from ..dsl.interpreter import interpret
 from ..dsl.scalar import Scalar
 from ..dsl.values import Input, Value, topological
-from ..graph.plan import Computation, make_plan
+from ..graph.plan import Computation
+from ..schedules import records
 from ..schedules.machine import host
 from .arguments import Arguments
-from .executable import Executable
+from .executable import Executable, plan_for
 from .floats import Evaluate, RuntimeFloat
 from .guards import Guards, is_built_in, same
 from .storage import Cell, address_of
@@ -50,12 +51,13 @@ def interpreted() -> Iterator[None]:
 def executable_for(computation: Computation) -> Executable:
     """Equal graphs share one executable, so tracing the same thing again compiles nothing."""
     replaced = [computation.inputs.index(old) for old in computation.updates]
-    key = graph_fingerprint(
-        computation.inputs, computation.roots, (len(computation.outputs), replaced)
-    )
+    layout = len(computation.outputs), replaced, records.changes(), records.is_enabled()
+    key = graph_fingerprint(computation.inputs, computation.roots, layout)
     with _executables_lock:
         executable = _executables.pop(key, None)
-    executable = executable or Executable.of(make_plan(computation), host())
+    if executable is None:
+        variants = records.winners(host())
+        executable = Executable.of(plan_for(computation, variants), host(), variants)
     with _executables_lock:
         _executables[key] = executable
         if len(_executables) > _MOST_EXECUTABLES:
@@ -75,9 +77,13 @@ class Traced:
     result_structure: Any
     result_leaves: list[Any]  # `Tensor`, the class, stands for the next output
 
-    @cached_property
+    _built: tuple[int, Executable] | None = field(default=None, init=False)
+
+    @property
     def executable(self) -> Executable:
-        return executable_for(self.computation)
+        if self._built is None or self._built[0] != records.changes():
+            self._built = records.changes(), executable_for(self.computation)
+        return self._built[1]
 
     @cached_property
     def written(self) -> list[int]:

@@ -8,16 +8,18 @@ from collections.abc import Sequence
 import typer
 
 from ..dsl.errors import Error
+from .info import info
 from .models import loaded_files
 from .sample import sample
 from .train import train
+from .tune import tune
 
 app = typer.Typer(
     help="Train, sample and tune models whose operators are written in index notation.",
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train, sample):
+for command in (train, sample, tune, info):
     app.command()(command)
 
 

@@ -70,22 +70,24 @@ def load_object(spec: str) -> Any:
     return getattr(module, name)
 
 
-def build_model(architecture: Architecture, spec: str | None) -> Module:
-    build = GPT if spec is None else load_object(spec)
-    if isinstance(build, Module):
-        return build
-    settings = asdict(architecture)
-    expected = f"{spec} must build an nn.Module from some of {', '.join(settings)}"
-    if not callable(build):
-        raise ArgumentError(f"{expected}, but it is a {type(build).__name__}")
-    signature = inspect.signature(build)
+def build(architecture: Architecture, spec: str | None) -> Any:
+    """What the spec names; or, if that is a function or a class, what it returns."""
+    builder = GPT if spec is None else load_object(spec)
+    if isinstance(builder, Module) or not callable(builder):
+        return builder
+    settings, signature = asdict(architecture), inspect.signature(builder)
     if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
         settings = {name: value for name, value in settings.items() if name in signature.parameters}
     try:
         signature.bind(**settings)
     except TypeError as error:
-        raise ArgumentError(f"{expected}, but it takes {signature}") from error
-    model = build(**settings)
+        offered = ", ".join(asdict(architecture))
+        raise ArgumentError(f"{spec} takes {signature}, but can only be given {offered}") from error
+    return builder(**settings)
+
+
+def build_model(architecture: Architecture, spec: str | None) -> Module:
+    model = build(architecture, spec)
     if not isinstance(model, Module):
-        raise ArgumentError(f"{expected}, but it returned a {type(model).__name__}")
+        raise ArgumentError(f"{spec} must give an nn.Module, not a {type(model).__name__}")
     return model

@@ -16,6 +16,7 @@ from ..dsl.errors import ArgumentError
 from ..nn.checkpoint import save_checkpoint
 from ..nn.text import Corpus, python_reference, read_text
 from ..nn.training import Recipe, Trainer
+from ..runtime import tuning
 from ..runtime.random import manual_seed
 from . import models, runs
 from .display import progress_bars
@@ -67,6 +68,9 @@ def train(
     eval_every: Annotated[
         int, typer.Option(min=1, help="Steps between validations and checkpoints.")
     ] = 250,
+    tune: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="Tune the step for so long first.")
+    ] = 0,
 ) -> None:
     """Train a character-level GPT on the first 90% of a text, and validate it on the rest."""
     recipe = Recipe(steps, batch, lr, min_lr, warmup, beta1, beta2, weight_decay, clip, seed)
@@ -95,9 +99,15 @@ def train(
         start = time.perf_counter()
         program = trainer.update.compile(*corpus.training_batch(batch, seed, 0))
         say(f"Compiled {len(program.kernels)} kernels in {time.perf_counter() - start:.1f} s")
+    if tune:
+        say(
+            tuning.tune(trainer.update, *corpus.training_batch(batch, seed, 0), seconds=tune),
+            soft_wrap=False,
+        )
+    with progress_bars() as progress:
         folder = runs.new_run(out, file.stem if file else "python", overwrite)
         _run_steps(trainer, corpus, folder, described, eval_every, progress)
-        say(f"Saved to {folder}. A sample:\n")
+    say(f"Saved to {folder}. A sample:\n")
     print_sample(trainer.model, corpus.alphabet, context, "", LENGTH, TEMPERATURE, seed)
 
 

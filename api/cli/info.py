@@ -1,0 +1,49 @@
+"""`eingrad info`."""
+
+from __future__ import annotations
+
+import platform
+from importlib.metadata import version
+from pathlib import Path
+
+from ..codegen.cache import kernel_directory
+from ..schedules import records
+from ..schedules.machine import host
+
+
+def info() -> None:
+    """Show the hardware, threads, versions, kernel cache and tuning logs."""
+    machine = host()
+    kernels = [path.stat().st_size for path in kernel_directory().glob("*.ll")]
+    packages = ("eingrad", "apache-tvm", "apache-tvm-ffi", "numpy")
+    rows = [
+        (
+            "processor",
+            f"{machine.name}, {machine.registers} registers of {8 * machine.vector_bytes} bits",
+        ),
+        ("threads", str(machine.threads)),
+        (
+            "versions",
+            ", ".join(
+                [*(f"{p} {version(p)}" for p in packages), f"Python {platform.python_version()}"]
+            ),
+        ),
+        (
+            "kernel cache",
+            f"{kernel_directory()} ({len(kernels)} kernels, {sum(kernels) / 2**20:.1f} MiB)",
+        ),
+        (
+            "tuning",
+            f"{len(records.winners(machine))} records apply here"
+            if records.is_enabled()
+            else "off",
+        ),
+        ("your log", _described(records.own_log())),
+        *(("shipped log", _described(path)) for path in records.shipped_logs()),
+    ]
+    for name, value in rows:
+        print(f"{name:<14}{value}")
+
+
+def _described(log: Path) -> str:
+    return f"{log} ({len({record.key for record in records.read_log(log)})} records)"
