@@ -112,7 +112,8 @@ def _computed(stage: Stage, tensors: Mapping[Value, Any], name: str) -> Any:
             return _lowered(stage.body, variables, tensors)
         identity = identity_of(stage.reducer, stage.dtype)
         combine = _OPERATIONS[_COMBINERS[stage.reducer]]
-        reducer = te.comm_reducer(lambda a, b: combine(a, b), lambda _: constant(identity.value, stage.dtype)
+        reducer = te.comm_reducer(
+            lambda a, b: combine(a, b), lambda _: constant(identity.value, stage.dtype)
         )
         return reducer(
             _lowered(algebra.select(stage.where, stage.body, identity), variables, tensors),

@@ -135,8 +135,8 @@ def _scatter_roots(base: Value, result: Any) -> list[Expr]:
 
 def define_subscripts(
     source: Shape, f: Callable[..., Any], shape: ShapeHint
-) -> tuple[Shape, tuple[Expr, ...]]:
-    """The shape of a view, and the subscripts, proved in bounds, at which it reads its source."""
+) -> tuple[Shape, tuple[Expr, ...], list[Check]]:
+    """A view's shape, the subscripts at which it reads its source, and the checks that those need."""
     stand_in = Input(shape=source, dtype=INT64)
     capture = Capture(here())
     with capturing(capture):
@@ -145,8 +145,7 @@ def define_subscripts(
         access = element(stand_in, key if isinstance(key, tuple | list) else (key,)).expr
     resolved = _resolve(capture, axes, [access], TRUE)
     stage = stage_over(resolved.axes, resolved.roots[0])
-    if stage.operands not in ((), (stand_in,)):
-        raise ArgumentError(
-            "a view's subscripts cannot come from data; use eg.compute for a lookup"
-        )
-    return stage.shape, stage.body.args or (affine.integer(0),) * len(source)
+    if any(e.op == "reduce" or (e.op == "read" and e.free) for e in walk(*stage.body.args)):
+        raise ArgumentError("a view cannot look its subscripts up; use eg.compute for that")
+    subscripts = stage.body.args or (affine.integer(0),) * len(source)
+    return stage.shape, subscripts, resolved.safety.checks

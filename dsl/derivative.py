@@ -20,7 +20,7 @@ from .algebra import (
     read,
     substitute,
 )
-from .expr import FALSE, TRUE, Expr, walk
+from .expr import FALSE, TRUE, Expr, in_order, reads, walk
 from .guards import is_affine, pruned, simplified
 from .hoisting import Hoister
 from .origin import Origin
@@ -61,15 +61,17 @@ def pull_back(
         if wanted(value.base):
             yield value.base, cotangent
         support = substitute(cotangent.support, dict(zip(value.axes, value.indices, strict=True)))
-        seed = Adjoint(both(value.where, support), element_at(cotangent.value, value.indices))
+        remaining = both(value.where, support)
+        seed = Adjoint(remaining, element_at(cotangent.value, value.indices))
     else:
         assert isinstance(value, Stage)
+        remaining = both(value.where, cotangent.support)
         seed = _term_adjoint(value, cotangent, hoister)
         if not value.reducer and value.dtype is value.dtype.working:
             stored = value.element
     for access, adjoint in adjoints_of_reads(value.body, seed, wanted, stored).items():
         if share := _transpose(access, adjoint, value, hoister):
-            yield access.value, share
+            yield access.value, Cotangent(share, _support(access, adjoint.guard, remaining))
 
 
 def total(target: Value, shares: Sequence[Cotangent]) -> Cotangent:
@@ -98,10 +100,8 @@ def total(target: Value, shares: Sequence[Cotangent]) -> Cotangent:
         result = stage(cast(result.element, target.dtype))
     if target.name and not result.name:
         result.name = f"d{target.name}"
-    support = FALSE
-    for share in shares:
-        support = either(support, share.support)
-    return Cotangent(result, _affine_part(support))
+    common = set.intersection(*(set(conjuncts(share.support)) for share in shares))
+    return Cotangent(result, all_of(common))
 
 
 def _scatters_into_zeros(value: Value) -> bool:
@@ -110,8 +110,22 @@ def _scatters_into_zeros(value: Value) -> bool:
     return not value.base.reducer and value.base.body is const(0, value.dtype)
 
 
-def _affine_part(condition: Expr) -> Expr:
-    return all_of(filter(is_affine, conjuncts(condition)))
+def _support(access: Expr, guard: Expr, remaining: Expr) -> Expr:
+    """A condition on the axes of the tensor that is read, outside which the read gives it nothing.
+
+    It keeps conditions on position, and those that removed terms. A choice by value, such as a
+    ReLU's, is left out: carrying that would put a mask in every contraction upstream.
+    """
+    target: Value = access.value
+    preimage = solve(in_order(access.free), access.args, target.axes)
+    kept = (
+        substitute(term, preimage.values)
+        for term in conjuncts(guard)
+        if term.free <= access.free
+        and (is_affine(term) or not reads(term) or term in conjuncts(remaining))
+    )
+    terms = conjuncts(all_of((preimage.guard, *kept)))
+    return pruned(all_of(term for term in terms if term.free.isdisjoint(preimage.free)))
 
 
 def _term_adjoint(stage: Stage, cotangent: Cotangent, hoister: Hoister) -> Adjoint:
@@ -175,9 +189,7 @@ def _block_products(factors: Stage) -> tuple[Stage, Stage]:
     return siblings, product(block, block, TRUE)
 
 
-def _transpose(
-    access: Expr, adjoint: Adjoint, source: Computed, hoister: Hoister
-) -> Cotangent | None:
+def _transpose(access: Expr, adjoint: Adjoint, source: Computed, hoister: Hoister) -> Value | None:
     """The tensor `dX[subscripts] += adjoint`, for a read `X[subscripts]`."""
     target: Value = access.value
     guard = pruned(adjoint.guard)
@@ -191,7 +203,7 @@ def _transpose(
     overlap = math.prod(var.extent for var in (*preimage.free, *summed))
     if preimage.searched or target.size * overlap > _GATHER_OVERHEAD * source.work:
         zeros = filled(target.shape, 0, adjoint.value.dtype, origin=hoister.origin)
-        scatter = Scatter(
+        return Scatter(
             shape=target.shape,
             dtype=zeros.dtype,
             origin=hoister.origin,
@@ -203,7 +215,6 @@ def _transpose(
             where=guard,
             reducer="sum",
         )
-        return Cotangent(scatter)
     return _gathered(access, Adjoint(guard, adjoint.value), summed, preimage, hoister)
 
 
@@ -214,28 +225,24 @@ def _placed(
     summed: list[Expr],
     preimage: Preimage,
     hoister: Hoister,
-) -> Cotangent:
+) -> Value:
     """No two points of `placing` share an element: sum first, then move each sum into place."""
     target: Value = access.value
     whole = set(access.args) <= {*placing, affine.integer(0)} and preimage.guard is TRUE
-    local = all_of(term for term in conjuncts(adjoint.guard) if term.free.isdisjoint(summed))
-    support = pruned(both(preimage.guard, _affine_part(substitute(local, preimage.values))))
     if whole and tuple(index.extent for index in access.args) == target.shape:
-        stage = hoister.stage(access.args, adjoint.value, "sum", summed, adjoint.guard)
-        return Cotangent(stage, _affine_part(support))
+        return hoister.stage(access.args, adjoint.value, "sum", summed, adjoint.guard)
     if summed:
         sums = hoister.stage(placing, adjoint.value, "sum", summed, adjoint.guard)
         element = read(sums, placing)
     else:
         element = masked(*adjoint)
     body = simplified(masked(preimage.guard, substitute(element, preimage.values)))
-    stage = stage_over(target.axes, body, names=_axis_names(access, hoister), origin=hoister.origin)
-    return Cotangent(stage, _affine_part(support))
+    return stage_over(target.axes, body, names=_axis_names(access, hoister), origin=hoister.origin)
 
 
 def _gathered(
     access: Expr, adjoint: Adjoint, summed: list[Expr], preimage: Preimage, hoister: Hoister
-) -> Cotangent:
+) -> Value:
     """Several points land on one element, as in a convolution: sum over them."""
     target: Value = access.value
     # The solution speaks of the target's axes, whose slots the summed variables may hold now.
@@ -264,7 +271,7 @@ def _gathered(
     if phases:
         element = read(stage, (*phase_indices, *position_indices))
         stage = stage_over(target.axes, element, names=names, origin=hoister.origin)
-    return Cotangent(stage)
+    return stage
 
 
 def _divides(node: Expr, axis: Expr) -> bool:

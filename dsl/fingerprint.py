@@ -46,4 +46,4 @@ def _lines(given: Sequence[Value], computed: Sequence[Value]) -> Iterator[str]:
             form = value.carries, value.sequences, value.length, value.reverse
             yield graph_fingerprint(value.params, value.results, form)
         elif isinstance(value, Custom):
-            yield f"{value.arguments}"
+            yield f"{len(value.results)}"

@@ -39,7 +39,7 @@ def interpret(outputs: Sequence[Value], inputs: Mapping[Value, Array]) -> list[A
                 case Scan():
                     bundles[value] = _scan(value, [known[v] for v in value.inputs])
                 case Custom():
-                    bundles[value] = [known[v] for v in value.inputs[value.arguments :]]
+                    bundles[value] = [known[v] for v in value.results]
                 case Part():
                     known[value] = bundles[value.bundle][value.position]
     return [known[value] for value in outputs]

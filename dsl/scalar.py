@@ -73,6 +73,14 @@ class Scalar:
             "the like, and to subscript an array, pass it as an argument or wrap it in eg.tensor"
         )
 
+    def __getattr__(self, name: str) -> Callable[[], Scalar]:
+        """`x[i].exp()`, as on a tensor."""
+        if name not in _FLOAT_ONLY | _ROUNDING | {"abs", "detach"}:
+            raise AttributeError(
+                f"an element has no attribute {name!r}; try the function eg.{name}"
+            )
+        return lambda *others: call(name, self, *others)
+
     def __hash__(self) -> int:
         return id(self)
 
@@ -129,6 +137,8 @@ def as_scalar(x: Any) -> Scalar:
 
 def _unified(operands: list[Scalar], floating: bool = False) -> tuple[list[Expr], DType, Strength]:
     dtype, strength = result_type((x.dtype, x.strength) for x in operands)
+    if dtype.is_integer and any(x.strength is Strength.NUMBER and x.expr.free for x in operands):
+        dtype = INT64  # an index must not wrap around in the type of a narrow offset
     if floating and not dtype.is_floating_point:
         dtype = FLOAT64 if strength is Strength.NUMBER else FLOAT32
     return [cast(x.expr, dtype.working) for x in operands], dtype, strength

@@ -257,14 +257,22 @@ GradientRule = Callable[[Sequence[Value], Sequence[Value], Sequence[Value]], Seq
 
 @dataclass(eq=False, kw_only=True, repr=False)
 class Custom(Bundle):
-    """Results with a gradient of the user's. `inputs` holds the arguments, then the results."""
+    """Results with a gradient of the user's.
+
+    `inputs` holds the arguments, then whatever else the operator read, and then the results.
+    """
 
     arguments: int
+    hidden: int
     rule: GradientRule
 
     @property
+    def results(self) -> tuple[Value, ...]:
+        return self.inputs[self.arguments + self.hidden :]
+
+    @property
     def layouts(self) -> list[tuple[Shape, DType]]:
-        return [(result.shape, result.dtype) for result in self.inputs[self.arguments :]]
+        return [(result.shape, result.dtype) for result in self.results]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ..dsl.derivative import Cotangent, gradient_operands, pull_back, total
 from ..dsl.errors import GradientError
-from ..dsl.values import Bundle, Computed, Custom, Part, Scan, Value, filled, topological
+from ..dsl.values import Bundle, Computed, Custom, Part, Scan, Value, filled
 from .network import graph_of, in_source_order
 from .scans import scan_gradients
 
@@ -81,16 +81,9 @@ def _pull_back_bundle(
 
 def _require_no_hidden_inputs(custom: Custom, active: Callable[[Value], bool]) -> None:
     """A custom gradient covers the arguments only. Anything else would silently get none."""
-    arguments = set(custom.inputs[: custom.arguments])
-    first = min((argument.serial for argument in arguments), default=custom.serial)
-
-    def is_outside(value: Value) -> bool:
-        return value in arguments or value.serial < first or not value.operands
-
-    for value in topological(custom.inputs[custom.arguments :], stop=is_outside):
-        if is_outside(value) and value not in arguments and active(value):
-            raise GradientError(
-                f"operator {custom.origin.operator} has a custom gradient, but reads a tensor "
-                "that is not one of its arguments and needs a gradient; pass it as an argument",
-                custom.origin,
-            )
+    if any(map(active, custom.inputs[custom.arguments :][: custom.hidden])):
+        raise GradientError(
+            f"operator {custom.origin.operator} has a custom gradient, but reads a tensor that is "
+            "not one of its arguments and needs a gradient; pass it as an argument",
+            custom.origin,
+        )

@@ -34,7 +34,7 @@ def tidied(roots: Sequence[Value]) -> list[Value]:
 def _without_gradient_forms(value: Value) -> Value:
     """Drop what only mattered to differentiation."""
     if isinstance(value, Part) and isinstance(value.bundle, Custom):
-        return value.bundle.inputs[value.bundle.arguments + value.position]
+        return value.bundle.results[value.position]
     if isinstance(value, Computed):
         value = value.rewritten(lambda node, args: args[0] if node.op == "detach" else None)
     if isinstance(value, Stage) and value.reducer == "logsumexp":

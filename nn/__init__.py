@@ -1,6 +1,7 @@
 """Modules, with PyTorch's names, arguments and parameter layouts."""
 
 from . import functional, init
+from .convolution import Conv1d, Conv2d, Conv3d
 from .gpt import GPT
 from .layers import (
     GELU,
@@ -23,6 +24,9 @@ from .module import Module, ModuleDict, ModuleList, Parameter, Sequential
 __all__ = [
     "GELU",
     "GPT",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
     "CrossEntropyLoss",
     "Dropout",
     "Embedding",

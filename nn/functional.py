@@ -1,6 +1,9 @@
 """The functions behind the modules, under PyTorch's names."""
 
 from ..ops import (
+    conv1d,
+    conv2d,
+    conv3d,
     cross_entropy,
     dropout,
     embedding,
@@ -20,6 +23,9 @@ from ..ops import (
 )
 
 __all__ = [
+    "conv1d",
+    "conv2d",
+    "conv3d",
     "cross_entropy",
     "dropout",
     "embedding",

@@ -53,7 +53,28 @@ class Module(Watched):
         raise NotImplementedError(f"{type(self).__name__} defines no forward method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if trace := current_trace():
+            trace.guards.watch_function(self.forward)
         return self.forward(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Inside `jit`, rebinding a tensor attribute updates that tensor when the function returns."""
+        old, trace = vars(self).get(name), current_trace()
+        if (
+            trace
+            and isinstance(old, Tensor)
+            and isinstance(value, Tensor)
+            and value.is_traced
+            and not old.is_traced
+        ):
+            if (value.shape, value.dtype) != (old.shape, old.dtype):
+                raise TraceError(
+                    f"inside jit, {name} must stay {old.dtype} of shape {old.shape}, "
+                    f"but gets {value.dtype} of shape {value.shape}"
+                )
+            trace.finishers[id(self), name] = lambda: old.assign(getattr(self, name))
+            trace.rebound[id(self), name] = lambda: Watched.__setattr__(self, name, old)
+        super().__setattr__(name, value)
 
     def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
         """Add state that is not trained. A persistent buffer is part of `state_dict`."""

@@ -2,6 +2,7 @@
 
 from .activations import dropout, gelu, relu, silu, softplus
 from .attention import scaled_dot_product_attention
+from .convolution import conv1d, conv2d, conv3d
 from .creation import (
     arange,
     copy_,
@@ -152,6 +153,9 @@ __all__ = [
     "clamp",
     "clone",
     "contiguous",
+    "conv1d",
+    "conv2d",
+    "conv3d",
     "copy_",
     "cos",
     "cross_entropy",

@@ -10,11 +10,13 @@ import numpy as np
 from ..dsl.capture import position
 from ..dsl.dtypes import BOOL, INT64
 from ..dsl.errors import ArgumentError, BoundsError, DTypeError, ShapeError
+from ..dsl.scalar import as_scalar
 from ..dsl.values import Shape
 from ..runtime.function import op
 from ..runtime.notation import compute, reindex, scatter_max
 from ..runtime.storage import is_array
 from ..runtime.tensor import Tensor, as_tensor, tensor
+from ..runtime.trace import current_trace
 from .axes import at, broadcast_shapes, whole
 from .creation import full
 from .pointwise import where
@@ -36,7 +38,7 @@ def _entries(key: Any) -> list[Any]:
                     _Mask(tensor(p), n) for p, n in zip(np.nonzero(mask), mask.shape, strict=True)
                 ]
             elif indices.dtype.is_integer:
-                entries.append(indices)
+                entries.append(indices if indices.ndim or current_trace() else int(indices))
             else:
                 raise DTypeError(f"an index must hold integers or bools, not {indices.dtype}")
         else:
@@ -59,7 +61,7 @@ def _sliced(x: Tensor, key: Any) -> tuple[Tensor, _Lookups]:
     entries[ellipses[0] : ellipses[0] + 1] = [slice(None)] * (x.ndim - used)
 
     shape: list[int] = []
-    sources: list[tuple[int, int, int | None]] = []  # start, step, and the view's axis
+    sources: list[tuple[Any, int, int | None]] = []  # start, step, and the view's axis
     lookups: _Lookups = {}
     for entry in entries:
         if entry is None:
@@ -70,6 +72,9 @@ def _sliced(x: Tensor, key: Any) -> tuple[Tensor, _Lookups]:
             raise ShapeError(
                 f"a mask of size {entry.size} does not fit axis {len(sources)} of shape {x.shape}"
             )
+        if isinstance(entry, Tensor) and not entry.ndim:
+            sources.append((entry, 0, None))
+            continue
         if isinstance(entry, Tensor | _Mask):
             lookups[len(shape)] = entry if isinstance(entry, Tensor) else entry.positions
             entry = slice(None)
@@ -89,7 +94,10 @@ def _sliced(x: Tensor, key: Any) -> tuple[Tensor, _Lookups]:
             )
 
     def source(*i: Any) -> list[Any]:
-        return [start if axis is None else start + step * i[axis] for start, step, axis in sources]
+        return [
+            _wrapped(start, size) if axis is None else start + step * i[axis]
+            for (start, step, axis), size in zip(sources, x.shape, strict=True)
+        ]
 
     return reindex(x, source, shape), lookups
 
@@ -109,11 +117,16 @@ def _subscripts(x: Tensor, lookups: _Lookups, i: Sequence[Any]) -> tuple[Any, ..
     _, first, stop = _layout(x, lookups)
     kept = iter((*i[:first], *i[stop:]))
 
-    def looked_up(axis: int) -> Any:
-        index = at(lookups[axis], i[first:stop]).to(INT64)
-        return where(index < 0, index + x.shape[axis], index)
+    return tuple(
+        _wrapped(at(lookups[axis], i[first:stop]), size) if axis in lookups else next(kept)
+        for axis, size in enumerate(x.shape)
+    )
 
-    return tuple(looked_up(axis) if axis in lookups else next(kept) for axis in range(x.ndim))
+
+def _wrapped(index: Any, size: int) -> Any:
+    """A negative index counts from the end."""
+    position = as_scalar(index).to(INT64)
+    return where(position < 0, position + size, position)
 
 
 @op

@@ -12,8 +12,8 @@ from ..dsl.dtypes import BOOL, DType, as_dtype, promote
 from ..dsl.errors import ArgumentError, DTypeError, ShapeError
 from ..dsl.scalar import Scalar, as_scalar, call
 from ..runtime.function import op
-from ..runtime.notation import compute
-from ..runtime.storage import check_device
+from ..runtime.notation import compute, detached
+from ..runtime.storage import check_device, is_array
 from ..runtime.tensor import Tensor, as_tensor
 from .axes import at, broadcast_shapes
 
@@ -82,7 +82,7 @@ def _binary(name: str, primitive: str = "", swapped: bool = False) -> Callable[.
     return elementwise(binary)
 
 
-neg, abs, detach = _primitive("neg"), _primitive("abs"), _primitive("detach")
+neg, abs = _primitive("neg"), _primitive("abs")
 exp, expm1, log, log1p = (
     _primitive("exp"),
     _primitive("expm1"),
@@ -212,6 +212,11 @@ def clone(input: Any) -> Any:
 @elementwise
 def _convert(input: Any, dtype: DType) -> Any:
     return as_scalar(input).to(dtype)
+
+
+def detach(input: Any) -> Any:
+    """The same value, with no gradient. A detached tensor is a view, as in PyTorch."""
+    return detached(as_tensor(input)) if is_array(input) else call("detach", input)
 
 
 def to(input: Any, *args: Any, dtype: object = None, device: object = None) -> Any:

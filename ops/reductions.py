@@ -19,6 +19,8 @@ from .pointwise import detach, exp, log, maximum, minimum, sqrt
 # reducer(kind, f) reduces f(element), or with no f the elements themselves, along the chosen axes.
 Reducer = Callable[..., Scalar]
 
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
+
 
 def reducer_at(x: Tensor, axes: Sequence[int], indices: Sequence[Any]) -> Reducer:
     """Reduces `x` along `axes`, at the position that `indices` give its other axes."""
@@ -58,7 +60,7 @@ def _also_over_indices(f: Callable[..., Any]) -> Callable[..., Any]:
                 f"{f.__name__} reduces a function of indices, "
                 f"as in eg.{f.__name__}(lambda k: x[i, k]), not one element"
             )
-        return compiled(input, *args, **kwargs)
+        return compiled(input, *args, **{_NUMPY_NAMES.get(k, k): v for k, v in kwargs.items()})
 
     return function
 
@@ -179,6 +181,8 @@ def _spread(
     finish: Callable[[Any], Any],
 ) -> Any:
     require_floats(x, "a variance")
+    if isinstance(dim, bool):  # x.var(False)
+        dim, unbiased = None, dim
     freedom = math.prod(x.shape[axis] for axis in axes_of(dim, x.ndim)) - (
         correction if unbiased is None else int(unbiased)
     )

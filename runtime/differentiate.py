@@ -9,7 +9,7 @@ from typing import Any
 
 from ..dsl.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from ..dsl.origin import here
-from ..dsl.values import Value, filled
+from ..dsl.values import Value, filled, topological
 from ..graph import autodiff
 from ..graph.plan import Computation
 from .arguments import Arguments
@@ -18,7 +18,7 @@ from .storage import Cell
 from .tensor import Tensor, as_tensor, tensor, traced, value_of
 from .trace import current_trace
 from .traced import name_arguments, trace_call
-from .trees import leaves_of, like, map_leaves, unflatten
+from .trees import leaves_like, leaves_of, like, map_leaves, unflatten
 
 
 def _require_float(x: Any, role: str) -> Tensor:
@@ -44,7 +44,8 @@ def gradients(y: Any, xs: Tensor | Iterable[Tensor], dy: Any = None) -> list[Ten
         value_of(_require_float(leaf, "the value to differentiate")) for leaf in leaves_of(y)
     ]
     xs = [xs] if isinstance(xs, Tensor) else xs
-    targets = [value_of(_require_float(x, "what a gradient is taken for")) for x in xs]
+    used = set(topological(outputs))
+    targets = [_version_in(used, _require_float(x, "what a gradient is taken for")) for x in xs]
     if dy is None:
         for output in outputs:
             if output.size != 1:
@@ -56,7 +57,7 @@ def gradients(y: Any, xs: Tensor | Iterable[Tensor], dy: Any = None) -> list[Ten
             filled(v.shape, 1, v.dtype, origin=replace(here(), backward=True)) for v in outputs
         ]
     else:
-        cotangents = [value_of(as_tensor(leaf)) for leaf in leaves_of(dy)]
+        cotangents = [value_of(as_tensor(leaf)) for leaf in leaves_like(y, dy, "dy")]
         shapes = [[value.shape for value in values] for values in (cotangents, outputs)]
         if shapes[0] != shapes[1]:
             raise ShapeError(
@@ -66,6 +67,14 @@ def gradients(y: Any, xs: Tensor | Iterable[Tensor], dy: Any = None) -> list[Ten
             value_of(tensor(traced(c), v.dtype)) for c, v in zip(cotangents, outputs, strict=True)
         ]
     return [traced(value) for value in autodiff.gradients(outputs, cotangents, targets)]
+
+
+def _version_in(used: set[Value], x: Tensor) -> Value:
+    """The handle's latest value among those that were used, as it may have been assigned to since."""
+    trace, current = current_trace(), value_of(x)
+    assert trace is not None
+    versions = (*trace.earlier.get(x.view_ or x.cell, ()), current)
+    return next((value for value in reversed(versions) if value in used), current)
 
 
 def _independent(tree: Any) -> Any:
@@ -111,6 +120,8 @@ def value_and_grad(
         chosen = {k % len(args): _independent(args[k]) for k in positions}
         targets = _pinned([chosen[k % len(args)] for k in positions])
         result = _called(f, [chosen.get(k, arg) for k, arg in enumerate(args)], kwargs)
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise ArgumentError("with has_aux=True, the function must return a pair (value, aux)")
         value = _require_float(result[0] if has_aux else result, "the value to differentiate")
         found = like(targets, gradients(value, leaves_of(targets)))
         return result, found[0] if isinstance(argnums, int) else tuple(found)
@@ -154,10 +165,9 @@ def is_smooth(x: object) -> bool:
 
 
 def _paired(result: Any, cotangent: Any) -> list[tuple[Any, Any]]:
-    ys, dys = leaves_of(result), leaves_of(cotangent)
-    if len(ys) != len(dys):
-        raise ShapeError(f"the function returned {len(ys)} values, but got {len(dys)} cotangents")
-    return list(zip(ys, dys, strict=True))
+    return list(
+        zip(leaves_of(result), leaves_like(result, cotangent, "the cotangent"), strict=True)
+    )
 
 
 def _vjp_at_once(

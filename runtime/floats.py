@@ -68,6 +68,14 @@ class RuntimeFloat:
     def __array__(self, *_: object, **__: object) -> Any:
         return np.asarray(float(self))
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(float, name):
+            raise AttributeError(f"'float' object has no attribute {name!r}")
+        return getattr(float(self), name)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
     def __pos__(self) -> RuntimeFloat:
         return self
 

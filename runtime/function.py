@@ -13,6 +13,7 @@ from ..dsl.errors import ArgumentError
 from ..dsl.origin import inside_operator
 from .arguments import Arguments
 from .custom import with_custom_gradient
+from .guards import assume, is_built_in
 from .storage import is_array
 from .tensor import Tensor, tensor
 from .trace import current_trace
@@ -112,6 +113,8 @@ class Operator(Function[Result]):
 
     def _inline(self, *args: Any, **kwargs: Any) -> Result:
         with inside_operator(self.__name__):
+            if not is_built_in(self._f):
+                assume(lambda: self._gradient)
             if self._gradient is None:
                 return super()._inline(*args, **kwargs)
             result: Result = with_custom_gradient(super()._inline, self._gradient, args, kwargs)

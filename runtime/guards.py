@@ -24,6 +24,8 @@ def same(a: object, b: object) -> bool:
         return False
     if isinstance(a, tuple) and isinstance(b, tuple):
         return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(same, a, b)))
+    if getattr(a, "is_traced", False) and getattr(b, "is_traced", False):
+        return True  # left behind by earlier traces, and of no use to any
     return isinstance(a, int | float | str) and repr(a) == repr(b)
 
 

@@ -104,6 +104,7 @@ class Methods:
     maximum, minimum = _method("maximum"), _method("minimum")
     isnan, isinf, isfinite = _method("isnan"), _method("isinf"), _method("isfinite")
     detach, clone, contiguous = _method("detach"), _method("clone"), _method("contiguous")
+    data = property(_method("detach"))
     copy_, fill_, zero_ = _method("copy_"), _method("fill_"), _method("zero_")
     normal_, uniform_ = _method("normal_"), _method("uniform_")
 

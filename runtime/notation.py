@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..dsl import capture
+from ..dsl.affine import variables
 from ..dsl.capture import ShapeHint
 from ..dsl.define import Definition, define, define_scatter, define_subscripts
 from ..dsl.errors import ArgumentError
@@ -71,4 +72,12 @@ def scatter_max(
 def reindex(x: Any, f: Lambda, shape: ShapeHint = None) -> Tensor:
     """The view whose element at `f`'s indices is `x[f(...)]`. It and `x` see each other's writes."""
     x = as_tensor(x)
-    return viewed(x, IndexMap(*define_subscripts(x.shape, f, shape), x.shape))
+    view_shape, subscripts, checks = define_subscripts(x.shape, f, shape)
+    if trace := current_trace():
+        trace.checks += checks
+    return viewed(x, IndexMap(view_shape, subscripts, x.shape))
+
+
+def detached(x: Tensor) -> Tensor:
+    """The view of all of `x` through which no gradient passes."""
+    return viewed(x, IndexMap(x.shape, variables(x.shape), x.shape, detaches=True))

@@ -15,7 +15,7 @@ from .function import needs_trace
 from .notation import reduce
 from .tensor import Tensor, as_tensor, traced, value_of
 from .trace import current_trace
-from .trees import flatten, leaves_of, unflatten
+from .trees import flatten, leaves_like, leaves_of, unflatten
 
 
 def _values(tree: Any) -> list[Value]:
@@ -59,6 +59,8 @@ def scan(
     """
     trace, origin = current_trace(), here()
     assert trace is not None
+    if not callable(f):
+        raise ArgumentError(f"scan takes a function of (carry, x) first, not a {type(f).__name__}")
     trace.guards.watch_function(f)
     starts, sequences = _values(init), _values(xs)
     count = _length(sequences, length)
@@ -74,7 +76,10 @@ def scan(
         result = f(_filled(init, list(carries)), _filled(xs, list(slices)))
         if not (isinstance(result, tuple) and len(result) == 2):
             raise ArgumentError("scan's function must return a pair (carry, y); y may be None")
-        new, outputs = _values(result[0]), _values(result[1])
+        new, outputs = (
+            _values(leaves_like(init, result[0], "the carry that a step returns")),
+            _values(result[1]),
+        )
     finally:
         trace.steps.pop()
         checks, trace.checks = trace.checks, outer_checks

@@ -42,6 +42,7 @@ class Cell:
     address: int = 0
     trace: Trace | None = None
     value: Value | None = None
+    is_exported: bool = False  # through DLPack, so another library's array may be this memory
 
     @classmethod
     def empty(cls, shape: Shape, dtype: DType) -> Cell:

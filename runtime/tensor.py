@@ -59,6 +59,11 @@ class Tensor(Methods):
     def ndim(self) -> int:
         return len(self.shape)
 
+    @property
+    def is_traced(self) -> bool:
+        """Whether it was made inside a traced function, and so has no elements to look at."""
+        return self.cell.trace is not None
+
     def dim(self) -> int:
         return self.ndim
 
@@ -101,6 +106,7 @@ class Tensor(Methods):
                 if value.dtype is self.dtype
                 else primitives.evaluate("cast", [memory], self.dtype)
             )
+            memory_of(self)  # refuses a view that escaped its trace
             base = memory_of(Tensor(self.cell))
             if self.view_:
                 self.view_.to_cell.write_array(base, np.broadcast_to(new, self.shape))
@@ -176,6 +182,7 @@ class Tensor(Methods):
         return self.numpy() if dtype is None else self.numpy().astype(dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
+        self.cell.is_exported = True
         return memory_of(self).__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
@@ -203,7 +210,8 @@ def _as_element_of(like: Tensor, value: Any) -> Tensor:
 def memory_of(x: Tensor) -> Array:
     """The elements, with no copy if that can be helped. There are none to look at in a trace."""
     trace = current_trace()
-    if x.cell.trace not in (None, trace):
+    is_stale_view = trace is None and x.view_ and x.view_.to_cell.uses_traced_values
+    if x.cell.trace not in (None, trace) or is_stale_view:
         raise escaped("tensor")
     if trace is not None or x.cell.array is None:
         raise TraceError(
@@ -224,6 +232,7 @@ def value_of(x: Tensor) -> Value:
         view = view.parent
     for view in reversed(chain):
         if view not in trace.views or trace.views[view][0] is not value:
+            trace.earlier.setdefault(view, []).extend(trace.views.get(view, ())[1:])
             trace.views[view] = value, (view.to_parent or view.to_cell).read_value(value)
         value = trace.views[view][1]
     return value

@@ -39,6 +39,8 @@ def tracing(trace: Trace | None) -> Iterator[None]:
         with capturing(None):
             yield
     finally:
+        for undo in trace.rebound.values() if trace else ():
+            undo()
         _current.reset(tokens[0])
         active_guards.reset(tokens[1])
 
@@ -49,11 +51,15 @@ class Trace:
         self.checks: list[Check] = []
         self.initial: dict[Cell, Input] = {}  # of the cells that exist outside the trace
         self.latest: dict[Cell, Value] = {}
+        self.earlier: dict[Hashable, list[Value]] = {}  # what each cell or view held before
+        self.rebound: dict[
+            Hashable, Callable[[], None]
+        ] = {}  # undoes what the trace set on modules
         self.float_inputs: dict[Hashable, tuple[Input, Evaluate]] = {}
         self.assumptions: list[tuple[Evaluate, Any]] = []
         self.views: dict[Any, tuple[Value, Value]] = {}  # a view -> (its source's value, its own)
         self.finishers: dict[
-            Hashable, Callable[[], None]
+            Hashable, Callable[[], object]
         ] = {}  # run when the function has returned
         self.draws: dict[Hashable, int] = {}  # how many each random generator has made
         self.steps: list[Value] = []  # the step number of each scan that is being traced
@@ -80,6 +86,7 @@ class Trace:
             raise TraceError(
                 "a scan step cannot assign to a tensor from outside it; make that tensor part of the carry"
             )
+        self.earlier.setdefault(cell, []).append(old)
         if cell.trace is None:
             self.latest[cell] = value
         else:

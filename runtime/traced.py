@@ -141,7 +141,11 @@ class Traced:
                 )
             if arguments.arrays[k].view_:
                 arguments.cells[k] = arguments.cells[k].copy()
-        outputs = iter(self.run(self.input_cells(arguments)))
+        cells = self.input_cells(arguments)
+        if any(cells[k].is_exported for k in self.written):
+            for k, array in enumerate(arguments.arrays):
+                cells[k] = cells[k] if isinstance(array, Tensor) else cells[k].copy()
+        outputs = iter(self.run(cells))
         for k in assigned:
             if arguments.arrays[k].view_:
                 arguments.arrays[k].assign(Tensor(arguments.cells[k]))

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
+from ..dsl.errors import ShapeError
+
 
 def flatten(tree: Any, leaves: list[Any]) -> Hashable:
     """Append the leaves to `leaves`, and return the structure around them."""
@@ -44,3 +46,22 @@ def map_leaves(f: Callable[[Any], Any], tree: Any) -> Any:
 def like(tree: Any, leaves: Iterable[Any]) -> Any:
     """The leaves, in the structure of `tree`."""
     return unflatten(flatten(tree, []), leaves)
+
+
+def leaves_like(reference: Any, tree: Any, what: str) -> list[Any]:
+    """The leaves of `tree`, in the order of those of `reference`, whose structure it must have."""
+    pairs: Iterable[tuple[Any, Any]]
+    if isinstance(reference, dict) and isinstance(tree, dict) and tree.keys() == reference.keys():
+        pairs = ((item, tree[key]) for key, item in reference.items())
+    elif (
+        isinstance(reference, tuple | list)
+        and isinstance(tree, tuple | list)
+        and len(tree) == len(reference)
+    ):
+        pairs = zip(reference, tree, strict=True)
+    elif not any(isinstance(side, tuple | list | dict) for side in (reference, tree)):
+        return [tree]
+    else:
+        wanted, given = (map_leaves(lambda _: "x", side) for side in (reference, tree))
+        raise ShapeError(f"{what} must be nested as {wanted}, not as {given}")
+    return [leaf for a, b in pairs for leaf in leaves_like(a, b, what)]

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..dsl import affine, algebra
 from ..dsl.errors import ArgumentError
-from ..dsl.expr import Expr
+from ..dsl.expr import Expr, reads
 from ..dsl.interpreter import evaluate
 from ..dsl.origin import here
 from ..dsl.primitives import Array
@@ -26,6 +26,7 @@ class IndexMap:
     shape: Shape
     subscripts: tuple[Expr, ...]
     source_shape: Shape
+    detaches: bool = False
 
     @cached_property
     def axes(self) -> tuple[Expr, ...]:
@@ -36,7 +37,9 @@ class IndexMap:
         subscripts = algebra.substitute_all(
             inner.subscripts, dict(zip(inner.axes, self.subscripts, strict=True))
         )
-        return IndexMap(self.shape, tuple(subscripts), inner.source_shape)
+        return IndexMap(
+            self.shape, tuple(subscripts), inner.source_shape, self.detaches or inner.detaches
+        )
 
     @cached_property
     def _position(self) -> Expr:
@@ -51,9 +54,18 @@ class IndexMap:
         return offset, tuple(terms.get(axis, 0) for axis in self.axes)
 
     @property
+    def is_affine(self) -> bool:
+        """Whether it has strides, even if its offset is only known at run time."""
+        return all(term.op == "var" or not term.free for term in affine.split(self._position)[0])
+
+    @cached_property
+    def uses_traced_values(self) -> bool:
+        return bool(reads(*self.subscripts))
+
+    @property
     def is_contiguous(self) -> bool:
         gap = affine.minus(self._position, affine.flat_index(self.axes, self.shape))
-        return 0 in self.shape or gap.op == "const"
+        return 0 in self.shape or not gap.free
 
     def _preimage(self) -> Preimage:
         preimage = solve(self.axes, self.subscripts, affine.variables(self.source_shape))
@@ -70,6 +82,7 @@ class IndexMap:
             if 0 in self.shape
             else algebra.read(source, self.subscripts)
         )
+        body = algebra.apply("detach", body) if self.detaches else body
         return Stage(shape=self.shape, dtype=source.dtype, body=body, origin=here())
 
     def written_value(self, source: Value, new: Value) -> Value:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..dsl import affine, algebra
-from ..dsl.expr import TRUE, ZERO, Expr
+from ..dsl.expr import FALSE, TRUE, ZERO, Expr
 from ..dsl.guards import bound_on, is_affine
 from .loops import Block, Builder, lane_of, loop, when
 
@@ -53,6 +53,8 @@ def relaxed(condition: Expr, inner: Collection[Expr], keep: Expr | None = None) 
 
 def strengthened(condition: Expr, inner: Collection[Expr]) -> Expr:
     """An affine condition without `inner` that holds only if this one does for all of their values."""
+    if condition is FALSE:
+        return FALSE
     inequalities = (e for term in algebra.conjuncts(condition) for e in _inequalities(term))
     return algebra.all_of(affine.nonnegative(_extreme(e, inner, None, min)) for e in inequalities)
 

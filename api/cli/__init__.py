@@ -34,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # A line is worth quoting if it is in the user's model, but not if it only starts the command.
         is_users = error.origin.file in loaded_files
         message, status = str(error) if is_users else error.message, 1
-    except OSError as error:
-        message, status = str(error), 1
+    except (OSError, MemoryError) as error:
+        message, status = str(error) or "out of memory", 1
     print(f"eingrad: {message}", file=sys.stderr)
     return status

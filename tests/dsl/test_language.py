@@ -154,3 +154,26 @@ def test_numpy_scalars_count_as_numbers(interpreted):
         lambda p: eg.compute(lambda i: np.float32(2) * x[i] + np.int64(1) * i - np.float64(3) * p)
     )
     assert f(0.5).tolist() == [0.5, 1.5]
+
+
+@pytest.mark.parametrize("by_data", [False, True])
+def test_removed_terms_stay_out_of_the_gradients_of_earlier_stages(by_data):
+    mask = eg.tensor([[True, False, False], [True, True, False]])
+
+    def f(q, k):
+        scores = eg.compute(lambda i, j: eg.sum(lambda d: q[i, d] * k[j, d]))
+
+        def row(i):
+            return eg.sum(
+                lambda j: scores[i, j],
+                where=lambda j: mask[i, j] if by_data else (j < 1) | (j <= i),
+            )
+
+        return eg.compute(row).sum()
+
+    assert eg.grad(f)(eg.ones(2, 1), eg.tensor([[1.0], [1.0], [nan]])).tolist() == [[1], [2]]
+
+
+def test_an_index_does_not_wrap_in_the_type_of_its_offset():
+    x, offset = eg.arange(400), eg.tensor(200, "uint8")
+    assert eg.compute(lambda i: x[i + offset], 100)[-1].item() == 299

@@ -11,6 +11,7 @@ from eingrad import nn
 LAYERS = {
     "linear": lambda nn: nn.Linear(6, 3),
     "layer_norm": lambda nn: nn.LayerNorm((5, 6)),
+    "conv": lambda nn: nn.Sequential(nn.Conv1d(5, 4, 3, padding=1), nn.Conv2d(2, 3, (1, 2))),
     "rms_norm": lambda nn: nn.RMSNorm(6),
     "activations": lambda nn: nn.Sequential(
         nn.GELU("tanh"), nn.SiLU(), nn.Tanh(), nn.ReLU(), nn.Sigmoid()

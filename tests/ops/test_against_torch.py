@@ -16,6 +16,10 @@ def attention(**options):
     return lambda lib, *args: lib.nn.functional.scaled_dot_product_attention(*args, **options)
 
 
+def convolution(rank, **options):
+    return lambda lib, *args: getattr(lib.nn.functional, f"conv{rank}d")(*args, **options)
+
+
 def cross_entropy(**options):
     return lambda lib, *args: lib.nn.functional.cross_entropy(*args, **options)
 
@@ -149,6 +153,16 @@ CASES = {
     ),
     "rms_norm": (lambda lib, x, w: lib.nn.functional.rms_norm(x, (33,), w), (6, 33), (33,)),
     "embedding": (lambda lib, i, w: lib.nn.functional.embedding(i, w, padding_idx=1), IDS, (5, 9)),
+    "conv1d": (convolution(1, stride=3, padding=2, dilation=2), (4, 23), (6, 4, 3), (6,)),
+    "conv2d": (convolution(2, padding=1), (2, 5, 16, 16), (8, 5, 3, 3), (8,)),
+    "conv2d, odd sizes": (convolution(2, padding="same"), (3, 9, 7, 14), (13, 9, 3, 5)),
+    "conv2d, strided groups": (
+        convolution(2, stride=(2, 3), padding=(1, 0), groups=2),
+        (2, 8, 11, 20),
+        (12, 4, 3, 2),
+    ),
+    "conv2d, depthwise": (convolution(2, padding=1, groups=4), (2, 4, 9, 18), (4, 1, 3, 3)),
+    "conv3d": (convolution(3, stride=2), (1, 2, 5, 6, 7), (4, 2, 2, 3, 2), (4,)),
     "mse": (lambda lib, a, b: lib.nn.functional.mse_loss(a, b), (3, 4), (3, 4)),
     "cross entropy": (cross_entropy(), (6, 5), LABELS),
     "cross entropy, smoothed": (
@@ -169,6 +183,7 @@ CASES = {
     ),
     "attention": (attention(scale=0.3), (2, 5, 4), (2, 7, 4), (2, 7, 3)),
     "attention, causal": (attention(is_causal=True), (2, 3, 37, 8), (2, 3, 41, 8), (2, 3, 41, 20)),
+    "attention, unseen keys": (attention(is_causal=True), (1, 8, 16), (1, 40, 16), (1, 40, 16)),
     "attention, masked": (attention(), (2, 5, 4), (2, 7, 4), (2, 7, 3), MASK),
     "attention, biased": (attention(), (2, 5, 4), (1, 7, 4), (1, 7, 3), (5, 7)),
     "attention, grouped": (attention(enable_gqa=True), (1, 4, 5, 8), (1, 2, 7, 8), (1, 2, 7, 8)),

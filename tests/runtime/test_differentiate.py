@@ -146,3 +146,38 @@ def test_gradcheck_repeats_random_draws_and_changes_no_state(normal, interpreted
     state = eg.manual_seed(5).state
     assert eg.gradcheck(lambda x: F.dropout(x, 0.5) ** 2, (normal(20),))
     assert state.tolist() == [5, 0]
+
+
+def test_a_gradient_is_for_the_value_that_was_used_even_if_it_was_assigned_to_since():
+    w = eg.tensor([3.0])
+
+    @eg.jit
+    def step():
+        loss = (w * w).sum()
+        w.clamp_(-1, 1)
+        return eg.gradients(loss, [w])[0]
+
+    assert (step().item(), w.item()) == (6, 1)
+
+
+def test_dicts_are_matched_by_key():
+    x = eg.tensor([1.0, 2.0])
+    pull_back = eg.vjp(lambda x: {"a": x * 2, "b": x * 3}, x)[1]
+    assert pull_back({"b": x * 0, "a": x})[0].tolist() == [2, 4]
+    with pytest.raises(eg.ShapeError, match="nested as"):
+        pull_back((x, x))
+    last, _ = eg.scan(
+        lambda c, t: ({"b": c["b"] + t, "a": c["a"] * t}, None), {"a": 5.0, "b": 0.0}, x
+    )
+    assert (last["a"].item(), last["b"].item()) == (10, 3)
+
+
+def test_a_custom_gradient_inside_a_scan_may_ignore_the_carry_and_draw_random_numbers():
+    pick = eg.op(lambda x, i: x[i])
+    pick.gradient(
+        lambda dy, y, x, i: (eg.compute(lambda k: eg.where(k == i, dy * eg.rand(()), 0), 3), None)
+    )
+    found = eg.grad(lambda x: eg.scan(lambda c, i: (c + pick(x, i), None), 0.0, eg.arange(3))[0])(
+        eg.ones(3)
+    )
+    assert len(set(found.tolist())) == 3 and found.min() > 0

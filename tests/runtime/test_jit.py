@@ -174,3 +174,25 @@ def test_a_program_can_be_inspected_and_called(normal):
     assert_close(program(x), torch.tensor(x * 2).softmax(-1))
     with pytest.raises(eg.ArgumentError, match="shape"):
         program(x[:2])
+
+
+def test_rebinding_a_modules_tensor_updates_it():
+    module = nn.Module()
+    module.register_buffer("average", eg.ones(1))
+
+    def update(x):
+        old = module.average
+        module.average = old * 0.5 + x
+        return old
+
+    f, traces = counted(update)
+    assert [f(eg.ones(1)).item() for _ in range(3)] == [1, 1.5, 1.75] and len(traces) == 1
+    with pytest.raises(eg.TraceError, match="must stay"):
+        f(eg.ones(2))
+    assert module.average.item() == 1.875
+
+
+def test_an_exported_tensor_can_be_passed_back_beside_itself():
+    x = eg.arange(100.0)
+    eg.jit(lambda a, b: a.assign(b.flip(0)))(x, torch.from_dlpack(x))
+    assert_same(x, np.arange(100)[::-1])

@@ -87,3 +87,17 @@ def test_python_protocols():
 def test_backward_shows_the_jit_form():
     with pytest.raises(eg.Error, match=r"@eg\.jit"):
         eg.tensor(1.0).backward()
+
+
+@pytest.mark.parametrize("run", [lambda f: f, eg.jit], ids=["eager", "jit"])
+def test_a_0d_index_and_detach_give_views(run):
+    def write(cache, position, row):
+        cache[position][:] = row
+        cache[:, position].detach().add_(10)
+
+    cache = eg.zeros(2, 2)
+    run(write)(cache, eg.tensor(-1), eg.tensor([1.0, 2.0]))
+    assert cache.tolist() == [[0, 10], [1, 12]]
+    with pytest.raises(IndexError):
+        run(write)(cache, eg.tensor(2), eg.ones(2))
+    assert cache.tolist() == [[0, 10], [1, 12]]
