@@ -4,7 +4,8 @@ import time
 
 import numpy as np
 
-from eingrad.codegen.build import compile_loops, entry_of
+from eingrad.codegen.build import compile_loops
+from eingrad.codegen.tir import ENTRY
 from eingrad.dsl import affine
 from eingrad.dsl.algebra import apply
 from eingrad.dsl.dtypes import FLOAT32
@@ -36,7 +37,7 @@ def peak_flops():
         Assign([memory.store(place, chain.load(own)) for chain, place in pairs]),
     ]
     module = compile_loops(Loops(builder.on_all_threads(task, body), 1, 0, "peak"), machine)
-    kernel, table = entry_of(module), np.array([data.ctypes.data, 0])
+    kernel, table = module[ENTRY], np.array([data.ctypes.data, 0])
     seconds = []
     for _ in range(100):
         start = time.perf_counter()

@@ -53,10 +53,5 @@ def build_stock(kernel: Kernel, machine: Machine, trace: str) -> Any:
 
 
 def load(path: str) -> Any:
-    """A module from a file of LLVM IR."""
+    """A module from a shared library, or from a file of LLVM IR."""
     return tvm.runtime.load_module(path)
-
-
-def entry_of(module: Any) -> Any:
-    """Generates machine code in this process; no linker or C compiler is involved."""
-    return module[ENTRY]

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import json
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -14,14 +12,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
 
 from ..dsl.files import cache_directory, write_atomically
 from ..dsl.kernel import Kernel
-from ..schedules.machine import Machine, thread_count
+from ..schedules.machine import Machine, host, thread_count
 from ..schedules.records import DEFAULT, Variant
-
-_HEADER = "; eingrad "
+from .binary import LIBRARY, LLVM_IR, Binary
 
 
 @dataclass(frozen=True)
@@ -37,24 +33,6 @@ class Request:
     def key(self) -> str:
         parts = (self.kernel.key, self.machine, self.variant, self.aliases, _compiler_digest())
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
-
-
-@dataclass(eq=False)
-class Binary:
-    module: Any
-    workspace_bytes: int
-    family: str
-
-    @cached_property
-    def function(self) -> Callable[[int], None]:
-        """Takes the address of a table of addresses: the arguments', and then the workspace's."""
-        from . import build
-
-        function: Callable[[int], None] = build.entry_of(self.module)
-        return function
-
-    def source(self) -> str:
-        return str(self.module.inspect_source("ll"))
 
 
 @cache
@@ -85,7 +63,7 @@ def compile_progress(report: Callable[[int, int], None]) -> Iterator[None]:
         _progress.reset(token)
 
 
-def binaries(requests: Sequence[Request], runnable: bool = True) -> list[Binary]:
+def binaries(requests: Sequence[Request]) -> list[Binary]:
     """Compile each distinct kernel once, on all cores."""
     with _in_use_lock:
         found = {r.key: binary for r in requests if (binary := _in_use.get(r.key))}
@@ -93,7 +71,7 @@ def binaries(requests: Sequence[Request], runnable: bool = True) -> list[Binary]
 
     def prepare(request: Request) -> Binary:
         binary = _from_disk(request) or _stored(request)
-        if runnable:
+        if request.machine == host():
             _ = binary.function
         return binary
 
@@ -116,26 +94,9 @@ def kernel_directory() -> Path:
     return cache_directory() / "kernels"
 
 
-def _path(request: Request) -> Path:
-    return kernel_directory() / f"{request.key}.ll"
-
-
-def _checksum(key: str, details: Any, code: str) -> str:
-    return hashlib.sha256(f"{key}{details}{code}".encode()).hexdigest()
-
-
 def _from_disk(request: Request) -> Binary | None:
-    """None if the file is missing or damaged; it is then simply compiled again."""
-    from . import build
-
-    try:
-        header, _, code = _path(request).read_text().partition("\n")
-        *details, checksum = json.loads(header.removeprefix(_HEADER))
-        if checksum != _checksum(request.key, details, code):
-            return None
-        return Binary(build.load(os.fspath(_path(request))), *details)
-    except (OSError, ValueError, TypeError, RuntimeError):
-        return None
+    paths = (kernel_directory() / f"{request.key}{suffix}" for suffix in (LIBRARY, LLVM_IR))
+    return next(filter(None, (Binary.from_file(request.key, path) for path in paths)), None)
 
 
 def compiled(request: Request) -> Binary:
@@ -151,16 +112,23 @@ def compiled(request: Request) -> Binary:
     return Binary(module, loops.workspace_bytes, loops.family)
 
 
-def _stored(request: Request) -> Binary:
+def compiled_or_default(request: Request) -> Binary:
+    """A bad record must not stop a program."""
     try:
-        binary = compiled(request)
+        return compiled(request)
     except Exception:
         if request.variant == DEFAULT:
             raise
-        binary = compiled(replace(request, variant=DEFAULT))  # a bad record must not stop a program
-    details, code = [binary.workspace_bytes, binary.family], binary.source()
-    header = json.dumps([*details, _checksum(request.key, details, code)])
+        return compiled(replace(request, variant=DEFAULT))
+
+
+def _stored(request: Request) -> Binary:
+    binary = compiled_or_default(request)
     with contextlib.suppress(OSError):  # a full or read-only disk only costs the next run time
         kernel_directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_atomically(_path(request), f"{_HEADER}{header}\n{code}".encode(), durable=False)
+        suffix, content = binary.as_file(request.key, link=request.machine == host())
+        path = kernel_directory() / f"{request.key}{suffix}"
+        write_atomically(path, content, durable=False)
+        # The library takes a fraction of the memory that LLVM would hold on to.
+        return (suffix == LIBRARY and Binary.from_file(request.key, path)) or binary
     return binary

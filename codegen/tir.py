@@ -12,7 +12,19 @@ from ..dsl import affine
 from ..dsl.dtypes import BOOL
 from ..dsl.expr import TRUE, Expr, walk
 from ..dsl.interpreter import evaluate
-from ..schedules.loops import Assign, Buffer, For, If, Let, Loops, Statement, Store, lane_of, stride
+from ..schedules.loops import (
+    Assign,
+    Buffer,
+    For,
+    If,
+    Let,
+    Loops,
+    Prefetch,
+    Statement,
+    Store,
+    lane_of,
+    stride,
+)
 from .legalize import legalize
 from .tir_expressions import (
     Expressions,
@@ -162,6 +174,14 @@ class _Function:
                 )
                 inner = self._block(body)
                 self._statements.append(inner)
+            case Prefetch(buffer, address):
+                where = self._address(buffer, *self._lowered(affine.without_mod(address)))
+                read_into_all_caches = (tirx.IntImm("int32", flag) for flag in (0, 3, 1))
+                self._statements.append(
+                    tirx.Evaluate(
+                        tirx.call_llvm_intrin("void", "llvm.prefetch", where, *read_into_all_caches)
+                    )
+                )
             case For():
                 self._loop(statement)
 
@@ -193,6 +213,10 @@ class _Function:
                     self._buffer(store.buffer), widened(value, lanes_of(place)), [place]
                 )
             )
+
+    def _address(self, buffer: Buffer, position: Tir) -> Tir:
+        element = tirx.BufferLoad(self._buffer(buffer), [position])
+        return tirx.call_intrin(pointer(_memory_type(buffer)), "tirx.address_of", element)
 
     def _indices(self, address: Expr, lower: Expressions) -> Tir:
         address = affine.without_mod(address)
@@ -228,11 +252,7 @@ class _Function:
             if offsets != list(range(span)):
                 value = shuffle([value], offsets) if span > 1 else value
         elif lane is not None and offsets == list(range(lane.extent)):
-            where = tirx.call_intrin(
-                pointer(_memory_type(source)),
-                "tirx.address_of",
-                tirx.BufferLoad(buffer, [lower(start)]),
-            )
+            where = self._address(source, lower(start))
             mask, zeros = widened(lower(valid), lane.extent), widened(zero, lane.extent)
             return tirx.call_llvm_intrin(zeros.ty, "llvm.masked.load", where, mask, zeros)
         else:

@@ -195,6 +195,10 @@ class Expressions:
                 return tirx.Cast(name, tirx.RShift(*(converted(arg, unsigned) for arg in args)))
             case "add" | "sub" | "mul" if dtype.is_integer and (node.lo, node.hi) == dtype.limits:
                 return _wrapping(_BINARY[op], args[0], args[1], dtype)
+            case "mul" if dtype.is_floating_point:
+                # LLVM would fuse it into an add in some kernels and not in others. The gradient of
+                # a max computes its terms again, and must get the very same bits.
+                return intrinsic("llvm.arithmetic.fence", name, tirx.Mul(*args))
             case "eq" if node.args[0].dtype is BOOL:
                 return tirx.EQ(*(converted(arg, "int32") for arg in args))
             case _ if op in _INTRINSICS:

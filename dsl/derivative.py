@@ -14,7 +14,6 @@ from .algebra import (
     cast,
     conjuncts,
     const,
-    either,
     masked,
     negation,
     read,
@@ -134,13 +133,23 @@ def _term_adjoint(stage: Stage, cotangent: Cotangent, hoister: Hoister) -> Adjoi
     g = element_at(cotangent.value, stage.axes)
     match stage.reducer:
         case "max" | "min":
-            # Terms that tie share the gradient. NaN equals nothing, and passes to every term.
-            hit = either(apply("eq", stage.body, stage.element), _is_nan(stage.element))
+            # Terms that tie share the gradient. A NaN result is beaten by no term, and passes to all.
+            pair = (stage.body, stage.element)
+            wins = negation(apply("lt", *(pair if stage.reducer == "max" else pair[::-1])))
+            one = const(1, g.dtype)
             ties = hoister.stage(
-                stage.axes, masked(hit, const(1, g.dtype)), "sum", stage.reduce_axes, stage.where
+                stage.axes, masked(wins, one), "sum", stage.reduce_axes, stage.where
             )
-            share = apply("div", g, masked(negation(_is_nan(stage.element)), ties.element))
-            return Adjoint(both(guard, hit), share)
+            count = apply(
+                "select",
+                _is_nan(stage.element),
+                const(math.nan, g.dtype),
+                apply("max", ties.element, one),
+            )
+            share = stage_over(
+                stage.axes, apply("div", g, count), names=hoister.names, origin=hoister.origin
+            )
+            return Adjoint(both(guard, wins), share.element)
         case "logsumexp":
             weight = apply("exp", apply("sub", stage.body, stage.element))
             return Adjoint(guard, apply("mul", g, weight))

@@ -14,11 +14,13 @@ Build nodes with `algebra`, which keeps them in normal form.
 
 from __future__ import annotations
 
+import gc
 import itertools
 import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from .dtypes import BOOL, INT64, DType
@@ -160,3 +162,15 @@ def reads(*roots: Expr) -> list[Expr]:
 
 def in_order(nodes: Iterable[Expr]) -> list[Expr]:
     return sorted(nodes, key=lambda node: node.order)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Building a graph makes many objects and few cycles. Collecting meanwhile takes superlinear time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -10,6 +10,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from . import affine
 from .algebra import all_of, inside, replace, substitute
@@ -32,7 +33,12 @@ def solve(
     variables: Sequence[Expr], subscripts: Sequence[Expr], targets: Sequence[Expr]
 ) -> Preimage:
     """Solve `subscripts == targets` for `variables`, which may share slots with the targets'."""
-    return _Solver(variables, subscripts, targets).run()
+    return _solved(tuple(variables), tuple(subscripts), tuple(targets))
+
+
+@lru_cache(maxsize=1024)  # layers repeat the same reads
+def _solved(*problem: tuple[Expr, ...]) -> Preimage:
+    return _Solver(*problem).run()
 
 
 class _Solver:

@@ -12,12 +12,15 @@ from .groups import Groups
 from .network import Graph, in_source_order
 
 _MOST_STEP_NODES = 600
+_MOST_GATHERED = 8
 _MOST_STEPS = 24
 _MOST_KERNEL_NODES = 2000
 _MOST_ROW_BYTES = 96 << 10  # passed between steps for one value of the shared axes
+_PLENTY_OF_ROWS = 4096  # with so many, even long rows are a small part of the whole
 _LEAST_ROWS = 8  # to keep threads busy, unless the kernel is too small for threads anyway
 _SMALL_WORK = 1 << 14
 _EXPANSION = 8
+_LEAST_STREAMED_BYTES = 1 << 16
 
 # A shared axis: its variable in each step.
 _Axis = dict[Step, Expr]
@@ -45,7 +48,7 @@ def fuse(graph: Graph, roots: Collection[Value]) -> list[Task]:
     edges = [(a, b) for a, b in graph.edges if a in step_of and b in step_of]
     for value, reader in sorted(edges, key=lambda e: (-e[0].nbytes, e[1].serial, e[0].serial)):
         first, second = groups.group_of[step_of[value]], groups.group_of[step_of[reader]]
-        if first is second or not (isinstance(value, Stage) and isinstance(reader, Stage)):
+        if first is second or not _may_join(value, reader):
             continue
         members = [step for step in groups.joined(first, second) if isinstance(step, Step)]
         shared = _shared_axes(members, axes[first], axes[second])
@@ -62,6 +65,17 @@ def fuse(graph: Graph, roots: Collection[Value]) -> list[Task]:
     return tasks
 
 
+def _may_join(earlier: Value, later: Value) -> bool:
+    if not (isinstance(earlier, Stage) and isinstance(later, Stage)):
+        return False
+    # A recomputation is there to run late, and a stage that gathers many values would delay its partner.
+    is_recomputation = later.copy and not earlier.copy
+    return (
+        not is_recomputation
+        and sum(v.shape == later.shape for v in later.operands) <= _MOST_GATHERED
+    )
+
+
 def _steps(graph: Graph) -> list[Step | Value]:
     """Every value in order, with stages that can share a loop nest made into one step."""
     order = in_source_order(graph)
@@ -69,20 +83,35 @@ def _steps(graph: Graph) -> list[Step | Value]:
     nodes: dict[Value, int] = {
         v: sum(1 for _ in walk(*v.expressions)) for v in order if isinstance(v, Stage)
     }
-    for reader in order:
-        if not isinstance(reader, Stage) or reader.reducer:
-            continue
+
+    def join(earlier: Value, later: Value) -> None:
+        first, second = groups.in_order_of(groups.group_of[earlier], groups.group_of[later])
+        if first is second or earlier.shape != later.shape or not _may_join(earlier, later):
+            return
+        is_small = nodes[first] + nodes[second] <= _MOST_STEP_NODES
+        if (
+            is_small
+            and _can_share_loops(groups.joined(first, second))
+            and groups.merge(first, second)
+        ):
+            nodes[first] += nodes[second]
+
+    maps = [value for value in order if isinstance(value, Stage) and not value.reducer]
+    for reader in maps:
         for operand in sorted(reader.operands, key=lambda value: -value.serial):
-            first, second = groups.group_of[operand], groups.group_of[reader]
-            if first is second or operand not in nodes or operand.shape != reader.shape:
-                continue
-            small = nodes[first] + nodes[second] <= _MOST_STEP_NODES
-            if (
-                small
-                and _can_share_loops(groups.joined(first, second))
-                and groups.merge(first, second)
-            ):
-                nodes[first] += nodes[second]
+            join(operand, reader)
+    # Neighbours that stream the same tensor, such as two gradients of one product, then load it once.
+    last_reader: dict[Expr, Stage] = {}
+    for reader in maps:
+        if any(
+            getattr(member, "reducer", "") for member in groups.members[groups.group_of[reader]]
+        ):
+            continue
+        for access in reader.reads:
+            if access.args == reader.axes and access.value.nbytes >= _LEAST_STREAMED_BYTES:
+                if (other := last_reader.get(access)) and other.domain is reader.domain:
+                    join(other, reader)
+                last_reader[access] = reader
 
     def as_step(members: list[Value]) -> Step | Value:
         stages = [value for value in members if isinstance(value, Computed)]
@@ -139,7 +168,7 @@ def _is_worthwhile(steps: Sequence[Step], shared: Sequence[_Axis]) -> bool:
         return False
     rows = math.prod(axis[steps[0]].extent for axis in shared)
     passed = {access.value for _, _, access in _links(steps)}
-    if sum(value.nbytes for value in passed) > rows * _MOST_ROW_BYTES:
+    if sum(value.nbytes for value in passed) > rows * _MOST_ROW_BYTES and rows < _PLENTY_OF_ROWS:
         return False
     if rows < _LEAST_ROWS and max(stage.work for stage in stages) > _SMALL_WORK:
         return False

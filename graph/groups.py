@@ -28,6 +28,9 @@ class Groups(Generic[Node]):
     def in_order(self) -> list[Node]:
         return sorted(self.members, key=self._position.__getitem__)
 
+    def in_order_of(self, a: Node, b: Node) -> tuple[Node, Node]:
+        return (a, b) if self._position[a] <= self._position[b] else (b, a)
+
     def joined(self, first: Node, second: Node) -> list[Node]:
         """The members of two groups, operands first."""
         return sorted(self.members[first] + self.members[second], key=self._rank.__getitem__)

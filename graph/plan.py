@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from ..dsl.affine import flat_index, without_mod
+from ..dsl.expr import collector_paused
 from ..dsl.kernel import Kernel
-from ..dsl.values import Check, Input, Part, Scan, Scatter, Value, mapped, topological
+from ..dsl.values import Check, Input, Part, Scan, Scatter, Stage, Value, mapped, topological
 from .fusion import fuse
 from .memory import Home, assign_homes
 from .network import Graph, graph_of, rebuilt
@@ -66,9 +68,12 @@ class Plan:
         return [kernel for kernels in nested for kernel in kernels]
 
 
+@collector_paused()
 def make_plan(computation: Computation, out_of_place: Container[str] = ()) -> Plan:
     """Kernels whose keys are in `out_of_place` are never made to overwrite an operand."""
-    computation = computation.with_roots(_exclusive(simplify(computation.roots)))
+    computation = computation.with_roots(
+        _exclusive(list(map(_unreshaped, simplify(computation.roots))))
+    )
     graph = graph_of(computation.roots)
     updates = {new: old for old, new in computation.updates.items()}
     flags = {check.flag for check in computation.checks}
@@ -104,6 +109,16 @@ def live_results(scan: Scan, parts: Sequence[Value]) -> list[int]:
     """The positions of the results that a scan's body must compute: the carries, and what is used."""
     used = {part.position for part in parts if isinstance(part, Part)}
     return sorted(used.union(range(scan.carries)))
+
+
+def _unreshaped(root: Value) -> Value:
+    """A result is only bytes to the plan, so a reshape of it needs no kernel."""
+    if isinstance(root, Stage) and not root.reducer and root.body.op == "read":
+        source: Value = root.body.value
+        position = without_mod(flat_index(root.body.args, source.shape))
+        if source.size == root.size and position is flat_index(root.axes, root.shape):
+            return source
+    return root
 
 
 def _exclusive(roots: Sequence[Value]) -> list[Value]:

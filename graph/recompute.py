@@ -33,7 +33,7 @@ def with_recomputation(roots: Sequence[Value]) -> list[Value]:
         if value.origin.backward:
             return (
                 value
-                if _compares_floats(value)
+                if _looks_for_winners(value)
                 else value.with_operands(lambda v: recomputed(v, value.serial))
             )
         if isinstance(value, Stage) and _is_bulky(value, bulky):
@@ -53,9 +53,9 @@ def _is_bulky(stage: Stage, bulky: set[Value]) -> bool:
     )
 
 
-def _compares_floats(value: Computed) -> bool:
-    """Finding the winner of a max needs the very same bits, and a sum done again may round otherwise."""
+def _looks_for_winners(value: Computed) -> bool:
+    """Finding the term that won a max needs the very same bits, and a sum done again may round otherwise."""
+    compared = (arg for node in walk(*value.expressions) if node.op == "lt" for arg in node.args)
     return any(
-        node.op == "eq" and node.args[0].dtype.is_floating_point
-        for node in walk(*value.expressions)
+        e.op == "read" and getattr(e.value, "reducer", "") in ("max", "min") for e in compared
     )

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ..dsl import algebra
 from ..dsl.algebra import apply
-from ..dsl.expr import Expr
+from ..dsl.expr import Expr, walk
 from ..dsl.guards import pruned, simplified
 from ..dsl.values import Computed, Custom, Part, Scan, Stage, Value, identity_of, mapped
 from .demand import with_domains
@@ -35,7 +35,7 @@ def _without_gradient_forms(value: Value) -> Value:
     """Drop what only mattered to differentiation."""
     if isinstance(value, Part) and isinstance(value.bundle, Custom):
         return value.bundle.results[value.position]
-    if isinstance(value, Computed):
+    if isinstance(value, Computed) and any(e.op == "detach" for e in walk(*value.expressions)):
         value = value.rewritten(lambda node, args: args[0] if node.op == "detach" else None)
     if isinstance(value, Stage) and value.reducer == "logsumexp":
         return _shifted_logsumexp(value)

@@ -98,7 +98,7 @@ def _convolution(rank: int) -> Any:
         dilation: Sizes = 1,
         groups: int = 1,
     ) -> Any:
-        """Of (batch, channels, ...) with (output channels, channels per group, ...). The kernel is not flipped."""
+        """Of (batch, channels, ...) with (outputs, channels per group, ...), and no flip."""
         return _convolve(rank, input, weight, bias, stride, padding, dilation, groups)
 
     convolution.__name__ = convolution.__qualname__ = f"conv{rank}d"

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..codegen.cache import Binary, Request, binaries
+from ..codegen.binary import Binary
+from ..codegen.cache import Request, binaries
 from ..dsl.dtypes import DType
 from ..dsl.kernel import Kernel
 from ..dsl.values import Part, Scan, Value

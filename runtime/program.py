@@ -9,7 +9,8 @@ from typing import Any
 
 import networkx as nx
 
-from ..codegen.cache import Binary, binaries
+from ..codegen.binary import Binary
+from ..codegen.cache import Request, binaries, compiled_or_default
 from ..dsl.errors import ArgumentError, DeviceError
 from ..dsl.kernel import Kernel
 from ..dsl.origin import Origin
@@ -27,9 +28,17 @@ from .traced import Traced
 class CompiledKernel:
     """One launch of a program. Launches with equal keys run the same code."""
 
-    kernel: Kernel
+    request: Request
     binary: Binary
-    tuned: bool  # whether a tuning record chose its schedule
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.request.kernel
+
+    @property
+    def tuned(self) -> bool:
+        """Whether a tuning record chose its schedule."""
+        return self.request.variant != DEFAULT
 
     @property
     def name(self) -> str:
@@ -53,7 +62,7 @@ class CompiledKernel:
 
     def source(self) -> str:
         """Its LLVM IR."""
-        return self.binary.source()
+        return compiled_or_default(self.request).source()
 
     def __repr__(self) -> str:
         shapes = ", ".join(str(list(output.shape)) for output in self.kernel.outputs)
@@ -69,11 +78,7 @@ class Program:
         variants = winners(self.machine)
         self.plan = plan_for(traced.computation, variants)
         requests = list(requests_for(self.plan, self.machine, variants).values())
-        compiled = binaries(requests, runnable=self.machine == host())
-        self.kernels = [
-            CompiledKernel(r.kernel, binary, r.variant != DEFAULT)
-            for r, binary in zip(requests, compiled, strict=True)
-        ]
+        self.kernels = list(map(CompiledKernel, requests, binaries(requests)))
 
     @property
     def memory_bytes(self) -> int:

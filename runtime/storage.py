@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import weakref
+from collections import deque
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -18,15 +21,42 @@ if TYPE_CHECKING:
     from .trace import Trace
 
 _DLPACK_CPU = 1
+_LEAST_POOLED_BYTES, _MOST_POOLED_BYTES, _MOST_POOLED_BLOCKS = 128 << 10, 40 << 20, 8
 
 
 def address_of(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
 
 
-def allocate(shape: Shape, dtype: DType) -> tuple[Array, int]:
+class _Pool:
+    """Keeps the memory of large results for the next call: fresh pages cost more than most kernels."""
+
+    def __init__(self) -> None:
+        self._idle: deque[Array] = deque(maxlen=_MOST_POOLED_BLOCKS)
+
+    def take(self, size: int) -> Array:
+        if not _LEAST_POOLED_BYTES <= size <= _MOST_POOLED_BYTES:
+            return np.empty(size, np.uint8)
+        # Blocks come back whenever the collector runs, so this uses only a deque's atomic steps.
+        for _ in range(len(self._idle)):
+            with contextlib.suppress(IndexError):
+                if (block := self._idle.popleft()).size == size:
+                    break
+                self._idle.append(block)
+        else:
+            block = np.empty(size, np.uint8)
+        lease = np.frombuffer(block.data, np.uint8)  # every view of it keeps it alive
+        weakref.finalize(lease, self._idle.append, block).atexit = False
+        return lease
+
+
+_pool = _Pool()
+
+
+def allocate(shape: Shape, dtype: DType, pooled: bool = False) -> tuple[Array, int]:
     """An uninitialised array that starts on a cache line, and its address."""
-    block = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    size = math.prod(shape) * dtype.itemsize + ALIGNMENT
+    block = _pool.take(size) if pooled else np.empty(size, np.uint8)
     address = address_of(block)
     skipped = -address % ALIGNMENT
     return np.ndarray(shape, dtype.numpy, block, skipped), address + skipped
@@ -45,8 +75,8 @@ class Cell:
     is_exported: bool = False  # through DLPack, so another library's array may be this memory
 
     @classmethod
-    def empty(cls, shape: Shape, dtype: DType) -> Cell:
-        return cls(shape, dtype, *allocate(shape, dtype))
+    def empty(cls, shape: Shape, dtype: DType, pooled: bool = False) -> Cell:
+        return cls(shape, dtype, *allocate(shape, dtype, pooled))
 
     @classmethod
     def holding(cls, array: Array) -> Cell:

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..dsl.errors import ArgumentError
+from ..dsl.expr import collector_paused
 from ..dsl.fingerprint import graph_fingerprint
 from ..dsl.interpreter import interpret
 from ..dsl.scalar import Scalar
@@ -153,7 +154,9 @@ class Traced:
         return unflatten(self.result_structure, leaves)
 
     def run(self, inputs: Sequence[Cell]) -> list[Cell]:
-        outputs = [Cell.empty(value.shape, value.dtype) for value in self.computation.outputs]
+        outputs = [
+            Cell.empty(value.shape, value.dtype, pooled=True) for value in self.computation.outputs
+        ]
         if _interpreting.get():
             failed = _interpret(self.computation, inputs, outputs)
         else:
@@ -186,6 +189,7 @@ def _interpret(
     return None
 
 
+@collector_paused()
 def trace_call(f: Callable[..., Any], arguments: Arguments) -> Traced:
     """Run `f` on stand-ins for its arguments, and record what it does."""
     trace = Trace(arguments.floats)

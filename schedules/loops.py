@@ -94,7 +94,15 @@ class Let:
     body: Sequence[Statement]
 
 
-Statement = Assign | For | If | Let
+@dataclass(frozen=True)
+class Prefetch:
+    """Asks for a cache line ahead of its use. The address need not be valid."""
+
+    buffer: Buffer
+    address: Expr
+
+
+Statement = Assign | For | If | Let | Prefetch
 Block = list[Statement]
 
 
@@ -106,6 +114,16 @@ class Loops:
     arguments: int
     workspace_bytes: int
     family: str
+
+
+def prefetches(accesses: Iterable[tuple[Buffer, Expr]], var: Expr) -> Block:
+    """For each line that the accesses to arguments cover as `var` runs, if they are contiguous in it."""
+    return [
+        Prefetch(buffer, algebra.substitute(address, {var: affine.integer(offset)}))
+        for buffer, address in dict.fromkeys(accesses)
+        if buffer.kind == "argument" and var is not ZERO and stride(address, var) == 1
+        for offset in range(0, var.extent, _CACHE_LINE // buffer.dtype.itemsize)
+    ]
 
 
 def let(values: Mapping[Expr, Expr], body: Block) -> Block:

@@ -71,7 +71,7 @@ class Nest:
 
     @property
     def contraction(self) -> Contraction | None:
-        return find_contraction(self.axes, self.reduce_axes, loads(self.body))
+        return find_contraction(self.axes, self.reduce_axes, loads(self.body, self.where))
 
     def substituted(self, values: Mapping[Expr, Expr]) -> Nest:
         domain, body, where, *stored = algebra.substitute_all(self.expressions, values)

@@ -14,7 +14,7 @@ from ..schedules.machine import host
 def info() -> None:
     """Show the hardware, threads, versions, kernel cache and tuning logs."""
     machine = host()
-    kernels = [path.stat().st_size for path in kernel_directory().glob("*.ll")]
+    kernels = [path.stat().st_size for path in kernel_directory().glob("*")]
     packages = ("eingrad", "apache-tvm", "apache-tvm-ffi", "numpy")
     rows = [
         (

@@ -46,18 +46,31 @@ class Adam(Optimizer):
         self, param: Tensor, grad: Tensor, state: Mapping[str, Tensor], settings: Mapping[str, Any]
     ) -> None:
         (beta1, beta2), lr, decay = settings["betas"], settings["lr"], settings["weight_decay"]
-        dtype, step = param.dtype.working, state["step"].double()
+        dtype, step = param.dtype.working, state["step"]
         step_size, damping = compute(
-            lambda: ((lr / (1 - beta1**step)).to(dtype), ops.rsqrt(1 - beta2**step).to(dtype))
+            lambda: (
+                (lr / (1 - beta1 ** step[()].to("float64"))).to(dtype),
+                ops.rsqrt(1 - beta2 ** step[()].to("float64")).to(dtype),
+            )
         )
-        weights, grad = param.to(dtype), (-grad if settings["maximize"] else grad).to(dtype)
-        if self.decouples_weight_decay:
-            weights = weights * (1 - lr * decay)
-        elif decay != 0:
-            grad = grad + decay * weights
-        mean = state["exp_avg"].mul_(beta1).add_(grad, alpha=1 - beta1)
-        mean_square = state["exp_avg_sq"].mul_(beta2).add_(grad * grad, alpha=1 - beta2)
-        param.assign(weights - step_size * mean / (mean_square.sqrt() * damping + settings["eps"]))
+        mean, mean_square = state["exp_avg"], state["exp_avg_sq"]
+        is_decoupled = self.decouples_weight_decay
+
+        def g(*i: Any) -> Any:
+            slope = (-grad[i] if settings["maximize"] else grad[i]).to(dtype)
+            return slope if is_decoupled or decay == 0 else slope + decay * param[i].to(dtype)
+
+        def moved(*i: Any) -> Any:
+            weight = param[i].to(dtype) * (1 - lr * decay) if is_decoupled else param[i]
+            return weight - step_size * mean[i] / (
+                ops.sqrt(mean_square[i]) * damping + settings["eps"]
+            )
+
+        mean.assign(compute(lambda *i: beta1 * mean[i] + (1 - beta1) * g(*i), param.shape))
+        mean_square.assign(
+            compute(lambda *i: beta2 * mean_square[i] + (1 - beta2) * g(*i) ** 2, param.shape)
+        )
+        param.assign(compute(moved, param.shape))
 
 
 class AdamW(Adam):

@@ -10,7 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...codegen.cache import Binary, Request, compiled
+from ...codegen.binary import Binary
+from ...codegen.cache import Request, compiled
 from ...dsl import algebra
 from ...dsl.dtypes import DType
 from ...dsl.expr import reads

@@ -40,7 +40,7 @@ class KernelSearch:
             self._search(space, until)
         except WorkerError as error:
             if time.monotonic() < self.deadline:
-                self.row.error = str(error).strip().splitlines()[-1]
+                self.row.error = str(error)
 
     def _search(self, space: str, until: float) -> None:
         request = self.request
@@ -75,13 +75,15 @@ class KernelSearch:
             try:
                 if built is None:
                     built = self._ask("build", variants[position:], seconds=_BUILD_SECONDS)
-                seconds = self._measure(variant) if variant in built else None
-            except WorkerError:
+                if variant not in built:
+                    raise WorkerError("it does not build")
+                seconds: float | None = self._measure(variant)
+            except WorkerError as error:
                 if time.monotonic() >= self.deadline:
                     raise
                 seconds = None
+                self.row.failures.append(str(error))
             self.row.trials += 1
-            self.row.failures += seconds is None
             self._unreported.append(self._record(variant, seconds))
             records.append(records.trial_log(self.request.kernel.key), self._unreported[-1:])
 
@@ -91,15 +93,15 @@ class KernelSearch:
             method, *args, deadline=min(time.monotonic() + patience, self.deadline)
         )
 
-    def _measure(self, variant: Variant) -> float | None:
-        """Its time, or None if it is wrong. A winner is saved at once, so Ctrl-C loses nothing."""
+    def _measure(self, variant: Variant) -> float:
+        """Its time. A winner is saved at once, so Ctrl-C loses nothing."""
         ratio = self._ask("ratio", variant, _FIRST_ROUNDS)
         if ratio < _LEAST_GAIN:
             ratio = self._ask("ratio", variant, _CONFIRMING_ROUNDS)
         seconds: float = ratio * self._best_seconds
         if ratio < _LEAST_GAIN:
             if not self._ask("is_right", variant, seconds=_BUILD_SECONDS):
-                return None
+                raise WorkerError("its results differ from the default's")
             records.append(records.own_log(), [self._record(variant, seconds)])
             self.request, self._best_seconds = replace(self.request, variant=variant), seconds
             self.row.variant = variant

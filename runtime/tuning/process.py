@@ -95,8 +95,8 @@ def serve(descriptor: int) -> None:
         method, args = connection.recv()
         try:
             reply = True, getattr(served, method)(*args)
-        except Exception:
-            reply = False, traceback.format_exc()
+        except Exception as error:
+            reply = False, traceback.format_exception_only(error)[0].strip().splitlines()[0]
         connection.send(reply)
 
 

@@ -26,7 +26,7 @@ class TunedKernel:
     before: float = 0.0
     after: float = 0.0
     trials: int = 0
-    failures: int = 0  # candidates that did not build, crashed, hung or were wrong
+    failures: list[str] = field(default_factory=list)  # why each skipped candidate was skipped
     error: str = ""  # why its search could not go on
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ...dsl import affine, algebra
 from ...dsl.expr import Expr, make
-from ..loops import Area, Assign, Block, Builder, lane, loop
+from ..loops import Area, Assign, Block, Builder, lane, loop, prefetches
 from ..nest import loads
 from ..ranges import Span, tiles
 from .vector import scattered, widest
@@ -23,6 +23,7 @@ class Operand:
     expr: Expr
     axis: Expr
     depth: Expr
+    period: int  # the size of a small window that the depth runs over again and again, or 1
 
     @property
     def addresses(self) -> list[Expr]:
@@ -82,11 +83,34 @@ def pack_panels(builder: Builder, operand: Operand, tile: int, span: Span, depth
 
     if tile % lanes == 0 and operand.runs_along_depth(builder):
         copy = tiles(builder, operand.axis.extent, tile, span, transposed)
+    elif operand.period > 1:
+        # The taps of a kernel window are unrolled, so that their masks are worked out once per tile.
+        def taps(start: Expr, count: int) -> Block:
+            def window(depth: Expr, size: int) -> Block:
+                return [
+                    s
+                    for tap in range(size)
+                    for s in one_depth(start, count, affine.plus(depth, tap))
+                ]
+
+            return tiles(builder, operand.depth.extent, operand.period, depths, window)
+
+        copy = tiles(builder, operand.axis.extent, tile, span, taps)
     else:
-        row = tiles(
-            builder, operand.axis.extent, tile, span, lambda s, n: one_depth(s, n, operand.depth)
+        ahead = builder.pick("prefetch_depths", 8, (0, 2, 4, 8, 16))
+
+        def piece(start: Expr, count: int) -> Block:
+            offset = builder.var(count)
+            later = operand.at(affine.plus(start, offset), affine.plus(operand.depth, ahead))
+            wanted = [(e.value, e.args[0]) for e in loads(later) if ahead and not loads(e.args[0])]
+            return prefetches(wanted, offset) + one_depth(start, count, operand.depth)
+
+        copy = loop(
+            operand.depth,
+            tiles(builder, operand.axis.extent, tile, span, piece),
+            depths.start,
+            depths.stop,
         )
-        copy = loop(operand.depth, row, depths.start, depths.stop)
     return Packed(copy, lambda start, offset: area.load(address(start, offset, operand.depth)))
 
 

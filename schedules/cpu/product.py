@@ -5,7 +5,9 @@ Any reduction with the index pattern of a matrix product is run this way, whatev
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,6 +17,7 @@ from ...dsl.contraction import Contraction
 from ...dsl.expr import TRUE, Expr, make, walk
 from ...dsl.guards import bound_on
 from ...dsl.primitives import COST
+from ...dsl.values import identity_of
 from ..loops import Area, Block, Builder, stride
 from ..nest import Nest, loads
 from ..ranges import Span, blocks, span_of, tiles
@@ -23,6 +26,7 @@ from .register_tile import Conditions, Tile
 from .vector import scattered
 
 _DEPTH_GRANULE = 16  # a multiple of every vector width
+_LARGEST_WINDOW = 27
 _FMA_LATENCY = 8  # accumulators that it takes to keep the multipliers busy
 
 
@@ -30,6 +34,16 @@ def _flattened(builder: Builder, variables: Sequence[Expr]) -> tuple[Expr, dict[
     extents = [var.extent for var in variables]
     flat = builder.var(math.prod(extents))
     return flat, dict(zip(variables, affine.unflatten(flat, extents), strict=True))
+
+
+def _window_size(reduce_axes: Sequence[Expr]) -> int:
+    """The points of the last reduce axes, as far as they are few enough to unroll."""
+    sizes = itertools.accumulate((var.extent for var in reduce_axes[:0:-1]), operator.mul)
+    return max((size for size in sizes if size <= _LARGEST_WINDOW), default=1)
+
+
+def _divides(e: Expr, var: Expr) -> bool:
+    return any(affine.is_division(node) and var in node.free for node in walk(e))
 
 
 def _even_block(extent: int, most: int, granule: int) -> int:
@@ -46,6 +60,7 @@ class Product:
         (self.m, rows), (self.n, columns), (self.k, depths) = (
             _flattened(builder, group) for group in (roles.rows, roles.columns, nest.reduce_axes)
         )
+        self.period = _window_size(nest.reduce_axes)
         nest = nest.substituted(rows | columns | depths)
         self.nest = replace(nest, axes=(self.m, self.n), reduce_axes=(self.k,))
         self.conditions, self.body = self._sorted_conditions()
@@ -66,7 +81,11 @@ class Product:
                 folded.append(term)
             else:
                 masks.append(term)
-        return Conditions(*map(algebra.all_of, (of_outputs, bounds, masks, folded))), body
+        # In the body, a mask's own operands are packed like any others.
+        body = algebra.select(
+            algebra.all_of(masks), body, identity_of(self.nest.reducer, body.dtype)
+        )
+        return Conditions(*map(algebra.all_of, (of_outputs, bounds, folded))), body
 
     def _zeroed(self, factors: tuple[Expr, ...], mask: Expr) -> tuple[Expr, ...] | None:
         """The factors with the mask on one of them, if that leaves it an operand that can be packed."""
@@ -83,7 +102,7 @@ class Product:
             return other not in node.free or node.op == "load"
 
         return [
-            Operand(node, axis, self.k)
+            Operand(node, axis, self.k, self.period if _divides(node, self.k) else 1)
             for node in walk(self.body, stop=is_whole)
             if other not in node.free and {axis, self.k} <= node.free and loads(node)
         ]
@@ -97,7 +116,7 @@ class Product:
             for node in walk(self.body, stop=lambda e: e in packed or e.op == "load")
             if node not in packed
         )
-        is_dot = self.nest.reducer == "sum" and arithmetic == 1 and self.conditions.masks is TRUE
+        is_dot = self.nest.reducer == "sum" and arithmetic == 1
         needed = -(-self.n.extent // lanes)
         vectors = builder.pick(
             "tile_vectors", min(machine.registers // 8, needed), range(1, min(needed, 4) + 1)
@@ -164,13 +183,18 @@ class Product:
         builder, k = self.builder, self.k
         itemsize = self.body.dtype.itemsize
         if setup is None:
+            # A left operand that must be transposed shares the cache with its packed copy.
+            is_transposed = any(not operand.runs_along_depth(builder) for operand in self.left)
             deepest = builder.pick(
-                "depth_block", 384, (128, 192, 256, 384, 512, 768, 1024) if k.extent > 128 else ()
+                "depth_block",
+                256 if is_transposed else 384,
+                (128, 192, 256, 384, 512, 768, 1024) if k.extent > 128 else (),
             )
-            depth = _even_block(
-                k.extent,
-                deepest if k.extent > deepest * 4 // 3 else k.extent + _DEPTH_GRANULE,
-                _DEPTH_GRANULE,
+            is_deep = k.extent > deepest * 4 // 3
+            depth = (
+                _even_block(k.extent, deepest, math.lcm(_DEPTH_GRANULE, self.period))
+                if is_deep
+                else k.extent
             )
             share = builder.pick(
                 "cache_eighths",

@@ -9,8 +9,8 @@ from ...dsl import affine, algebra
 from ...dsl.dtypes import BOOL
 from ...dsl.expr import TRUE, ZERO, Expr, make
 from ...dsl.values import identity_of
-from ..loops import Area, Assign, Block, Builder, lane, loop, when
-from ..nest import Nest, combined
+from ..loops import Area, Assign, Block, Builder, lane, loop, prefetches, when
+from ..nest import Nest, combined, loads
 from ..ranges import Span, span_of, strengthened
 
 
@@ -20,7 +20,6 @@ class Conditions:
 
     of_outputs: Expr  # do not involve the depth: applied to the result
     bounds: Expr  # linear in the depth: become its loop's bounds, and mask only the edges
-    masks: Expr  # applied to every term
     folded: Expr  # have zeroed an operand instead, which is exact unless the result is NaN
 
 
@@ -74,6 +73,7 @@ class Tile:
         identity = identity_of(nest.reducer, nest.body.dtype)
         spilled = builder.local(nest.body.dtype, self.rows * self.columns)
         return [
+            *self._prefetches(),
             Assign([total.store(index, identity) for _, _, index, total in cells]),
             *self._depth_loops(update),
             Assign(
@@ -81,6 +81,18 @@ class Tile:
             ),
             *self._write_back(spilled, partial_sums),
         ]
+
+    def _prefetches(self) -> Block:
+        """What the write-back touches arrives while the tile is being computed."""
+        builder = self.builder
+        if not builder.pick("prefetch_outputs", 1, (0, 1)):
+            return []
+        row, column = builder.var(self.rows), builder.var(self.columns)
+        stores = self.nest.substituted(self._position(row, column)).stores
+        accesses = [(store.buffer, store.address) for store in stores]
+        accesses += [(e.value, e.args[0]) for e in loads(*(store.value for store in stores))]
+        is_last = affine.less(affine.integer(self.nest.terms - 1), self.depths.stop)
+        return when(is_last, loop(row, prefetches(accesses, column)))
 
     def _cell(self, row: Expr, column: Expr) -> Expr:
         return affine.combine((self.columns, row), (1, column))
@@ -99,26 +111,25 @@ class Tile:
         start, stop = some.start, some.stop
         head: Block = []
         tail: Block = []
-        edge = algebra.both(conditions.bounds, conditions.masks)
         if every_term.start is not any_term.start:
             start = affine.smaller(affine.larger(every_term.start, start), stop)
-            head = loop(k, update(k, edge), some.start, start)
+            head = loop(k, update(k, conditions.bounds), some.start, start)
         if every_term.stop is not any_term.stop:
             stop = affine.larger(affine.smaller(every_term.stop, stop), start)
-            tail = loop(k, update(k, edge), stop, some.stop)
+            tail = loop(k, update(k, conditions.bounds), stop, some.stop)
         return head + self._unrolled(update, start, stop) + tail
 
     def _unrolled(self, update: Callable[[Expr, Expr], Block], start: Expr, stop: Expr) -> Block:
-        (k,), masks, factor = self.nest.reduce_axes, self.conditions.masks, self.unroll
+        (k,), factor = self.nest.reduce_axes, self.unroll
         if factor == 1 or self.depths.most < factor:
-            return loop(k, update(k, masks), start, stop)
+            return loop(k, update(k, TRUE), start, stop)
         group = self.builder.var(self.depths.most // factor)
         groups = affine.larger(affine.floordiv(affine.minus(stop, start), factor), ZERO)
         steps = (
             affine.combine((1, start), (factor, group), constant=step) for step in range(factor)
         )
-        main = loop(group, [s for depth in steps for s in update(depth, masks)], stop=groups)
-        return main + loop(k, update(k, masks), affine.combine((1, start), (factor, groups)), stop)
+        main = loop(group, [s for depth in steps for s in update(depth, TRUE)], stop=groups)
+        return main + loop(k, update(k, TRUE), affine.combine((1, start), (factor, groups)), stop)
 
     def _write_back(self, spilled: Area, partial_sums: Area | None) -> Block:
         nest, row, column = self.nest, self.builder.var(self.rows), lane(self.columns)

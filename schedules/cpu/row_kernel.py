@@ -24,6 +24,9 @@ from .vector import accumulator_type, vector_loops
 
 _Boxes = dict[Expr, tuple[Expr, int]]
 
+# Rows a multiple of this apart fall into the same few cache sets, so a walk down a column thrashes.
+_CONFLICTING_PITCH, _ROW_PADDING = 256, 16
+
 
 def serial_loops(builder: Builder, nest: Nest) -> Block:
     """A nest on the current thread."""
@@ -118,6 +121,12 @@ class _RowKernel:
             for stage in step.stages:
                 if stage in later and stage not in places:
                     shape, corner = _box(stage, boxes)
+                    if (
+                        math.prod(shape[:-1]) > 1
+                        and shape[-1] % _CONFLICTING_PITCH == 0
+                        and builder.pick("pad_rows", 1, (0, 1))
+                    ):
+                        shape = (*shape[:-1], shape[-1] + _ROW_PADDING)
                     places[stage] = Place(
                         builder.scratch(stage.dtype, math.prod(shape)), shape, corner
                     )

@@ -15,6 +15,7 @@ Axis = tuple[Expr, ...]  # a shared axis: its variable in each step
 
 _TILE_POINTS = 4096
 _SHORTEST_SPLIT_REDUCTION = 32
+_LEAST_ACCUMULATED_ROWS = 4  # for each update of a partial result
 _VECTOR_GRANULE = 64
 
 
@@ -90,9 +91,8 @@ def choose_tiling(builder: Builder, kernel: Kernel) -> Tiling:
     serial: list[Axis] = []
     blocked: Axis = ()
     block = 1
-    for axis in sorted(
-        strides, key=lambda axis: (-strides[axis], len(_reducing_steps(kernel, axis)))
-    ):
+    order = sorted(strides, key=lambda axis: (-strides[axis], len(_reducing_steps(kernel, axis))))
+    for position, axis in enumerate(order):
         extent, reducing = axis[0].extent, _reducing_steps(kernel, axis)
         if reducing:
             is_short = any(
@@ -107,8 +107,9 @@ def choose_tiling(builder: Builder, kernel: Kernel) -> Tiling:
         if _has_reuse_along(kernel, axis):
             least = builder.pick("block_rows", 64, (16, 24, 32, 48, 64, 96, 128))
         elif reducing and strides[axis] > 1:
-            least = _SHORTEST_SPLIT_REDUCTION // 2
-        if least == 1 and points >= target:
+            least = _LEAST_ACCUMULATED_ROWS
+        has_rows_further_in = any(strides[other] > 1 for other in order[position + 1 :])
+        if points >= target and (least == 1 or has_rows_further_in):
             (serial if reducing else parallel).append(axis)
             continue
         block = _block_size(extent, max(least, target // max(points, 1)), granule)

@@ -177,3 +177,13 @@ def test_removed_terms_stay_out_of_the_gradients_of_earlier_stages(by_data):
 def test_an_index_does_not_wrap_in_the_type_of_its_offset():
     x, offset = eg.arange(400), eg.tensor(200, "uint8")
     assert eg.compute(lambda i: x[i + offset], 100)[-1].item() == 299
+
+
+@pytest.mark.parametrize("kind", [eg.max, eg.min])
+def test_the_gradient_of_an_extreme_finds_the_winner_despite_rounding(kind, normal):
+    def f(a, b, c):
+        return eg.compute(lambda i, j: kind(lambda k: a[i, k] * c[i, k] + b[k, j] * c[j, k])).sum()
+
+    a, b, c = normal(64, 64), normal(64, 64), normal(64, 64)
+    found = eg.grad(f, 1)(a, b, c).numpy()
+    assert_close((found / c.T).sum(0), np.full(64, 64))  # each of the 64 rows has one winner

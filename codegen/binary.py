@@ -1,0 +1,80 @@
+"""A compiled kernel, and its form as a file.
+
+Where there is a C compiler to link it, the file is a shared library, which loads at once. Elsewhere
+it is LLVM IR, which TVM turns into machine code in the process. Both end in a line that describes them.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+LIBRARY, LLVM_IR = ".so", ".ll"
+_TRAILER = b"\n; eingrad "
+
+
+@dataclass(eq=False)
+class Binary:
+    module: Any
+    workspace_bytes: int
+    family: str
+
+    @cached_property
+    def function(self) -> Callable[[int], None]:
+        """Takes the address of a table of addresses: the arguments', and then the workspace's."""
+        from .tir import ENTRY
+
+        function: Callable[[int], None] = self.module[ENTRY]
+        return function
+
+    def source(self) -> str:
+        """Only a binary that was just compiled still has it."""
+        return str(self.module.inspect_source("ll"))
+
+    def as_file(self, key: str, link: bool) -> tuple[str, bytes]:
+        """A suffix, and the content."""
+        library = self._linked() if link else None
+        suffix, code = (LIBRARY, library) if library else (LLVM_IR, self.source().encode())
+        details = [self.workspace_bytes, self.family]
+        return suffix, code + _TRAILER + json.dumps(
+            [*details, _checksum(key, details, code)]
+        ).encode()
+
+    def _linked(self) -> bytes | None:
+        if not (linker := shutil.which("cc")):
+            return None
+        with tempfile.TemporaryDirectory() as folder:
+            code, library = Path(folder, "kernel.o"), Path(folder, "kernel.so")
+            self.module.write_to_file(str(code))
+            done = subprocess.run(
+                [linker, "-shared", "-o", library, code, "-lm"], capture_output=True
+            )
+            return None if done.returncode else library.read_bytes()
+
+    @classmethod
+    def from_file(cls, key: str, path: Path) -> Binary | None:
+        """None if the file is missing, damaged, or cannot be loaded here."""
+        from . import build
+
+        try:
+            code, _, trailer = path.read_bytes().rpartition(_TRAILER)
+            *details, checksum = json.loads(trailer)
+            return (
+                cls(build.load(str(path)), *details)
+                if checksum == _checksum(key, details, code)
+                else None
+            )
+        except (OSError, ValueError, TypeError, RuntimeError):
+            return None
+
+
+def _checksum(key: str, details: Any, code: bytes) -> str:
+    return hashlib.sha256(f"{key}{details}".encode() + code).hexdigest()
