@@ -65,6 +65,7 @@ _OPERATIONS: dict[str, Callable[..., Tir]] = {
         )
     },
 }
+_MOST_STEPS = 4  # the stock space grows exponentially with them
 _STRUCTURE = frozenset({"const", "var", "linear", "read", "cast"})
 _COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
@@ -81,7 +82,7 @@ def has_te_form(kernel: Kernel) -> bool:
         is_known = e.op in _OPERATIONS or e.op in _STRUCTURE or affine.is_division(e)
         return is_known and not wraps and e.dtype.working is e.dtype
 
-    return all(
+    return len(kernel.steps) <= _MOST_STEPS and all(
         isinstance(stage, Stage)
         and stage.work
         and stage.dtype.itemsize > 1

@@ -95,7 +95,10 @@ def taking_table(function: Tir) -> Tir:
         _declaration(buffer, tirx.BufferLoad(table, [index(k)]))
         for k, buffer in enumerate(function.params)
     ]
-    return _entry(parameter, [declaration, *buffers, function.body])
+    body = function.body
+    for key, number in (("device_id", 0), ("device_type", 1)):  # where its large temporaries go
+        body = tirx.AttrStmt(0, key, tirx.IntImm("int32", number), body)
+    return _entry(parameter, [declaration, *buffers, body])
 
 
 class _Function:

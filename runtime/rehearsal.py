@@ -74,7 +74,7 @@ class Rehearsal:
         plan = plan_for(self._traced.computation, variants)
         return Built(plan, Executable.of(plan, host(), variants))
 
-    def run(self, built: Built, observer: Observer) -> float:
+    def run(self, built: Built, observer: Observer | None) -> float:
         """One call, from the state as it was given. Returns the seconds that it took."""
         for copy, original in self._state:
             copy[...] = original
@@ -84,6 +84,10 @@ class Rehearsal:
         seconds = time.perf_counter() - start
         self._traced.raise_for(failed)
         return seconds
+
+    def results(self, built: Built) -> list[Array]:
+        self.run(built, None)
+        return [np.array(cell.array) for cell in self._outputs]
 
     def _timed_run(self, built: Built) -> tuple[float, dict[int, float], Counter[int]]:
         seconds: dict[int, float] = defaultdict(float)

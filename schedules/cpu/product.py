@@ -153,7 +153,10 @@ class Product:
     def _is_far_apart(self, operand: Operand, depth: int) -> bool:
         """Whether a walk along the depth would touch more cache lines, or pages, than stay put."""
         step = abs(stride(operand.expr.args[0], self.k) or 0) * operand.expr.dtype.itemsize
-        return step > 64 and step * depth > 64 << 10
+        is_scratch = (
+            operand.expr.value.kind != "argument"
+        )  # just written, and padded against conflicts
+        return not is_scratch and step > 64 and step * depth > 64 << 10
 
     def _packed_operands(self, depth: int, rows: int) -> tuple[list[Operand], list[Operand]]:
         builder, lanes = self.builder, self.builder.machine.lanes(self.body.dtype)

@@ -54,7 +54,7 @@ def test_a_winner_is_found_within_the_budget_and_used_from_then_on(key, tmp_path
 
 def test_a_training_step_is_tuned_on_valid_indices_and_its_state_is_left_alone():
     model = nn.Sequential(nn.Embedding(50, 64), nn.Dropout(0.1), nn.Linear(64, 50))
-    opt, ids = optim.AdamW(model.parameters()), np.arange(512) % 50
+    opt, ids = optim.SGD(model.parameters(), momentum=0.9), np.arange(512) % 50
 
     @eg.jit
     def step(ids):
