@@ -51,9 +51,6 @@ class Operator:
 
         return step, (dy, *inputs)
 
-    def jax(self):
-        return None
-
 
 def rms_norm(eg, x, w):
     return eg.compute(

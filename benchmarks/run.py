@@ -19,6 +19,7 @@ import numpy as np
 from peak import peak_flops
 from rich.console import Console
 from rich.table import Table
+from steps import GPTS
 from workloads import GROUPS, WORKLOADS
 
 from eingrad.schedules.machine import host
@@ -67,13 +68,10 @@ class Worker:
 
 def measure(name, systems, rounds, warm, caches):
     workers = {system: Worker(name, system, caches) for system in systems}
-    running = {system: w for system, w in workers.items() if "skipped" not in w.record}
     for _ in range(rounds):
-        for worker in running.values():
+        for worker in workers.values():
             worker.take_turn()
-    for worker in workers.values():
-        worker.stop()
-    records = {system: worker.record for system, worker in running.items()}
+    records = {system: worker.stop() for system, worker in workers.items()}
     expected = next(iter(records.values()))["results"]
     for system, record in records.items():
         if not np.allclose(record["results"], expected, rtol=WORKLOADS[name].tolerance, atol=0):
@@ -139,7 +137,8 @@ def main():
     for name in names:
         print(f"measuring {name}", file=sys.stderr)
         with tempfile.TemporaryDirectory() as caches:
-            results[name] = measure(name, systems, options.rounds, name in options.warm, caches)
+            own = [s for s in systems if name in GPTS or s not in ("eingrad+tuned", "jax")]
+            results[name] = measure(name, own, options.rounds, name in options.warm, caches)
         if options.json:
             options.json.write_text(json.dumps(results, indent=1))
     report(results, max(peak, peak_flops()))

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from steps import STEPS
+from steps import GPTS, STEPS
 
 import eingrad as eg
 from eingrad.schedules.machine import host
@@ -22,7 +22,7 @@ def main():
         mock.patch("eingrad.schedules.records.shipped_logs", list),
     ):
         os.environ["EINGRAD_CACHE_DIR"] = cache
-        for name in ("char", "mini", "gpt2"):
+        for name in GPTS:
             step, arguments = STEPS[name].eingrad()
             print(name, eg.tune(step, *arguments, seconds=seconds), sep="\n", flush=True)
         print(f"Wrote {eg.export_tuning(log)} records to {log}")

@@ -89,7 +89,7 @@ class Step:
     def jax(self):
         import jax_gpt
 
-        return (jax_gpt.training_step(self, ADAMW), self.data()) if self.is_gpt else None
+        return jax_gpt.training_step(self, ADAMW), self.data()
 
 
 STEPS = {
@@ -99,3 +99,4 @@ STEPS = {
     "llama": Step(7, 1003, 101, 260, 5, 3, {"hidden": 691}),
     "long": Step(1, 65, 2048, 256, 4, 2),
 }
+GPTS = ("char", "mini", "gpt2")  # those that have shipped tuning records, and a JAX twin

@@ -45,12 +45,9 @@ def main(name, system):
         importlib.import_module(module)
     imported, start = memory("VmRSS"), time.perf_counter()
     if library in ("eager", "compile"):
-        made = workload.torch(compiled=library == "compile")
+        step, arguments = workload.torch(compiled=library == "compile")
     else:
-        made = getattr(workload, library)()
-    if made is None:
-        return reply(skipped=True)
-    step, arguments = made
+        step, arguments = getattr(workload, library)()
     results = digest(step(*arguments))
     first = time.perf_counter() - start
     for _ in range(CHECKED_CALLS - 1):
@@ -64,7 +61,6 @@ def main(name, system):
             step(*arguments)
             seconds.append(time.perf_counter() - start)
         reply(seconds=float(np.median(seconds)))
-    return None
 
 
 if __name__ == "__main__":
