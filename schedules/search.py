@@ -220,7 +220,11 @@ class StockSearch(Search):
         strategy = meta_schedule.search_strategy.EvolutionarySearch(
             population_size=64, init_min_unmeasured=16, genetic_num_iters=2
         )
-        super().__init__(function, machine, "post-order-apply", strategy, model, batch)
+        # Named, since by target it would add rules for int8 intrinsics on AVX-512 and Arm.
+        space = meta_schedule.space_generator.PostOrderApply(
+            sch_rules="llvm", postprocs="llvm", mutator_probs="llvm"
+        )
+        super().__init__(function, machine, space, strategy, model, batch)
 
     def _variant_of(self, schedule: Any) -> Variant:
         return Variant(
