@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..dsl.errors import ArgumentError
+from ..dsl.errors import ArgumentError, ShapeError
 from ..runtime.function import op
 from ..runtime.notation import compute
 from ..runtime.tensor import Tensor
-from .creation import rand
-from .pointwise import elementwise, erf, exp, log1p, sigmoid, where
+from .creation import ones, rand
+from .pointwise import elementwise, erf, exp, expm1, log1p, sigmoid, tanh, where
 
 
 @elementwise
@@ -53,3 +53,81 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Any:
         return input
     scale = 1 / (1 - p) if p < 1 else 0.0
     return compute(lambda *i: input[i] * where(rand() >= p, scale, 0.0), input.shape)
+
+
+@op
+def dropout2d(input: Tensor, p: float = 0.5, training: bool = True) -> Any:
+    """Drop whole channels of (batch, channels, ...)."""
+    return input * dropout(
+        ones(*input.shape[:2], *[1] * (input.ndim - 2), dtype=input.dtype), p, training
+    )
+
+
+@elementwise
+def leaky_relu(input: Any, negative_slope: float = 0.01) -> Any:
+    return where(input > 0, input, input * negative_slope)
+
+
+@op
+def prelu(input: Tensor, weight: Tensor) -> Any:
+    """`weight` has one slope, or one for each channel."""
+    if weight.shape not in ((), (1,), input.shape[1:2]):
+        raise ShapeError(
+            f"slopes of shape {weight.shape} do not fit the channels of shape {input.shape}"
+        )
+    return leaky_relu(
+        input, weight.view(-1, *[1] * (input.ndim - 2)) if weight.numel() > 1 else weight.view(())
+    )
+
+
+@elementwise
+def elu(input: Any, alpha: float = 1.0) -> Any:
+    return where(input > 0, input, alpha * expm1(input))
+
+
+@elementwise
+def selu(input: Any) -> Any:
+    return 1.0507009873554805 * elu(input, 1.6732632423543772)
+
+
+@elementwise
+def hardtanh(input: Any, min_val: float = -1.0, max_val: float = 1.0) -> Any:
+    return where(input <= min_val, min_val, where(input >= max_val, max_val, input))
+
+
+@elementwise
+def relu6(input: Any) -> Any:
+    return hardtanh(input, 0, 6)
+
+
+@elementwise
+def hardsigmoid(input: Any) -> Any:
+    return relu6(input + 3) / 6
+
+
+@elementwise
+def hardswish(input: Any) -> Any:
+    return input * hardsigmoid(input)
+
+
+@elementwise
+def mish(input: Any) -> Any:
+    return input * tanh(softplus(input))
+
+
+@elementwise
+def softsign(input: Any) -> Any:
+    return input / (1 + abs(input))
+
+
+@elementwise
+def logsigmoid(input: Any) -> Any:
+    return where(input < 0, input - log1p(exp(input)), -log1p(exp(-input)))
+
+
+@op
+def glu(input: Tensor, dim: int = -1) -> Any:
+    if input.size(dim) % 2:
+        raise ShapeError(f"glu halves axis {dim}, but the shape is {input.shape}")
+    value, gate = input.chunk(2, dim)
+    return value * sigmoid(gate)

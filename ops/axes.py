@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..dsl.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from ..dsl.values import Shape
+from ..runtime.function import op
 from ..runtime.tensor import Tensor
 from ..runtime.views import broadcast_indices
 
-Dims = int | Sequence[int] | None
+Sizes = int | Sequence[int]
+Dims = Sizes | None
 
 
 def axis_of(dim: int, rank: int) -> int:
@@ -75,3 +78,14 @@ def with_index(indices: Sequence[Any], axis: int, index: Any) -> tuple[Any, ...]
 
 def without(items: Sequence[Any], axis: int) -> tuple[Any, ...]:
     return (*items[:axis], *items[axis + 1 :])
+
+
+def ranked(f: Callable[..., Any]) -> list[Callable[..., Any]]:
+    """The 1-D, 2-D and 3-D operators of a function whose first parameter is the rank."""
+
+    def of_rank(rank: int) -> Callable[..., Any]:
+        function: Any = functools.partial(f, rank)
+        function.__name__, function.__doc__ = f"{f.__name__.lstrip('_')}{rank}d", f.__doc__
+        return op(function)
+
+    return [of_rank(rank) for rank in (1, 2, 3)]

@@ -1,26 +1,23 @@
-"""Convolution in one to three dimensions."""
+"""Convolution and its transpose, in one to three dimensions."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Sequence
-from functools import reduce
 from typing import Any
 
 from ..dsl.errors import ArgumentError, ShapeError
 from ..dsl.values import Shape
-from ..runtime.function import op
+from ..runtime.differentiate import vjp
 from ..runtime.notation import compute
 from ..runtime.tensor import Tensor
-from .axes import per_axis
+from .axes import Sizes, per_axis, ranked
+from .creation import zeros
 from .linalg import require_one_dtype
+from .padding import is_inside
 from .pointwise import where
 from .reductions import sum
 
-Sizes = int | Sequence[int]
 
-
-def _margins(padding: Sizes | str, spans: Shape, strides: Shape) -> tuple[Shape, Shape]:
+def margins(padding: Sizes | str, spans: Shape, strides: Shape) -> tuple[Shape, Shape]:
     """The zeros before and after each axis, for kernels that span so many elements."""
     if not isinstance(padding, str) or padding == "valid":
         both = per_axis(0 if isinstance(padding, str) else padding, len(spans), "padding")
@@ -63,7 +60,7 @@ def _convolve(
         )
     strides, dilations = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
     spans = tuple(d * (k - 1) + 1 for d, k in zip(dilations, weight.shape[2:], strict=True))
-    before, after = _margins(padding, spans, strides)
+    before, after = margins(padding, spans, strides)
     if min(*strides, *dilations) < 1 or min(before) < 0:
         raise ArgumentError("stride and dilation must be at least 1, and padding at least 0")
     sizes = [
@@ -76,10 +73,7 @@ def _convolve(
     def element(n: Any, g: Any, o: Any, *t: Any) -> Any:
         def term(c: Any, *k: Any) -> Any:
             at = [strides[a] * t[a] + dilations[a] * k[a] - before[a] for a in range(rank)]
-            inside = reduce(
-                operator.and_,
-                ((p >= 0) & (p < size) for p, size in zip(at, x.shape[2:], strict=True)),
-            )
+            inside = is_inside(at, x.shape[2:])
             return where(inside, x[n, g * inputs + c, *at], 0) * weight[g * outputs + o, c, *k]
 
         total = sum(term, weight.shape[1:])
@@ -88,21 +82,72 @@ def _convolve(
     return compute(element, (x.shape[0], groups, outputs, *sizes)).flatten(1, 2)
 
 
-def _convolution(rank: int) -> Any:
-    def convolution(
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        stride: Sizes = 1,
-        padding: Sizes | str = 0,
-        dilation: Sizes = 1,
-        groups: int = 1,
-    ) -> Any:
-        """Of (batch, channels, ...) with (outputs, channels per group, ...), and no flip."""
-        return _convolve(rank, input, weight, bias, stride, padding, dilation, groups)
-
-    convolution.__name__ = convolution.__qualname__ = f"conv{rank}d"
-    return op(convolution)
+def _conv(
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Any:
+    """Of (batch, channels, ...) with (outputs, channels per group, ...), and no flip."""
+    return _convolve(rank, input, weight, bias, stride, padding, dilation, groups)
 
 
-conv1d, conv2d, conv3d = _convolution(1), _convolution(2), _convolution(3)
+def _conv_transpose(
+    rank: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Any:
+    """The gradient of a convolution for its input, and it is derived as just that."""
+    if (
+        input.ndim not in (rank + 1, rank + 2)
+        or weight.ndim != rank + 2
+        or input.shape[-rank - 1] != len(weight)
+    ):
+        raise ShapeError(
+            f"an input of shape {input.shape} does not fit a weight of shape {weight.shape}"
+        )
+    settings = {
+        "stride": stride,
+        "padding": padding,
+        "output_padding": output_padding,
+        "dilation": dilation,
+    }
+    sizes, channels = [], weight.shape[1] * groups
+    for n, k, s, p, extra, d in zip(
+        input.shape[-rank:],
+        weight.shape[2:],
+        *(per_axis(v, rank, name) for name, v in settings.items()),
+        strict=True,
+    ):
+        if not 0 <= extra < max(s, d):
+            raise ArgumentError("output_padding must be smaller than the stride or the dilation")
+        sizes.append((n - 1) * s - 2 * p + d * (k - 1) + extra + 1)
+    if min(sizes) < 1 or (bias is not None and bias.shape != (channels,)):
+        raise ShapeError(
+            f"the result would have {channels} channels of size {sizes}, "
+            "which is empty or does not fit the bias"
+        )
+
+    def convolved(x: Tensor) -> Any:
+        return _convolve(rank, x, weight, None, stride, padding, dilation, groups)[
+            ..., *map(slice, input.shape[-rank:])
+        ]
+
+    (result,) = vjp(
+        convolved, zeros(*input.shape[: -rank - 1], channels, *sizes, dtype=input.dtype)
+    )[1](input)
+    return result if bias is None else result + bias.view(-1, *[1] * rank)
+
+
+conv1d, conv2d, conv3d = ranked(_conv)
+conv_transpose1d, conv_transpose2d, conv_transpose3d = ranked(_conv_transpose)

@@ -199,3 +199,14 @@ def normal_(
 ) -> Tensor:
     _redraw(as_tensor(input), "normal", std * 1.0, mean * 1.0, generator)
     return input
+
+
+@op
+def linspace(
+    start: float, end: float, steps: int, *, dtype: object = None, device: object = None
+) -> Any:
+    kind, gap = _dtype(dtype, FLOAT32, device), (end - start) / max(steps - 1, 1)
+    # Counting from the nearer end makes both ends exact.
+    return compute(
+        lambda i: where(2 * i < steps, start + i * gap, end - (steps - 1 - i) * gap).to(kind), steps
+    )

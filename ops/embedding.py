@@ -1,14 +1,18 @@
-"""Table lookups."""
+"""Table lookups, and encodings of position."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from ..dsl.errors import BoundsError
+from ..dsl.errors import ArgumentError, BoundsError, ShapeError
 from ..runtime.function import op
-from ..runtime.notation import compute
+from ..runtime.notation import compute, scatter_add
 from ..runtime.tensor import Tensor
-from .pointwise import detach, where
+from .creation import arange, full, zeros
+from .cumulative import cumsum
+from .pointwise import cos, detach, sin, where
+from .reductions import argmax
+from .shapes import cat
 
 
 @op
@@ -27,3 +31,75 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
         )
 
     return compute(element, (*input.shape, None))
+
+
+@op
+def embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    *,
+    mode: str = "mean",
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Any:
+    """The sum, mean or max of each bag's rows; zeros for an empty bag.
+
+    The bags are the rows of a matrix of ids, or the stretches of a vector that start at `offsets`.
+    """
+    if mode not in ("sum", "mean", "max") or (per_sample_weights is not None and mode != "sum"):
+        raise ArgumentError(
+            f"mode must be 'sum', or with no per_sample_weights 'mean' or 'max', not {mode!r}"
+        )
+    if input.ndim != (2 if offsets is None else 1):
+        raise ShapeError(
+            f"ids must be a matrix, or a vector with offsets, not of shape {input.shape}"
+        )
+    ids = input.flatten()
+    if offsets is None:
+        offsets = arange(len(input) + 1) * input.shape[1]
+    elif not include_last_offset:
+        offsets = cat([offsets, full((1,), len(ids))])
+    rows, bags = embedding(ids, weight, padding_idx), len(offsets) - 1
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights.reshape(len(ids), 1)
+    bag_of = (
+        cumsum(scatter_add(zeros(len(ids) + 1, dtype="int64"), lambda b: (offsets[b], 1)), 0) - 1
+    )
+
+    def counts(k: Any) -> Any:
+        is_in_a_bag = (bag_of[k] >= 0) & (bag_of[k] < bags)
+        return (
+            is_in_a_bag
+            if padding_idx is None
+            else is_in_a_bag & (ids[k] != padding_idx % len(weight))
+        )
+
+    sizes = scatter_add(zeros(bags, dtype="int64"), lambda k: (bag_of[k], 1), len(ids), counts)
+    empty = zeros(bags, weight.shape[1], dtype=weight.dtype)
+    if mode != "max" or not len(ids):
+        total = scatter_add(
+            empty, lambda k, d: ((bag_of[k], d), rows[k, d]), rows.shape, lambda k, d: counts(k)
+        )
+        return total / sizes.clamp(min=1)[:, None] if mode == "mean" else total
+
+    def largest(b: Any, d: Any) -> Any:
+        winner = argmax(
+            lambda k: rows[k, d],
+            where=lambda k: (k >= offsets[b]) & (k < offsets[b + 1]) & counts(k),
+        )
+        return where(sizes[b] > 0, rows[winner % len(ids), d], 0)
+
+    return compute(largest, empty.shape)
+
+
+@op
+def sinusoidal_positions(length: int, width: int, start: Any = 0, dtype: object = "float32") -> Any:
+    """Row `t` has the sine, and then the cosine, of each `(start + t) / 10000 ** (2 * i / width)`."""
+
+    def element(t: Any, d: Any) -> Any:
+        angle = (t + start).to("float64") * 10000.0 ** (-(d - d % 2) / width)
+        return where(d % 2 == 0, sin(angle), cos(angle)).to(dtype)
+
+    return compute(element, (length, width))

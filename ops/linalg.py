@@ -146,3 +146,44 @@ def einsum(equation: str, *operands: Any) -> Any:
         )
         pending.append((_contracted(pair, kept, sizes, dtype.working), kept))
     return _contracted(pending, output, sizes, dtype)
+
+
+def _of_rank(name: str, rank: int, a: Tensor, b: Tensor) -> Any:
+    if not a.ndim == b.ndim == rank or a.shape[:-2] != b.shape[:-2]:
+        raise ShapeError(
+            f"{name} takes two tensors of rank {rank} with one batch size, not {a.shape} and {b.shape}"
+        )
+    return matmul(a, b)
+
+
+def dot(input: Tensor, other: Tensor) -> Any:
+    return _of_rank("dot", 1, input, other)
+
+
+def mm(input: Tensor, mat2: Tensor) -> Any:
+    return _of_rank("mm", 2, input, mat2)
+
+
+def bmm(input: Tensor, mat2: Tensor) -> Any:
+    return _of_rank("bmm", 3, input, mat2)
+
+
+def outer(input: Tensor, vec2: Tensor) -> Any:
+    return einsum("i,j->ij", input, vec2)
+
+
+def _scaled_sum(addend: Tensor, product: Tensor, beta: float, alpha: float) -> Any:
+    addend = addend.expand(product.shape)
+    return product * alpha if beta == 0 else addend * beta + product * alpha  # 0 ignores even NaN
+
+
+@op
+def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+    return _scaled_sum(input, mm(mat1, mat2), beta, alpha)
+
+
+@op
+def baddbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Any:
+    return _scaled_sum(input, bmm(batch1, batch2), beta, alpha)

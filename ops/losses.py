@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
+from ..dsl.dtypes import promote
 from ..dsl.errors import ArgumentError, ShapeError
 from ..runtime.function import op
 from ..runtime.notation import compute
 from ..runtime.tensor import Tensor
+from .activations import logsigmoid
 from .axes import without
-from .pointwise import square, where
+from .pointwise import elementwise, exp, log, log1p, where
 from .reductions import log_softmax_at, require_floats, sum
 
 
@@ -26,14 +29,87 @@ def reduced(losses: Tensor, reduction: str, count: Any = None) -> Any:
     )
 
 
-@op
-def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Any:
+def _pointwise(
+    f: Callable[..., Any], reduction: str, input: Tensor, target: Tensor, *others: Any
+) -> Any:
+    """The loss `f(prediction, target, *others)` of each element. The others may broadcast."""
     if input.shape != target.shape:
         raise ShapeError(
             f"the input has shape {input.shape}, but the target has {target.shape}; reshape one of them"
         )
-    losses = square(input - target)
-    return reduced(losses.to(losses.dtype.working), reduction).to(losses.dtype)
+    require_floats(input, "a loss")
+    dtype = promote(input.dtype, target.dtype)
+    losses = elementwise(f)(input.to(dtype.working), target, *others)
+    return reduced(losses, reduction).to(dtype)
+
+
+@op
+def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Any:
+    return _pointwise(lambda x, y: (x - y) ** 2, reduction, input, target)
+
+
+@op
+def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Any:
+    return _pointwise(lambda x, y: abs(x - y), reduction, input, target)
+
+
+@op
+def smooth_l1_loss(
+    input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0
+) -> Any:
+    def loss(x: Any, y: Any) -> Any:
+        return where(abs(x - y) < beta, 0.5 * (x - y) ** 2 / beta, abs(x - y) - 0.5 * beta)
+
+    return _pointwise(loss, reduction, input, target)
+
+
+@op
+def huber_loss(input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0) -> Any:
+    return smooth_l1_loss(input, target, reduction=reduction, beta=delta) * delta
+
+
+@op
+def binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
+) -> Any:
+    """From probabilities. As in PyTorch, a logarithm is never taken as less than -100."""
+
+    def loss(p: Any, y: Any, w: Any) -> Any:
+        hit, miss = (where(value < -100, -100, value) for value in (log(p), log1p(-p)))
+        return -w * (y * hit + (1 - y) * miss)
+
+    return _pointwise(loss, reduction, input, target, 1 if weight is None else weight)
+
+
+@op
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Any:
+    def loss(x: Any, y: Any, w: Any, positive: Any) -> Any:
+        return w * ((1 - y) * x - (1 + (positive - 1) * y) * logsigmoid(x))
+
+    return _pointwise(
+        loss, reduction, input, target, *(1 if w is None else w for w in (weight, pos_weight))
+    )
+
+
+@op
+def kl_div(
+    input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False
+) -> Any:
+    """From log-probabilities. The reduction "batchmean" gives the divergence per batch entry."""
+
+    def loss(x: Any, y: Any) -> Any:
+        return exp(y) * (y - x) if log_target else where(y == 0, 0, y * log(y)) - y * x
+
+    if reduction == "batchmean":
+        return _pointwise(loss, "sum", input, target) / (len(input) if input.ndim else 1)
+    return _pointwise(loss, reduction, input, target)
 
 
 @op
@@ -47,7 +123,47 @@ def cross_entropy(
     label_smoothing: float = 0.0,
 ) -> Any:
     """From logits, with the classes on axis 1, and either class numbers or probabilities."""
-    require_floats(input, "cross_entropy")
+    return _classification(
+        input, target, weight, ignore_index, reduction, label_smoothing, from_logits=True
+    )
+
+
+@op
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Any:
+    """From log-probabilities."""
+    return _classification(input, target, weight, ignore_index, reduction, 0.0, from_logits=False)
+
+
+@op
+def masked_cross_entropy(
+    input: Tensor, target: Tensor, mask: Tensor, *, label_smoothing: float = 0.0
+) -> Any:
+    """`sum(mask * losses) / max(sum(mask), 1)`. A target whose mask is 0 is never looked at."""
+    if mask.shape != target.shape:
+        raise ShapeError(f"the mask has shape {mask.shape}, but the target has {target.shape}")
+    losses = cross_entropy(
+        input, where(mask == 0, -100, target), reduction="none", label_smoothing=label_smoothing
+    )
+    return (losses * mask).sum() / mask.sum().clamp(min=1)
+
+
+def _classification(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    from_logits: bool,
+) -> Any:
+    require_floats(input, "a loss")
     axis = min(1, input.ndim - 1)
     is_soft = target.dtype.is_floating_point
     if not input.ndim or target.shape != (input.shape if is_soft else without(input.shape, axis)):
@@ -72,7 +188,8 @@ def cross_entropy(
         log_probability = log_softmax_at(logits, axis, (*i[:axis], None, *i[axis:]))
 
         def surprise(c: Any) -> Any:
-            return weighted(-log_probability(logits[*i[:axis], c, *i[axis:]]), c)
+            score = logits[*i[:axis], c, *i[axis:]]
+            return weighted(-(log_probability(score) if from_logits else score), c)
 
         value = (
             sum(lambda c: target[*i[:axis], c, *i[axis:]] * surprise(c))

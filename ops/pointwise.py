@@ -19,7 +19,7 @@ from .axes import at, broadcast_shapes
 
 
 def elementwise(f: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a function of elements work on whole tensors too, with broadcasting and `out=`."""
+    """Make a function of elements work on whole tensors too, with broadcasting, `out=` and `inplace=`."""
 
     @functools.wraps(f)
     def on_tensors(*args: Any, **kwargs: Any) -> Any:
@@ -34,7 +34,10 @@ def elementwise(f: Callable[..., Any]) -> Callable[..., Any]:
     compiled = op(on_tensors)
 
     @functools.wraps(f)
-    def function(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
+    def function(
+        *args: Any, out: Tensor | None = None, inplace: bool = False, **kwargs: Any
+    ) -> Any:
+        out = args[0] if inplace else out
         operands = (*args, *kwargs.values())
         if capture.current() or any(isinstance(x, Scalar) for x in operands):
             if not any(getattr(x, "shape", ()) for x in operands):
@@ -147,6 +150,36 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
 def where(condition: Any, input: Any, other: Any) -> Scalar:
     """In a lambda, the branch that is not taken cannot fault, and adds exactly zero to the gradient."""
     return call("select", condition, input, other)
+
+
+@elementwise
+def logical_not(input: Any) -> Any:
+    return as_scalar(input) == 0
+
+
+@elementwise
+def logical_and(input: Any, other: Any) -> Any:
+    return (as_scalar(input) != 0) & (as_scalar(other) != 0)
+
+
+@elementwise
+def logical_or(input: Any, other: Any) -> Any:
+    return (as_scalar(input) != 0) | (as_scalar(other) != 0)
+
+
+@elementwise
+def logical_xor(input: Any, other: Any) -> Any:
+    return (as_scalar(input) != 0) ^ (as_scalar(other) != 0)
+
+
+@elementwise
+def rsub(input: Any, other: Any, *, alpha: Any = None) -> Any:
+    return sub(other, input, alpha=alpha)
+
+
+@elementwise
+def lerp(input: Any, end: Any, weight: Any) -> Any:
+    return input + weight * (end - input)
 
 
 @elementwise

@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..dsl.dtypes import BOOL, as_dtype
-from ..dsl.errors import DTypeError
+from ..dsl.errors import ArgumentError, DTypeError
 from ..dsl.scalar import Scalar
 from ..runtime.function import op
 from ..runtime.notation import compute, reduce
 from ..runtime.tensor import Tensor
 from .axes import Dims, axes_of, axis_of
-from .pointwise import detach, exp, log, maximum, minimum, sqrt
+from .pointwise import detach, exp, log, maximum, minimum, sqrt, where
+from .selection import take_along
 
 # reducer(kind, f) reduces f(element), or with no f the elements themselves, along the chosen axes.
 Reducer = Callable[..., Scalar]
@@ -134,11 +135,7 @@ class Extremes(NamedTuple):
 def _extremes(x: Tensor, positions: Tensor, dim: int, keepdim: bool) -> Extremes:
     """The first winner alone gets the gradient."""
     axis = axis_of(dim, x.ndim)
-    # The remainder changes nothing, but shows that the subscript needs no check.
-    values = compute(
-        lambda *i: x[*(positions[i] % x.shape[a] if a == axis else k for a, k in enumerate(i))],
-        positions.shape,
-    )
+    values = take_along(x, positions, axis)
     return (
         Extremes(values, positions)
         if keepdim
@@ -248,3 +245,22 @@ def softmax(input: Tensor, dim: int, dtype: object = None) -> Any:
     wide = x.to(x.dtype.working)
     weights = exp(wide - detach(amax(wide, axis, True)))
     return (weights / sum(weights, axis, True)).to(x.dtype)
+
+
+@op
+def norm(input: Tensor, p: float | str = 2, dim: Dims = None, keepdim: bool = False) -> Any:
+    """The p-norm of the elements along `dim`. Its gradient at zero is zero."""
+    require_floats(input, "a norm")
+    if isinstance(p, str) and p != "fro":
+        raise ArgumentError(f"p must be a number or 'fro', not {p!r}")
+    power = 2.0 if p == "fro" else float(p)
+
+    def element(reducer: Reducer) -> Any:
+        if math.isinf(power):
+            return reducer("max" if power > 0 else "min", abs)
+        if power in (0, 1):
+            return reducer("sum", abs if power else lambda x: (x != 0).to(input.dtype))
+        total = reducer("sum", lambda x: x * x if power == 2 else abs(x) ** power)
+        return where(total == 0, 0, total ** (1 / power))
+
+    return along(input, dim, keepdim, element)

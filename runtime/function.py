@@ -47,6 +47,9 @@ class Function(Generic[Result]):
     def __repr__(self) -> str:
         return f"<eingrad {type(self).__name__.lower()} {self.__name__}>"
 
+    def __deepcopy__(self, memo: object) -> Function[Result]:
+        return self  # as for a plain function, so that a module that holds one can be copied
+
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 

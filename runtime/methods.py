@@ -114,6 +114,24 @@ class Methods:
     all, any, var, std = _method("all"), _method("any"), _method("var"), _method("std")
     softmax, log_softmax = _method("softmax"), _method("log_softmax")
 
+    norm, cumsum, cumprod = _method("norm"), _method("cumsum"), _method("cumprod")
+    sort, argsort, topk = _method("sort"), _method("argsort"), _method("topk")
+    mm, bmm, dot, addmm = _method("mm"), _method("bmm"), _method("dot"), _method("addmm")
+    gather, index_select, roll = _method("gather"), _method("index_select"), _method("roll")
+    repeat, tile, repeat_interleave = (
+        _method("repeat"),
+        _method("tile"),
+        _method("repeat_interleave"),
+    )
+    logical_and, logical_or, logical_not = (
+        _method("logical_and"),
+        _method("logical_or"),
+        _method("logical_not"),
+    )
+    scatter, scatter_ = _unary("scatter")
+    scatter_add, scatter_add_ = _unary("scatter_add")
+    lerp, lerp_ = _unary("lerp")
+
     size, view, reshape = _method("size"), _method("view"), _method("reshape")
     flatten, unflatten = _method("flatten"), _method("unflatten")
     transpose, permute, t = _method("transpose"), _method("permute"), _method("t")

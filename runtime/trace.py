@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -104,3 +104,8 @@ class Trace:
         outcome = evaluate(self._floats)
         self.assumptions.append((evaluate, outcome))
         return outcome
+
+
+def untraced() -> AbstractContextManager[None]:
+    """Inside `jit`, run at once: for state that is made on first use, and must outlive the trace."""
+    return tracing(None)

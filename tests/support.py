@@ -62,9 +62,9 @@ def check_against_torch(ours, theirs, *arrays, tolerance=None):
     for actual, wanted in zip(results, expected, strict=True):
         assert actual.dtype == str(wanted.dtype).removeprefix("torch.")
         assert_close(actual, wanted, tolerance)
-    if any(y.requires_grad for y in smooth):
-        floats = list(filter(is_float, inputs))
-        wanted = torch.autograd.grad(smooth, floats, cotangents, materialize_grads=True)
+    if reached := [(y, dy) for y, dy in zip(smooth, cotangents, strict=True) if y.requires_grad]:
+        (ys, dys), floats = zip(*reached, strict=True), list(filter(is_float, inputs))
+        wanted = torch.autograd.grad(ys, floats, dys, materialize_grads=True)
         for actual, reference in zip(gradients, wanted, strict=True):
             assert_close(actual, reference, tolerance)
 

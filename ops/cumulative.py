@@ -1,0 +1,61 @@
+"""Running sums and products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..runtime.function import op
+from ..runtime.notation import compute, reduce
+from ..runtime.tensor import Tensor
+from .axes import axis_of, with_index
+from .pointwise import where
+
+_BLOCK = 16
+
+
+def _running(kind: str, x: Tensor, axis: int) -> Any:
+    """Within blocks, and then over the blocks' totals, which keeps the work linear."""
+    length = x.shape[axis]
+    size, blocks = min(length, _BLOCK), -(-length // _BLOCK)
+
+    def within(*i: Any, last: Any) -> Any:
+        def place(k: Any) -> Any:
+            return i[axis] * _BLOCK + k
+
+        return reduce(
+            kind,
+            lambda k: x[with_index(i, axis, place(k))],
+            size,
+            lambda k: (k <= last) & (place(k) < length),
+        )
+
+    local = compute(within, (*with_index(x.shape, axis, blocks), size))
+    before = _running(kind, local[..., -1], axis) if blocks > 1 else None
+
+    def element(*i: Any) -> Any:
+        block = i[axis] // _BLOCK
+        own = local[*with_index(i, axis, block), i[axis] % _BLOCK]
+        if before is None:
+            return own
+        earlier = before[with_index(i, axis, block - 1)]
+        return where(block > 0, earlier + own if kind == "sum" else earlier * own, own)
+
+    return compute(element, x.shape)
+
+
+def _cumulative(kind: str, x: Tensor, dim: int, dtype: object) -> Any:
+    dtype = dtype or (x.dtype if x.dtype.is_floating_point else "int64")
+    x, axis = x.to(dtype), axis_of(dim, x.ndim)
+    return (
+        _running(kind, x.to(x.dtype.working), axis).to(dtype) if x.ndim and x.numel() else x.clone()
+    )
+
+
+@op
+def cumsum(input: Tensor, dim: int, *, dtype: object = None) -> Any:
+    return _cumulative("sum", input, dim, dtype)
+
+
+@op
+def cumprod(input: Tensor, dim: int, *, dtype: object = None) -> Any:
+    return _cumulative("prod", input, dim, dtype)

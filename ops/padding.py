@@ -1,0 +1,157 @@
+"""Operators that lay the elements of a tensor out in a larger one."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from ..dsl.dtypes import INT64
+from ..dsl.errors import ArgumentError, ShapeError
+from ..dsl.scalar import as_scalar
+from ..runtime.function import op
+from ..runtime.notation import compute, scatter_add
+from ..runtime.tensor import Tensor, as_tensor
+from .axes import axis_of, per_axis, sizes_of, with_index
+from .creation import zeros
+from .cumulative import cumsum
+from .pointwise import abs, maximum, minimum, where
+from .selection import index_select
+
+# From a position beyond the ends of an axis of some size to the one that stands in for it.
+_FOLDS = {
+    "reflect": lambda p, size: size - 1 - abs(size - 1 - abs(p)),
+    "replicate": lambda p, size: minimum(maximum(p, 0), size - 1),
+    "circular": lambda p, size: p % size,
+}
+
+
+def all_hold(conditions: Sequence[Any]) -> Any:
+    return reduce(operator.and_, conditions, as_scalar(True))
+
+
+def is_inside(positions: Sequence[Any], sizes: Sequence[int]) -> Any:
+    return all_hold([(p >= 0) & (p < size) for p, size in zip(positions, sizes, strict=True)])
+
+
+@op
+def pad(
+    input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
+) -> Any:
+    """`pad` has a pair (before, after) for each of the last axes, starting from the very last."""
+    if len(pad) % 2 or len(pad) > 2 * input.ndim:
+        raise ShapeError(
+            f"{list(pad)} is not a pair of sizes for each of some axes of shape {input.shape}"
+        )
+    if mode not in ("constant", *_FOLDS) or (mode != "constant" and value):
+        raise ArgumentError(
+            f"mode must be 'constant', or with no value one of {', '.join(_FOLDS)}, not {mode!r}"
+        )
+    margins = [(0, 0)] * (input.ndim - len(pad) // 2) + list(
+        zip(pad[-2::-2], pad[::-2], strict=True)
+    )
+    shape = [size + sum(margin) for size, margin in zip(input.shape, margins, strict=True)]
+    for size, margin, result in zip(input.shape, margins, shape, strict=True):
+        most = {"reflect": size - 1, "circular": size, "replicate": size and result}.get(mode)
+        if result < 0 or (most is not None and any(margin) and max(margin) > most):
+            raise ShapeError(
+                f"an axis of size {size} cannot be padded by {margin} in mode {mode!r}"
+            )
+
+    def element(*i: Any) -> Any:
+        at = [k - margin[0] for k, margin in zip(i, margins, strict=True)]
+        if mode == "constant":
+            return where(
+                is_inside(at, input.shape),
+                input[*at],
+                as_scalar(0 if value is None else value).to(input.dtype),
+            )
+        triples = zip(at, input.shape, margins, strict=True)
+        return input[*(_FOLDS[mode](p, size) if any(margin) else p for p, size, margin in triples)]
+
+    return compute(element, shape)
+
+
+@op
+def dilate(input: Tensor, dilation: int | Sequence[int]) -> Any:
+    """Spread the elements `dilation` apart, with zeros between. A sequence applies to the last axes."""
+    steps = sizes_of([dilation]) if isinstance(dilation, Sequence) else (dilation,) * input.ndim
+    if len(steps) > input.ndim or min(steps, default=1) < 1:
+        raise ArgumentError(f"dilation {dilation} does not fit a tensor of shape {input.shape}")
+    steps = (1,) * (input.ndim - len(steps)) + steps
+
+    def element(*i: Any) -> Any:
+        pairs = list(zip(i, steps, strict=True))
+        is_kept = all_hold([k % step == 0 for k, step in pairs])
+        return where(
+            is_kept, input[*(k // step for k, step in pairs)], as_scalar(0).to(input.dtype)
+        )
+
+    return compute(
+        element, [n and (n - 1) * step + 1 for n, step in zip(input.shape, steps, strict=True)]
+    )
+
+
+@op
+def repeat(input: Tensor, *repeats: Any) -> Any:
+    counts = sizes_of(repeats)
+    if len(counts) < input.ndim or min(counts, default=0) < 0:
+        raise ShapeError(f"a tensor of shape {input.shape} cannot be repeated {counts} times")
+    x = input.view(*[1] * (len(counts) - input.ndim), *input.shape)
+    shape = [n * count for n, count in zip(x.shape, counts, strict=True)]
+    return compute(lambda *i: x[*(k % max(n, 1) for k, n in zip(i, x.shape, strict=True))], shape)
+
+
+def tile(input: Tensor, dims: Sequence[int]) -> Any:
+    return repeat(input, (1,) * (input.ndim - len(dims)) + tuple(dims))
+
+
+@op
+def roll(
+    input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None
+) -> Any:
+    if dims is None:
+        return roll(input.flatten(), shifts, 0).view(input.shape)
+    axes = [axis_of(dim, input.ndim) for dim in sizes_of([dims])]
+    moves = list(zip(axes, per_axis(shifts, len(axes), "shifts"), strict=True))
+    totals = [sum(shift for moved, shift in moves if moved == axis) for axis in range(input.ndim)]
+    return compute(
+        lambda *i: input[
+            *((k - s) % max(n, 1) for k, s, n in zip(i, totals, input.shape, strict=True))
+        ],
+        input.shape,
+    )
+
+
+@op
+def _repeat_each(x: Tensor, repeats: int | Tensor, axis: int, size: int) -> Any:
+    if not isinstance(repeats, Tensor):
+        return compute(
+            lambda *i: x[with_index(i, axis, i[axis] // max(repeats, 1))],
+            with_index(x.shape, axis, size),
+        )
+    # Each run's end moves the source on by one. Counts that do not add up to `size` fail a bounds check.
+    ends = cumsum(repeats.expand(x.shape[axis]), 0)
+    steps = scatter_add(zeros(size + 1, dtype=INT64), lambda k: (ends[k], 1))
+    return index_select(x, axis, cumsum(steps[:size], 0))
+
+
+def repeat_interleave(
+    input: Tensor, repeats: Any, dim: int | None = None, *, output_size: int | None = None
+) -> Any:
+    """Inside `jit`, a tensor of `repeats` needs `output_size`, their total."""
+    x = as_tensor(input).flatten() if dim is None else input
+    axis = axis_of(dim or 0, x.ndim)
+    if isinstance(repeats, int) or output_size is None:
+        counts = np.asarray(repeats)
+        if counts.size not in (1, x.shape[axis]) or counts.ndim > 1 or (counts < 0).any():
+            raise ShapeError(
+                f"repeats must be one count, or {x.shape[axis]} of them, and not negative"
+            )
+        output_size = int(np.broadcast_to(counts, x.shape[axis]).sum())
+    return _repeat_each(
+        x, repeats if isinstance(repeats, int) else as_tensor(repeats), axis, output_size
+    )

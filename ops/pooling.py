@@ -1,0 +1,215 @@
+"""Max, average and adaptive pooling in one to three dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..dsl.errors import ArgumentError, ShapeError
+from ..runtime.notation import compute
+from ..runtime.tensor import Tensor
+from .axes import Sizes, per_axis, ranked
+from .padding import all_hold
+from .pointwise import where
+from .reductions import argmax, sum
+
+
+@dataclass(frozen=True)
+class _Windows:
+    """Along one axis: tap `k` of window `t` lies at `place(t, k)`, if that is before `stop(t)`."""
+
+    size: int
+    count: int
+    taps: int
+    place: Callable[[Any, Any], Any]
+    stop: Callable[[Any], Any]
+
+    def covers(self, t: Any, k: Any) -> Any:
+        """Padding included."""
+        return self.place(t, k) < self.stop(t)
+
+    def reads(self, t: Any, k: Any) -> Any:
+        return self.covers(t, k) & (self.place(t, k) >= 0) & (self.place(t, k) < self.size)
+
+
+def _pooled_sizes(x: Tensor, rank: int) -> Sequence[int]:
+    if x.ndim not in (rank + 1, rank + 2) or 0 in x.shape[-rank:]:
+        raise ShapeError(
+            f"{rank}-D pooling takes ([batch,] channels, and {rank} sizes), not shape {x.shape}"
+        )
+    return x.shape[-rank:]
+
+
+def _sliding(
+    x: Tensor,
+    rank: int,
+    kernel: Sizes,
+    stride: Sizes | None,
+    padding: Sizes,
+    dilation: Sizes,
+    ceil_mode: bool,
+) -> list[_Windows]:
+    def windows(size: int, taps: int, step: int, margin: int, gap: int) -> _Windows:
+        span = gap * (taps - 1) + 1
+        if min(taps, step, gap) < 1 or not 0 <= margin <= taps // 2:
+            raise ArgumentError(
+                "sizes and strides must be at least 1, and padding at most half the kernel"
+            )
+        count = (size + 2 * margin - span + (step - 1) * ceil_mode) // step + 1
+        count -= (
+            count - 1
+        ) * step >= size + margin  # a window may not start in the padding at the end
+        if count < 1:
+            raise ShapeError(
+                f"a window that spans {span} does not fit in a tensor of shape {x.shape}"
+            )
+        return _Windows(
+            size, count, taps, lambda t, k: step * t + gap * k - margin, lambda t: size + margin
+        )
+
+    settings = {
+        "kernel_size": kernel,
+        "stride": stride or kernel,
+        "padding": padding,
+        "dilation": dilation,
+    }
+    return list(
+        map(
+            windows,
+            _pooled_sizes(x, rank),
+            *(per_axis(v, rank, name) for name, v in settings.items()),
+        )
+    )
+
+
+def _adaptive(x: Tensor, rank: int, output_size: int | Sequence[int | None]) -> list[_Windows]:
+    def windows(size: int, count: int | None) -> _Windows:
+        n = size if count is None else count
+        taps = max(-(-(t + 1) * size // n) - t * size // n for t in range(n))
+        return _Windows(
+            size, n, taps, lambda t, k: t * size // n + k, lambda t: ((t + 1) * size + n - 1) // n
+        )
+
+    counts = output_size if isinstance(output_size, Sequence) else [output_size] * rank
+    if len(counts) != rank or any(count is not None and count < 1 for count in counts):
+        raise ArgumentError(f"output_size must be {rank} positive sizes or None, not {output_size}")
+    return list(map(windows, _pooled_sizes(x, rank), counts))
+
+
+class _Window:
+    """One window, as functions of its taps."""
+
+    def __init__(self, x: Tensor, axes: Sequence[_Windows], i: Sequence[Any]) -> None:
+        self._x, self._lead = x, i[: -len(axes)]
+        self._axes = list(zip(axes, i[-len(axes) :], strict=True))
+        self.taps = [axis.taps for axis in axes]
+
+    def places(self, *k: Any) -> list[Any]:
+        return [axis.place(t, tap) for (axis, t), tap in zip(self._axes, k, strict=True)]
+
+    def element(self, *k: Any) -> Any:
+        return self._x[*self._lead, *self.places(*k)]
+
+    def covers(self, *k: Any) -> Any:
+        return all_hold([axis.covers(t, tap) for (axis, t), tap in zip(self._axes, k, strict=True)])
+
+    def reads(self, *k: Any) -> Any:
+        return all_hold([axis.reads(t, tap) for (axis, t), tap in zip(self._axes, k, strict=True)])
+
+
+def _row_major(indices: Sequence[Any], sizes: Sequence[int]) -> Any:
+    result = 0
+    for index, size in zip(indices, sizes, strict=True):
+        result = result * size + index
+    return result
+
+
+def _largest(x: Tensor, axes: Sequence[_Windows], return_indices: bool) -> Any:
+    """The first maximum of a window takes its whole gradient."""
+
+    def element(*i: Any) -> Any:
+        window = _Window(x, axes, i)
+        winner = argmax(window.element, window.taps, window.reads)
+
+        def of_winner(f: Callable[..., Any]) -> Any:
+            return sum(
+                lambda *k: where(_row_major(k, window.taps) == winner, f(*k), 0),
+                window.taps,
+                window.reads,
+            )
+
+        value = of_winner(window.element).to(x.dtype)
+        return (
+            (value, of_winner(lambda *k: _row_major(window.places(*k), x.shape[-len(axes) :])))
+            if return_indices
+            else value
+        )
+
+    return compute(element, (*x.shape[: -len(axes)], *(axis.count for axis in axes)))
+
+
+def _average(
+    x: Tensor, axes: Sequence[_Windows], counts_padding: bool, divisor: int | None = None
+) -> Any:
+    def element(*i: Any) -> Any:
+        window = _Window(x, axes, i)
+        count = divisor or sum(
+            lambda *k: 1.0, window.taps, window.covers if counts_padding else window.reads
+        )
+        return (sum(window.element, window.taps, window.reads) / count).to(x.dtype)
+
+    return compute(element, (*x.shape[: -len(axes)], *(axis.count for axis in axes)))
+
+
+def _max_pool(
+    rank: int,
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    return _largest(
+        input,
+        _sliding(input, rank, kernel_size, stride, padding, dilation, ceil_mode),
+        return_indices,
+    )
+
+
+def _avg_pool(
+    rank: int,
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Any:
+    if divisor_override == 0:
+        raise ArgumentError("divisor_override cannot be 0")
+    return _average(
+        input,
+        _sliding(input, rank, kernel_size, stride, padding, 1, ceil_mode),
+        count_include_pad,
+        divisor_override,
+    )
+
+
+def _adaptive_max_pool(
+    rank: int, input: Tensor, output_size: Any, return_indices: bool = False
+) -> Any:
+    return _largest(input, _adaptive(input, rank, output_size), return_indices)
+
+
+def _adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Any:
+    return _average(input, _adaptive(input, rank, output_size), counts_padding=False)
+
+
+max_pool1d, max_pool2d, max_pool3d = ranked(_max_pool)
+avg_pool1d, avg_pool2d, avg_pool3d = ranked(_avg_pool)
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = ranked(_adaptive_max_pool)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = ranked(_adaptive_avg_pool)

@@ -1,0 +1,60 @@
+"""The steps of recurrent networks, and a layer that scans one over a sequence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..runtime.function import op
+from ..runtime.scan import scan
+from ..runtime.tensor import Tensor
+from .linalg import linear
+
+State = tuple[Tensor, ...]  # the hidden state; for an LSTM, then the cell's
+
+
+class Weights(NamedTuple):
+    weight_ih: Tensor
+    weight_hh: Tensor
+    bias_ih: Tensor | None
+    bias_hh: Tensor | None
+
+
+def _gru(from_input: Tensor, from_state: Tensor, state: State) -> State:
+    (reset, update, new), (held_reset, held_update, held_new) = (
+        from_input.chunk(3, -1),
+        from_state.chunk(3, -1),
+    )
+    candidate = (new + (reset + held_reset).sigmoid() * held_new).tanh()
+    return (candidate + (update + held_update).sigmoid() * (state[0] - candidate),)
+
+
+def _lstm(from_input: Tensor, from_state: Tensor, state: State) -> State:
+    admit, forget, candidate, emit = (from_input + from_state).chunk(4, -1)
+    cell = forget.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * cell.tanh(), cell
+
+
+# For each kind: its number of gates, and its step from the projected input and state.
+KINDS: dict[str, tuple[int, Callable[[Tensor, Tensor, State], State]]] = {
+    "tanh": (1, lambda a, b, _: ((a + b).tanh(),)),
+    "relu": (1, lambda a, b, _: ((a + b).relu(),)),
+    "gru": (3, _gru),
+    "lstm": (4, _lstm),
+}
+
+
+@op
+def recurrence(
+    kind: str, sequence: Tensor, state: State, weights: Weights, reverse: bool = False
+) -> Any:
+    """The last state and each step's hidden state, for a sequence of shape (time, ..., features)."""
+
+    def step(state: State, from_input: Tensor) -> Any:
+        state = KINDS[kind][1](
+            from_input, linear(state[0], weights.weight_hh, weights.bias_hh), state
+        )
+        return state, state[0]
+
+    # The inputs of all steps are projected in one product, before the loop.
+    return scan(step, state, linear(sequence, weights.weight_ih, weights.bias_ih), reverse=reverse)

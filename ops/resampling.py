@@ -1,0 +1,196 @@
+"""Resizing, sampling at coordinates, and pixel shuffle."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ..dsl.dtypes import FLOAT32, INT64
+from ..dsl.errors import ArgumentError, ShapeError
+from ..runtime.function import op
+from ..runtime.notation import compute
+from ..runtime.tensor import Tensor
+from . import pooling
+from .axes import per_axis, with_index
+from .padding import is_inside
+from .pointwise import abs, clamp, floor, maximum, minimum, round, where
+from .reductions import require_floats
+
+_RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
+_CUBIC = -0.75
+
+
+def _clamped(index: Any, low: int, high: int) -> Any:
+    return minimum(maximum(index.to(INT64), low), high)
+
+
+def _cubic_weight(distance: Any, is_near: bool) -> Any:
+    """Keys's kernel, within one of the sample or between one and two."""
+    if is_near:
+        return ((_CUBIC + 2) * distance - (_CUBIC + 3)) * distance * distance + 1
+    return (((distance - 5) * distance + 8) * distance - 4) * _CUBIC
+
+
+def _resized(x: Tensor, axis: int, count: int, scale: float, mode: str, align_corners: bool) -> Any:
+    """Along one axis. `scale` is the distance between new samples."""
+    size = x.shape[axis]
+
+    def element(*i: Any) -> Any:
+        def sample(index: Any) -> Any:
+            return x[with_index(i, axis, _clamped(index, 0, size - 1))]
+
+        t = i[axis]
+        if mode.startswith("nearest"):
+            if count % size == 0 and scale == size / count:
+                return sample(t // (count // size))
+            return sample((t.to(FLOAT32) + (0.5 if mode == "nearest-exact" else 0)) * scale)
+        t = t.to(x.dtype)
+        source = t * ((size - 1) / max(count - 1, 1)) if align_corners else (t + 0.5) * scale - 0.5
+        source = source if mode == "bicubic" else maximum(source, 0)
+        low = floor(source)
+        if mode == "bicubic":
+            return sum(
+                sample(low + k) * _cubic_weight(abs(source - low - k), k in (0, 1))
+                for k in range(-1, 3)
+            )
+        return sample(low) * (1 - (source - low)) + sample(low + 1) * (source - low)
+
+    return compute(element, with_index(x.shape, axis, count))
+
+
+@op
+def interpolate(
+    input: Tensor,
+    size: int | Sequence[int] | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+) -> Any:
+    """Resize the axes after batch and channel."""
+    rank = input.ndim - 2
+    if mode not in ("nearest", "nearest-exact", "area", *_RANKS):
+        raise ArgumentError(
+            f"there is no mode {mode!r}; use nearest, nearest-exact, area, {', '.join(_RANKS)}"
+        )
+    if not 1 <= rank <= 3 or _RANKS.get(mode, rank) != rank:
+        raise ShapeError(f"mode {mode!r} does not fit a tensor of shape {input.shape}")
+    if (size is None) == (scale_factor is None) or (
+        align_corners is not None and mode not in _RANKS
+    ):
+        raise ArgumentError(
+            "give one of size and scale_factor, and align_corners only with a linear or cubic mode"
+        )
+    factors = [
+        float(f)
+        for f in (
+            scale_factor if isinstance(scale_factor, Sequence) else [scale_factor or 0] * rank
+        )
+    ]
+    old = input.shape[2:]
+    new = per_axis(
+        size
+        if size is not None
+        else [math.floor(n * f) for n, f in zip(old, factors, strict=False)],
+        rank,
+        "size",
+    )
+    if min(*old, *new) < 1 or len(factors) != rank:
+        raise ShapeError(f"cannot resize {old} to {new}")
+    if mode == "area":
+        return getattr(pooling, f"adaptive_avg_pool{rank}d")(input, new)
+    if mode in _RANKS:
+        require_floats(input, f"{mode} interpolation")
+    x = input.to(input.dtype.working)
+    for axis in reversed(range(rank)):
+        scale = (
+            old[axis] / new[axis]
+            if size is not None or recompute_scale_factor
+            else 1 / factors[axis]
+        )
+        x = _resized(x, axis + 2, new[axis], scale, mode, bool(align_corners))
+    return x.to(input.dtype)
+
+
+def _source_position(coordinate: Any, size: int, padding_mode: str, align_corners: bool) -> Any:
+    """From -1 to 1 across the axis, to a position in elements."""
+    start, span = (0, size - 1) if align_corners else (-0.5, size)
+    offset = (coordinate + 1) * (span / 2)
+    if padding_mode == "reflection" and span:
+        offset = span - abs(abs(offset) % (2 * span) - span)
+    return offset + start if padding_mode == "zeros" else clamp(offset + start, 0, size - 1)
+
+
+@op
+def grid_sample(
+    input: Tensor,
+    grid: Tensor,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: bool | None = None,
+) -> Any:
+    """Sample an image or a volume at the grid's coordinates, which name the last axis first."""
+    sizes = input.shape[2:]
+    if (
+        len(sizes) not in (2, 3)
+        or grid.ndim != input.ndim
+        or (len(grid), grid.shape[-1]) != (len(input), len(sizes))
+    ):
+        raise ShapeError(
+            f"a grid of shape {grid.shape} does not fit an input of shape {input.shape}"
+        )
+    if mode not in ("bilinear", "nearest") or padding_mode not in ("zeros", "border", "reflection"):
+        raise ArgumentError(
+            f"use bilinear or nearest with zeros, border or reflection, not {mode!r} with {padding_mode!r}"
+        )
+
+    def element(n: Any, c: Any, *p: Any) -> Any:
+        def sample(corner: Sequence[Any]) -> Any:
+            at = [_clamped(k, -1, size) for k, size in zip(corner, sizes, strict=True)]
+            return where(is_inside(at, sizes), input[n, c, *at], 0)
+
+        point = [
+            _source_position(
+                grid[n, *p, len(sizes) - 1 - axis], size, padding_mode, bool(align_corners)
+            )
+            for axis, size in enumerate(sizes)
+        ]
+        if mode == "nearest":
+            return sample([round(k) for k in point])
+        sides = [((floor(k), 1 - (k - floor(k))), (floor(k) + 1, k - floor(k))) for k in point]
+        return sum(
+            sample([k for k, _ in corner]) * math.prod(weight for _, weight in corner)
+            for corner in itertools.product(*sides)
+        )
+
+    return compute(element, (*input.shape[:2], *grid.shape[1:-1]))
+
+
+@op
+def pixel_shuffle(input: Tensor, upscale_factor: int) -> Any:
+    r = upscale_factor
+    if input.ndim < 3 or r < 1 or input.shape[-3] % (r * r):
+        raise ShapeError(
+            f"the channels of shape {input.shape} cannot be spread over {r} x {r} pixels"
+        )
+    *batch, channels, height, width = input.shape
+    return compute(
+        lambda *b, c, h, w: input[*b, (c * r + h % r) * r + w % r, h // r, w // r],
+        (*batch, channels // (r * r), height * r, width * r),
+    )
+
+
+@op
+def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Any:
+    r = downscale_factor
+    if input.ndim < 3 or r < 1 or input.shape[-2] % r or input.shape[-1] % r:
+        raise ShapeError(
+            f"the pixels of shape {input.shape} cannot be gathered {r} x {r} at a time"
+        )
+    *batch, channels, height, width = input.shape
+    return compute(
+        lambda *b, c, h, w: input[*b, c // (r * r), h * r + c // r % r, w * r + c % r],
+        (*batch, channels * r * r, height // r, width // r),
+    )

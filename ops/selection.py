@@ -1,0 +1,106 @@
+"""Reading and writing along an axis, at positions that come from data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..dsl.capture import position
+from ..dsl.dtypes import INT64
+from ..dsl.errors import ShapeError
+from ..dsl.scalar import as_scalar
+from ..runtime import notation
+from ..runtime.function import op
+from ..runtime.notation import compute
+from ..runtime.tensor import Tensor
+from .axes import axis_of, with_index
+from .creation import full, zeros
+from .pointwise import where
+
+
+def take_along(x: Tensor, positions: Tensor, axis: int) -> Any:
+    """For positions that we made ourselves. The remainder shows that they need no check."""
+    size = max(x.shape[axis], 1) if x.ndim else 1
+    return compute(lambda *i: x[with_index(i, axis, positions[i] % size)], positions.shape)
+
+
+def _checked_axis(x: Tensor, dim: int, index: Tensor) -> int:
+    axis = axis_of(dim, x.ndim)
+    sizes = enumerate(zip(index.shape, x.shape, strict=False))
+    if index.ndim != x.ndim or any(own > other for a, (own, other) in sizes if a != axis):
+        raise ShapeError(
+            f"an index of shape {index.shape} does not fit a tensor of shape {x.shape} along {dim}"
+        )
+    return axis
+
+
+@op
+def gather(input: Tensor, dim: int, index: Tensor) -> Any:
+    axis = _checked_axis(input, dim, index)
+    return compute(lambda *i: input[with_index(i, axis, index[i])], index.shape)
+
+
+@op
+def index_select(input: Tensor, dim: int, index: Tensor) -> Any:
+    axis = axis_of(dim, input.ndim)
+    if index.ndim != 1:
+        raise ShapeError(f"index_select takes a vector of positions, not shape {index.shape}")
+    shape = with_index(input.shape, axis, len(index))
+    return compute(lambda *i: input[with_index(i, axis, index[i[axis]])], shape)
+
+
+@op
+def scatter(input: Tensor, dim: int, index: Tensor, src: Any) -> Any:
+    """`src` may be a number. Where a position repeats, the last value wins."""
+    axis = _checked_axis(input, dim, index)
+    writer = notation.scatter_max(
+        full(input.shape, -1), lambda *i: (with_index(i, axis, index[i]), position()), index.shape
+    )
+    values = compute(
+        lambda *i: as_scalar(src[i] if isinstance(src, Tensor) else src).to(input.dtype),
+        index.shape,
+    ).flatten()
+    return compute(lambda *i: where(writer[i] >= 0, values[writer[i]], input[i]), input.shape)
+
+
+@op
+def _scatter_add_along(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Any:
+    axis = _checked_axis(input, dim, index)
+    return notation.scatter_add(
+        input, lambda *i: (with_index(i, axis, index[i]), src[i]), index.shape
+    )
+
+
+def scatter_add(input: Any, f_or_dim: Any, *args: Any, **kwargs: Any) -> Any:
+    """`scatter_add(base, f, shape=None, where=None)`, where `f` gives a position and a value to add
+    there; or PyTorch's `scatter_add(input, dim, index, src)`."""
+    return (notation.scatter_add if callable(f_or_dim) else _scatter_add_along)(
+        input, f_or_dim, *args, **kwargs
+    )
+
+
+@op
+def one_hot(tensor: Tensor, num_classes: int) -> Any:
+    return scatter(zeros(*tensor.shape, num_classes, dtype=INT64), -1, tensor.unsqueeze(-1), 1)
+
+
+@op
+def sequence_mask(input: Tensor, valid_lens: Tensor, value: float = 0.0) -> Any:
+    """`value` at the positions of the last axis from each row's length on.
+
+    `valid_lens` has the leading axes of the input: one length per batch entry, or one per row.
+    """
+    if valid_lens.ndim >= input.ndim or valid_lens.shape != input.shape[: valid_lens.ndim]:
+        raise ShapeError(
+            f"lengths of shape {valid_lens.shape} do not fit a tensor of shape {input.shape}"
+        )
+    return compute(
+        lambda *i: where(i[-1] < valid_lens[i[: valid_lens.ndim]], input[i], value), input.shape
+    )
+
+
+@op
+def masked_softmax(input: Tensor, valid_lens: Tensor | None = None) -> Any:
+    """Softmax over the first `valid_lens` positions. A length of 0 gives uniform weights."""
+    wide = input.to(input.dtype.working)  # in float16, the filler would be infinite
+    scores = wide if valid_lens is None else sequence_mask(wide, valid_lens, -1e6)
+    return scores.softmax(-1).to(input.dtype)

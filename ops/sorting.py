@@ -1,0 +1,74 @@
+"""Sorting, as a bitonic network inside a scan: one kernel, run log(n)**2 / 2 times."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..dsl.dtypes import INT64
+from ..dsl.errors import BoundsError
+from ..runtime.function import op
+from ..runtime.notation import compute
+from ..runtime.scan import scan
+from ..runtime.tensor import Tensor, tensor
+from .axes import axis_of, with_index
+from .creation import zeros_like
+from .pointwise import detach, isnan, where
+from .reductions import Extremes
+from .selection import take_along
+
+
+def _network(size: int) -> list[tuple[int, int]]:
+    """For each round: the length of the runs being sorted, and the distance between partners."""
+    bits = size.bit_length()
+    return [(1 << run, 1 << gap) for run in range(1, bits) for gap in reversed(range(run))]
+
+
+@op
+def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = True) -> Any:
+    """Always stable. NaN counts as the largest value."""
+    axis = axis_of(dim, input.ndim)
+    count = input.shape[axis] if input.ndim else 1
+    if count <= 1:
+        return zeros_like(input, dtype=INT64)
+    size = 1 << (count - 1).bit_length()
+    shape, x = with_index(input.shape, axis, size), detach(input)
+
+    def precedes(a: Any, a_position: Any, b: Any, b_position: Any) -> Any:
+        low, high = (b, a) if descending else (a, b)
+        ties = (a == b) | (isnan(a) & isnan(b))
+        is_padding = (a_position >= count) | (b_position >= count)
+        return where(ties | is_padding, a_position < b_position, (low < high) | isnan(high))
+
+    def exchange(state: tuple[Tensor, Tensor], round_: Tensor) -> Any:
+        keys, positions = state
+
+        def element(*i: Any) -> Any:
+            run, gap = round_[0], round_[1]
+            j = with_index(i, axis, (i[axis] ^ gap) % size)
+            wants_first = (i[axis] & gap == 0) == (i[axis] & run == 0)
+            stays = precedes(keys[i], positions[i], keys[j], positions[j]) == wants_first
+            return where(stays, keys[i], keys[j]), where(stays, positions[i], positions[j])
+
+        return compute(element, shape), None
+
+    start = compute(lambda *i: (x[with_index(i, axis, i[axis] % count)], i[axis]), shape)
+    (_, positions), _ = scan(exchange, start, tensor(_network(size)))
+    return positions.narrow(axis, 0, count)
+
+
+@op
+def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = True) -> Extremes:
+    positions = argsort(input, dim, descending)
+    return Extremes(take_along(input, positions, axis_of(dim, input.ndim)), positions)
+
+
+@op
+def topk(
+    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Extremes:
+    """Always sorted, with ties in the order of their positions."""
+    axis = axis_of(dim, input.ndim)
+    if not input.ndim or not 0 <= k <= input.shape[axis]:
+        raise BoundsError(f"cannot take {k} elements along axis {dim} of shape {input.shape}")
+    positions = argsort(input, axis, largest).narrow(axis, 0, k)
+    return Extremes(take_along(input, positions, axis), positions)

@@ -1,0 +1,122 @@
+"""The tests that every operator's record drives."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+from operator_records import RECORDS, Bad, Drawn, Large
+from support import assert_close, check_against_torch
+
+import eingrad as eg
+from eingrad import ops
+from eingrad.runtime.trees import leaves_of, like
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+REFUSALS = (RuntimeError, ValueError, IndexError, TypeError, AssertionError, NotImplementedError)
+
+
+def bound(record, call, n=3, dtype=None):
+    """Ours and theirs as functions of the call's arrays, and those arrays."""
+    rng, tree = np.random.default_rng(0), (call.args, call.kwargs)
+    leaves = [x.array(rng, n) if isinstance(x, Drawn) else x for x in leaves_of(tree)]
+    arrays = [torch.tensor(x) for x in leaves if isinstance(x, np.ndarray)]
+    if dtype:
+        arrays = [
+            (x if dtype.is_floating_point else 3 * x).to(dtype) if x.is_floating_point() else x
+            for x in arrays
+        ]
+
+    def with_arrays(f):
+        def function(*given):
+            remaining = iter(given)
+            args, kwargs = like(
+                tree, (next(remaining) if isinstance(x, np.ndarray) else x for x in leaves)
+            )
+            return f(*args, **kwargs)
+
+        return function
+
+    return with_arrays(record.ours), with_arrays(record.theirs), arrays
+
+
+def cases():
+    for name, record in RECORDS.items():
+        for k, call in enumerate(record.calls):
+            if not isinstance(call, Bad):
+                yield pytest.param(
+                    name, k, True, marks=[pytest.mark.slow] * bool(k), id=f"{name}-{k}-compiled"
+                )
+            if k and not isinstance(call, Bad | Large):
+                yield pytest.param(name, k, False, id=f"{name}-{k}-interpreted")
+
+
+@pytest.mark.parametrize(("name", "k", "compiled"), list(cases()))
+def test_values_dtypes_and_gradients(name, k, compiled):
+    ours, theirs, arrays = bound(RECORDS[name], RECORDS[name].calls[k])
+    with nullcontext() if compiled else eg.interpreted():
+        # Sums of thousands of float32 terms differ in more than their last digits, in PyTorch too.
+        check_against_torch(
+            ours,
+            theirs,
+            *arrays,
+            tolerance=1e-4 if isinstance(RECORDS[name].calls[k], Large) else None,
+        )
+
+
+def accepts(f, arrays):
+    try:
+        f(*arrays)
+    except REFUSALS:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("name", RECORDS)
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_empty_and_awkward_sizes_in_float64(name, compiled):
+    checked = 0
+    for n in (0, 1, 17):
+        ours, theirs, arrays = bound(RECORDS[name], RECORDS[name].calls[0], n, torch.float64)
+        if accepts(theirs, arrays):
+            checked += 1
+            with nullcontext() if compiled else eg.interpreted():
+                check_against_torch(ours, theirs, *arrays)
+    assert checked >= 2
+
+
+@pytest.mark.parametrize("name", RECORDS)
+def test_half_types_stay_half_and_close_to_float32(name, interpreted):
+    for dtype in (torch.float16, torch.bfloat16):
+        ours, theirs, arrays = bound(RECORDS[name], RECORDS[name].calls[0], dtype=dtype)
+        exact = leaves_of(theirs(*(x.float() if x.is_floating_point() else x for x in arrays)))
+        is_half = any(x.is_floating_point() for x in arrays)
+        for actual, expected in zip(leaves_of(eg.jit(ours)(*arrays)), exact, strict=True):
+            if is_half and expected.is_floating_point():
+                assert actual.dtype == str(dtype).removeprefix("torch.")
+                assert_close(actual, expected)
+            else:
+                assert (
+                    actual.shape == expected.shape
+                )  # rounding makes ties, which may break either way
+
+
+@pytest.mark.parametrize(
+    ("name", "k"),
+    [(name, k) for name, r in RECORDS.items() for k, c in enumerate(r.calls) if isinstance(c, Bad)],
+)
+def test_what_pytorch_refuses_is_refused(name, k, interpreted):
+    ours, theirs, arrays = bound(RECORDS[name], RECORDS[name].calls[k])
+    assert not accepts(theirs, arrays)
+    with pytest.raises(eg.Error):
+        ours(*map(eg.tensor, arrays))
+
+
+def test_every_operator_has_a_record():
+    random = "rand randn randint rand_like randn_like normal_ uniform_"  # see test_random.py
+    on_handles = "store index index_assign copy_ fill_ zero_ size contiguous to type_as"  # see test_tensor.py
+    synonyms = "view_as expand_as reversed_axes matrix_transpose"
+    in_conformance = "sinusoidal_positions"
+    assert set(ops.__all__) - RECORDS.keys() == set(
+        f"{random} {on_handles} {synonyms} {in_conformance}".split()
+    )
