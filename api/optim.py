@@ -1,5 +1,29 @@
 """Optimizers, gradient clipping and rate schedules."""
 
-from .nn.optim import SGD, Adam, AdamW, Optimizer, clip_grad_norm, grad_norm, warmup_cosine
+from .nn.optim import (
+    LAMB,
+    SGD,
+    Adam,
+    AdamW,
+    GradientAccumulator,
+    Optimizer,
+    clip_grad_norm,
+    grad_norm,
+    lamb_update,
+    lr_scheduler,
+    warmup_cosine,
+)
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "clip_grad_norm", "grad_norm", "warmup_cosine"]
+__all__ = [
+    "LAMB",
+    "SGD",
+    "Adam",
+    "AdamW",
+    "GradientAccumulator",
+    "Optimizer",
+    "clip_grad_norm",
+    "grad_norm",
+    "lamb_update",
+    "lr_scheduler",
+    "warmup_cosine",
+]

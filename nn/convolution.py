@@ -3,20 +3,46 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 from .. import ops
 from ..dsl.errors import ArgumentError
-from ..ops.axes import per_axis
-from ..ops.convolution import Sizes
+from ..ops.axes import Sizes, per_axis
+from ..ops.convolution import margins
 from ..runtime.tensor import Tensor
 from .layers import fan_in_uniform
 from .module import Module
 
+_PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+
 
 class _Convolution(Module):
-    rank: int
+    _rank: ClassVar[int]
 
+    def __init_subclass__(cls, rank: int = 0) -> None:
+        if rank:
+            cls._rank = rank
+
+    def _add_weights(
+        self,
+        channels: tuple[int, int],
+        kernel_size: Sizes,
+        outputs: int,
+        groups: int,
+        bias: bool,
+        **placement: object,
+    ) -> None:
+        if groups < 1 or any(count % groups for count in channels):
+            raise ArgumentError(
+                f"{channels[0]} and {channels[1]} channels cannot form {groups} groups"
+            )
+        self.kernel_size, self.groups = per_axis(kernel_size, self._rank, "kernel_size"), groups
+        shape = (channels[0], channels[1] // groups, *self.kernel_size)
+        self.weight = fan_in_uniform(shape, math.prod(shape[1:]), **placement)
+        self.bias = fan_in_uniform((outputs,), math.prod(shape[1:]), **placement) if bias else None
+
+
+class _Conv(_Convolution):
     def __init__(
         self,
         in_channels: int,
@@ -27,35 +53,99 @@ class _Convolution(Module):
         dilation: Sizes = 1,
         groups: int = 1,
         bias: bool = True,
+        padding_mode: str = "zeros",
+        device: object = None,
+        dtype: object = None,
+    ) -> None:
+        if padding_mode not in _PADDING_MODES:
+            raise ArgumentError(
+                f"padding_mode must be one of {', '.join(_PADDING_MODES)}, not {padding_mode!r}"
+            )
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.stride, self.dilation = (
+            per_axis(stride, self._rank, "stride"),
+            per_axis(dilation, self._rank, "dilation"),
+        )
+        self.padding, self.padding_mode = padding, padding_mode
+        self._add_weights(
+            (out_channels, in_channels),
+            kernel_size,
+            out_channels,
+            groups,
+            bias,
+            device=device,
+            dtype=dtype,
+        )
+
+    def forward(self, input: Tensor) -> Any:
+        padding = self.padding
+        if self.padding_mode != "zeros":
+            spans = tuple(
+                d * (k - 1) + 1 for d, k in zip(self.dilation, self.kernel_size, strict=True)
+            )
+            pairs = list(zip(*margins(padding, spans, self.stride), strict=True))
+            input, padding = (
+                ops.pad(input, [n for pair in reversed(pairs) for n in pair], self.padding_mode),
+                0,
+            )
+        convolve = getattr(ops, f"conv{self._rank}d")
+        return convolve(
+            input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups
+        )
+
+
+class _ConvTranspose(_Convolution):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Sizes = 1,
         *,
         device: object = None,
         dtype: object = None,
     ) -> None:
-        if groups < 1 or in_channels % groups or out_channels % groups:
-            raise ArgumentError(
-                f"{in_channels} and {out_channels} channels cannot form {groups} groups"
-            )
-        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
-        self.kernel_size = per_axis(kernel_size, self.rank, "kernel_size")
-        self.stride, self.padding, self.dilation = stride, padding, dilation
-        shape = (out_channels, in_channels // groups, *self.kernel_size)
-        self.weight = fan_in_uniform(shape, math.prod(shape[1:]), device, dtype)
-        self.bias = fan_in_uniform(shape[:1], math.prod(shape[1:]), device, dtype) if bias else None
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.stride, self.padding, self.output_padding, self.dilation = (
+            stride,
+            padding,
+            output_padding,
+            dilation,
+        )
+        self._add_weights(
+            (in_channels, out_channels),
+            kernel_size,
+            out_channels,
+            groups,
+            bias,
+            device=device,
+            dtype=dtype,
+        )
 
     def forward(self, input: Tensor) -> Any:
-        convolve = (ops.conv1d, ops.conv2d, ops.conv3d)[self.rank - 1]
+        convolve = getattr(ops, f"conv_transpose{self._rank}d")
         return convolve(
-            input, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
+            input,
+            self.weight,
+            self.bias,
+            self.stride,
+            self.padding,
+            self.output_padding,
+            self.groups,
+            self.dilation,
         )
 
 
-class Conv1d(_Convolution):
-    rank = 1
-
-
-class Conv2d(_Convolution):
-    rank = 2
-
-
-class Conv3d(_Convolution):
-    rank = 3
+# fmt: off
+class Conv1d(_Conv, rank=1): ...
+class Conv2d(_Conv, rank=2): ...
+class Conv3d(_Conv, rank=3): ...
+class ConvTranspose1d(_ConvTranspose, rank=1): ...
+class ConvTranspose2d(_ConvTranspose, rank=2): ...
+class ConvTranspose3d(_ConvTranspose, rank=3): ...
+# fmt: on

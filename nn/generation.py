@@ -1,4 +1,4 @@
-"""Samples text from a causal language model."""
+"""Samples text from a causal language model, with one compiled program for every token."""
 
 from __future__ import annotations
 
@@ -12,22 +12,18 @@ from ..dsl.errors import ArgumentError
 from ..runtime.function import jit
 from ..runtime.random import Generator
 from ..runtime.tensor import Tensor
+from .attention import KVCache
 from .module import Module
 
 
-@jit
-def _next_token(
-    model: Module, window: Tensor, last: Tensor, temperature: float, generator: Generator
-) -> Any:
-    """The window has a fixed size and `last` is data, so one program serves every position."""
-    logits = model(window)
+def _sampled(logits: Tensor, temperature: float, top_k: int | None, generator: Generator) -> Any:
     if temperature == 0:
-        return ops.argmax(lambda v: logits[0, last, v])
+        return logits.argmax()
+    if top_k is not None and top_k < len(logits):
+        logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], -np.inf)
     # Adding Gumbel noise and taking the largest is a draw from the softmax.
     return ops.argmax(
-        lambda v: (
-            logits[0, last, v] / temperature - ops.log(-ops.log(ops.rand(generator=generator)))
-        )
+        lambda v: logits[v] / temperature - ops.log(-ops.log(ops.rand(generator=generator)))
     )
 
 
@@ -38,18 +34,31 @@ def generate(
     context: int,
     temperature: float = 1.0,
     seed: int | None = None,
+    top_k: int | None = None,
 ) -> Iterator[int]:
-    """Yield `count` tokens that continue the prompt. Call `model.eval()` first."""
-    if not prompt:
+    """Yield `count` tokens that continue the prompt, each from the last `context` before it.
+
+    Call `model.eval()` first. A model whose `takes_cache` is true reads each token once, for as long
+    as the text fits the context. After that every position shifts, and it reads the whole window.
+    """
+    if not len(prompt):
         raise ArgumentError("the prompt is empty; give at least one token")
-    if not temperature >= 0:
-        raise ArgumentError(f"the temperature cannot be {temperature}")
-    tokens, generator = list(prompt[-context:]), Generator(seed)
+    if not temperature >= 0 or (top_k is not None and top_k < 1):
+        raise ArgumentError(f"the temperature cannot be {temperature} with top_k {top_k}")
+    tokens, generator, cache = list(map(int, prompt)), Generator(seed), KVCache(context)
+    sample = jit(lambda logits: _sampled(logits, temperature, top_k, generator))
+    read_token = jit(lambda token: model(token, cache=cache)[0, 0])
+    read_window = jit(lambda window, last: model(window)[0, last])
+    cached = 0
     for _ in range(count):
-        window = np.zeros((1, context), np.int64)
-        window[0, : len(tokens)] = tokens
-        token = int(
-            _next_token(model, window, np.array(len(tokens) - 1), float(temperature), generator)
-        )
-        tokens = [*tokens, token][-context:]
-        yield token
+        if getattr(model, "takes_cache", False) and len(tokens) <= context:
+            for token in tokens[cached:]:
+                logits = read_token(np.array([[token]]))
+            cached = len(tokens)
+        else:
+            recent = tokens[-context:]
+            logits = read_window(
+                np.pad([recent], ((0, 0), (0, context - len(recent)))), np.array(len(recent) - 1)
+            )
+        tokens.append(int(sample(logits)))
+        yield tokens[-1]

@@ -9,8 +9,11 @@ from typing import Any
 from .. import ops
 from ..dsl.errors import ArgumentError, ShapeError
 from ..runtime.tensor import Tensor, as_tensor
-from .layers import Dropout, Embedding, LayerNorm, Linear
+from .attention import KVCache, join_heads, split_heads
+from .layers import Embedding, Linear
 from .module import Module, ModuleList
+from .normalization import LayerNorm
+from .stateless import Dropout
 
 # From queries, keys and values, each (batch, head, position, feature), to a tensor of that shape.
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -25,21 +28,19 @@ class SelfAttention(Module):
         self.c_proj = Linear(width, width, bias)
         self.attn_dropout, self.resid_dropout = Dropout(dropout), Dropout(dropout)
 
-    def forward(self, x: Tensor) -> Any:
-        q, k, v = (
-            part.unflatten(-1, (self.heads, -1)).transpose(-3, -2)
-            for part in self.c_attn(x).chunk(3, -1)
-        )
+    def forward(self, x: Tensor, cache: KVCache | None = None) -> Any:
+        q, k, v = (split_heads(part, self.heads) for part in self.c_attn(x).chunk(3, -1))
         if self.attention is None:
+            k, v, visible = cache.extended(self, k, v) if cache else (k, v, None)
             p = self.attn_dropout.p if self.attn_dropout.training else 0
-            mixed = ops.scaled_dot_product_attention(q, k, v, dropout_p=p, is_causal=True)
+            mixed = ops.scaled_dot_product_attention(q, k, v, visible, p, is_causal=not cache)
         else:
             mixed = self.attention(q, k, v)
             if getattr(mixed, "shape", None) != v.shape:
                 raise ShapeError(
                     f"attention must return a tensor of shape {v.shape}, not {getattr(mixed, 'shape', mixed)}"
                 )
-        return self.resid_dropout(self.c_proj(mixed.transpose(-3, -2).flatten(-2)))
+        return self.resid_dropout(self.c_proj(join_heads(mixed)))
 
 
 class FeedForward(Module):
@@ -61,8 +62,8 @@ class Block(Module):
         self.ln_2 = LayerNorm(width, bias=bias)
         self.mlp = FeedForward(width, bias, dropout)
 
-    def forward(self, x: Tensor) -> Any:
-        x = x + self.attn(self.ln_1(x))
+    def forward(self, x: Tensor, cache: KVCache | None = None) -> Any:
+        x = x + self.attn(self.ln_1(x), cache)
         return x + self.mlp(self.ln_2(x))
 
 
@@ -94,7 +95,7 @@ class GPT(Module):
             raise ArgumentError(
                 f"the width, {width}, must be a multiple of the number of heads, {heads}"
             )
-        self.vocab, self.context = vocab, context
+        self.vocab, self.context, self.takes_cache = vocab, context, attention is None
         self.wte, self.wpe = Embedding(vocab, width), Embedding(context, width)
         self.drop = Dropout(dropout)
         self.h = ModuleList(Block(width, heads, bias, dropout, attention) for _ in range(layers))
@@ -110,13 +111,24 @@ class GPT(Module):
                 if isinstance(module, Linear) and module.bias is not None:
                     module.bias.assign(0)
 
-    def forward(self, tokens: Any) -> Any:
+    def forward(self, tokens: Any, cache: KVCache | None = None) -> Any:
+        """With a cache, the tokens follow those that it has seen."""
         tokens = as_tensor(tokens)
         if not tokens.ndim or tokens.shape[-1] > self.context:
             raise ShapeError(
                 f"tokens of shape {tokens.shape} do not fit a context of {self.context}"
             )
-        x = self.drop(self.wte(tokens) + self.wpe.weight[: tokens.shape[-1]])
+        if cache and not self.takes_cache:
+            raise ArgumentError(
+                "a GPT with your own attention takes no cache: that function cannot be told the position"
+            )
+        count = tokens.shape[-1]
+        positions = (
+            self.wpe(cache.position + ops.arange(count)) if cache else self.wpe.weight[:count]
+        )
+        x = self.drop(self.wte(tokens) + positions)
         for block in self.h:
-            x = block(x)
+            x = block(x, cache)
+        if cache:
+            cache.advance(count)
         return ops.linear(self.ln_f(x), (self.lm_head or self.wte).weight)

@@ -2,10 +2,26 @@
 
 from __future__ import annotations
 
+import math
+
+from ..dsl.errors import ArgumentError, ShapeError
 from ..ops import normal_, uniform_
 from ..runtime.tensor import Tensor
 
-__all__ = ["constant_", "normal_", "ones_", "uniform_", "zeros_"]
+__all__ = [
+    "calculate_gain",
+    "constant_",
+    "kaiming_normal_",
+    "kaiming_uniform_",
+    "normal_",
+    "ones_",
+    "uniform_",
+    "xavier_normal_",
+    "xavier_uniform_",
+    "zeros_",
+]
+
+_UNIFORM_BOUND = math.sqrt(3)  # for a variance of one
 
 
 def constant_(tensor: Tensor, val: float) -> Tensor:
@@ -18,3 +34,55 @@ def zeros_(tensor: Tensor) -> Tensor:
 
 def ones_(tensor: Tensor) -> Tensor:
     return tensor.assign(1)
+
+
+def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
+    slope = 0.01 if param is None else param
+    gains = {
+        "tanh": 5 / 3,
+        "relu": math.sqrt(2),
+        "leaky_relu": math.sqrt(2 / (1 + slope**2)),
+        "selu": 3 / 4,
+    }
+    if nonlinearity not in (*gains, "linear", "sigmoid") and not nonlinearity.startswith("conv"):
+        raise ArgumentError(f"there is no gain for {nonlinearity!r}")
+    return gains.get(nonlinearity, 1.0)
+
+
+def _fans(tensor: Tensor) -> dict[str, int]:
+    if tensor.ndim < 2:
+        raise ShapeError(f"a tensor of shape {tensor.shape} has no fan in and fan out")
+    taps = math.prod(tensor.shape[2:])
+    return {"fan_in": max(tensor.shape[1] * taps, 1), "fan_out": max(tensor.shape[0] * taps, 1)}
+
+
+def _xavier_std(tensor: Tensor, gain: float) -> float:
+    return gain * math.sqrt(2 / sum(_fans(tensor).values()))
+
+
+def _kaiming_std(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> float:
+    if mode not in ("fan_in", "fan_out"):
+        raise ArgumentError(f"mode must be 'fan_in' or 'fan_out', not {mode!r}")
+    return calculate_gain(nonlinearity, a) / math.sqrt(_fans(tensor)[mode])
+
+
+def xavier_normal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+    return normal_(tensor, 0.0, _xavier_std(tensor, gain))
+
+
+def xavier_uniform_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+    bound = _UNIFORM_BOUND * _xavier_std(tensor, gain)
+    return uniform_(tensor, -bound, bound)
+
+
+def kaiming_normal_(
+    tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+) -> Tensor:
+    return normal_(tensor, 0.0, _kaiming_std(tensor, a, mode, nonlinearity))
+
+
+def kaiming_uniform_(
+    tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
+) -> Tensor:
+    bound = _UNIFORM_BOUND * _kaiming_std(tensor, a, mode, nonlinearity)
+    return uniform_(tensor, -bound, bound)

@@ -1,4 +1,4 @@
-"""The basic layers. Each keeps PyTorch's arguments, parameter names and initial distributions."""
+"""Linear layers and tables. Each keeps PyTorch's arguments, parameter names and initial distributions."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import ops
-from ..ops.activations import require_probability
-from ..ops.axes import sizes_of
 from ..runtime.tensor import Tensor
-from .module import Module, Parameter
+from ..runtime.trace import untraced
+from .module import Module, Parameter, UninitializedParameter
 
 
 def parameter(
@@ -42,6 +41,27 @@ class Linear(Module):
         return ops.linear(input, self.weight, self.bias)
 
 
+class LazyLinear(Linear):
+    """Takes its input width from its first call. Make that call before making an optimizer."""
+
+    def __init__(
+        self, out_features: int, bias: bool = True, device: object = None, dtype: object = None
+    ) -> None:
+        super().__init__(0, out_features, bias, device, dtype)
+        self.weight = UninitializedParameter(self.weight)
+
+    def forward(self, input: Tensor) -> Any:
+        if isinstance(self.weight, UninitializedParameter):
+            with untraced():
+                super().__init__(
+                    input.shape[-1],
+                    self.out_features,
+                    self.bias is not None,
+                    dtype=self.weight.dtype,
+                )
+        return super().forward(input)
+
+
 class Embedding(Module):
     def __init__(
         self,
@@ -66,135 +86,50 @@ class Embedding(Module):
         return ops.embedding(input, self.weight, self.padding_idx)
 
 
-class LayerNorm(Module):
+class EmbeddingBag(Module):
     def __init__(
         self,
-        normalized_shape: int | Sequence[int],
-        eps: float = 1e-5,
-        elementwise_affine: bool = True,
-        bias: bool = True,
-        device: object = None,
-        dtype: object = None,
-    ) -> None:
-        self.normalized_shape, self.eps = sizes_of([normalized_shape]), eps
-        self.weight = (
-            parameter(self.normalized_shape, 1.0, device, dtype) if elementwise_affine else None
-        )
-        self.bias = (
-            parameter(self.normalized_shape, 0.0, device, dtype)
-            if elementwise_affine and bias
-            else None
-        )
-
-    def forward(self, input: Tensor) -> Any:
-        return ops.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
-
-
-class RMSNorm(Module):
-    def __init__(
-        self,
-        normalized_shape: int | Sequence[int],
-        eps: float | None = None,
-        elementwise_affine: bool = True,
-        device: object = None,
-        dtype: object = None,
-    ) -> None:
-        self.normalized_shape, self.eps = sizes_of([normalized_shape]), eps
-        self.weight = (
-            parameter(self.normalized_shape, 1.0, device, dtype) if elementwise_affine else None
-        )
-
-    def forward(self, input: Tensor) -> Any:
-        return ops.rms_norm(input, self.normalized_shape, self.weight, self.eps)
-
-
-class Dropout(Module):
-    def __init__(self, p: float = 0.5) -> None:
-        require_probability(p)
-        self.p = p
-
-    def forward(self, input: Tensor) -> Any:
-        return ops.dropout(input, self.p) if self.training and self.p else input
-
-
-class GELU(Module):
-    def __init__(self, approximate: str = "none") -> None:
-        self.approximate = approximate
-
-    def forward(self, input: Tensor) -> Any:
-        return ops.gelu(input, self.approximate)
-
-
-class ReLU(Module):
-    def __init__(self, inplace: bool = False) -> None:
-        self.inplace = inplace
-
-    def forward(self, input: Tensor) -> Any:
-        return ops.relu(input, out=input if self.inplace else None)
-
-
-class SiLU(Module):
-    def __init__(self, inplace: bool = False) -> None:
-        self.inplace = inplace
-
-    def forward(self, input: Tensor) -> Any:
-        return ops.silu(input, out=input if self.inplace else None)
-
-
-class Sigmoid(Module):
-    def forward(self, input: Tensor) -> Any:
-        return ops.sigmoid(input)
-
-
-class Tanh(Module):
-    def forward(self, input: Tensor) -> Any:
-        return ops.tanh(input)
-
-
-class Identity(Module):
-    def forward(self, input: Any) -> Any:
-        return input
-
-
-class Flatten(Module):
-    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
-        self.start_dim, self.end_dim = start_dim, end_dim
-
-    def forward(self, input: Tensor) -> Any:
-        return ops.flatten(input, self.start_dim, self.end_dim)
-
-
-class MSELoss(Module):
-    def __init__(self, *, reduction: str = "mean") -> None:
-        self.reduction = reduction
-
-    def forward(self, input: Tensor, target: Tensor) -> Any:
-        return ops.mse_loss(input, target, reduction=self.reduction)
-
-
-class CrossEntropyLoss(Module):
-    def __init__(
-        self,
-        weight: Tensor | None = None,
+        num_embeddings: int,
+        embedding_dim: int,
         *,
-        ignore_index: int = -100,
-        reduction: str = "mean",
-        label_smoothing: float = 0.0,
+        mode: str = "mean",
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: object = None,
+        dtype: object = None,
     ) -> None:
-        self.weight: Tensor | None
-        self.register_buffer("weight", weight)
-        self.ignore_index, self.reduction, self.label_smoothing = (
-            ignore_index,
-            reduction,
-            label_smoothing,
+        self.mode, self.include_last_offset, self.padding_idx = (
+            mode,
+            include_last_offset,
+            padding_idx,
+        )
+        self.weight = Embedding(
+            num_embeddings, embedding_dim, padding_idx, device=device, dtype=dtype
+        ).weight
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Any:
+        return ops.embedding_bag(
+            input,
+            self.weight,
+            offsets,
+            mode=self.mode,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=self.include_last_offset,
+            padding_idx=self.padding_idx,
         )
 
-    def forward(self, input: Tensor, target: Tensor) -> Any:
-        return ops.cross_entropy(
-            input,
-            target,
-            self.weight,
-            ignore_index=self.ignore_index,
-            reduction=self.reduction,
-            label_smoothing=self.label_smoothing,
-        )
+
+class PReLU(Module):
+    def __init__(
+        self,
+        num_parameters: int = 1,
+        init: float = 0.25,
+        device: object = None,
+        dtype: object = None,
+    ) -> None:
+        self.weight = parameter((num_parameters,), init, device, dtype)
+
+    def forward(self, input: Tensor) -> Any:
+        return ops.prelu(input, self.weight)

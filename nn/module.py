@@ -29,7 +29,13 @@ class Parameter(Tensor):
         return self
 
     def __reduce__(self) -> Any:
-        return Parameter, (self.numpy(), self.requires_grad)
+        return type(self), (self.numpy(), self.requires_grad)
+
+
+class UninitializedParameter(Parameter):
+    """Holds the place of a parameter whose shape is not known until its module is first called."""
+
+    __slots__ = ()
 
 
 class IncompatibleKeys(NamedTuple):

@@ -9,6 +9,7 @@ from .. import ops
 from ..runtime.differentiate import gradients
 from ..runtime.function import jit
 from ..runtime.tensor import Tensor
+from .fitting import in_mode
 from .module import Module
 from .optim import AdamW, clip_grad_norm, warmup_cosine
 from .text import IGNORED, Corpus
@@ -68,11 +69,8 @@ class Trainer:
     def validation_loss(self, corpus: Corpus, most_batches: int | None = None) -> float:
         """The mean loss per character of the validation text, or of a sample of it."""
         total, count = 0.0, 0
-        self.model.eval()
-        try:
+        with in_mode(self.model, training=False):
             for tokens, targets in corpus.validation_batches(self.recipe.batch, most_batches):
                 total += float(self._summed_loss(tokens, targets))
                 count += int((targets != IGNORED).sum())
-        finally:
-            self.model.train()
         return total / count

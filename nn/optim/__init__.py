@@ -1,9 +1,24 @@
 """Optimizers, gradient clipping and rate schedules."""
 
+from . import lr_scheduler
+from .accumulation import GradientAccumulator
 from .adam import Adam, AdamW
 from .clipping import clip_grad_norm, grad_norm
+from .lamb import LAMB, lamb_update
 from .optimizer import Optimizer
 from .rates import warmup_cosine
 from .sgd import SGD
 
-__all__ = ["SGD", "Adam", "AdamW", "Optimizer", "clip_grad_norm", "grad_norm", "warmup_cosine"]
+__all__ = [
+    "LAMB",
+    "SGD",
+    "Adam",
+    "AdamW",
+    "GradientAccumulator",
+    "Optimizer",
+    "clip_grad_norm",
+    "grad_norm",
+    "lamb_update",
+    "lr_scheduler",
+    "warmup_cosine",
+]

@@ -6,14 +6,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ... import ops
-from ...dsl.errors import ArgumentError
 from ...runtime.notation import compute
 from ...runtime.tensor import Tensor
 from .optimizer import Optimizer
 
 
 class Adam(Optimizer):
-    slots = ("exp_avg", "exp_avg_sq")
     decouples_weight_decay = False
 
     def __init__(
@@ -23,6 +21,7 @@ class Adam(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
+        amsgrad: bool = False,
         *,
         maximize: bool = False,
     ) -> None:
@@ -33,14 +32,13 @@ class Adam(Optimizer):
                 "betas": betas,
                 "eps": eps,
                 "weight_decay": weight_decay,
+                "amsgrad": amsgrad,
                 "maximize": maximize,
             },
         )
 
-    def check_settings(self, group: Mapping[str, Any]) -> None:
-        super().check_settings(group)
-        if not all(0 <= beta < 1 for beta in group.get("betas", ())):
-            raise ArgumentError(f"betas must be from 0 up to 1, not {group['betas']}")
+    def slots_for(self, group: Mapping[str, Any]) -> tuple[str, ...]:
+        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
 
     def update(
         self, param: Tensor, grad: Tensor, state: Mapping[str, Tensor], settings: Mapping[str, Any]
@@ -62,14 +60,15 @@ class Adam(Optimizer):
 
         def moved(*i: Any) -> Any:
             weight = param[i].to(dtype) * (1 - lr * decay) if is_decoupled else param[i]
-            return weight - step_size * mean[i] / (
-                ops.sqrt(mean_square[i]) * damping + settings["eps"]
-            )
+            return weight - step_size * mean[i] / (ops.sqrt(spread[i]) * damping + settings["eps"])
 
         mean.assign(compute(lambda *i: beta1 * mean[i] + (1 - beta1) * g(*i), param.shape))
         mean_square.assign(
             compute(lambda *i: beta2 * mean_square[i] + (1 - beta2) * g(*i) ** 2, param.shape)
         )
+        spread = state.get("max_exp_avg_sq", mean_square)
+        if spread is not mean_square:
+            spread.assign(ops.maximum(spread, mean_square))
         param.assign(compute(moved, param.shape))
 
 
@@ -83,7 +82,8 @@ class AdamW(Adam):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        amsgrad: bool = False,
         *,
         maximize: bool = False,
     ) -> None:
-        super().__init__(params, lr, betas, eps, weight_decay, maximize=maximize)
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)

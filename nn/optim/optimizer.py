@@ -12,7 +12,7 @@ from ...runtime.floats import runtime_float
 from ...runtime.function import op
 from ...runtime.guards import Watched, assume
 from ...runtime.tensor import Tensor, as_tensor
-from ..module import assign_all, require_same_keys
+from ..module import UninitializedParameter, assign_all, require_same_keys
 
 
 class Optimizer(Watched):
@@ -53,6 +53,10 @@ class Optimizer(Watched):
                 raise ArgumentError(
                     f"an optimizer trains eingrad tensors of floats, not {type(param).__name__}"
                 )
+            if isinstance(param, UninitializedParameter):
+                raise ArgumentError(
+                    "a lazy module has no weights yet; call the model once before making its optimizer"
+                )
             if param in self.state or param in state:
                 raise ArgumentError(
                     f"a parameter of shape {param.shape} was given to the optimizer twice"
@@ -69,6 +73,8 @@ class Optimizer(Watched):
         for name, value in group.items():
             if isinstance(value, int | float) and not value >= 0:
                 raise ArgumentError(f"{name} cannot be {value}")
+        if not all(0 <= beta < 1 for beta in group.get("betas", ())):
+            raise ArgumentError(f"betas must be from 0 up to 1, not {group['betas']}")
 
     def slots_for(self, group: Mapping[str, Any]) -> tuple[str, ...]:
         return self.slots

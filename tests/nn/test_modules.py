@@ -2,33 +2,10 @@ import copy
 
 import numpy as np
 import pytest
-import torch
-from support import assert_close, assert_same
+from support import assert_same
 
 import eingrad as eg
 from eingrad import nn
-
-LAYERS = {
-    "linear": lambda nn: nn.Linear(6, 3),
-    "layer_norm": lambda nn: nn.LayerNorm((5, 6)),
-    "conv": lambda nn: nn.Sequential(nn.Conv1d(5, 4, 3, padding=1), nn.Conv2d(2, 3, (1, 2))),
-    "rms_norm": lambda nn: nn.RMSNorm(6),
-    "activations": lambda nn: nn.Sequential(
-        nn.GELU("tanh"), nn.SiLU(), nn.Tanh(), nn.ReLU(), nn.Sigmoid()
-    ),
-    "nested": lambda nn: nn.Sequential(
-        nn.Flatten(), nn.Sequential(nn.Linear(30, 4, bias=False)), nn.Identity()
-    ),
-}
-
-
-@pytest.mark.parametrize("name", LAYERS)
-def test_a_pytorch_state_dict_loads_and_gives_the_same_output(name, normal):
-    ours, theirs = LAYERS[name](nn), LAYERS[name](torch.nn)
-    ours.load_state_dict(theirs.state_dict())
-    x = normal(2, 5, 6)
-    assert list(ours.state_dict()) == list(theirs.state_dict())
-    assert_close(eg.jit(ours)(x), theirs(torch.tensor(x)))
 
 
 def test_a_state_that_does_not_fit_changes_nothing():

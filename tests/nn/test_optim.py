@@ -12,6 +12,7 @@ from eingrad import nn, optim
     [
         ("AdamW", {"lr": 0.1, "betas": (0.8, 0.9), "weight_decay": 0.3}),
         ("Adam", {"lr": 0.1, "weight_decay": 0.3, "maximize": True}),
+        ("Adam", {"lr": 0.1, "betas": (0.9, 0.5), "amsgrad": True}),
         ("SGD", {"lr": 0.1}),
         ("SGD", {"lr": 0.1, "momentum": 0.9, "dampening": 0.2, "weight_decay": 0.1}),
         ("SGD", {"lr": 0.1, "momentum": 0.9, "nesterov": True}),

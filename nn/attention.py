@@ -1,0 +1,225 @@
+"""Multi-head attention, positional encodings, and the cache that generation keeps."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from .. import ops
+from ..dsl.dtypes import BOOL
+from ..dsl.errors import ArgumentError, ShapeError
+from ..runtime.function import op
+from ..runtime.notation import compute, scatter_add
+from ..runtime.tensor import Tensor, as_tensor
+from ..runtime.trace import untraced
+from . import init
+from .layers import Linear, parameter
+from .module import Module
+
+
+def split_heads(x: Tensor, heads: int) -> Any:
+    """From (..., position, features) to (..., head, position, features per head)."""
+    return x.unflatten(-1, (heads, x.shape[-1] // heads)).transpose(-3, -2)
+
+
+def join_heads(x: Tensor) -> Any:
+    return x.transpose(-3, -2).flatten(-2)
+
+
+@op
+def _written(held: Tensor, new: Tensor, start: Tensor) -> Any:
+    """`held`, with `new` from position `start` on. A write past the end raises."""
+    cleared = compute(lambda *b, t, d: ops.where(t < start, held[*b, t, d], 0))
+    return scatter_add(cleared, lambda *b, t, d: ((*b, start + t, d), new[*b, t, d]))
+
+
+class KVCache:
+    """The keys and values of up to `length` positions, for each attention layer that is given it.
+
+    `position` counts the tokens so far. It is data, so one program serves every token.
+    """
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self._held: dict[Module, tuple[Tensor, Tensor]] = {}
+        with untraced():
+            self.position = ops.zeros((), dtype="int64")
+
+    def extended(
+        self, layer: Module, keys: Tensor, values: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Add a layer's new keys and values. Returns all of them, and which each new query may see."""
+        shapes = [(*x.shape[:-2], self.length, x.shape[-1]) for x in (keys, values)]
+        if layer not in self._held:
+            with untraced():
+                self._held[layer] = (
+                    ops.zeros(shapes[0], dtype=keys.dtype),
+                    ops.zeros(shapes[1], dtype=keys.dtype),
+                )
+        held_keys, held_values = self._held[layer]
+        if held_keys.shape != shapes[0]:
+            raise ShapeError(
+                f"this cache holds keys of shape {held_keys.shape}; make another for {shapes[0]}"
+            )
+        held_keys.assign(_written(held_keys, keys, self.position))
+        held_values.assign(_written(held_values, values, self.position))
+        visible = compute(lambda i, j: j <= self.position + i, (keys.shape[-2], self.length))
+        return held_keys, held_values, visible
+
+    def advance(self, count: int) -> None:
+        """Once every layer has seen `count` new tokens. The models that take a cache call this."""
+        self.position.add_(count)
+
+    def reset(self) -> None:
+        self.position.assign(0)
+
+
+class PositionalEncoding(Module):
+    """Adds sinusoids to (..., position, features), counting positions from `start`."""
+
+    def __init__(self, dropout: float = 0.0) -> None:
+        self.dropout = dropout
+
+    def forward(self, input: Tensor, start: Any = 0) -> Any:
+        x = as_tensor(input)
+        return ops.dropout(
+            x + ops.sinusoidal_positions(*x.shape[-2:], start, x.dtype), self.dropout, self.training
+        )
+
+
+def _as_bias(mask: Tensor, dtype: object) -> Any:
+    """True means "may not attend", as in PyTorch's modules."""
+    return ops.where(mask, -math.inf, 0.0).to(dtype) if mask.dtype is BOOL else mask
+
+
+class MultiheadAttention(Module):
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        *,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        device: object = None,
+        dtype: object = None,
+    ) -> None:
+        if num_heads < 1 or embed_dim % num_heads:
+            raise ArgumentError(
+                f"embed_dim, {embed_dim}, must be a multiple of num_heads, {num_heads}"
+            )
+        self.embed_dim, self.num_heads, self.dropout, self.batch_first = (
+            embed_dim,
+            num_heads,
+            dropout,
+            batch_first,
+        )
+        widths = embed_dim, kdim or embed_dim, vdim or embed_dim
+
+        def projection(outputs: int, inputs: int) -> Tensor:
+            return init.xavier_uniform_(parameter((outputs, inputs), 0.0, device, dtype))
+
+        self.in_proj_weight = (
+            projection(3 * embed_dim, embed_dim) if len(set(widths)) == 1 else None
+        )
+        if self.in_proj_weight is None:
+            self.q_proj_weight, self.k_proj_weight, self.v_proj_weight = (
+                projection(embed_dim, n) for n in widths
+            )
+        self.in_proj_bias = parameter((3 * embed_dim,), 0.0, device, dtype) if bias else None
+        self.out_proj = Linear(embed_dim, embed_dim, bias, device, dtype)
+        if self.out_proj.bias is not None:
+            self.out_proj.bias.assign(0)
+
+    def _projected(self, inputs: list[Tensor], is_self: bool) -> Any:
+        if is_self and self.in_proj_weight is not None:
+            return ops.linear(inputs[0], self.in_proj_weight, self.in_proj_bias).chunk(3, -1)
+        packed, bias = self.in_proj_weight, self.in_proj_bias
+        weights = (
+            (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
+            if packed is None
+            else packed.chunk(3)
+        )
+        return list(map(ops.linear, inputs, weights, [None] * 3 if bias is None else bias.chunk(3)))
+
+    def _bias(
+        self, q: Tensor, keys: int, attn_mask: Any, key_padding_mask: Any, valid_lens: Any
+    ) -> Any:
+        """All the masks as one term to add to the scores, or None."""
+        batch, heads, queries = q.shape[:3]
+        terms = []
+        for name, mask, shapes, layout in (
+            ("attn_mask", attn_mask, [(queries, keys), (batch * heads, queries, keys)], None),
+            ("key_padding_mask", key_padding_mask, [(batch, keys), (keys,)], (-1, 1, 1, keys)),
+            ("valid_lens", valid_lens, [(batch,), (batch, queries)], (batch, 1, -1, 1)),
+        ):
+            if mask is None:
+                continue
+            if (mask := as_tensor(mask)).shape not in shapes:
+                raise ShapeError(
+                    f"{name} must have shape {shapes[0]} or {shapes[1]}, not {mask.shape}"
+                )
+            mask = mask.view(layout or (-1, heads if mask.ndim == 3 else 1, queries, keys))
+            terms.append(
+                _as_bias(ops.arange(keys) >= mask if name == "valid_lens" else mask, q.dtype)
+            )
+        return sum(terms[1:], terms[0]) if terms else None
+
+    def forward(
+        self,
+        query: Any,
+        key: Any,
+        value: Any,
+        key_padding_mask: Any = None,
+        need_weights: bool = True,
+        attn_mask: Any = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+        *,
+        valid_lens: Any = None,
+        cache: KVCache | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output, and the weights if they are wanted. A query that may see no key gets zeros.
+
+        `is_causal` needs no `attn_mask`. `valid_lens` is how many keys each batch entry, or each of its
+        queries, may see. With a `cache`, attention is causal over all that it has been given.
+        """
+        inputs = [as_tensor(x) for x in (query, key, value)]
+        is_batched = inputs[0].ndim == 3
+        inputs = [
+            x[None] if not is_batched else x if self.batch_first else x.transpose(0, 1)
+            for x in inputs
+        ]
+        q, k, v = (
+            split_heads(x, self.num_heads) for x in self._projected(inputs, query is key is value)
+        )
+        bias = self._bias(
+            q, cache.length if cache else k.shape[-2], attn_mask, key_padding_mask, valid_lens
+        )
+        visible = None
+        if cache:
+            k, v, visible = cache.extended(self, k, v)
+        elif is_causal and need_weights:
+            visible = ops.ones(q.shape[-2], k.shape[-2], dtype=BOOL).tril()
+        if visible is not None:
+            bias = _as_bias(~visible, q.dtype) + (0 if bias is None else bias)
+
+        p, weights = self.dropout if self.training else 0, None
+        if need_weights:
+            scores = q @ k.mT / math.sqrt(q.shape[-1]) + (0 if bias is None else bias)
+            is_blind = (scores == -math.inf).all(-1, True)
+            weights = ops.dropout(
+                scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0), p
+            )
+            mixed = weights @ v
+            weights = weights.mean(1) if average_attn_weights else weights
+        else:
+            mixed = ops.scaled_dot_product_attention(
+                q, k, v, bias, p, is_causal and visible is None
+            )
+        output = self.out_proj(join_heads(mixed))
+        if not is_batched:
+            return output[0], None if weights is None else weights[0]
+        return output if self.batch_first else output.transpose(0, 1), weights

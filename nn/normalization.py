@@ -1,0 +1,191 @@
+"""Normalisation layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from .. import ops
+from ..dsl.errors import ArgumentError, ShapeError
+from ..ops.axes import sizes_of
+from ..runtime.tensor import Tensor
+from .layers import parameter
+from .module import Module
+
+
+class _Affine(Module):
+    """A weight of ones and a bias of zeros, if they are wanted."""
+
+    def __init__(
+        self, shape: Sequence[int], weight: bool, bias: bool, device: object, dtype: object
+    ) -> None:
+        self.weight = parameter(shape, 1.0, device, dtype) if weight else None
+        self.bias = parameter(shape, 0.0, device, dtype) if weight and bias else None
+
+
+class LayerNorm(_Affine):
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: object = None,
+        dtype: object = None,
+    ) -> None:
+        self.normalized_shape, self.eps = sizes_of([normalized_shape]), eps
+        super().__init__(self.normalized_shape, elementwise_affine, bias, device, dtype)
+
+    def forward(self, input: Tensor) -> Any:
+        return ops.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(_Affine):
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: object = None,
+        dtype: object = None,
+    ) -> None:
+        self.normalized_shape, self.eps = sizes_of([normalized_shape]), eps
+        super().__init__(self.normalized_shape, elementwise_affine, False, device, dtype)
+
+    def forward(self, input: Tensor) -> Any:
+        return ops.rms_norm(input, self.normalized_shape, self.weight, self.eps)
+
+
+class GroupNorm(_Affine):
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: object = None,
+        dtype: object = None,
+    ) -> None:
+        if num_groups < 1 or num_channels % num_groups:
+            raise ArgumentError(f"{num_channels} channels cannot form {num_groups} groups")
+        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
+        super().__init__((num_channels,), affine, True, device, dtype)
+
+    def forward(self, input: Tensor) -> Any:
+        return ops.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class _Tracking(_Affine):
+    """A norm that may keep running statistics, to use outside training."""
+
+    _ranks: ClassVar[tuple[int, ...]]
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    num_batches_tracked: Tensor | None
+
+    def __init_subclass__(cls, ranks: tuple[int, ...] = ()) -> None:
+        if ranks:
+            cls._ranks = ranks
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: object = None,
+        dtype: object = None,
+    ) -> None:
+        super().__init__((num_features,), affine, True, device, dtype)
+        self.num_features, self.eps, self.momentum = num_features, eps, momentum
+        buffers = {
+            "running_mean": ops.zeros(num_features, dtype=dtype),
+            "running_var": ops.ones(num_features, dtype=dtype),
+            "num_batches_tracked": ops.zeros((), dtype="int64"),
+        }
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer if track_running_stats else None)
+
+    def _apply(self, norm: Any, x: Tensor, momentum: Any) -> Any:
+        if len(x.shape) not in self._ranks:
+            raise ShapeError(
+                f"{type(self).__name__} takes a tensor of rank "
+                f"{' or '.join(map(str, self._ranks))}, not {x.shape}"
+            )
+        from_input = self.training or self.running_mean is None
+        return norm(
+            x,
+            self.running_mean,
+            self.running_var,
+            self.weight,
+            self.bias,
+            from_input,
+            momentum,
+            self.eps,
+        )
+
+
+class _BatchNorm(_Tracking):
+    def forward(self, input: Tensor) -> Any:
+        """With a momentum of None, the running statistics are plain averages."""
+        count = self.num_batches_tracked if self.training else None
+        momentum: Any = self.momentum or 0.0
+        if count is not None and self.momentum is None:
+            momentum = 1 / (count + 1)
+        result = self._apply(ops.batch_norm, input, momentum)
+        if count is not None:
+            count.add_(1)
+        return result
+
+
+class _InstanceNorm(_Tracking):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: object = None,
+        dtype: object = None,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+
+    def forward(self, input: Tensor) -> Any:
+        if len(input.shape) == self._ranks[0] - 1:
+            return self.forward(input[None])[0]
+        return self._apply(ops.instance_norm, input, self.momentum or 0.0)
+
+
+# fmt: off
+class BatchNorm1d(_BatchNorm, ranks=(2, 3)): ...
+class BatchNorm2d(_BatchNorm, ranks=(4,)): ...
+class BatchNorm3d(_BatchNorm, ranks=(5,)): ...
+class InstanceNorm1d(_InstanceNorm, ranks=(3,)): ...
+class InstanceNorm2d(_InstanceNorm, ranks=(4,)): ...
+class InstanceNorm3d(_InstanceNorm, ranks=(5,)): ...
+# fmt: on
+
+
+class AdaILN(Module):
+    """Adaptive layer-instance normalisation (Kim et al., 2019). `rho` counts as far as it lies in [0, 1]."""
+
+    def __init__(self, num_features: int, eps: float = 1e-5, rho: float = 0.9) -> None:
+        self.eps, self.rho = eps, parameter((num_features,), rho)
+
+    def forward(self, input: Tensor, gamma: Tensor, beta: Tensor) -> Any:
+        return ops.instance_layer_norm(input, self.rho.clamp(0, 1), gamma, beta, self.eps)
+
+
+class ILN(Module):
+    """As `AdaILN`, with a `gamma` and a `beta` of its own."""
+
+    def __init__(self, num_features: int, eps: float = 1e-5, rho: float = 0.0) -> None:
+        self.eps = eps
+        self.rho, self.gamma, self.beta = (
+            parameter((num_features,), value) for value in (rho, 1.0, 0.0)
+        )
+
+    def forward(self, input: Tensor) -> Any:
+        return ops.instance_layer_norm(input, self.rho.clamp(0, 1), self.gamma, self.beta, self.eps)

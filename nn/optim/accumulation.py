@@ -1,0 +1,34 @@
+"""Gradient accumulation, for a batch that is too large to run at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ... import ops
+from ...dsl.errors import ShapeError
+from ...runtime.tensor import Tensor
+
+
+class GradientAccumulator:
+    """`add` each part's gradients, and then step on what `take` gives. Both work inside `jit`."""
+
+    def __init__(self, params: Iterable[Tensor]) -> None:
+        self._sums = [ops.zeros_like(param, dtype=param.dtype.working) for param in params]
+        self._count = ops.zeros(())
+
+    def add(self, grads: Iterable[Tensor]) -> None:
+        grads = list(grads)
+        if [grad.shape for grad in grads] != [total.shape for total in self._sums]:
+            raise ShapeError(
+                "these gradients do not have the shapes of the accumulator's parameters"
+            )
+        for total, grad in zip(self._sums, grads, strict=True):
+            total.add_(grad)
+        self._count.add_(1)
+
+    def take(self) -> list[Tensor]:
+        """The mean of what was added. It then starts again."""
+        means = [total / self._count.clamp(min=1) for total in self._sums]
+        for total in (*self._sums, self._count):
+            total.zero_()
+        return means

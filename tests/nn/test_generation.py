@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+from support import assert_close
+
+import eingrad as eg
+from eingrad import nn
+
+
+def test_a_cached_gpt_gives_the_whole_sequences_logits_from_one_trace():
+    model, cache, traces = nn.GPT(11, 9, 16, 2, 2, init_std=0.3).eval(), nn.KVCache(8), []
+    tokens = np.random.default_rng(0).integers(11, size=(2, 8))
+    read = eg.jit(lambda tokens: (traces.append(1), model(tokens, cache))[1])
+    pieces = [read(tokens[:, :3]), *(read(tokens[:, t : t + 1]) for t in range(3, 8))]
+    assert_close(eg.cat(pieces, 1), eg.jit(model)(tokens))
+    assert len(traces) == 2
+    with pytest.raises(IndexError):
+        read(tokens[:, :1])
+    assert cache.position.item() == 8
+    cache.reset()
+    assert_close(read(tokens[:, :3]), pieces[0])
+
+
+def test_a_cached_decoder_matches_a_causal_one(normal):
+    decoder, cache = (
+        nn.TransformerDecoder(nn.TransformerDecoderLayer(8, 2, 12), 2).eval(),
+        nn.KVCache(5),
+    )
+    x, memory = normal(5, 3, 8), normal(6, 3, 8)
+    step = eg.jit(lambda x, memory: decoder(x, memory, cache=cache))
+    assert_close(
+        eg.cat([step(x[t : t + 1], memory) for t in range(5)]),
+        eg.jit(decoder)(x, memory, tgt_is_causal=True),
+    )
+
+
+def test_generation_is_the_same_with_and_without_the_cache():
+    model = nn.GPT(11, 9, 16, 2, 1, init_std=0.5).eval()
+    cached = list(nn.generate(model, [1, 2], 14, 9, seed=3))
+    assert list(nn.generate(model, [1, 2], 14, 9, seed=3, top_k=1)) == list(
+        nn.generate(model, [1, 2], 14, 9, temperature=0)
+    )
+    model.takes_cache = False
+    assert list(nn.generate(model, [1, 2], 14, 9, seed=3)) == cached and len(set(cached)) > 2
