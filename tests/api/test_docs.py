@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+import eingrad as eg
+from eingrad import nn
+
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,3 +25,17 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", BLOCK.sub("", page.read_text())):
         assert (page.parent / target).exists(), target
+
+
+@pytest.mark.parametrize(
+    "module",
+    [eg, nn.functional, nn, nn.init, nn.metrics, eg.optim, eg.optim.lr_scheduler],
+    ids=lambda m: m.__name__,
+)
+def test_the_library_page_lists_exactly_the_public_names(module):
+    name = module.__name__.replace("nn.optim", "optim")
+    section = (
+        (ROOT / "docs/library.md").read_text().partition(f"\n## {name}\n")[2].partition("\n## ")[0]
+    )
+    cells = [line.rpartition(" | ")[2] for line in section.splitlines() if line.startswith("| ")]
+    assert sorted(re.findall(r"`(\w+)`", " ".join(cells))) == sorted(module.__all__)

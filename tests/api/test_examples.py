@@ -1,8 +1,10 @@
+import itertools
 import json
 import runpy
 from pathlib import Path
 
 import pytest
+import translate
 
 import eingrad as eg
 from eingrad.cli import main
@@ -51,3 +53,38 @@ def test_a_name_that_builds_no_model_is_refused(name, capsys):
 
 def test_a_loss_with_a_second_derivative_solves_its_equation():
     assert runpy.run_path(EXAMPLES / "differential_equation.py")["main"]() < 1e-3
+
+
+def number_pairs():
+    """Three digits in English, and the same in French and in reverse."""
+    english, french = (
+        ["zero", "one", "two", "three", "four"],
+        ["zéro", "un", "deux", "trois", "quatre"],
+    )
+    digits = itertools.product(range(5), repeat=3)
+    return "".join(
+        f"{' '.join(english[d] for d in ds)}\t{' '.join(french[d] for d in ds[::-1])} !\n"
+        for ds in digits
+    )
+
+
+def test_the_translator_learns_a_small_language(tmp_path, capsys):
+    (tmp_path / "pairs.tsv").write_text(number_pairs())
+    bleu, chrf = translate.main(
+        [str(tmp_path / "pairs.tsv"), "--steps", "300", "--translate", "One two ZERO"]
+    )
+    assert min(bleu, chrf) > 80 and "one two zero -> zéro deux un !" in capsys.readouterr().out
+
+
+def test_sentence_pairs_are_split_by_source_however_they_were_saved(tmp_path):
+    text = number_pairs() + number_pairs().replace(" !", "\u202f?")
+    (tmp_path / "clean").write_text(text)
+    (tmp_path / "windows").write_bytes(text.replace("\n", "\tsome credit\r\n\r\n").encode("utf-16"))
+    clean, windows = (translate.Pairs(tmp_path / name) for name in ("clean", "windows"))
+    assert clean.held_out == windows.held_out and (clean.training[1] == windows.training[1]).all()
+    assert not {tuple(row) for row in clean.training[0]} & {
+        tuple(row) for row in clean.validation[0]
+    }
+    (tmp_path / "commas").write_text(text.replace("\t", ","))
+    with pytest.raises(SystemExit, match=r"line 1 .* no tab"):
+        translate.main([str(tmp_path / "commas")])
