@@ -51,6 +51,10 @@ def compare(workload, seconds, stock_seconds):
             stock = eg.tune(f, *args, seconds=stock_seconds, space="stock")
             variants = best_stock_variants(stock)
             programs.append(rehearsal.build(variants))
+    if errors := [
+        kernel.error for report in (ours, stock) for kernel in report.kernels if kernel.error
+    ]:
+        print(f"A search ended early: {errors}")
     expected, *others = map(rehearsal.results, programs)
     for results in others:
         for actual, wanted in zip(results, expected, strict=True):

@@ -14,9 +14,10 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 # A new interpreter, not multiprocessing's, which would import the user's script again. TVM imports
-# PyTorch if it can, which would cost seconds of the budget.
+# PyTorch if it can, which would cost seconds of the budget. SciPy, later, would trip over the None.
 _START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); sys.modules['torch'] = None; "
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "sys.modules['torch'] = None; import tvm; del sys.modules['torch']; "
     f"from {__name__} import serve; serve(int(sys.argv[2]))"
 )
 

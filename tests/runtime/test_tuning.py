@@ -117,6 +117,7 @@ def test_a_schedule_from_tvms_stock_space_can_be_found_and_replayed():
 
     function = eg.jit(f)
     (kernel,) = eg.tune(function, A, A, seconds=20, space="stock").kernels
+    assert not kernel.error
     measured = [r for r in records.trials(kernel.key, host()) if r.seconds and r.variant.trace]
     records.append(records.own_log(), measured[:1])
     assert function.compile(A, A).kernels[0].family == "stock"
