@@ -75,6 +75,13 @@ def test_the_users_own_come_before_those_that_ship_and_off_ignores_both(tmp_path
     assert records.winners(host()) == {}
 
 
+def test_every_shipped_record_is_whole_and_current():
+    assert records.shipped_logs()
+    for log in records.shipped_logs():
+        found = records.read_log(log)
+        assert len(found) == len(log.read_text().splitlines()) and all(r.is_current for r in found)
+
+
 def test_several_writers_keep_every_record():
     code = (
         "import sys; from eingrad.schedules.records import *\n"
