@@ -10,7 +10,8 @@ from eingrad.dsl import affine
 from eingrad.dsl.algebra import apply
 from eingrad.dsl.dtypes import FLOAT32
 from eingrad.schedules.choices import Choices
-from eingrad.schedules.loops import Area, Assign, Buffer, Builder, Loops, lane, loop
+from eingrad.schedules.cpu.builder import CpuBuilder
+from eingrad.schedules.loops import Area, Assign, Buffer, Loops, lane, loop
 from eingrad.schedules.machine import host
 
 STEPS = 2_000_000
@@ -18,7 +19,7 @@ STEPS = 2_000_000
 
 def peak_flops():
     machine = host()
-    builder, lanes = Builder(machine, Choices(), machine.threads), machine.lanes(FLOAT32)
+    builder, lanes = CpuBuilder(Choices(), machine, machine.threads), machine.lanes(FLOAT32)
     chains = [builder.local(FLOAT32, lanes) for _ in range(machine.registers * 3 // 4)]
     data = np.ones((machine.threads, len(chains), lanes), np.float32)
     memory, task, own = (

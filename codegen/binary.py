@@ -1,13 +1,12 @@
 """A compiled kernel, and its form as a file.
 
 Where there is a C compiler to link it, the file is a shared library, which loads at once. Elsewhere
-it is LLVM IR, which TVM turns into machine code in the process. Both end in a line that describes them.
+it is LLVM IR, which TVM turns into machine code in the process.
 """
 
 from __future__ import annotations
 
-import hashlib
-import json
+import contextlib
 import shutil
 import subprocess
 import tempfile
@@ -17,8 +16,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from .sealed import sealed, unsealed
+
 LIBRARY, LLVM_IR = ".so", ".ll"
-_TRAILER = b"\n; eingrad "
 
 
 @dataclass(eq=False)
@@ -43,38 +43,27 @@ class Binary:
         """A suffix, and the content."""
         library = self._linked() if link else None
         suffix, code = (LIBRARY, library) if library else (LLVM_IR, self.source().encode())
-        details = [self.workspace_bytes, self.family]
-        return suffix, code + _TRAILER + json.dumps(
-            [*details, _checksum(key, details, code)]
-        ).encode()
+        return suffix, sealed(key, code, [self.workspace_bytes, self.family])
 
     def _linked(self) -> bytes | None:
         if not (linker := shutil.which("cc")):
             return None
-        with tempfile.TemporaryDirectory() as folder:
+        with contextlib.suppress(OSError), tempfile.TemporaryDirectory() as folder:
             code, library = Path(folder, "kernel.o"), Path(folder, "kernel.so")
             self.module.write_to_file(str(code))
             done = subprocess.run(
                 [linker, "-shared", "-o", library, code, "-lm"], capture_output=True
             )
             return None if done.returncode else library.read_bytes()
+        return None
 
     @classmethod
     def from_file(cls, key: str, path: Path) -> Binary | None:
         """None if the file is missing, damaged, or cannot be loaded here."""
         from . import build
 
+        content = unsealed(key, path)
         try:
-            code, _, trailer = path.read_bytes().rpartition(_TRAILER)
-            *details, checksum = json.loads(trailer)
-            return (
-                cls(build.load(str(path)), *details)
-                if checksum == _checksum(key, details, code)
-                else None
-            )
+            return cls(build.load(str(path)), *content[1]) if content else None
         except (OSError, ValueError, TypeError, RuntimeError):
             return None
-
-
-def _checksum(key: str, details: Any, code: bytes) -> str:
-    return hashlib.sha256(f"{key}{details}".encode() + code).hexdigest()

@@ -10,14 +10,19 @@ import tvm
 from tvm import tirx
 
 from ..dsl.kernel import Kernel
+from ..schedules import cuda
 from ..schedules.choices import Choices, Decisions
 from ..schedules.cpu import schedule
 from ..schedules.loops import Loops
-from ..schedules.machine import Machine, thread_count
+from ..schedules.machine import Gpu, Machine, thread_count
+from .cuda.binary import GpuBinary, LaunchShape
+from .cuda.source import function_source
 from .tir import ENTRY, prim_func, taking_table
 
 # Left alone, TVM takes half of the CPUs, and pins threads to CPUs that the process may not use.
 os.environ.update(TVM_NUM_THREADS=str(thread_count()), TVM_BIND_THREADS="0")
+# Where it finds a driver, TVM would compile CUDA source at once, and without our prelude.
+os.environ.update(TVM_COMPILE_FORCE_FALLBACK="1")
 
 VERSION = str(tvm.__version__)
 
@@ -41,6 +46,19 @@ def compile_loops(loops: Loops, machine: Machine) -> Any:
     ):
         module = step(module)
     return tvm.get_global_func("target.build.llvm")(module, target)
+
+
+def build_cuda(
+    kernel: Kernel, gpu: Gpu, decisions: Decisions, aliases: Mapping[int, int], name: str
+) -> GpuBinary:
+    """The kernel as CUDA functions whose names start with `name`."""
+    scheduled = cuda.schedule(kernel, gpu, Choices(decisions), aliases)
+    grids = {f"{scheduled.family}_{name}_{k}": grid for k, grid in enumerate(scheduled.grids)}
+    functions = (function_source(n, grid, scheduled.arguments, gpu) for n, grid in grids.items())
+    launches = [
+        LaunchShape(n, g.block.extent, g.thread.extent, g.shared_bytes) for n, g in grids.items()
+    ]
+    return GpuBinary("\n".join(functions), scheduled.workspace_bytes, scheduled.family, launches)
 
 
 def build_stock(kernel: Kernel, machine: Machine, trace: str) -> Any:

@@ -12,12 +12,18 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
+from typing import TypeVar
 
-from ..dsl.files import cache_directory, write_atomically
 from ..dsl.kernel import Kernel
-from ..schedules.machine import Machine, host, thread_count
+from ..schedules.machine import Gpu, Target, host, thread_count
 from ..schedules.records import DEFAULT, Variant
 from .binary import LIBRARY, LLVM_IR, Binary
+from .cuda.binary import CUDA_SOURCE, GpuBinary
+from .sealed import kernel_directory, store
+
+AnyBinary = Binary | GpuBinary
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -25,7 +31,7 @@ class Request:
     """Everything that a kernel's code depends on."""
 
     kernel: Kernel
-    machine: Machine
+    machine: Target
     variant: Variant = DEFAULT
     aliases: tuple[tuple[int, int], ...] = ()  # (output, input) argument numbers that share memory
 
@@ -48,7 +54,7 @@ def _compiler_digest() -> str:
     return digest.hexdigest()
 
 
-_in_use: weakref.WeakValueDictionary[str, Binary] = weakref.WeakValueDictionary()
+_in_use: weakref.WeakValueDictionary[str, AnyBinary] = weakref.WeakValueDictionary()
 _in_use_lock = threading.Lock()
 _progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress", default=None)
 
@@ -63,56 +69,63 @@ def compile_progress(report: Callable[[int, int], None]) -> Iterator[None]:
         _progress.reset(token)
 
 
-def binaries(requests: Sequence[Request]) -> list[Binary]:
+def on_all_cores(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """For compiling: it counts towards `compile_progress`."""
+    pool, report = ThreadPoolExecutor(thread_count()), _progress.get()
+    try:
+        futures = [pool.submit(work, item) for item in items]
+        for done, future in enumerate(as_completed(futures), 1):
+            future.result()
+            if report:
+                report(done, len(items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return [future.result() for future in futures]
+
+
+def binaries(requests: Sequence[Request]) -> list[AnyBinary]:
     """Compile each distinct kernel once, on all cores."""
     with _in_use_lock:
         found = {r.key: binary for r in requests if (binary := _in_use.get(r.key))}
     missing = {request.key: request for request in requests if request.key not in found}
 
-    def prepare(request: Request) -> Binary:
+    def prepare(request: Request) -> AnyBinary:
         binary = _from_disk(request) or _stored(request)
-        if request.machine == host():
+        if isinstance(binary, Binary) and request.machine == host():
             _ = binary.function
         return binary
 
-    if missing:
-        pool, report = ThreadPoolExecutor(min(thread_count(), len(missing))), _progress.get()
-        try:
-            futures = {pool.submit(prepare, request): key for key, request in missing.items()}
-            for done, future in enumerate(as_completed(futures), 1):
-                found[futures[future]] = future.result()
-                if report:
-                    report(done, len(missing))
-        finally:
-            pool.shutdown(cancel_futures=True)
-        with _in_use_lock:
-            _in_use.update(found)
+    found.update(zip(missing, on_all_cores(prepare, list(missing.values())), strict=True))
+    with _in_use_lock:
+        _in_use.update(found)
     return [found[request.key] for request in requests]
 
 
-def kernel_directory() -> Path:
-    return cache_directory() / "kernels"
+def _from_disk(request: Request) -> AnyBinary | None:
+    stem = kernel_directory() / request.key
+    if isinstance(request.machine, Gpu):
+        return GpuBinary.from_file(request.key, stem.with_suffix(CUDA_SOURCE))
+    found = (
+        Binary.from_file(request.key, stem.with_suffix(suffix)) for suffix in (LIBRARY, LLVM_IR)
+    )
+    return next(filter(None, found), None)
 
 
-def _from_disk(request: Request) -> Binary | None:
-    paths = (kernel_directory() / f"{request.key}{suffix}" for suffix in (LIBRARY, LLVM_IR))
-    return next(filter(None, (Binary.from_file(request.key, path) for path in paths)), None)
-
-
-def compiled(request: Request) -> Binary:
+def compiled(request: Request) -> AnyBinary:
     """Compile afresh, and keep nothing."""
     from . import build
 
-    if request.variant.trace:
-        return Binary(
-            build.build_stock(request.kernel, request.machine, request.variant.trace), 0, "stock"
-        )
-    decisions, aliases = dict(request.variant.decisions), dict(request.aliases)
-    module, loops = build.build(request.kernel, request.machine, decisions, aliases)
+    kernel, machine, variant = request.kernel, request.machine, request.variant
+    decisions, aliases = dict(variant.decisions), dict(request.aliases)
+    if isinstance(machine, Gpu):
+        return build.build_cuda(kernel, machine, decisions, aliases, request.key[:12])
+    if variant.trace:
+        return Binary(build.build_stock(kernel, machine, variant.trace), 0, "stock")
+    module, loops = build.build(kernel, machine, decisions, aliases)
     return Binary(module, loops.workspace_bytes, loops.family)
 
 
-def compiled_or_default(request: Request) -> Binary:
+def compiled_or_default(request: Request) -> AnyBinary:
     """A bad record must not stop a program."""
     try:
         return compiled(request)
@@ -122,13 +135,14 @@ def compiled_or_default(request: Request) -> Binary:
         return compiled(replace(request, variant=DEFAULT))
 
 
-def _stored(request: Request) -> Binary:
-    binary = compiled_or_default(request)
-    with contextlib.suppress(OSError):  # a full or read-only disk only costs the next run time
-        kernel_directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-        suffix, content = binary.as_file(request.key, link=request.machine == host())
-        path = kernel_directory() / f"{request.key}{suffix}"
-        write_atomically(path, content, durable=False)
-        # The library takes a fraction of the memory that LLVM would hold on to.
-        return (suffix == LIBRARY and Binary.from_file(request.key, path)) or binary
-    return binary
+def _stored(request: Request) -> AnyBinary:
+    binary, key = compiled_or_default(request), request.key
+    suffix, content = (
+        binary.as_file(key, link=request.machine == host())
+        if isinstance(binary, Binary)
+        else binary.as_file(key)
+    )
+    path = kernel_directory() / f"{key}{suffix}"
+    store(path, content)
+    # The library takes a fraction of the memory that LLVM would hold on to.
+    return (suffix == LIBRARY and Binary.from_file(key, path)) or binary

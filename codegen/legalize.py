@@ -12,6 +12,7 @@ for every operator at once. It adds these operations:
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from ..dsl import affine
 from ..dsl.algebra import apply, bitcast, both, cast, const, either, negation, rewrite_all, select
@@ -24,15 +25,16 @@ _FROM_LIBM = frozenset(
 )
 
 
-def legalize(roots: Sequence[Expr]) -> list[Expr]:
-    return rewrite_all(roots, _rule)
+def legalize(roots: Sequence[Expr], polynomials: bool = True) -> list[Expr]:
+    """Without `polynomials`, float32 functions come from the target's own math library too."""
+    return rewrite_all(roots, partial(_rule, polynomials))
 
 
-def _rule(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
+def _rule(polynomials: bool, node: Expr, args: tuple[Expr, ...]) -> Expr | None:
     op, dtype = node.op, node.dtype
     if op == "cast":
         return _converted(args[0], dtype)
-    if op in ("floordiv", "mod") and not affine.is_division(node):
+    if op in ("floordiv", "mod") and not (affine.is_division(node) and affine.is_safe(args[0])):
         quotient, remainder = (_float_division if dtype.is_floating_point else _integer_division)(
             *args
         )
@@ -43,7 +45,7 @@ def _rule(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
         return _shifted(op, *args)
     if not dtype.is_floating_point:
         return None
-    if dtype is FLOAT32 and op in vector_math.FUNCTIONS:
+    if polynomials and dtype is FLOAT32 and op in vector_math.FUNCTIONS:
         return vector_math.FUNCTIONS[op](args[0])
     if op in _FROM_LIBM:
         return make("libm", args, dtype, op)

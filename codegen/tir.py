@@ -49,7 +49,7 @@ def prim_func(loops: Loops) -> Tir:
     return _Function(loops).build()
 
 
-def _sequence(statements: list[Tir]) -> Tir:
+def sequence(statements: list[Tir]) -> Tir:
     if len(statements) < 2:
         return statements[0] if statements else tirx.Evaluate(0)
     return tirx.SeqStmt(statements)
@@ -72,7 +72,7 @@ def _declare(name: str, dtype: str, size: int, address: Tir) -> tuple[Tir, Tir]:
 
 
 def _entry(parameter: Tir, statements: list[Tir]) -> Tir:
-    function = tirx.PrimFunc([parameter], _sequence(statements))
+    function = tirx.PrimFunc([parameter], sequence(statements))
     return function.with_attr("global_symbol", ENTRY).with_attr("tirx.noalias", True)
 
 
@@ -161,7 +161,7 @@ class _Function:
         for statement in statements:
             self._emit(statement)
         inner, self._statements = self._statements, outer
-        return _sequence(inner)
+        return sequence(inner)
 
     def _emit(self, statement: Statement) -> None:
         match statement:
@@ -198,7 +198,7 @@ class _Function:
         if loop.parallel:
             outer, self._locals = self._locals, []
             body = self._block(loop.body)
-            body, self._locals = _sequence([*self._locals, body]), outer
+            body, self._locals = sequence([*self._locals, body]), outer
         else:
             body = self._block(loop.body)
         kind = tirx.ForKind.PARALLEL if loop.parallel else tirx.ForKind.SERIAL

@@ -18,7 +18,7 @@ from ..schedules.loops import lane_of
 Tir = Any  # TVM ships no type information
 
 _DEEPEST_TREE = 32  # TVM's passes recurse
-_BINARY = {
+BINARY = {
     "add": tirx.Add,
     "sub": tirx.Sub,
     "mul": tirx.Mul,
@@ -194,7 +194,7 @@ class Expressions:
                 unsigned = f"uint{8 * dtype.itemsize}"
                 return tirx.Cast(name, tirx.RShift(*(converted(arg, unsigned) for arg in args)))
             case "add" | "sub" | "mul" if dtype.is_integer and (node.lo, node.hi) == dtype.limits:
-                return _wrapping(_BINARY[op], args[0], args[1], dtype)
+                return _wrapping(BINARY[op], args[0], args[1], dtype)
             case "mul" if dtype.is_floating_point:
                 # LLVM would fuse it into an add in some kernels and not in others. The gradient of
                 # a max computes its terms again, and must get the very same bits.
@@ -205,7 +205,7 @@ class Expressions:
                 return intrinsic(_INTRINSICS[op], name, *args)
         result = args[0]
         for arg in args[1:]:
-            result = _BINARY[op](result, arg)
+            result = BINARY[op](result, arg)
         return result
 
     def _narrow(self, e: Expr) -> Tir | None:

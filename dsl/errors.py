@@ -51,3 +51,12 @@ class FileError(Error, OSError):
 
 class DeviceError(Error, RuntimeError):
     """A device or target cannot be used."""
+
+
+class OutOfMemoryError(DeviceError, MemoryError):
+    """A device has too little memory for a tensor or a program."""
+
+
+def in_bytes(size: int) -> str:
+    """For messages."""
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

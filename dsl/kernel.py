@@ -59,6 +59,18 @@ class Kernel:
         own = set(self.stages)
         return tuple(dict.fromkeys(v for s in self.stages for v in s.operands if v not in own))
 
+    @cached_property
+    def passed(self) -> frozenset[Value]:
+        """The stages that another step reads."""
+        read = {
+            v
+            for step in self.steps
+            for s in step.stages
+            for v in s.operands
+            if v not in step.stages
+        }
+        return frozenset(read.intersection(self.stages))
+
     @property
     def arguments(self) -> tuple[Value, ...]:
         return self.inputs + self.outputs

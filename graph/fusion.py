@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 
 from ..dsl.expr import Expr, walk
 from ..dsl.kernel import Kernel, Step
@@ -15,10 +16,6 @@ _MOST_STEP_NODES = 600
 _MOST_GATHERED = 8
 _MOST_STEPS = 24
 _MOST_KERNEL_NODES = 2000
-_MOST_ROW_BYTES = 96 << 10  # passed between steps for one value of the shared axes
-_PLENTY_OF_ROWS = 4096  # with so many, even long rows are a small part of the whole
-_LEAST_ROWS = 8  # to keep threads busy, unless the kernel is too small for threads anyway
-_SMALL_WORK = 1 << 14
 _EXPANSION = 8
 _LEAST_STREAMED_BYTES = 1 << 16
 
@@ -27,9 +24,22 @@ _Axis = dict[Step, Expr]
 Task = Kernel | Scan
 
 
-def fuse(graph: Graph, roots: Collection[Value]) -> list[Task]:
+@dataclass(frozen=True)
+class Limits:
+    """When steps are better left apart. A row is one value of their shared axes. These suit a CPU."""
+
+    row_bytes: int = 96 << 10  # the most that a row may pass between steps
+    plenty_of_rows: float = 4096  # with so many, even longer rows are a small part of the whole
+    least_rows: int = 8  # to keep the machine busy
+    small_work: int = 1 << 14  # a kernel with no more than this could not keep it busy anyway
+    columns_at_once: int = 1  # rows that lie side by side in memory only count in groups of so many
+    reread_bytes: float = math.inf  # of a contraction's operand that every tile goes through
+    step_stages: float = math.inf  # each holds registers until the step has stored them all
+
+
+def fuse(graph: Graph, roots: Collection[Value], limits: Limits) -> list[Task]:
     """The kernels and scans that compute `graph`, each after those that it needs."""
-    steps = _steps(graph)
+    steps = _steps(graph, limits)
     step_of: dict[Value, Step] = {
         stage: step for step in steps if isinstance(step, Step) for stage in step.stages
     }
@@ -52,7 +62,7 @@ def fuse(graph: Graph, roots: Collection[Value]) -> list[Task]:
             continue
         members = [step for step in groups.joined(first, second) if isinstance(step, Step)]
         shared = _shared_axes(members, axes[first], axes[second])
-        if _is_worthwhile(members, shared) and groups.merge(first, second):
+        if _is_worthwhile(members, shared, limits) and groups.merge(first, second):
             axes[first] = shared
 
     tasks: list[Task] = []
@@ -76,7 +86,7 @@ def _may_join(earlier: Value, later: Value) -> bool:
     )
 
 
-def _steps(graph: Graph) -> list[Step | Value]:
+def _steps(graph: Graph, limits: Limits) -> list[Step | Value]:
     """Every value in order, with stages that can share a loop nest made into one step."""
     order = in_source_order(graph)
     groups: Groups[Value] = Groups(order, graph.edges)
@@ -88,7 +98,10 @@ def _steps(graph: Graph) -> list[Step | Value]:
         first, second = groups.in_order_of(groups.group_of[earlier], groups.group_of[later])
         if first is second or earlier.shape != later.shape or not _may_join(earlier, later):
             return
-        is_small = nodes[first] + nodes[second] <= _MOST_STEP_NODES
+        is_small = (
+            nodes[first] + nodes[second] <= _MOST_STEP_NODES
+            and len(groups.members[first]) + len(groups.members[second]) <= limits.step_stages
+        )
         if (
             is_small
             and _can_share_loops(groups.joined(first, second))
@@ -162,20 +175,37 @@ def _shared_axes(steps: Sequence[Step], first: list[_Axis], second: list[_Axis])
     return shared
 
 
-def _is_worthwhile(steps: Sequence[Step], shared: Sequence[_Axis]) -> bool:
+def _is_worthwhile(steps: Sequence[Step], shared: Sequence[_Axis], limits: Limits) -> bool:
     stages = [stage for step in steps for stage in step.stages]
     if not shared or sum(1 for s in stages for _ in walk(*s.expressions)) > _MOST_KERNEL_NODES:
         return False
     rows = math.prod(axis[steps[0]].extent for axis in shared)
     passed = {access.value for _, _, access in _links(steps)}
-    if sum(value.nbytes for value in passed) > rows * _MOST_ROW_BYTES and rows < _PLENTY_OF_ROWS:
+    if (
+        sum(value.nbytes for value in passed) > rows * limits.row_bytes
+        and rows < limits.plenty_of_rows
+    ):
         return False
-    if rows < _LEAST_ROWS and max(stage.work for stage in stages) > _SMALL_WORK:
+    work = max(step.leader.work for step in steps)
+    if any(
+        _are_columns(s.leader, {axis[s] for axis in shared}) for s in steps if s.leader.work == work
+    ):
+        rows //= limits.columns_at_once
+    if rows < limits.least_rows and work > limits.small_work:
         return False
-    return all(_keeps_reuse(step, {axis[step] for axis in shared}, passed) for step in steps)
+    return all(
+        _keeps_reuse(step, {axis[step] for axis in shared}, passed, limits) for step in steps
+    )
 
 
-def _keeps_reuse(step: Step, shared: set[Expr], passed: set[Value]) -> bool:
+def _are_columns(stage: Computed, shared: set[Expr]) -> bool:
+    streamed = (access for access in stage.reads if access.value.size >= stage.work)
+    return any(
+        not shared.isdisjoint(index.free) for access in streamed for index in access.args[-1:]
+    )
+
+
+def _keeps_reuse(step: Step, shared: set[Expr], passed: set[Value], limits: Limits) -> bool:
     """A contraction has tiles of its own, and shares others' only if that costs it little."""
     if not step.contraction:
         return True
@@ -187,8 +217,10 @@ def _keeps_reuse(step: Step, shared: set[Expr], passed: set[Value]) -> bool:
         return True  # a batch of independent products
     tensors = {leader, *leader.operands}
     inside = [t.size for t in tensors if t in passed or (t is leader and passed & set(step.stages))]
-    sizes = sorted(tensor.size for tensor in tensors)
-    return max(inside, default=0) >= _EXPANSION * sizes[-2]
+    reread = sorted(tensors, key=lambda tensor: tensor.size)[-2]
+    return (
+        max(inside, default=0) >= _EXPANSION * reread.size and reread.nbytes <= limits.reread_bytes
+    )
 
 
 def _kernel(

@@ -8,12 +8,14 @@ from dataclasses import replace
 
 from ..dsl import algebra
 from ..dsl.expr import Expr, walk
+from ..dsl.kernel import Step
 from ..dsl.values import Computed, Scatter, Stage, Value, topological
 
 _MOST_VIEW_NODES = 96
 _MOST_STAGE_NODES = 400
 _MOST_REPEATED_COST = 8  # instructions worth repeating to save a store and a load
 _MOST_REPEATS = 8
+_LEAST_TABLE_BYTES, _TABLE_EXPANSION = 1 << 20, 64
 
 # Where a value is evaluated: in which stored stage, and at which subscripts.
 _Site = tuple[Computed, tuple[Expr, ...]]
@@ -21,6 +23,22 @@ _Site = tuple[Computed, tuple[Expr, ...]]
 
 def _node_count(stage: Computed) -> int:
     return sum(1 for _ in walk(*stage.expressions))
+
+
+def _rounds_to_half(stage: Stage) -> bool:
+    """Such a stage is the one to store, in place of its operand: it takes half of the memory."""
+    is_half = stage.dtype.working is not stage.dtype
+    return is_half and stage.body.op == "cast" and stage.body.args[0].dtype.is_floating_point
+
+
+def _is_cheap_table(stage: Stage, hosts: Sequence[Computed]) -> bool:
+    """Large, but made of next to nothing, as a bias by distance is. A contraction would pack it anyway."""
+    return (
+        stage.nbytes >= _LEAST_TABLE_BYTES
+        and algebra.cost(stage.body) <= _MOST_REPEATED_COST
+        and all(operand.size * _TABLE_EXPANSION <= stage.size for operand in stage.operands)
+        and not any(Step((host,)).contraction for host in hosts)
+    )
 
 
 def _inlined(roots: Sequence[Value], wanted: Callable[[Value, Stage], bool]) -> list[Value]:
@@ -54,7 +72,7 @@ def inline_views(roots: Sequence[Value]) -> list[Value]:
         # A result is stored anyway, but reading around it frees its readers from waiting for it.
         stored_cast = original in kept and any(node.op == "cast" for node in walk(stage.body))
         simple = algebra.is_movement(stage.body) and _node_count(stage) <= _MOST_VIEW_NODES
-        return simple and not stored_cast
+        return simple and not stored_cast and not _rounds_to_half(stage)
 
     return [_viewed(root) for root in _inlined(roots, is_view)]
 
@@ -80,10 +98,12 @@ def inline_arithmetic(roots: Sequence[Value]) -> list[Value]:
 
     def is_worthwhile(stage: Stage) -> bool:
         hosts = [host for host, _ in sites[stage]]
-        if any(host.work > stage.size or host_nodes[host] > _MOST_STAGE_NODES for host in hosts):
+        if any(host_nodes[host] > _MOST_STAGE_NODES for host in hosts):
             return False
-        if len(hosts) == 1:
-            return True
+        if any(host.work > stage.size for host in hosts):
+            return _is_cheap_table(stage, hosts)
+        if len(hosts) == 1 or _rounds_to_half(stage):
+            return len(hosts) == 1
         streamed = {operand for operand in stage.operands if operand.size >= stage.size}
         cost = repeated_cost[stage] + algebra.cost(stage.body)
         return len(hosts) <= _MOST_REPEATS and len(streamed) <= 1 and cost <= _MOST_REPEATED_COST

@@ -10,7 +10,7 @@ from ..dsl.affine import flat_index, without_mod
 from ..dsl.expr import collector_paused
 from ..dsl.kernel import Kernel
 from ..dsl.values import Check, Input, Part, Scan, Scatter, Stage, Value, mapped, topological
-from .fusion import fuse
+from .fusion import Limits, fuse
 from .memory import Home, assign_homes
 from .network import Graph, graph_of, rebuilt
 from .ordering import Job, ordered
@@ -69,7 +69,9 @@ class Plan:
 
 
 @collector_paused()
-def make_plan(computation: Computation, out_of_place: Container[str] = ()) -> Plan:
+def make_plan(
+    computation: Computation, out_of_place: Container[str] = (), limits: Limits | None = None
+) -> Plan:
     """Kernels whose keys are in `out_of_place` are never made to overwrite an operand."""
     computation = computation.with_roots(
         _exclusive(list(map(_unreshaped, simplify(computation.roots))))
@@ -83,7 +85,7 @@ def make_plan(computation: Computation, out_of_place: Container[str] = ()) -> Pl
             task.inputs,
             tuple(graph.successors(task)) if isinstance(task, Scan) else task.outputs,
         )
-        for task in fuse(graph, set(computation.roots))
+        for task in fuse(graph, set(computation.roots), limits or Limits())
     ]
     jobs = ordered(jobs, updates, flags)
     checked_after = max(
@@ -93,16 +95,18 @@ def make_plan(computation: Computation, out_of_place: Container[str] = ()) -> Pl
         jobs, computation.inputs, computation.outputs, updates, flags, checked_after, out_of_place
     )
     bodies = {
-        job.task: _body_plan(job.task, job.writes, out_of_place)
+        job.task: _body_plan(job.task, job.writes, out_of_place, limits)
         for job in jobs
         if isinstance(job.task, Scan)
     }
     return Plan(computation, graph, jobs, checked_after, homes, arena_bytes, bodies)
 
 
-def _body_plan(scan: Scan, parts: Sequence[Value], out_of_place: Container[str]) -> Plan:
+def _body_plan(
+    scan: Scan, parts: Sequence[Value], out_of_place: Container[str], limits: Limits | None
+) -> Plan:
     results = [scan.results[k] for k in live_results(scan, parts)]
-    return make_plan(Computation(scan.params, results), out_of_place)
+    return make_plan(Computation(scan.params, results), out_of_place, limits)
 
 
 def live_results(scan: Scan, parts: Sequence[Value]) -> list[int]:

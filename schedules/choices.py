@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 
 Decisions = Mapping[str, int]
 
+# Tuning records hold decisions by name. Raise this when a name comes to mean something else.
+SPACE_VERSION = 1
+
 
 @dataclass
 class Choices:

@@ -5,6 +5,7 @@ Its expressions are the language's own, with these additions:
     load     value: a `Buffer`; arguments: (address, valid). Zero where it is not valid.
     shuffle  value: lane numbers; picks them from its two arguments, laid end to end
     any      whether its argument holds in some lane
+    call     value: the name of a function in the CUDA prelude
 
 An expression that uses `lane(n)` is a vector of `n` values.
 """
@@ -12,7 +13,8 @@ An expression that uses `lane(n)` is a vector of `n` values.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -20,20 +22,19 @@ from ..dsl import affine, algebra
 from ..dsl.dtypes import DType
 from ..dsl.expr import FALSE, TRUE, ZERO, Expr, make
 from .choices import Choices
-from .machine import Machine
 
 _LANE_SLOT = -1
 _FIRST_SLOT = 1 << 12
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Flat memory. `position` is an argument's number, or a byte offset into the workspace."""
+    """Flat memory. `position` is an argument's number, or a byte offset into its kind of memory."""
 
     dtype: DType
     size: int
-    kind: Literal["argument", "workspace", "local"]
+    kind: Literal["argument", "workspace", "shared", "local"]
     position: int = 0
 
 
@@ -77,6 +78,7 @@ class For:
     stop: Expr
     body: Sequence[Statement]
     parallel: bool = False
+    unrolled: bool = False
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,15 @@ class Prefetch:
     address: Expr
 
 
-Statement = Assign | For | If | Let | Prefetch
+@dataclass(frozen=True)
+class Call:
+    """A GPU instruction, by its function in the CUDA prelude. An area stands for its address."""
+
+    name: str
+    arguments: Sequence[Expr | Area] = ()
+
+
+Statement = Assign | For | If | Let | Prefetch | Call
 Block = list[Statement]
 
 
@@ -116,16 +126,6 @@ class Loops:
     family: str
 
 
-def prefetches(accesses: Iterable[tuple[Buffer, Expr]], var: Expr) -> Block:
-    """For each line that the accesses to arguments cover as `var` runs, if they are contiguous in it."""
-    return [
-        Prefetch(buffer, algebra.substitute(address, {var: affine.integer(offset)}))
-        for buffer, address in dict.fromkeys(accesses)
-        if buffer.kind == "argument" and var is not ZERO and stride(address, var) == 1
-        for offset in range(0, var.extent, _CACHE_LINE // buffer.dtype.itemsize)
-    ]
-
-
 def let(values: Mapping[Expr, Expr], body: Block) -> Block:
     values = {var: value for var, value in values.items() if var is not ZERO}
     return [Let(values, body)] if values and body else body
@@ -135,6 +135,13 @@ def when(condition: Expr, body: Block, otherwise: Block | None = None) -> Block:
     if condition is TRUE or condition is FALSE:
         return body if condition is TRUE else otherwise or []
     return [If(condition, body, otherwise or [])] if body or otherwise else []
+
+
+def unrolled(var: Expr, body: Block) -> Block:
+    """A loop that the compiler must write out, so that what it indexes can stay in registers."""
+    return (
+        body if var is ZERO else [For(var, ZERO, affine.integer(var.extent), body, unrolled=True)]
+    )
 
 
 def loop(var: Expr, body: Block, start: Expr = ZERO, stop: Expr | None = None) -> Block:
@@ -167,16 +174,10 @@ class Area:
 class Builder:
     """Hands out variables and memory while one kernel is scheduled."""
 
-    machine: Machine
     choices: Choices
-    threads: int
-    label: str = ""  # tells apart the choices of a kernel's steps
-    workspace_bytes: int = 0
-    _slots: itertools.count[int] = field(default_factory=lambda: itertools.count(_FIRST_SLOT + 1))
-
-    @property
-    def thread(self) -> Expr:
-        return affine.variable(_FIRST_SLOT, self.threads)
+    label: str = field(default="", init=False)  # tells apart the choices of a kernel's steps
+    workspace_bytes: int = field(default=0, init=False)
+    _slots: Iterator[int] = field(default_factory=lambda: itertools.count(_FIRST_SLOT), init=False)
 
     def var(self, extent: int) -> Expr:
         return affine.variable(next(self._slots), extent)
@@ -188,22 +189,22 @@ class Builder:
         """Registers, or a little of the stack."""
         return Area(Buffer(dtype, size, "local"))
 
-    def scratch(self, dtype: DType, size: int, owner: Expr | None = None, owners: int = 0) -> Area:
-        """`size` elements for each thread, or for each value of `owner`."""
-        owner, owners = (self.thread, self.threads) if owner is None else (owner, owners)
-        # One more line than needed, so that areas with sizes of a power of two do not collide in cache.
-        padded = (-(-size * dtype.itemsize // _CACHE_LINE) + 1) * _CACHE_LINE // dtype.itemsize
-        buffer = Buffer(dtype, padded * owners, "workspace", self.workspace_bytes)
-        self.workspace_bytes += buffer.size * dtype.itemsize
-        return Area(buffer, affine.times(owner, padded))
+    def workspace(self, dtype: DType, size: int) -> Buffer:
+        """Memory that lasts as long as the kernel runs. It starts on a cache line."""
+        buffer = Buffer(dtype, size, "workspace", self.workspace_bytes)
+        self.workspace_bytes += rounded_up(size * dtype.itemsize, CACHE_LINE)
+        return buffer
 
-    def on_all_threads(self, task: Expr, body: Block) -> Block:
-        """`body` for each value of `task`. A thread takes a run of neighbours, for their locality."""
-        start, stop = share(task.extent, self.thread, self.threads)
-        own = loop(task, body, start, stop)
-        if self.threads == 1:
-            return own
-        return [For(self.thread, ZERO, affine.integer(self.threads), own, parallel=True)]
+
+def rounded_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def flattened(builder: Builder, variables: Sequence[Expr]) -> tuple[Expr, dict[Expr, Expr]]:
+    """One variable that counts through all of them, and each as a digit of it."""
+    extents = [var.extent for var in variables]
+    flat = builder.var(math.prod(extents))
+    return flat, dict(zip(variables, affine.unflatten(flat, extents), strict=True))
 
 
 def share(count: int, part: Expr, parts: int) -> tuple[Expr, Expr]:

@@ -33,6 +33,9 @@ class Machine:
     def name(self) -> str:
         return f"{self.triple.partition('-')[0]}-{self.cpu}"
 
+    def __str__(self) -> str:
+        return f"{self.name}, {self.threads} threads"
+
     def lanes(self, dtype: DType) -> int:
         """Narrow types go at the pace of the 32-bit values that they usually meet."""
         return self.vector_bytes // max(dtype.itemsize, 4)
@@ -47,6 +50,42 @@ class Machine:
             "num-cores": self.threads,
         }
         return tvm.target.Target(config | {"mattr": list(self.features)} | extra)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    capability: int  # 90 for sm_90
+    processors: int
+    shared_bytes: int  # the most that one block can have
+
+    @property
+    def name(self) -> str:
+        return f"cuda-sm_{self.capability}"
+
+    @property
+    def threads(self) -> int:
+        """What tuning records are keyed by, besides the name: how much runs side by side."""
+        return self.processors
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.processors} multiprocessors"
+
+
+Target = Machine | Gpu
+
+LEAST_CAPABILITY = 80  # the first with tensor cores for bfloat16
+# For a target that is only named: the largest card of each generation, from NVIDIA's data sheets.
+_GPUS = {
+    gpu.capability: gpu
+    for gpu in (
+        Gpu(80, 108, 163 << 10),
+        Gpu(86, 84, 99 << 10),
+        Gpu(89, 142, 99 << 10),
+        Gpu(90, 132, 227 << 10),
+        Gpu(100, 148, 227 << 10),
+        Gpu(120, 188, 99 << 10),
+    )
+}
 
 
 @cache
@@ -76,19 +115,25 @@ def host() -> Machine:
     return _machine(str(triple), str(cpu), tuple(flags), thread_count())
 
 
-def machine_for(target: Any) -> Machine:
-    """The machine behind a TVM target: a tag, a dict or a `Target`. None is the host."""
-    if target is None or isinstance(target, Machine):
-        return target or host()
+def machine_for(target: Any) -> Target:
+    """The machine behind a TVM target: a tag, a dict or a `Target`."""
+    if isinstance(target, Target):
+        return target
     import tvm
 
     try:
         target = tvm.target.Target(target)
     except (ValueError, TypeError, RuntimeError) as error:
         raise DeviceError(f"{target!r} is not a TVM target") from error
-    if target.kind.name != "llvm":
-        raise DeviceError(f"only CPU (llvm) targets are supported, not {target.kind.name}")
     attributes = target.attrs
+    if target.kind.name == "cuda":
+        arch = str(attributes.get("arch"))
+        if not (gpu := _GPUS.get(int("0" + "".join(filter(str.isdecimal, arch))))):
+            known = ", ".join(f"sm_{capability}" for capability in _GPUS)
+            raise DeviceError(f"a CUDA target needs one of the architectures {known}, not {arch}")
+        return gpu
+    if target.kind.name != "llvm":
+        raise DeviceError(f"only llvm and cuda targets are supported, not {target.kind.name}")
     return _machine(
         str(attributes.get("mtriple", host().triple)),
         str(attributes.get("mcpu", "generic")),

@@ -8,11 +8,20 @@ from dataclasses import dataclass, replace
 
 from ..dsl import affine, algebra
 from ..dsl.contraction import Contraction, find_contraction
-from ..dsl.dtypes import BOOL, FLOAT32, DType
+from ..dsl.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from ..dsl.expr import TRUE, ZERO, Expr, make, walk
-from ..dsl.kernel import Step
+from ..dsl.kernel import Kernel, Step
 from ..dsl.values import Shape, Stage, Value
-from .loops import Area, Assign, Block, Builder, Store, load
+from .loops import Area, Assign, Block, Buffer, Builder, Store, load
+from .ranges import relaxed
+
+# Longer float32 sums accumulate in float64, which makes them at least as exact as pairwise ones.
+# Sums of products need only match a BLAS.
+_LONGEST_NARROW_SUM = 16
+_LONGEST_NARROW_DOT = 256
+
+# For some of a step's variables, the start and the length of the range that they run over.
+Boxes = Mapping[Expr, tuple[Expr, int]]
 
 
 @dataclass(frozen=True)
@@ -79,16 +88,44 @@ class Nest:
         stores = tuple(Store(store.buffer, address, value) for store, address, value in pairs)
         return replace(self, domain=domain, body=body, where=where, stores=stores)
 
+    def accumulating(self, partial: Place, indices: Sequence[Expr]) -> Nest:
+        """The nest that reduces its terms into a partial result, and leaves its stores for later."""
+        store = partial.store(indices, combined(self.reducer, partial.load(indices), self.result))
+        touched = relaxed(self.where, self.reduce_axes)
+        return replace(self, stores=(store,), domain=algebra.both(self.domain, touched))
+
+    def stores_given(self, reduced: Expr) -> tuple[Store, ...]:
+        known = {self.result: algebra.cast(reduced, self.result.dtype)}
+        return tuple(replace(s, value=algebra.replace(s.value, known)) for s in self.stores)
+
     def finish(self, reduced: Expr | None = None) -> Block:
         """The stores, given what the reduction gave."""
-        if reduced is None:
-            return [Assign(self.stores)]
-        known = {self.result: algebra.cast(reduced, self.result.dtype)}
-        return [Assign([replace(s, value=algebra.replace(s.value, known)) for s in self.stores])]
+        return [Assign(self.stores if reduced is None else self.stores_given(reduced))]
 
 
 def loads(*roots: Expr) -> list[Expr]:
     return [node for node in walk(*roots) if node.op == "load"]
+
+
+def argument_places(kernel: Kernel, aliases: Mapping[int, int]) -> dict[Value, Place]:
+    """`aliases` maps an output's argument number to the input that it overwrites."""
+    buffers = [Buffer(v.dtype, v.size, "argument", k) for k, v in enumerate(kernel.arguments)]
+    return {
+        value: Place(Area(buffers[aliases.get(k, k)]), value.shape)
+        for k, value in enumerate(kernel.arguments)
+    }
+
+
+def box_of(value: Value, boxes: Boxes) -> tuple[Shape, tuple[Expr, ...]]:
+    """The shape and corner of the part of `value` that lies in the boxes."""
+    spans = [boxes.get(axis, (ZERO, axis.extent)) for axis in value.axes]
+    return tuple(length for _, length in spans), tuple(start for start, _ in spans)
+
+
+def accumulator_type(nest: Nest, terms_in_a_row: int) -> DType:
+    limit = _LONGEST_NARROW_DOT if nest.body.op == "mul" else _LONGEST_NARROW_SUM
+    is_long = nest.reducer == "sum" and nest.body.dtype is FLOAT32 and terms_in_a_row > limit
+    return FLOAT64 if is_long else nest.body.dtype
 
 
 def combined(reducer: str, total: Expr, term: Expr, where: Expr = TRUE) -> Expr:
@@ -127,7 +164,7 @@ def with_loads(
 def nest_of(
     builder: Builder,
     step: Step,
-    boxes: Mapping[Expr, tuple[Expr, int]],
+    boxes: Boxes,
     places: Mapping[Value, Place],
 ) -> tuple[Nest, list[Expr]]:
     """The part of a step in which each variable in `boxes` runs over `(start, length)`.
@@ -175,6 +212,29 @@ def nest_of(
             where=algebra.all_of((nest.where, *domains[0].difference(*domains[1:] or domains))),
         )
     return replace(nest, stores=stores, domain=domain), indices
+
+
+def finishing(
+    builder: Builder,
+    step: Step,
+    boxes: Boxes,
+    places: Mapping[Value, Place],
+    partial: Place,
+    part: Expr,
+) -> Nest:
+    """The nest that reduces a step's partial results over `part`, and runs the rest of the step."""
+    # The terms' loads are dropped below, so it does not matter that their scratch is gone.
+    gone = {v: Place(builder.local(v.dtype, 0), v.shape) for v in step.leader.operands}
+    nest, indices = nest_of(builder, step, boxes, gone | dict(places))
+    parts = () if part is ZERO else (part,)
+    return replace(nest, reduce_axes=parts, body=partial.load(indices), where=TRUE)
+
+
+def filling(builder: Builder, place: Place, value: Expr, boxes: Sequence[tuple[Expr, int]]) -> Nest:
+    """The nest that sets a box of the place, given by a start and a length for each axis."""
+    axes = [builder.var(length) for _, length in boxes]
+    indices = [affine.plus(start, axis) for (start, _), axis in zip(boxes, axes, strict=True)]
+    return Nest(tuple(axis for axis in axes if axis is not ZERO), (place.store(indices, value),))
 
 
 def coalesced(builder: Builder, nest: Nest) -> Nest:

@@ -15,8 +15,8 @@ from filelock import FileLock
 
 from ..dsl.errors import FileError
 from ..dsl.files import cache_directory, write_atomically
-from .cpu import SPACE_VERSION
-from .machine import Machine
+from .choices import SPACE_VERSION
+from .machine import Target
 
 FORMAT_VERSION = 1
 OURS, STOCK = "eingrad", "stock"
@@ -58,7 +58,7 @@ class Record:
     version: str
 
     @classmethod
-    def of(cls, kernel: str, machine: Machine, variant: Variant, seconds: float | None) -> Record:
+    def of(cls, kernel: str, machine: Target, variant: Variant, seconds: float | None) -> Record:
         return cls(
             kernel, machine.name, machine.threads, variant, seconds, _version_of(variant.space)
         )
@@ -163,7 +163,7 @@ def _winner_tables() -> Iterator[dict[tuple[str, str, int], Record]]:
         yield _winners_in(path, (status.st_mtime_ns, status.st_size))
 
 
-def winners(machine: Machine) -> dict[str, Variant]:
+def winners(machine: Target) -> dict[str, Variant]:
     """By kernel: the user's own first, and then those that ship with eingrad."""
     found: dict[str, Variant] = {}
     for table in _winner_tables():
@@ -173,7 +173,7 @@ def winners(machine: Machine) -> dict[str, Variant]:
     return found
 
 
-def trials(kernel: str, machine: Machine) -> list[Record]:
+def trials(kernel: str, machine: Target) -> list[Record]:
     key = kernel, machine.name, machine.threads
     return (
         [r for r in read_log(trial_log(kernel)) if r.key == key and r.is_current]

@@ -6,17 +6,15 @@ from collections.abc import Mapping
 
 from ...dsl import algebra
 from ...dsl.kernel import Kernel
-from ...dsl.values import Scatter, Value
+from ...dsl.values import Scatter
 from ..choices import Choices
-from ..loops import Area, Buffer, Builder, Loops
+from ..loops import Loops
 from ..machine import Machine
-from ..nest import Place
+from ..nest import argument_places
+from .builder import CpuBuilder
 from .parallel_product import has_enough_tiles, parallel_product
 from .row_kernel import row_kernel
 from .scatter import scatter_loops
-
-# Tuning records hold decisions by name. Raise this when a name comes to mean something else.
-SPACE_VERSION = 1
 
 # Waking the other threads costs about as much as this many instructions on single elements.
 _LEAST_PARALLEL_WORK = 100_000
@@ -31,13 +29,9 @@ def schedule(
     others = (
         (1, machine.threads) if _LEAST_PARALLEL_WORK / 8 < work < _LEAST_PARALLEL_WORK * 8 else ()
     )
-    builder = Builder(machine, choices, choices.pick("threads", default, others))
+    builder = CpuBuilder(choices, machine, choices.pick("threads", default, others))
 
-    buffers = [Buffer(v.dtype, v.size, "argument", k) for k, v in enumerate(kernel.arguments)]
-    places: dict[Value, Place] = {
-        value: Place(Area(buffers[aliases.get(k, k)]), value.shape)
-        for k, value in enumerate(kernel.arguments)
-    }
+    places = argument_places(kernel, aliases)
     step = kernel.steps[0]
     if not step.leader.work:
         family, body = "empty", []
@@ -48,4 +42,4 @@ def schedule(
     else:
         reduces = any(stage.reducer for stage in kernel.stages)
         family, body = "rows" if reduces else "elementwise", row_kernel(builder, kernel, places)
-    return Loops(body, len(buffers), builder.workspace_bytes, family)
+    return Loops(body, len(kernel.arguments), builder.workspace_bytes, family)

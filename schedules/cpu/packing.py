@@ -10,9 +10,10 @@ from dataclasses import dataclass
 
 from ...dsl import affine, algebra
 from ...dsl.expr import Expr, make
-from ..loops import Area, Assign, Block, Builder, lane, loop, prefetches
+from ..loops import Area, Assign, Block, lane, loop
 from ..nest import loads
 from ..ranges import Span, tiles
+from .builder import CpuBuilder, prefetches
 from .vector import scattered, widest
 
 
@@ -32,7 +33,7 @@ class Operand:
     def at(self, position: Expr, depth: Expr) -> Expr:
         return algebra.substitute(self.expr, {self.axis: position, self.depth: depth})
 
-    def runs_along_depth(self, builder: Builder) -> bool:
+    def runs_along_depth(self, builder: CpuBuilder) -> bool:
         """Whether its memory is more nearly contiguous along the depth than along the tiled axis."""
         across, along = (
             min(scattered(self.addresses, var, min(width, var.extent), builder) for width in (2, 7))
@@ -49,7 +50,9 @@ class Packed:
     read: Callable[[Expr, Expr], Expr]
 
 
-def pack_panels(builder: Builder, operand: Operand, tile: int, span: Span, depths: Span) -> Packed:
+def pack_panels(
+    builder: CpuBuilder, operand: Operand, tile: int, span: Span, depths: Span
+) -> Packed:
     """Each tile's values for one depth lie together, and the next depth follows them."""
     area = builder.scratch(operand.expr.dtype, -(-span.most // tile) * tile * depths.most)
 
@@ -115,7 +118,7 @@ def pack_panels(builder: Builder, operand: Operand, tile: int, span: Span, depth
 
 
 def _transposing_copy(
-    builder: Builder,
+    builder: CpuBuilder,
     operand: Operand,
     area: Area,
     address: Callable[[Expr, Expr, Expr], Expr],
@@ -176,7 +179,7 @@ def _transpose(vectors: list[Expr], per_block: int) -> list[Expr]:
     return vectors
 
 
-def pack_rows(builder: Builder, operand: Operand, span: Span, depths: Span) -> Packed:
+def pack_rows(builder: CpuBuilder, operand: Operand, span: Span, depths: Span) -> Packed:
     """Each position's values lie together, as they do in the source."""
     lanes = builder.machine.lanes(operand.expr.dtype)
     pitch = (-(-depths.most // lanes) | 1) * lanes  # odd, so that rows fall in different cache sets

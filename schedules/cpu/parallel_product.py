@@ -9,9 +9,10 @@ from ...dsl import affine
 from ...dsl.expr import ZERO, Expr
 from ...dsl.kernel import Step
 from ...dsl.values import Value
-from ..loops import Block, Builder, let, share
+from ..loops import Block, let, share
 from ..nest import Place, nest_of
 from ..ranges import Span
+from .builder import CpuBuilder
 from .product import Product
 from .row_kernel import serial_loops
 
@@ -20,12 +21,12 @@ _OUTPUTS_PER_THREAD = 256  # with fewer, threads do better to split the reductio
 _LEFT_COST, _RIGHT_COST = 6, 12
 
 
-def has_enough_tiles(builder: Builder, step: Step) -> bool:
+def has_enough_tiles(builder: CpuBuilder, step: Step) -> bool:
     enough = builder.threads == 1 or step.leader.size >= builder.threads * _OUTPUTS_PER_THREAD
     return step.contraction is not None and enough
 
 
-def parallel_product(builder: Builder, step: Step, places: Mapping[Value, Place]) -> Block:
+def parallel_product(builder: CpuBuilder, step: Step, places: Mapping[Value, Place]) -> Block:
     nest, _ = nest_of(builder, step, {}, places)
     if not (roles := nest.contraction):
         return builder.on_all_threads(ZERO, serial_loops(builder, nest))
@@ -47,7 +48,7 @@ def _part(axis: Expr, tile: int, part: Expr, parts: int) -> Span:
     return Span(start, stop, -(-count // parts) * tile)
 
 
-def _partition(builder: Builder, product: Product, batch: int) -> tuple[int, int]:
+def _partition(builder: CpuBuilder, product: Product, batch: int) -> tuple[int, int]:
     """Into how many parts to cut the rows and the columns."""
     threads = builder.threads
     row_tiles = -(-product.m.extent // product.tile_rows)

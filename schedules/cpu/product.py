@@ -18,9 +18,10 @@ from ...dsl.expr import TRUE, Expr, make, walk
 from ...dsl.guards import bound_on
 from ...dsl.primitives import COST
 from ...dsl.values import identity_of
-from ..loops import Area, Block, Builder, stride
+from ..loops import Area, Block, flattened, stride
 from ..nest import Nest, loads
 from ..ranges import Span, blocks, span_of, tiles
+from .builder import CpuBuilder
 from .packing import Operand, Packed, pack_panels, pack_rows
 from .register_tile import Conditions, Tile
 from .vector import scattered
@@ -28,12 +29,6 @@ from .vector import scattered
 _DEPTH_GRANULE = 16  # a multiple of every vector width
 _LARGEST_WINDOW = 27
 _FMA_LATENCY = 8  # accumulators that it takes to keep the multipliers busy
-
-
-def _flattened(builder: Builder, variables: Sequence[Expr]) -> tuple[Expr, dict[Expr, Expr]]:
-    extents = [var.extent for var in variables]
-    flat = builder.var(math.prod(extents))
-    return flat, dict(zip(variables, affine.unflatten(flat, extents), strict=True))
 
 
 def _window_size(reduce_axes: Sequence[Expr]) -> int:
@@ -55,10 +50,10 @@ def _even_block(extent: int, most: int, granule: int) -> int:
 class Product:
     """One contraction, over rows `m`, columns `n` and depth `k`. Its batch axes are left to the caller."""
 
-    def __init__(self, builder: Builder, nest: Nest, roles: Contraction) -> None:
+    def __init__(self, builder: CpuBuilder, nest: Nest, roles: Contraction) -> None:
         self.builder = builder
         (self.m, rows), (self.n, columns), (self.k, depths) = (
-            _flattened(builder, group) for group in (roles.rows, roles.columns, nest.reduce_axes)
+            flattened(builder, group) for group in (roles.rows, roles.columns, nest.reduce_axes)
         )
         self.period = _window_size(nest.reduce_axes)
         nest = nest.substituted(rows | columns | depths)

@@ -9,9 +9,10 @@ from ...dsl import affine, algebra
 from ...dsl.dtypes import BOOL
 from ...dsl.expr import TRUE, ZERO, Expr, make
 from ...dsl.values import identity_of
-from ..loops import Area, Assign, Block, Builder, lane, loop, prefetches, when
+from ..loops import Area, Assign, Block, lane, loop, when
 from ..nest import Nest, combined, loads
 from ..ranges import Span, span_of, strengthened
+from .builder import CpuBuilder, prefetches
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Conditions:
 class Tile:
     """`rows` by `columns` outputs of a nest whose axes are `(m, n)` and whose reduce axis is `k`."""
 
-    builder: Builder
+    builder: CpuBuilder
     nest: Nest
     conditions: Conditions
     term: Callable[[Expr, Expr], Expr]  # the packed body, at offsets from the corner

@@ -7,12 +7,13 @@ from collections.abc import Mapping
 from ...dsl import affine, algebra
 from ...dsl.expr import ZERO, Expr
 from ...dsl.values import Scatter, Value
-from ..loops import Assign, Block, Builder, lane, share, stride, when
+from ..loops import Assign, Block, lane, share, stride, when
 from ..nest import Place, combined, with_loads
 from ..ranges import Span, nested, tiles
+from .builder import CpuBuilder
 
 
-def scatter_loops(builder: Builder, scatter: Scatter, places: Mapping[Value, Place]) -> Block:
+def scatter_loops(builder: CpuBuilder, scatter: Scatter, places: Mapping[Value, Place]) -> Block:
     result = places[scatter]
     body, where, *indices = with_loads(scatter.expressions, places, {})
     where = algebra.both(where, algebra.inside(indices, scatter.shape))

@@ -6,39 +6,31 @@ import math
 from collections.abc import Iterable, Sequence
 
 from ...dsl import affine, algebra
-from ...dsl.dtypes import FLOAT32, FLOAT64, DType
 from ...dsl.expr import ZERO, Expr
 from ...dsl.values import identity_of
-from ..loops import Area, Assign, Block, Builder, lane, stride
-from ..nest import Nest, coalesced, combined, loads
+from ..loops import Area, Assign, Block, lane, stride
+from ..nest import Nest, accumulator_type, coalesced, combined, loads
 from ..ranges import nested, span_of, tiles
+from .builder import CpuBuilder
 
-# Longer float32 sums accumulate in float64, which makes them at least as exact as pairwise ones.
-# Sums of products need only match a BLAS.
-_LONGEST_NARROW_SUM = 16
-_LONGEST_NARROW_DOT = 256
 _HORIZONTAL_COST = 16
 
 
-def accumulator_type(nest: Nest, terms_in_a_row: int) -> DType:
-    limit = _LONGEST_NARROW_DOT if nest.body.op == "mul" else _LONGEST_NARROW_SUM
-    is_long = nest.reducer == "sum" and nest.body.dtype is FLOAT32 and terms_in_a_row > limit
-    return FLOAT64 if is_long else nest.body.dtype
-
-
-def scattered(addresses: Iterable[Expr], axis: Expr, width: int, builder: Builder) -> int:
+def scattered(addresses: Iterable[Expr], axis: Expr, width: int, builder: CpuBuilder) -> int:
     """How many of the addresses a vector of this width, along `axis`, could not reach in one access."""
     vector = affine.combine((width, builder.var(-(-axis.extent // width))), (1, lane(width)))
     steps = (stride(algebra.substitute(a, {axis: vector}), lane(width)) for a in addresses)
     return sum(step not in (0, 1) for step in steps) if width > 1 else 0
 
 
-def widest(addresses: Sequence[Expr], axis: Expr, widths: Iterable[int], builder: Builder) -> int:
+def widest(
+    addresses: Sequence[Expr], axis: Expr, widths: Iterable[int], builder: CpuBuilder
+) -> int:
     """The first of the widths that keeps the most accesses contiguous."""
     return min(widths, key=lambda width: scattered(addresses, axis, width, builder))
 
 
-def vector_loops(builder: Builder, nest: Nest) -> Block:
+def vector_loops(builder: CpuBuilder, nest: Nest) -> Block:
     nest = coalesced(builder, nest)
     lanes = builder.machine.lanes(nest.dtype)
     inner = [access.args[0] for access in loads(nest.body, nest.where)]
@@ -75,7 +67,7 @@ def _add_term(total: Area, width: int, nest: Nest) -> Block:
     return [Assign([total.store(lane(width), value)])]
 
 
-def _along_outputs(builder: Builder, nest: Nest, axis: Expr, width: int) -> Block:
+def _along_outputs(builder: CpuBuilder, nest: Nest, axis: Expr, width: int) -> Block:
     def vector(start: Expr, width: int) -> Block:
         part = nest.substituted({axis: affine.plus(start, lane(width))})
         if not nest.reducer:
@@ -88,7 +80,7 @@ def _along_outputs(builder: Builder, nest: Nest, axis: Expr, width: int) -> Bloc
     return nested([var for var in nest.axes if var is not axis], nest.domain, row, inner=[axis])
 
 
-def _along_terms(builder: Builder, nest: Nest, axis: Expr, width: int) -> Block:
+def _along_terms(builder: CpuBuilder, nest: Nest, axis: Expr, width: int) -> Block:
     total = builder.local(accumulator_type(nest, math.ceil(nest.terms / width)), width)
 
     def vector(start: Expr, width: int) -> Block:

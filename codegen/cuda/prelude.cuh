@@ -1,0 +1,112 @@
+// What every kernel may call. It includes no header, so NVRTC needs no toolkit to compile it.
+
+#define int64_t long long
+#define uint64_t unsigned long long
+#define uint unsigned int
+#define ushort unsigned short
+#define uchar unsigned char
+#define EG_FUNCTION static __device__ __forceinline__
+
+#ifdef __CUDACC__  // Elsewhere, whoever compiles this supplies these instructions.
+
+extern __shared__ __align__(16) uchar eg_shared_memory[];
+
+template <class T> EG_FUNCTION T* eg_shared(int offset) { return (T*)(eg_shared_memory + offset); }
+
+// Tells the compiler that the address is not one of shared memory.
+template <class T> EG_FUNCTION T* eg_global(int64_t address) {
+  return (T*)__cvta_global_to_generic(address);
+}
+
+EG_FUNCTION float eg_from_float16(short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+EG_FUNCTION short eg_to_float16(float x) {
+  short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+
+#define EG_LOAD_FRAGMENT(name, modifier)                                                   \
+  EG_FUNCTION void name(int* to, const short* row) {                                       \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                      \
+                 : "r"((uint)__cvta_generic_to_shared(row))                                \
+                 : "memory");                                                              \
+  }
+EG_LOAD_FRAGMENT(eg_load_fragment, "")
+EG_LOAD_FRAGMENT(eg_load_fragment_transposed, ".trans")
+
+#define EG_MULTIPLY(name, type)                                                            \
+  EG_FUNCTION void name(float* c, const int* a, const int* b) {                            \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "            \
+                 "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                   \
+                 : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                          \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));      \
+  }
+EG_MULTIPLY(eg_multiply_float16, "f16")
+EG_MULTIPLY(eg_multiply_bfloat16, "bf16")
+
+#endif
+
+template <class To, class From> EG_FUNCTION To eg_bitcast(From x) {
+  To result;
+  memcpy(&result, &x, sizeof result);
+  return result;
+}
+
+// NaN becomes 0.
+template <class T> EG_FUNCTION int64_t eg_saturate(T x) {
+  const int64_t greatest = 9223372036854775807LL;
+  return x != x ? 0 : x >= (T)greatest ? greatest : x <= -(T)greatest ? -greatest - 1 : (int64_t)x;
+}
+
+template <int bytes> struct EgBits;
+template <> struct EgBits<2> { typedef ushort Type; };
+template <> struct EgBits<4> { typedef uint Type; };
+template <> struct EgBits<8> { typedef uint2 Type; };
+template <> struct EgBits<16> { typedef uint4 Type; };
+
+// One load and one store. Both addresses are multiples of the size.
+template <int bytes> EG_FUNCTION void eg_copy(void* to, const void* from) {
+  *(typename EgBits<bytes>::Type*)to = *(const typename EgBits<bytes>::Type*)from;
+}
+
+// The value of the lane whose number differs from this one's in the bit `distance`.
+template <class T> EG_FUNCTION T eg_exchange(T x, int distance) {
+  return (T)__shfl_xor_sync(0xffffffffu, +x, distance);
+}
+
+// For types that have no atomics: swaps the whole word that holds the element.
+template <class T, class F> EG_FUNCTION void eg_atomic_update(T* element, F update) {
+  uint* word = (uint*)((uint64_t)element & ~3ULL);
+  const int shift = 8 * (int)((uint64_t)element & 3);
+  const uint mask = ((1u << 8 * sizeof(T)) - 1) << shift;
+  uint seen = *word, expected;
+  do {
+    expected = seen;
+    const uint bits = (uint)(T)update((T)(expected >> shift)) << shift;
+    seen = atomicCAS(word, expected, (expected & ~mask) | (bits & mask));
+  } while (seen != expected);
+}
+
+template <class T, class V> EG_FUNCTION void eg_atomic_sum(T* element, V x) {
+  if constexpr (sizeof(T) < 4) {
+    eg_atomic_update(element, [x](T old) { return (V)(old + x); });
+  } else if constexpr ((T)0.5 == 0 && sizeof(T) == 8) {
+    atomicAdd((uint64_t*)element, (uint64_t)x);
+  } else {
+    atomicAdd(element, (T)x);
+  }
+}
+
+template <class T, class V> EG_FUNCTION void eg_atomic_max(T* element, V x) {
+  if constexpr (sizeof(T) < 4) {
+    eg_atomic_update(element, [x](T old) { return old < (T)x ? (T)x : old; });
+  } else {
+    atomicMax(element, (T)x);
+  }
+}

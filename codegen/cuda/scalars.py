@@ -1,0 +1,58 @@
+"""Turns a statement on vectors into wide copies, and arithmetic on one lane at a time."""
+
+from __future__ import annotations
+
+from ...dsl import affine, algebra
+from ...dsl.expr import ZERO, Expr
+from ...schedules.cuda.builder import VECTOR_BYTES
+from ...schedules.cuda.vectors import vector_start
+from ...schedules.loops import Area, Assign, Block, Buffer, Call, lane_of, unrolled, when
+from ...schedules.nest import loads
+
+
+def lanes_of(assign: Assign) -> Expr | None:
+    used = (lane_of(e) for store in assign.stores for e in (store.address, store.value))
+    return next(filter(None, used), None)
+
+
+def lane_by_lane(assign: Assign, lanes: Expr) -> Block:
+    """The lane variable becomes that of an unrolled loop."""
+
+    def registers(like: Buffer) -> Area:
+        return Area(Buffer(like.dtype, lanes.extent, "local"))
+
+    def copy(to: Area, source: Area) -> Block:
+        itemsize = to.buffer.dtype.itemsize
+        step = min(lanes.extent, VECTOR_BYTES // itemsize)
+        return [
+            Call(
+                f"eg_copy<{step * itemsize}>",
+                [Area(a.buffer, affine.plus(a.start, k)) for a in (to, source)],
+            )
+            for k in range(0, lanes.extent, step)
+        ]
+
+    before: Block = []
+    loaded: dict[Expr, Expr] = {}
+    for access in loads(*(e for store in assign.stores for e in (store.address, store.value))):
+        (address, valid), buffer = access.args, access.value
+        start = vector_start(buffer, address)
+        if start is not None and buffer.kind != "local" and lanes not in valid.free:
+            held = registers(buffer)
+            zeros = unrolled(lanes, [Assign([held.store(lanes, algebra.const(0, buffer.dtype))])])
+            before += when(valid, copy(held, Area(buffer, start)), zeros)
+            loaded[access] = held.load(lanes)
+
+    stores, after = [], []
+    for store in assign.stores:
+        value, start = (
+            algebra.replace(store.value, loaded),
+            vector_start(store.buffer, store.address),
+        )
+        if start is None or store.buffer.kind == "local":
+            stores.append(Area(store.buffer, ZERO).store(store.address, value))
+        else:
+            held = registers(store.buffer)
+            stores.append(held.store(lanes, value))
+            after += copy(Area(store.buffer, start), held)
+    return before + unrolled(lanes, [Assign(stores)]) + after

@@ -1,0 +1,58 @@
+"""What a CPU schedule has to hand out: threads, and scratch memory for each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ...dsl import affine, algebra
+from ...dsl.dtypes import DType
+from ...dsl.expr import ZERO, Expr
+from ..loops import (
+    CACHE_LINE,
+    Area,
+    Block,
+    Buffer,
+    Builder,
+    For,
+    Prefetch,
+    loop,
+    rounded_up,
+    share,
+    stride,
+)
+from ..machine import Machine
+
+
+@dataclass
+class CpuBuilder(Builder):
+    machine: Machine
+    threads: int
+
+    def __post_init__(self) -> None:
+        self.thread = self.var(self.threads)
+
+    def scratch(self, dtype: DType, size: int, owner: Expr | None = None, owners: int = 0) -> Area:
+        """`size` elements for each thread, or for each value of `owner`."""
+        owner, owners = (self.thread, self.threads) if owner is None else (owner, owners)
+        # One more line than needed, so that areas with sizes of a power of two do not collide in cache.
+        padded = (rounded_up(size * dtype.itemsize, CACHE_LINE) + CACHE_LINE) // dtype.itemsize
+        return Area(self.workspace(dtype, padded * owners), affine.times(owner, padded))
+
+    def on_all_threads(self, task: Expr, body: Block) -> Block:
+        """`body` for each value of `task`. A thread takes a run of neighbours, for their locality."""
+        start, stop = share(task.extent, self.thread, self.threads)
+        own = loop(task, body, start, stop)
+        if self.threads == 1:
+            return own
+        return [For(self.thread, ZERO, affine.integer(self.threads), own, parallel=True)]
+
+
+def prefetches(accesses: Iterable[tuple[Buffer, Expr]], var: Expr) -> Block:
+    """For each line that the accesses to arguments cover as `var` runs, if they are contiguous in it."""
+    return [
+        Prefetch(buffer, algebra.substitute(address, {var: affine.integer(offset)}))
+        for buffer, address in dict.fromkeys(accesses)
+        if buffer.kind == "argument" and var is not ZERO and stride(address, var) == 1
+        for offset in range(0, var.extent, CACHE_LINE // buffer.dtype.itemsize)
+    ]

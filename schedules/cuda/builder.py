@@ -1,0 +1,77 @@
+"""What a GPU schedule has to hand out: blocks, their threads, and their shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from ...dsl.dtypes import DType
+from ...dsl.expr import Expr
+from ..loops import Area, Block, Buffer, Builder, Call, Statement, rounded_up
+from ..machine import Gpu
+
+WARP = 32
+VECTOR_BYTES = 16
+MOST_BLOCKS = 2**31 - 1
+BARRIER: Statement = Call("__syncthreads")
+
+
+@dataclass(frozen=True)
+class Grid:
+    """One launch: `body` for each value of `block` and of `thread`."""
+
+    block: Expr
+    thread: Expr
+    shared_bytes: int
+    body: Sequence[Statement]
+
+
+@dataclass(frozen=True)
+class Grids:
+    """A scheduled kernel. Each launch takes the addresses of its arguments, and of its workspace."""
+
+    grids: Sequence[Grid]
+    arguments: int
+    workspace_bytes: int
+    family: str
+
+
+@dataclass
+class GpuBuilder(Builder):
+    gpu: Gpu
+    threads: int  # of a block
+    works_in_half: bool  # some contraction of the kernel multiplies half types
+    _shared_in_use: int = field(default=0, init=False)
+    _shared_bytes: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        self.thread = self.var(self.threads)
+
+    @property
+    def shared_left(self) -> int:
+        return self.gpu.shared_bytes - self._shared_in_use
+
+    @property
+    def resident_blocks(self) -> int:
+        """About as many as it takes to keep the GPU busy."""
+        return self.gpu.processors * 1024 // self.threads
+
+    def shared(self, dtype: DType, size: int) -> Area:
+        area = Area(Buffer(dtype, size, "shared", self._shared_in_use))
+        self._shared_in_use += rounded_up(size * dtype.itemsize, VECTOR_BYTES)
+        self._shared_bytes = max(self._shared_bytes, self._shared_in_use)
+        return area
+
+    @contextmanager
+    def shared_scope(self) -> Iterator[None]:
+        """What is taken inside is free again afterwards. Its last use must come before a barrier."""
+        mark = self._shared_in_use
+        yield
+        self._shared_in_use = mark
+
+    def grid(self, block: Expr, body: Block) -> Grid:
+        grid = Grid(block, self.thread, self._shared_bytes, body)
+        assert block.extent <= MOST_BLOCKS and grid.shared_bytes <= self.gpu.shared_bytes
+        self._shared_in_use = self._shared_bytes = 0
+        return grid

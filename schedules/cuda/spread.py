@@ -1,0 +1,203 @@
+"""Spreads a nest that has no reuse to exploit over the threads of one block, or of many.
+
+An output belongs to a group of threads, which share its terms. Neighbouring threads always read
+neighbouring elements: they are members of one group if the terms lie side by side, and of
+different groups if the outputs do.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from ...dsl import affine, algebra
+from ...dsl.expr import TRUE, ZERO, Expr, make
+from ...dsl.values import identity_of
+from ..loops import Area, Assign, Block, flattened, lane, loop, unrolled, when
+from ..nest import Nest, accumulator_type, coalesced, combined
+from ..ranges import nested, relaxed, span_of
+from .builder import BARRIER, MOST_BLOCKS, WARP, GpuBuilder
+from .vectors import accesses_of, contiguity, vector_width
+
+_LEAST_TERMS_PER_THREAD = 4
+
+
+def power_of_two_above(number: int) -> int:
+    return 1 << (max(number, 1) - 1).bit_length()
+
+
+class Spread:
+    """`blocks` says how many blocks the nest should keep busy, if it has the work for them.
+
+    The last axis can overhang its tensor; then vectors must divide `granule` to stay inside.
+    """
+
+    def __init__(self, builder: GpuBuilder, nest: Nest, blocks: int = 1, granule: int = 8) -> None:
+        self._builder, self._granule = builder, granule
+        nest = coalesced(builder, nest)
+        terms = accesses_of(nest.body, nest.where)
+        by_contiguity = {
+            var: contiguity(builder, terms, var) for var in nest.axes + nest.reduce_axes
+        }
+        inward = tuple(sorted(nest.reduce_axes, key=by_contiguity.__getitem__))
+        self._nest = nest = replace(nest, reduce_axes=inward)
+        self._along_terms = bool(inward) and (
+            not nest.axes or by_contiguity[inward[-1]] > by_contiguity[nest.axes[-1]]
+        )
+        self._width = self._vector_width()
+        self._items = math.prod(var.extent for var in nest.axes) // (
+            1 if nest.reducer else self._width
+        )
+        self.group = self._group_size(blocks * builder.threads)
+        self._groups = builder.threads // self.group
+        self.blocks = min(-(-self._items // self._groups), MOST_BLOCKS)
+
+    def _vector_width(self) -> int:
+        builder, nest = self._builder, self._nest
+        if self._along_terms:
+            accesses, var = accesses_of(nest.body, nest.where), nest.reduce_axes[-1]
+        elif nest.axes and not nest.reducer:
+            accesses, var = accesses_of(*(store.value for store in nest.stores)), nest.axes[-1]
+            accesses += [(store.buffer, store.address) for store in nest.stores]
+        else:
+            return 1
+        widest = vector_width(builder, accesses, var, self._granule)
+        # Each access holds a vector's worth of registers.
+        default = min(widest, 8 if len(accesses) <= 4 else 4 if len(accesses) <= 12 else 1)
+        return builder.pick("vector", default, (w for w in (1, 2, 4, 8) if w <= widest))
+
+    def _group_size(self, busy_threads: int) -> int:
+        threads, vectors = self._builder.threads, self._nest.terms // self._width
+        if self._along_terms:
+            group, most = min(power_of_two_above(vectors), WARP), threads
+        else:
+            group, most = 1, threads // min(power_of_two_above(self._items), WARP)
+        while (
+            group < most
+            and self._items * group < busy_threads
+            and vectors >= 2 * group * _LEAST_TERMS_PER_THREAD
+        ):
+            group *= 2
+        others = (size for size in (1, 4, 8, 32, 128, 256) if size <= min(most, vectors))
+        return self._builder.pick("group", group, others)
+
+    def loops(self, block: Expr = ZERO) -> Block:
+        """The share of `block`. Every thread of the block must run this."""
+        builder, nest, thread = self._builder, self._nest, self._builder.thread
+        if self._along_terms:
+            slot, member = affine.floordiv(thread, self.group), affine.mod(thread, self.group)
+        else:
+            slot, member = affine.mod(thread, self._groups), affine.floordiv(thread, self._groups)
+        at_once = self._groups * block.extent
+        turn = builder.var(-(-self._items // at_once))
+        item = affine.combine((at_once, turn), (self._groups, block), (1, slot))
+        position = (
+            item if nest.reducer else affine.combine((self._width, item), (1, lane(self._width)))
+        )
+        digits = affine.unflatten(position, [var.extent for var in nest.axes])
+        nest = nest.substituted(dict(zip(nest.axes, digits, strict=True)))
+        exists = affine.less(item, affine.integer(self._items))
+        needed = relaxed(nest.domain, ())
+
+        def if_needed(body: Block) -> Block:
+            return when(exists, when(needed, body))
+
+        if not nest.reducer:
+            return loop(turn, if_needed(nest.finish()))
+        in_a_row = -(-nest.terms // (self.group * self._width))
+        total = builder.local(accumulator_type(nest, in_a_row), self._width)
+        body: Block = [
+            Assign([total.store(lane(self._width), identity_of(nest.reducer, total.buffer.dtype))])
+        ]
+        body += if_needed(self._add_terms(nest, total, member))
+        body += self._gather(total, member)
+        return loop(
+            turn, body + when(affine.is_zero(member), if_needed(nest.finish(total.load(ZERO))))
+        )
+
+    def _add_terms(self, nest: Nest, total: Area, member: Expr) -> Block:
+        builder, lanes = self._builder, lane(self._width)
+
+        def add(part: Nest) -> Block:
+            value = combined(nest.reducer, total.load(lanes), part.body, part.where)
+            return [Assign([total.store(lanes, value)])]
+
+        at_once = self.group * self._width
+        if at_once == 1:
+            return nested(nest.reduce_axes, nest.where, add(nest))
+        term, digits = flattened(builder, nest.reduce_axes)
+        nest, turn = nest.substituted(digits), builder.var(-(-term.extent // at_once))
+        first = affine.combine((at_once, turn), (self._width, member))
+        span = span_of(term, nest.where)
+        body = when(
+            affine.less(first, affine.integer(term.extent)),
+            add(nest.substituted({term: affine.plus(first, lanes)})),
+        )
+        return loop(
+            turn, body, affine.floordiv(span.start, at_once), affine.ceildiv(span.stop, at_once)
+        )
+
+    def _gather(self, total: Area, member: Expr) -> Block:
+        """Reduce a group's totals into its first member's: by shuffles in a warp, and then across warps."""
+        builder, own = self._builder, total.load(ZERO)
+
+        def add(other: Expr) -> Block:
+            return [Assign([total.store(ZERO, combined(self._nest.reducer, own, other))])]
+
+        body = [s for k in range(1, self._width) for s in add(total.load(affine.integer(k)))]
+        distance = 1 if self._along_terms else self._groups
+        reach = distance * self.group
+        while distance < min(reach, WARP):
+            body += add(make("call", (own, affine.integer(distance)), own.dtype, "eg_exchange"))
+            distance *= 2
+        if distance < reach:
+            with builder.shared_scope():
+                totals = builder.shared(own.dtype, builder.threads)
+            other = builder.var(reach // distance - 1)
+            theirs = totals.load(
+                affine.combine((1, builder.thread), (distance, other), constant=distance)
+            )
+            body += [Assign([totals.store(builder.thread, own)]), BARRIER]
+            body += [*when(affine.is_zero(member), unrolled(other, add(theirs))), BARRIER]
+        return body
+
+
+def split_terms(builder: GpuBuilder, nest: Nest, parts: int, granule: int) -> tuple[Nest, Nest]:
+    """Two nests for one: the first reduces each part of the terms apart, and the second joins those."""
+    term, digits = flattened(builder, nest.reduce_axes)
+    length = -(-term.extent // (parts * granule)) * granule
+    part, offset = builder.var(-(-term.extent // length)), builder.var(length)
+    position = affine.combine((length, part), (1, offset))
+    exists = affine.less(position, affine.integer(term.extent))
+    own = nest.substituted(digits).substituted({term: position})
+    body, where = guarded([own.body, own.where], exists)
+
+    axes = (part, *nest.axes)
+    dtype = accumulator_type(nest, 1)
+    partial = Area(builder.workspace(dtype, math.prod(var.extent for var in axes)))
+    address, result = (
+        affine.flat_index(axes, [var.extent for var in axes]),
+        make("result", (), dtype),
+    )
+    first = replace(
+        own,
+        axes=tuple(var for var in axes if var is not ZERO),
+        stores=(partial.store(address, result),),
+        reduce_axes=(offset,),
+        body=body,
+        where=algebra.both(where, exists),
+        result=result,
+    )
+    parts_axes = () if part is ZERO else (part,)
+    return first, replace(nest, reduce_axes=parts_axes, body=partial.load(address), where=TRUE)
+
+
+def guarded(roots: list[Expr], condition: Expr) -> list[Expr]:
+    """The expressions, made to load nothing where the condition fails."""
+
+    def rule(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
+        if node.op != "load" or args[0].free.isdisjoint(condition.free):
+            return None
+        return make("load", (args[0], algebra.both(args[1], condition)), node.dtype, node.value)
+
+    return algebra.rewrite_all(roots, rule)
