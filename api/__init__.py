@@ -12,6 +12,7 @@ from .dsl.errors import (
     Error,
     FileError,
     GradientError,
+    OutOfMemoryError,
     ShapeError,
     TraceError,
 )
@@ -148,6 +149,7 @@ from .ops import (
     zeros_like,
 )
 from .ops.pointwise import elementwise
+from .runtime.autocast import autocast
 from .runtime.differentiate import grad, gradients, value_and_grad, vjp
 from .runtime.explain import explain
 from .runtime.floats import runtime_float
@@ -158,7 +160,7 @@ from .runtime.profile import profile
 from .runtime.program import Program
 from .runtime.random import Generator, manual_seed
 from .runtime.scan import scan
-from .runtime.tensor import Tensor, as_tensor, tensor
+from .runtime.tensor import Tensor, as_tensor, from_dlpack, portable, tensor
 from .runtime.trace import untraced
 from .runtime.traced import interpreted
 from .runtime.tuning import tune
@@ -181,6 +183,7 @@ __all__ = [
     "FileError",
     "Generator",
     "GradientError",
+    "OutOfMemoryError",
     "Program",
     "ShapeError",
     "Tensor",
@@ -198,6 +201,7 @@ __all__ = [
     "argsort",
     "as_tensor",
     "atan2",
+    "autocast",
     "baddbmm",
     "bfloat16",
     "bitwise_and",
@@ -239,6 +243,7 @@ __all__ = [
     "float64",
     "floor",
     "floor_divide",
+    "from_dlpack",
     "full",
     "full_like",
     "gather",
@@ -294,6 +299,7 @@ __all__ = [
     "optim",
     "outer",
     "permute",
+    "portable",
     "pow",
     "prod",
     "profile",

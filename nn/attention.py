@@ -10,7 +10,7 @@ from ..dsl.dtypes import BOOL
 from ..dsl.errors import ArgumentError, ShapeError
 from ..runtime.function import op
 from ..runtime.notation import compute, scatter_add
-from ..runtime.tensor import Tensor, as_tensor
+from ..runtime.tensor import Tensor, as_tensor, portable
 from ..runtime.trace import untraced
 from . import init
 from .layers import Linear, parameter
@@ -43,7 +43,7 @@ class KVCache:
         self.length = length
         self._held: dict[Module, tuple[Tensor, Tensor]] = {}
         with untraced():
-            self.position = ops.zeros((), dtype="int64")
+            self.position = portable(ops.zeros((), dtype="int64"))
 
     def extended(
         self, layer: Module, keys: Tensor, values: Tensor
@@ -53,8 +53,8 @@ class KVCache:
         if layer not in self._held:
             with untraced():
                 self._held[layer] = (
-                    ops.zeros(shapes[0], dtype=keys.dtype),
-                    ops.zeros(shapes[1], dtype=keys.dtype),
+                    portable(ops.zeros(shapes[0], dtype=keys.dtype)),
+                    portable(ops.zeros(shapes[1], dtype=keys.dtype)),
                 )
         held_keys, held_values = self._held[layer]
         if held_keys.shape != shapes[0]:

@@ -57,7 +57,8 @@ class LazyLinear(Linear):
                     input.shape[-1],
                     self.out_features,
                     self.bias is not None,
-                    dtype=self.weight.dtype,
+                    self.weight.device,
+                    self.weight.dtype,
                 )
         return super().forward(input)
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Self
 
 from ..dsl.dtypes import DType, as_dtype
 from ..dsl.errors import ArgumentError, BoundsError, ShapeError, TraceError
+from ..runtime.devices import as_device, names_device
 from ..runtime.guards import Watched
-from ..runtime.storage import Cell, check_device
-from ..runtime.tensor import Tensor, as_tensor, memory_of, tensor
+from ..runtime.tensor import Tensor, as_tensor, tensor
 from ..runtime.trace import current_trace
 
 
@@ -29,7 +29,7 @@ class Parameter(Tensor):
         return self
 
     def __reduce__(self) -> Any:
-        return type(self), (self.numpy(), self.requires_grad)
+        return type(self), (Tensor(self.cell, self.view_), self.requires_grad)
 
 
 class UninitializedParameter(Parameter):
@@ -173,18 +173,30 @@ class Module(Watched):
         return self
 
     def to(self, target: object = None, *, dtype: object = None, device: object = None) -> Self:
-        """Convert the floating-point parameters and buffers. Do so before making an optimizer."""
-        is_device = str(target).partition(":")[0] in ("cpu", "cuda", "mps")
-        check_device(target if is_device else device)
-        dtype = dtype if is_device or target is None else target
-        for x in (*self.parameters(), *self.buffers()) if dtype is not None else ():
-            if x.dtype.is_floating_point and x.dtype is not as_dtype(dtype):
-                x.cell, x.view_ = Cell.holding(memory_of(tensor(x, dtype))), None
+        """Move the parameters and buffers, or convert the floats. Do so before making an optimizer."""
+        device, dtype = (target, dtype) if names_device(target) else (device, target or dtype)
+        place, floats = device and as_device(device), dtype and as_dtype(dtype)
+        changes = []
+        for x in (*self.parameters(), *self.buffers()):
+            kind = floats if floats and x.dtype.is_floating_point else x.dtype
+            if kind is not x.dtype or (place and place is not x.cell.device):
+                changes.append((x, tensor(x, kind, place).cell))
+        for x, cell in changes:  # only now, in case memory ran out
+            x.cell, x.view_ = cell, None
         for module in self.modules():
             module._conversions = (
                 getattr(module, "_conversions", 0) + 1
             )  # traces hold the old memory
         return self
+
+    def cuda(self) -> Self:
+        return self.to("cuda")
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def bfloat16(self) -> Self:
+        return self.to(DType.bfloat16)
 
     def double(self) -> Self:
         return self.to(DType.float64)
@@ -232,7 +244,7 @@ def require_same_keys(own: Mapping[str, Any], given: Mapping[str, Any]) -> None:
 def assign_all(own: Mapping[str, Tensor], given: Mapping[str, Any]) -> None:
     """Copy each given array into the tensor of its name: all of them, or, on an error, none."""
     # Copies first, in case the two hold the same tensors under different names.
-    new = {name: tensor(given[name]) for name in own if name in given}
+    new = {name: tensor(given[name], device="cpu") for name in own if name in given}
     for name, value in new.items():
         if value.shape != own[name].shape:
             raise ShapeError(

@@ -100,9 +100,9 @@ class _Tracking(_Affine):
         super().__init__((num_features,), affine, True, device, dtype)
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         buffers = {
-            "running_mean": ops.zeros(num_features, dtype=dtype),
-            "running_var": ops.ones(num_features, dtype=dtype),
-            "num_batches_tracked": ops.zeros((), dtype="int64"),
+            "running_mean": ops.zeros(num_features, dtype=dtype, device=device),
+            "running_var": ops.ones(num_features, dtype=dtype, device=device),
+            "num_batches_tracked": ops.zeros((), dtype="int64", device=device),
         }
         for name, buffer in buffers.items():
             self.register_buffer(name, buffer if track_running_stats else None)

@@ -40,7 +40,9 @@ class _Recurrent(Module):
     def _state(self, hx: Any, shape: tuple[int, ...], like: Tensor) -> State:
         count = 2 if self.kind == "lstm" else 1
         if hx is None:
-            return tuple(ops.zeros(shape, dtype=like.dtype) for _ in range(count))
+            return tuple(
+                ops.zeros(shape, dtype=like.dtype, device=like.device) for _ in range(count)
+            )
         state = tuple(map(as_tensor, hx if isinstance(hx, tuple | list) else [hx]))
         if [part.shape for part in state] != [shape] * count:
             raise ShapeError(

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import ops
+from ..runtime.autocast import autocast
 from ..runtime.differentiate import gradients
 from ..runtime.function import jit
 from ..runtime.tensor import Tensor
 from .fitting import in_mode
 from .module import Module
-from .optim import AdamW, clip_grad_norm, warmup_cosine
+from .optim import AdamW, GradScaler, clip_grad_norm, warmup_cosine
 from .text import IGNORED, Corpus
 
 
@@ -27,6 +28,7 @@ class Recipe:
     weight_decay: float = 0.1  # on matrices only
     clip: float = 1.0  # 0 for none
     seed: int = 0
+    dtype: str = "float32"  # of the products; weights are always kept in float32
 
 
 class Trainer:
@@ -42,18 +44,25 @@ class Trainer:
         self.optimizer = AdamW(
             groups, recipe.lr, (recipe.beta1, recipe.beta2), weight_decay=recipe.weight_decay
         )
+        self.scaler = GradScaler() if recipe.dtype == "float16" else None
         self.update = jit(self._update)
         self._summed_loss = jit(lambda tokens, targets: self._loss(tokens, targets, "sum"))
 
     def _loss(self, tokens: Tensor, targets: Tensor, reduction: str) -> Any:
-        return ops.cross_entropy(
-            self.model(tokens).flatten(0, 1), targets.flatten(), reduction=reduction
-        )
+        with autocast(self.recipe.dtype):
+            return ops.cross_entropy(
+                self.model(tokens).flatten(0, 1), targets.flatten(), reduction=reduction
+            )
 
     def _update(self, tokens: Tensor, targets: Tensor) -> Any:
-        loss = self._loss(tokens, targets, "mean")
-        grads = gradients(loss, self.optimizer.params)
-        self.optimizer.step(clip_grad_norm(grads, self.recipe.clip) if self.recipe.clip else grads)
+        loss, optimizer, scaler = self._loss(tokens, targets, "mean"), self.optimizer, self.scaler
+        grads: Any = gradients(scaler.scale(loss) if scaler else loss, optimizer.params)
+        grads = scaler.unscale(grads) if scaler else grads
+        grads = clip_grad_norm(grads, self.recipe.clip) if self.recipe.clip else grads
+        if scaler:
+            scaler.step(optimizer, grads)
+        else:
+            optimizer.step(grads)
         return loss
 
     def step(self, corpus: Corpus) -> float:

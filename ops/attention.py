@@ -18,7 +18,7 @@ from .pointwise import detach, exp, where
 from .reductions import max, sum
 
 
-@op
+@op(autocast="half")
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..dsl.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from ..dsl.values import Shape
+from ..runtime.autocast import Precision
 from ..runtime.function import op
 from ..runtime.tensor import Tensor
 from ..runtime.views import broadcast_indices
@@ -80,12 +81,12 @@ def without(items: Sequence[Any], axis: int) -> tuple[Any, ...]:
     return (*items[:axis], *items[axis + 1 :])
 
 
-def ranked(f: Callable[..., Any]) -> list[Callable[..., Any]]:
+def ranked(f: Callable[..., Any], autocast: Precision | None = None) -> list[Callable[..., Any]]:
     """The 1-D, 2-D and 3-D operators of a function whose first parameter is the rank."""
 
     def of_rank(rank: int) -> Callable[..., Any]:
         function: Any = functools.partial(f, rank)
         function.__name__, function.__doc__ = f"{f.__name__.lstrip('_')}{rank}d", f.__doc__
-        return op(function)
+        return op(function, autocast=autocast)
 
     return [of_rank(rank) for rank in (1, 2, 3)]

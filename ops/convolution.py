@@ -149,5 +149,5 @@ def _conv_transpose(
     return result if bias is None else result + bias.view(-1, *[1] * rank)
 
 
-conv1d, conv2d, conv3d = ranked(_conv)
-conv_transpose1d, conv_transpose2d, conv_transpose3d = ranked(_conv_transpose)
+conv1d, conv2d, conv3d = ranked(_conv, "half")
+conv_transpose1d, conv_transpose2d, conv_transpose3d = ranked(_conv_transpose, "half")

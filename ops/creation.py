@@ -14,16 +14,19 @@ from ..dsl.values import Shape
 from ..runtime.function import op
 from ..runtime.notation import compute
 from ..runtime.random import Generator, default_generator
-from ..runtime.storage import check_device
 from ..runtime.tensor import Tensor, as_tensor, tensor
-from ..runtime.trace import current_trace
+from ..runtime.trace import current_trace, use_device
 from .axes import sizes_of
 from .pointwise import cos, log, minimum, sqrt, where
 
 
 def _dtype(dtype: object, default: DType, device: object) -> DType:
-    check_device(device)
+    use_device(device)
     return default if dtype is None else as_dtype(dtype)
+
+
+def _gpu_of(x: Any) -> object:
+    return x.device if getattr(x, "is_cuda", False) else None
 
 
 def full(
@@ -39,15 +42,17 @@ def full(
 
 
 def zeros(*size: Any, dtype: object = None, device: object = None) -> Any:
-    return full(sizes_of(size), 0, dtype=_dtype(dtype, FLOAT32, device))
+    return full(sizes_of(size), 0, dtype=dtype or FLOAT32, device=device)
 
 
 def ones(*size: Any, dtype: object = None, device: object = None) -> Any:
-    return full(sizes_of(size), 1, dtype=_dtype(dtype, FLOAT32, device))
+    return full(sizes_of(size), 1, dtype=dtype or FLOAT32, device=device)
 
 
 def full_like(input: Any, fill_value: Any, *, dtype: object = None, device: object = None) -> Any:
-    return full(input.shape, fill_value, dtype=_dtype(dtype, as_dtype(input.dtype), device))
+    return full(
+        input.shape, fill_value, dtype=dtype or input.dtype, device=device or _gpu_of(input)
+    )
 
 
 def zeros_like(input: Any, *, dtype: object = None, device: object = None) -> Any:
@@ -123,36 +128,41 @@ def _random_element(kind: str, dtype: DType, generator: Generator | None) -> Any
 
 
 @op
-def random(kind: str, shape: Shape, dtype: DType, generator: Generator | None) -> Any:
+def random(
+    kind: str, shape: Shape, dtype: DType, generator: Generator | None, device: object
+) -> Any:
+    use_device(device)
     return compute(lambda *_: _random_element(kind, dtype, generator), shape)
 
 
-def _random(kind: str, size: Sequence[Any], dtype: DType, generator: Generator | None) -> Any:
+def _random(
+    kind: str, size: Sequence[Any], dtype: DType, generator: Generator | None, device: object
+) -> Any:
     if capture.current() and not size:
         return _random_element(kind, dtype, generator)
-    return random(kind, sizes_of(size), dtype, generator)
+    return random(kind, sizes_of(size), dtype, generator, device)
 
 
 def rand(
     *size: Any, generator: Generator | None = None, dtype: object = None, device: object = None
 ) -> Any:
     """Uniform from 0 up to 1. In a lambda, with no size: a draw for each point of the indices in scope."""
-    return _random("uniform", size, _dtype(dtype, FLOAT32, device), generator)
+    return _random("uniform", size, _dtype(dtype, FLOAT32, device), generator, device)
 
 
 def randn(
     *size: Any, generator: Generator | None = None, dtype: object = None, device: object = None
 ) -> Any:
     """Standard normal. In a lambda, with no size: a draw for each point of the indices in scope."""
-    return _random("normal", size, _dtype(dtype, FLOAT32, device), generator)
+    return _random("normal", size, _dtype(dtype, FLOAT32, device), generator, device)
 
 
 def rand_like(input: Any, *, dtype: object = None, device: object = None) -> Any:
-    return rand(input.shape, dtype=dtype or input.dtype, device=device)
+    return rand(input.shape, dtype=dtype or input.dtype, device=device or _gpu_of(input))
 
 
 def randn_like(input: Any, *, dtype: object = None, device: object = None) -> Any:
-    return randn(input.shape, dtype=dtype or input.dtype, device=device)
+    return randn(input.shape, dtype=dtype or input.dtype, device=device or _gpu_of(input))
 
 
 @op

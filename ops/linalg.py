@@ -56,7 +56,7 @@ def _contracted(
     return result
 
 
-@op
+@op(autocast="half")
 def matmul(input: Tensor, other: Tensor) -> Any:
     """The matrix product. Leading axes broadcast, and a vector counts as a row or as a column."""
     a, b = input, other
@@ -71,7 +71,7 @@ def matmul(input: Tensor, other: Tensor) -> Any:
     return einsum(f"{left},{right}->...{row}{column}", a, b)
 
 
-@op
+@op(autocast="half")
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     """`input @ weight.T + bias`."""
     require_one_dtype("linear", input, weight, bias)
@@ -116,7 +116,7 @@ def _parsed(
     return labelled, result
 
 
-@op
+@op(autocast="half")
 def einsum(equation: str, *operands: Any) -> Any:
     """As in NumPy. Three or more operands are multiplied in pairs, the cheapest pair first."""
     tensors = (
@@ -177,12 +177,12 @@ def _scaled_sum(addend: Tensor, product: Tensor, beta: float, alpha: float) -> A
     return product * alpha if beta == 0 else addend * beta + product * alpha  # 0 ignores even NaN
 
 
-@op
+@op(autocast="half")
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
     return _scaled_sum(input, mm(mat1, mat2), beta, alpha)
 
 
-@op
+@op(autocast="half")
 def baddbmm(
     input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1
 ) -> Any:

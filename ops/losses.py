@@ -43,17 +43,17 @@ def _pointwise(
     return reduced(losses, reduction).to(dtype)
 
 
-@op
+@op(autocast="float32")
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Any:
     return _pointwise(lambda x, y: (x - y) ** 2, reduction, input, target)
 
 
-@op
+@op(autocast="float32")
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Any:
     return _pointwise(lambda x, y: abs(x - y), reduction, input, target)
 
 
-@op
+@op(autocast="float32")
 def smooth_l1_loss(
     input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0
 ) -> Any:
@@ -63,12 +63,12 @@ def smooth_l1_loss(
     return _pointwise(loss, reduction, input, target)
 
 
-@op
+@op(autocast="float32")
 def huber_loss(input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0) -> Any:
     return smooth_l1_loss(input, target, reduction=reduction, beta=delta) * delta
 
 
-@op
+@op(autocast="float32")
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Any:
@@ -81,7 +81,7 @@ def binary_cross_entropy(
     return _pointwise(loss, reduction, input, target, 1 if weight is None else weight)
 
 
-@op
+@op(autocast="float32")
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -98,7 +98,7 @@ def binary_cross_entropy_with_logits(
     )
 
 
-@op
+@op(autocast="float32")
 def kl_div(
     input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False
 ) -> Any:
@@ -112,7 +112,7 @@ def kl_div(
     return _pointwise(loss, reduction, input, target)
 
 
-@op
+@op(autocast="float32")
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -128,7 +128,7 @@ def cross_entropy(
     )
 
 
-@op
+@op(autocast="float32")
 def nll_loss(
     input: Tensor,
     target: Tensor,
@@ -141,7 +141,7 @@ def nll_loss(
     return _classification(input, target, weight, ignore_index, reduction, 0.0, from_logits=False)
 
 
-@op
+@op(autocast="float32")
 def masked_cross_entropy(
     input: Tensor, target: Tensor, mask: Tensor, *, label_smoothing: float = 0.0
 ) -> Any:

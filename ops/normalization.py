@@ -38,7 +38,7 @@ def scaled(value: Any, weight: Tensor | None, bias: Tensor | None, indices: Sequ
     return (result if bias is None else result + at(bias, indices)).to(value.dtype)
 
 
-@op
+@op(autocast="float32")
 def layer_norm(
     input: Tensor,
     normalized_shape: Any,
@@ -53,7 +53,7 @@ def layer_norm(
     )
 
 
-@op
+@op(autocast="float32")
 def rms_norm(
     input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None
 ) -> Any:
@@ -163,7 +163,7 @@ def instance_norm(
     )
 
 
-@op
+@op(autocast="float32")
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -223,6 +223,6 @@ def instance_layer_norm(
     return gamma * (rho * instance + (1 - rho) * layer) + beta
 
 
-@op
+@op(autocast="float32")
 def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Any:
     return input / norm(input, p, dim, True).clamp(min=eps)

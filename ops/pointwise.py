@@ -11,10 +11,12 @@ from ..dsl import capture
 from ..dsl.dtypes import BOOL, DType, as_dtype, promote
 from ..dsl.errors import ArgumentError, DTypeError, ShapeError
 from ..dsl.scalar import Scalar, as_scalar, call
+from ..runtime.devices import as_device, names_device
 from ..runtime.function import op
 from ..runtime.notation import compute, detached
-from ..runtime.storage import check_device, is_array
-from ..runtime.tensor import Tensor, as_tensor
+from ..runtime.storage import is_array
+from ..runtime.tensor import Tensor, as_tensor, tensor
+from ..runtime.trace import current_trace, use_device
 from .axes import at, broadcast_shapes
 
 
@@ -253,16 +255,23 @@ def detach(input: Any) -> Any:
 
 
 def to(input: Any, *args: Any, dtype: object = None, device: object = None) -> Any:
-    """The tensor in another dtype; itself if it has that one already. Takes a dtype, a device, or both."""
+    """The tensor in another dtype, on another device, or both; itself if nothing changes."""
     for arg in args:
         if isinstance(arg, Tensor):
-            dtype = arg.dtype
-        elif str(arg).partition(":")[0] in ("cpu", "cuda", "mps"):
+            dtype, device = arg.dtype, None if current_trace() else arg.device
+        elif names_device(arg):
             device = arg
         else:
             dtype = arg
-    check_device(device)
+    use_device(device)
     x = input if isinstance(input, Scalar) else as_tensor(input)
+    if (
+        device is not None
+        and isinstance(x, Tensor)
+        and not current_trace()
+        and x.device != as_device(device).name
+    ):
+        return tensor(x, dtype, device)
     return (
         x
         if dtype is None or (as_dtype(dtype) is x.dtype and isinstance(x, Tensor))

@@ -231,13 +231,13 @@ def _logits(x: Tensor, dim: int, dtype: object, name: str) -> tuple[Tensor, int]
     return x, axis_of(dim, x.ndim)
 
 
-@op
+@op(autocast="float32")
 def log_softmax(input: Tensor, dim: int, dtype: object = None) -> Any:
     x, axis = _logits(input, dim, dtype, "log_softmax")
     return compute(lambda *i: log_softmax_at(x, axis, i)(x[i]), x.shape) if x.numel() else x.clone()
 
 
-@op
+@op(autocast="float32")
 def softmax(input: Tensor, dim: int, dtype: object = None) -> Any:
     x, axis = _logits(input, dim, dtype, "softmax")
     if not x.numel():

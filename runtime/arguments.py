@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from ..dsl.dtypes import as_dtype
-from .storage import Cell, address_of, as_array, is_array
-from .tensor import Tensor, memory_of
+from .autocast import half_type
+from .devices import CPU, address_of
+from .storage import Cell, as_array, is_array, is_on_gpu
+from .tensor import Tensor, from_dlpack, memory_of, tensor
 from .trees import flatten
 
 _PLAIN = frozenset({int, bool, str, type(None)})
@@ -48,7 +50,7 @@ class Arguments:
         self.cells: list[Cell] = []
         self.floats: list[float] = []
         self.kinds: list[Hashable] = [self._kind(leaf, by_identity) for leaf in self.leaves]
-        self.signature = (self.structure, *self.kinds)
+        self.signature = (self.structure, half_type.get(), *self.kinds)
 
     def _kind(self, leaf: Any, by_identity: bool) -> Any:
         if type(leaf) in _PLAIN:
@@ -56,18 +58,19 @@ class Arguments:
         if isinstance(leaf, Tensor):
             if by_identity:
                 return Same(leaf.cell), leaf.view_ and leaf.view_.to_cell
-            is_plain = leaf.view_ is None and leaf.cell.array is not None
-            cell = leaf.cell if is_plain else _borrowed(memory_of(leaf))
+            cell = _cell_of(leaf)
         elif isinstance(leaf, float | np.floating):
             self.floats.append(float(leaf))
             return float
         elif is_array(leaf) and not isinstance(leaf, type):
-            cell = _borrowed(as_array(leaf))
+            is_host = type(leaf) is np.ndarray or not is_on_gpu(leaf)
+            cell = _borrowed(as_array(leaf)) if is_host else _cell_of(from_dlpack(leaf))
+            cell.is_portable = is_host
         else:
             return (type(leaf), leaf) if _is_hashable(leaf) else Same(leaf)
         self.arrays.append(leaf)
         self.cells.append(cell)
-        return Tensor, cell.shape, cell.dtype
+        return Tensor, cell.shape, cell.dtype, cell.is_portable or cell.device
 
 
 def _is_hashable(x: object) -> bool:
@@ -76,6 +79,12 @@ def _is_hashable(x: object) -> bool:
     except TypeError:
         return False
     return True
+
+
+def _cell_of(x: Tensor) -> Cell:
+    if x.view_ is None and x.cell.memory is not None:
+        return x.cell
+    return _borrowed(memory_of(x)) if x.cell.device is CPU else tensor(x).cell
 
 
 def _borrowed(array: Any) -> Cell:

@@ -14,8 +14,8 @@ from ..graph import autodiff
 from ..graph.plan import Computation
 from .arguments import Arguments
 from .function import Function, jit
-from .storage import Cell
-from .tensor import Tensor, as_tensor, tensor, traced, value_of
+from .storage import Cell, is_array
+from .tensor import Tensor, as_tensor, portable, tensor, traced, value_of
 from .trace import current_trace
 from .traced import name_arguments, trace_call
 from .trees import leaves_like, leaves_of, like, map_leaves, unflatten
@@ -179,19 +179,21 @@ def _vjp_at_once(
     def both(*primals: Any) -> Any:
         result, pull_back = vjp(f, *primals)
         cotangent = map_leaves(
-            lambda y: Tensor(Cell.empty(y.shape, y.dtype)) if is_smooth(y) else None, result
+            lambda y: portable(Tensor(Cell.empty(y.shape, y.dtype))) if is_smooth(y) else None,
+            result,
         )
         seeds.extend(filter(is_smooth, leaves_of(cotangent)))
         return result, pull_back(cotangent)
 
-    arguments = Arguments(map_leaves(tensor, primals), {})
+    arguments = Arguments(map_leaves(lambda x: x if is_array(x) else tensor(x), primals), {})
     whole = trace_call(both, arguments)
     (forward_structure, backward_structure), computation = (
         whole.result_structure[2],
         whole.computation,
     )
     count = len(computation.outputs) - len(arguments.cells)
-    snapshot = {cell: cell.copy() for cell in whole.input_cells(arguments)}
+    cells = whole.input_cells(arguments)
+    snapshot = [cell.copy() for cell in cells]
     forward = replace(
         whole,
         computation=replace(computation, outputs=computation.outputs[:count]),
@@ -203,17 +205,17 @@ def _vjp_at_once(
     result = forward(arguments)
 
     def pull_back(cotangent: Any) -> tuple[Any, ...]:
-        given = dict(snapshot)
+        given = list(snapshot)
         for seed, dy in zip(
             seeds, (dy for y, dy in _paired(result, cotangent) if is_smooth(y)), strict=True
         ):
-            dy = tensor(dy, seed.dtype)
+            dy = tensor(dy, seed.dtype, whole.device)
             if dy.shape != seed.shape:
                 raise ShapeError(
                     f"a cotangent has shape {dy.shape}, but its value has {seed.shape}"
                 )
-            if seed.cell in given:
-                given[seed.cell] = dy.cell
-        return tuple(unflatten(backward_structure, map(Tensor, backward.run(list(given.values())))))
+            if seed.cell in cells:
+                given[cells.index(seed.cell)] = dy.cell
+        return tuple(unflatten(backward_structure, map(Tensor, backward.run(given))))
 
     return result, pull_back

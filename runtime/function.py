@@ -7,11 +7,12 @@ import threading
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from ..dsl.errors import ArgumentError
 from ..dsl.origin import inside_operator
 from .arguments import Arguments
+from .autocast import Precision, in_precision
 from .custom import with_custom_gradient
 from .guards import assume, is_built_in
 from .storage import is_array
@@ -93,7 +94,7 @@ class Function(Generic[Result]):
             return candidates[0]
 
     def compile(self, *args: Any, target: Any = None, **kwargs: Any) -> Program:
-        """The program for arguments like these, not yet run, for this machine or any TVM CPU target."""
+        """The program for arguments like these, not yet run, for this machine or any TVM target."""
         from .program import Program
 
         return Program(*self.traced(args, kwargs), target)
@@ -103,6 +104,12 @@ class Operator(Function[Result]):
     """What `op` returns."""
 
     _gradient: Callable[..., Any] | None = None
+
+    def __init__(self, f: Callable[..., Result], autocast: Precision | None = None) -> None:
+        if autocast not in (None, "half", "float32"):
+            raise ArgumentError(f"autocast must be 'half' or 'float32', not {autocast!r}")
+        super().__init__(f)
+        self._precision = autocast
 
     def gradient(self, rule: Callable[..., Any]) -> Callable[..., Any]:
         """Decorates `rule(dy, y, *args, **kwargs)`, which replaces the derived gradient.
@@ -115,7 +122,10 @@ class Operator(Function[Result]):
         return rule
 
     def _inline(self, *args: Any, **kwargs: Any) -> Result:
-        with inside_operator(self.__name__):
+        with (
+            inside_operator(self.__name__),
+            in_precision(self._precision, (args, kwargs)) as (args, kwargs),
+        ):
             if not is_built_in(self._f):
                 assume(lambda: self._gradient)
             if self._gradient is None:
@@ -133,9 +143,20 @@ def jit(f: Callable[..., Result]) -> Function[Result]:
     return Function(f)
 
 
-def op(f: Callable[..., Result]) -> Operator[Result]:
-    """Name an operator, for errors and profiles, and compile it when it is called alone."""
-    return Operator(f)
+class _Decorator(Protocol):
+    def __call__(self, f: Callable[..., Result]) -> Operator[Result]: ...
+
+
+@overload
+def op(f: Callable[..., Result], *, autocast: Precision | None = None) -> Operator[Result]: ...
+@overload
+def op(*, autocast: Precision) -> _Decorator: ...
+def op(f: Callable[..., Any] | None = None, *, autocast: Precision | None = None) -> Any:
+    """Name an operator, for errors and profiles, and compile it when it is called alone.
+
+    `@op(autocast="half")` or `"float32"` says what its floats become under `eg.autocast`.
+    """
+    return functools.partial(Operator, autocast=autocast) if f is None else Operator(f, autocast)
 
 
 def as_function(f: Callable[..., Any]) -> Function[Any]:

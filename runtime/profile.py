@@ -11,7 +11,6 @@ from rich.table import Table
 from rich.text import Text
 
 from ..dsl.origin import Origin
-from ..schedules.machine import host
 from ..schedules.records import winners
 from .rehearsal import Rehearsal
 from .reports import Report, duration, table
@@ -42,6 +41,7 @@ class Profile(Report):
 
     kernels: list[KernelTime]
     seconds: float
+    hardware: str
 
     def __rich__(self) -> Table:
         rows = [
@@ -57,7 +57,7 @@ class Profile(Report):
             for k in self.kernels
         ]
         launches = sum(k.calls for k in self.kernels)
-        caption = f"{duration(self.seconds)} in {launches} launches, on {host().threads} threads"
+        caption = f"{duration(self.seconds)} in {launches} launches, on {self.hardware}"
         return table(
             ("kernel", "output", "calls", "time", "share", "rate", "source"), rows, caption
         )
@@ -66,7 +66,8 @@ class Profile(Report):
 def profile(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Profile:
     """Time each kernel of `f(*args)`, where it runs in the program. No state changes."""
     rehearsal = Rehearsal(f, args, kwargs)
-    timings = rehearsal.timings(rehearsal.build(winners(host())), runs=3)
+    machine = rehearsal.device.machine
+    timings = rehearsal.timings(rehearsal.build(winners(machine)), runs=3)
     total = sum(timings.by_launch.values())
     rows: dict[tuple[str, Origin], KernelTime] = {}
     for number, seconds in timings.by_launch.items():
@@ -80,4 +81,4 @@ def profile(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Profile:
         row.share += seconds / total
         row.flops += calls * kernel.flops
         row.bytes += calls * sum(value.nbytes for value in kernel.arguments)
-    return Profile(sorted(rows.values(), key=lambda row: -row.seconds), total)
+    return Profile(sorted(rows.values(), key=lambda row: -row.seconds), total, str(machine))

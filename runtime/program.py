@@ -9,18 +9,19 @@ from typing import Any
 
 import networkx as nx
 
-from ..codegen.binary import Binary
-from ..codegen.cache import Request, binaries, compiled_or_default
+from ..codegen.cache import AnyBinary, Request, compiled_or_default
+from ..codegen.cuda.binary import GpuBinary, translation_unit
 from ..dsl.errors import ArgumentError, DeviceError
 from ..dsl.kernel import Kernel
 from ..dsl.origin import Origin
 from ..dsl.printing import Printer
 from ..dsl.values import Computed
 from ..graph.drawing import draw
-from ..schedules.machine import host, machine_for
+from ..schedules.machine import Gpu, machine_for
 from ..schedules.records import DEFAULT, winners
 from .arguments import Arguments
-from .executable import plan_for, requests_for
+from .building import Code, plan_for
+from .layout import requests_for
 from .traced import Traced
 
 
@@ -29,7 +30,7 @@ class CompiledKernel:
     """One launch of a program. Launches with equal keys run the same code."""
 
     request: Request
-    binary: Binary
+    binary: AnyBinary
 
     @property
     def kernel(self) -> Kernel:
@@ -61,7 +62,7 @@ class CompiledKernel:
         return self.kernel.stages
 
     def source(self) -> str:
-        """Its LLVM IR."""
+        """Its LLVM IR, or its CUDA source."""
         return compiled_or_default(self.request).source()
 
     def __repr__(self) -> str:
@@ -74,18 +75,17 @@ class Program:
 
     def __init__(self, traced: Traced, arguments: Arguments, target: Any = None) -> None:
         self._traced, self._signature = traced, arguments.signature
-        self.machine = machine_for(target)
+        self.machine = traced.device.machine if target is None else machine_for(target)
         variants = winners(self.machine)
-        self.plan = plan_for(traced.computation, variants)
-        requests = list(requests_for(self.plan, self.machine, variants).values())
-        self.kernels = list(map(CompiledKernel, requests, binaries(requests)))
+        self.plan = plan_for(traced.computation, self.machine, variants)
+        self._code = Code.of(self.plan, self.machine, variants)
+        requests = requests_for(self.plan, self.machine, variants)
+        self.kernels = list(map(CompiledKernel, requests, self._code.binaries))
 
     @property
     def memory_bytes(self) -> int:
         """What a call needs besides its inputs and outputs."""
-        return self.plan.arena_bytes + max(
-            (k.binary.workspace_bytes for k in self.kernels), default=0
-        )
+        return self._code.layout.arena_bytes
 
     @cached_property
     def graph(self) -> nx.DiGraph[str]:
@@ -114,14 +114,21 @@ class Program:
         draw(self.graph, path)
 
     def source(self) -> str:
-        """The LLVM IR of each distinct kernel."""
+        """Each distinct kernel: as LLVM IR, or for a GPU as one file that nvcc compiles as it is."""
         distinct = {kernel.binary: kernel for kernel in self.kernels}
+        if isinstance(self.machine, Gpu):
+            return translation_unit(
+                f"// {k.name!a}\n{binary.functions}"
+                for binary, k in distinct.items()
+                if isinstance(binary, GpuBinary)
+            )
         return "\n".join(f"; {k.family} kernel {k.name!a}\n{k.source()}" for k in distinct.values())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.machine != host():
+        if self.machine != self._traced.device.machine:
             raise DeviceError(
-                f"this program is for {self.machine.name}, and can only be inspected here"
+                f"this program is for {self.machine.name}, and its tensors are on "
+                f"{self._traced.device.machine.name}; it can only be inspected"
             )
         arguments = Arguments(args, kwargs)
         if arguments.signature != self._signature:

@@ -6,7 +6,6 @@ Nothing is stored per element, so a backward pass can draw the same dropout mask
 from __future__ import annotations
 
 import secrets
-from functools import cache
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from ..dsl.errors import ArgumentError
 from ..dsl.scalar import Scalar, call
 from .notation import compute
 from .storage import Cell
-from .tensor import Tensor, traced
+from .tensor import Tensor, portable, tensor, traced
 from .trace import current_trace
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
@@ -42,17 +41,11 @@ def _mix32(x: Scalar, key: Scalar) -> Scalar:
     return (x ^ call("lshr", x, 15)) * _signed(0x846CA68B, 32)
 
 
-@cache
-def _number(value: int) -> Tensor:
-    """As data rather than a constant, so that every layer's dropout is the same kernel."""
-    return Tensor(Cell.holding(np.array(value, np.int64)))
-
-
 class Generator:
     """A stream of random numbers. `state` holds its seed, and how many draws it has made."""
 
     def __init__(self, seed: int | None = None) -> None:
-        self.state = Tensor(Cell.empty((2,), INT64))
+        self.state = portable(Tensor(Cell.empty((2,), INT64)))
         self.manual_seed(secrets.randbits(63) if seed is None else seed)
 
     def manual_seed(self, seed: int) -> Generator:
@@ -70,7 +63,8 @@ class Generator:
         number = trace.draws.get(self, 0)
         trace.draws[self] = number + 1
         trace.finishers[self] = self._advance
-        draw = self.state[1] + _number(number).as_element()
+        # As data rather than a constant, so that every layer's dropout is the same kernel.
+        draw = self.state[1] + tensor(number).as_element()
         key = _mix64(_mix64(self.state[0]) + (draw + 1) * _signed(_GOLDEN_RATIO, 64))
         for step in trace.steps:
             key = _mix64(key + traced(step).as_element())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import statistics
 import time
 from collections import Counter, defaultdict
@@ -13,13 +12,16 @@ from typing import Any
 
 import numpy as np
 
+from ..dsl.dtypes import INT64
 from ..dsl.kernel import Kernel
 from ..dsl.primitives import Array
 from ..graph.plan import Plan
-from ..schedules.machine import host
 from ..schedules.records import Variant
-from .executable import Executable, Launch, Observer, kernel_jobs, plan_for
+from .building import Loaded, build, plan_for
+from .devices import CPU
+from .executable import Launch, Observer
 from .function import as_function
+from .layout import kernel_jobs
 from .storage import Cell
 
 _LEAST_SECONDS = 0.3
@@ -29,7 +31,7 @@ _MOST_COPIED_FLOAT_BYTES = 16 << 20
 @dataclass(frozen=True)
 class Built:
     plan: Plan
-    executable: Executable
+    executable: Loaded
 
     @property
     def kernels(self) -> dict[int, Kernel]:
@@ -65,41 +67,41 @@ class Rehearsal:
         self._traced, arguments = as_function(f).traced(args, kwargs)
         self._inputs = self._traced.rehearsal_cells(arguments)
         originals = self._traced.input_cells(arguments)
-        self._state: list[tuple[Any, Any]] = [
-            (self._inputs[k].array, originals[k].array) for k in self._traced.written
+        self.device = device = self._traced.device
+        self._state = [(self._inputs[k], originals[k]) for k in self._traced.written]
+        self._outputs = [
+            Cell.empty(v.shape, v.dtype, device) for v in self._traced.computation.outputs
         ]
-        self._outputs = [Cell.empty(v.shape, v.dtype) for v in self._traced.computation.outputs]
 
     def build(self, variants: Mapping[str, Variant]) -> Built:
-        plan = plan_for(self._traced.computation, variants)
-        return Built(plan, Executable.of(plan, host(), variants))
+        plan = plan_for(self._traced.computation, self.device.machine, variants)
+        return Built(plan, build(plan, self.device, variants))
 
     def run(self, built: Built, observer: Observer | None) -> float:
         """One call, from the state as it was given. Returns the seconds that it took."""
         for copy, original in self._state:
-            copy[...] = original
-        addresses = [cell.address for cell in (*self._inputs, *self._outputs)]
-        start = time.perf_counter()
-        failed = built.executable.run(addresses, observer=observer)
-        seconds = time.perf_counter() - start
-        self._traced.raise_for(failed)
+            self.device.copy(copy.address, original.address, copy.nbytes)
+        seconds = self.device.seconds(
+            lambda: self._traced.launch(built.executable, self._inputs, self._outputs, observer)
+        )
+        self.device.synchronize()
         return seconds
 
     def results(self, built: Built) -> list[Array]:
         self.run(built, None)
-        return [np.array(cell.array) for cell in self._outputs]
+        return [np.array(cell.read()) for cell in self._outputs]
 
     def _timed_run(self, built: Built) -> tuple[float, dict[int, float], Counter[int]]:
         seconds: dict[int, float] = defaultdict(float)
         counts: Counter[int] = Counter()
 
         def timed(launch: Launch, entries: int) -> None:
-            start = time.perf_counter()
-            launch.run(entries)
-            seconds[launch.number] += time.perf_counter() - start
+            seconds[launch.number] += self.device.seconds(lambda: launch.run(entries))
             counts[launch.number] += 1
 
-        return self.run(built, timed), seconds, counts
+        total = self.run(built, timed)
+        # Waiting for each kernel stalls a GPU, so the whole is timed by itself there.
+        return total if self.device is CPU else self.run(built, None), seconds, counts
 
     def timings(self, built: Built, runs: int = 2) -> Timings:
         self._timed_run(built)  # the first run pays for touching the arena
@@ -129,13 +131,12 @@ class Rehearsal:
             kernel = kernels[launch.number]
             if kernel.key in waiting:
                 waiting.remove(kernel.key)
-                addresses = (ctypes.c_int64 * len(kernel.inputs)).from_address(entries)
+                addresses = self.device.read(entries, (len(kernel.inputs),), INT64).tolist()
                 is_small = sum(value.nbytes for value in kernel.inputs) <= _MOST_COPIED_FLOAT_BYTES
                 for k, value in enumerate(kernel.inputs):
                     if is_small or not value.dtype.is_floating_point:
-                        content = ctypes.string_at(addresses[k], value.nbytes)
-                        found[kernel.key][k] = np.frombuffer(content, value.dtype.numpy).reshape(
-                            value.shape
+                        found[kernel.key][k] = self.device.read(
+                            addresses[k], value.shape, value.dtype
                         )
             launch.run(entries)
 

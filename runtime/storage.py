@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import weakref
-from collections import deque
+import os
+import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -15,51 +14,18 @@ from ..dsl.dtypes import DType, as_dtype
 from ..dsl.errors import DeviceError, DTypeError
 from ..dsl.primitives import Array
 from ..dsl.values import Shape, Value
-from ..graph.memory import ALIGNMENT
+from .devices import CPU, Device
 
 if TYPE_CHECKING:
     from .trace import Trace
 
-_DLPACK_CPU = 1
-_LEAST_POOLED_BYTES, _MOST_POOLED_BYTES, _MOST_POOLED_BLOCKS = 128 << 10, 40 << 20, 8
+DLPACK_CPU, DLPACK_CUDA, _DLPACK_PINNED = 1, 2, 3
 
-
-def address_of(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
-
-
-class _Pool:
-    """Keeps the memory of large results for the next call: fresh pages cost more than most kernels."""
-
-    def __init__(self) -> None:
-        self._idle: deque[Array] = deque(maxlen=_MOST_POOLED_BLOCKS)
-
-    def take(self, size: int) -> Array:
-        if not _LEAST_POOLED_BYTES <= size <= _MOST_POOLED_BYTES:
-            return np.empty(size, np.uint8)
-        # Blocks come back whenever the collector runs, so this uses only a deque's atomic steps.
-        for _ in range(len(self._idle)):
-            with contextlib.suppress(IndexError):
-                if (block := self._idle.popleft()).size == size:
-                    break
-                self._idle.append(block)
-        else:
-            block = np.empty(size, np.uint8)
-        lease = np.frombuffer(block.data, np.uint8)  # every view of it keeps it alive
-        weakref.finalize(lease, self._idle.append, block).atexit = False
-        return lease
-
-
-_pool = _Pool()
-
-
-def allocate(shape: Shape, dtype: DType, pooled: bool = False) -> tuple[Array, int]:
-    """An uninitialised array that starts on a cache line, and its address."""
-    size = math.prod(shape) * dtype.itemsize + ALIGNMENT
-    block = _pool.take(size) if pooled else np.empty(size, np.uint8)
-    address = address_of(block)
-    skipped = -address % ALIGNMENT
-    return np.ndarray(shape, dtype.numpy, block, skipped), address + skipped
+# Held while a portable cell moves, and by a call that assigns to one, so that it stays put meanwhile.
+moving = threading.RLock()
+os.register_at_fork(
+    before=moving.acquire, after_in_parent=moving.release, after_in_child=moving.release
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -68,27 +34,66 @@ class Cell:
 
     shape: Shape
     dtype: DType
-    array: Array | None = None
+    memory: Any = None  # on the CPU, an array; elsewhere, whatever keeps the address valid
     address: int = 0
+    device: Device = CPU
     trace: Trace | None = None
     value: Value | None = None
     is_exported: bool = False  # through DLPack, so another library's array may be this memory
+    is_portable: bool = False  # it has no say in where a program runs, and moves there
 
     @classmethod
-    def empty(cls, shape: Shape, dtype: DType, pooled: bool = False) -> Cell:
-        return cls(shape, dtype, *allocate(shape, dtype, pooled))
+    def empty(cls, shape: Shape, dtype: DType, device: Device = CPU, pooled: bool = False) -> Cell:
+        return cls(shape, dtype, *device.allocate(shape, dtype, pooled), device)
 
     @classmethod
-    def holding(cls, array: Array) -> Cell:
+    def holding(cls, array: Array, device: Device = CPU) -> Cell:
         """A cell with a copy of the array."""
-        cell = cls.empty(array.shape, as_dtype(array.dtype))
-        assert cell.array is not None
-        cell.array[...] = array
+        cell = cls.empty(array.shape, as_dtype(array.dtype), device)
+        cell.write(array)
         return cell
 
-    def copy(self) -> Cell:
-        assert self.array is not None
-        return Cell.holding(self.array)
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> Array:
+        """On the CPU, the memory itself. From any other device, a copy."""
+        array: Array = (
+            self.memory
+            if self.device is CPU
+            else self.device.read(self.address, self.shape, self.dtype)
+        )
+        return array
+
+    def write(self, array: Array) -> None:
+        if self.device is CPU:
+            self.memory[...] = array
+        else:
+            # Always a copy: the driver would read pinned memory later, when it may have changed.
+            whole = np.array(np.broadcast_to(array, self.shape), self.dtype.numpy, order="C")
+            self.device.write(self.address, whole)
+
+    def copy(self, device: Device | None = None) -> Cell:
+        if device and device is not self.device:
+            return Cell.holding(self.read(), device)
+        cell = Cell.empty(self.shape, self.dtype, self.device)
+        self.device.copy(cell.address, self.address, self.nbytes)
+        return cell
+
+    def on(self, device: Device) -> Cell:
+        """Its elements there: in itself if it is there or can move, and otherwise in a copy."""
+        if not self.is_portable:
+            return self if self.device is device else self.copy(device)
+        with moving:
+            if self.device is not device:
+                moved = self.copy(device)
+                self.memory, self.address, self.device = moved.memory, moved.address, device
+        return self
+
+
+def is_on_gpu(x: object) -> bool:
+    return hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] == DLPACK_CUDA
 
 
 def is_array(x: object) -> bool:
@@ -103,8 +108,10 @@ def as_array(x: Any) -> Array:
         return np.asarray(
             x, as_dtype(x.dtype.newbyteorder("=") if x.dtype.byteorder in "<>" else x.dtype).numpy
         )
-    if x.__dlpack_device__()[0] != _DLPACK_CPU:
-        raise DeviceError("this array is not in the CPU's memory; copy it there first")
+    if x.__dlpack_device__()[0] not in (DLPACK_CPU, _DLPACK_PINNED):
+        raise DeviceError(
+            "this array is neither on the CPU nor on a CUDA GPU; copy it to one of them first"
+        )
     if type(x).__module__.partition(".")[0] == "torch":
         import torch
 
@@ -113,8 +120,3 @@ def as_array(x: Any) -> Array:
         x = x.detach().view(torch.int16) if dtype is DType.bfloat16 else x.detach()
         return np.from_dlpack(x).view(dtype.numpy)
     return np.from_dlpack(x)
-
-
-def check_device(device: object) -> None:
-    if device is not None and str(device) != "cpu":
-        raise DeviceError(f"device {str(device)!r} is not supported; eingrad runs on 'cpu'")

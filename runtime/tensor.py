@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from ..dsl import affine, algebra, capture, primitives
 from ..dsl.dtypes import FLOAT32, DType, as_dtype
-from ..dsl.errors import DTypeError, ShapeError, TraceError
+from ..dsl.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from ..dsl.origin import here
 from ..dsl.primitives import Array
 from ..dsl.scalar import Scalar, as_scalar
 from ..dsl.values import Shape, Stage, Value
+from .cuda import dlpack
+from .cuda.device import CudaDevice
+from .devices import CPU, Device, address_of, as_device
 from .floats import RuntimeFloat
 from .methods import Methods
-from .storage import Cell, as_array, check_device, is_array
-from .trace import Trace, current_trace, escaped
+from .storage import DLPACK_CPU, DLPACK_CUDA, Cell, as_array, is_array, is_on_gpu
+from .trace import Trace, current_trace, escaped, untraced, use_device
 from .views import IndexMap, broadcast_indices
 
 
@@ -53,7 +56,18 @@ class Tensor(Methods):
 
     @property
     def device(self) -> str:
-        return "cpu"
+        trace = self.cell.trace or (self.cell.is_portable and current_trace())
+        return (trace.device if trace else self.cell.device).name
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device != "cpu"
+
+    def cpu(self) -> Tensor:
+        return self.to("cpu")  # type: ignore[no-any-return]
+
+    def cuda(self) -> Tensor:
+        return self.to("cuda")  # type: ignore[no-any-return]
 
     @property
     def ndim(self) -> int:
@@ -100,18 +114,7 @@ class Tensor(Methods):
                 f"cannot assign a tensor of shape {value.shape} to one of shape {self.shape}"
             )
         if (trace := current_trace()) is None:
-            memory = memory_of(value)
-            new = (
-                memory
-                if value.dtype is self.dtype
-                else primitives.evaluate("cast", [memory], self.dtype)
-            )
-            memory_of(self)  # refuses a view that escaped its trace
-            base = memory_of(Tensor(self.cell))
-            if self.view_:
-                self.view_.to_cell.write_array(base, np.broadcast_to(new, self.shape))
-            else:
-                base[...] = new
+            _assign_now(self, value)
             return self
         # A node of its own, so that the two handles can be told apart when gradients are asked for.
         axes = affine.variables(self.shape)
@@ -182,20 +185,32 @@ class Tensor(Methods):
         return self.numpy() if dtype is None else self.numpy().astype(dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
-        self.cell.is_exported = True
-        return memory_of(self).__dlpack__(**options)
+        cell = self.cell
+        cell.is_exported = True
+        if cell.device is CPU or options.get("dl_device") == (DLPACK_CPU, 0):
+            return memory_of(self).__dlpack__(**options)
+        _require_elements(self)
+        if options.get("copy") or (self.view_ and not self.view_.to_cell.strided):
+            return tensor(self).__dlpack__(stream=options.get("stream"))
+        layout = (self.view_ and self.view_.to_cell.strided) or (0, affine.strides_of(self.shape))
+        return dlpack.exported(cell, self.shape, *layout, options.get("stream"))
 
     def __dlpack_device__(self) -> Any:
-        return memory_of(self).__dlpack_device__()
+        _require_elements(self)
+        device = self.cell.device
+        return (DLPACK_CUDA, device.index) if isinstance(device, CudaDevice) else (DLPACK_CPU, 0)
 
     def __reduce__(self) -> Any:
-        return tensor, (self.numpy(),)
+        return tensor, (self.numpy(), None, self.device)
 
     def __repr__(self) -> str:
-        if self.cell.array is None or current_trace():
+        if self.cell.memory is None or current_trace():
             return f"tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
         elements = np.array2string(memory_of(self), separator=", ", prefix="tensor(", precision=4)
-        return f"tensor({elements}{'' if self.dtype is FLOAT32 else f', dtype={self.dtype}'})"
+        details = [f", device={self.device!r}"] * self.is_cuda + [f", dtype={self.dtype}"] * (
+            self.dtype is not FLOAT32
+        )
+        return f"tensor({elements}{''.join(details)})"
 
 
 def _broadcasts_to(shape: Shape, target: Shape) -> bool:
@@ -207,19 +222,45 @@ def _as_element_of(like: Tensor, value: Any) -> Tensor:
     return tensor(value, None if is_array(value) else like.dtype)
 
 
-def memory_of(x: Tensor) -> Array:
-    """The elements, with no copy if that can be helped. There are none to look at in a trace."""
+def _at_once(f: Callable[[], Any]) -> Any:
+    from .traced import run_at_once
+
+    return run_at_once(f)
+
+
+def _assign_now(target: Tensor, value: Tensor) -> None:
+    _require_elements(target)
+    cell, device = target.cell, target.cell.device
+    if device is not CPU and (target.view_ or value.cell.device is device):
+        source = value if value.cell.device is device else tensor(value, device=device)
+        _at_once(lambda: target.assign(source) is None)
+        return
+    new = memory_of(value)
+    if value.dtype is not target.dtype:
+        new = primitives.evaluate("cast", [new], target.dtype)
+    if target.view_:
+        target.view_.to_cell.write_array(cell.read(), np.broadcast_to(new, target.shape))
+    else:
+        cell.write(new)
+
+
+def _require_elements(x: Tensor) -> None:
     trace = current_trace()
     is_stale_view = trace is None and x.view_ and x.view_.to_cell.uses_traced_values
     if x.cell.trace not in (None, trace) or is_stale_view:
         raise escaped("tensor")
-    if trace is not None or x.cell.array is None:
+    if trace is not None or x.cell.memory is None:
         raise TraceError(
             "a tensor's elements are not known while a jit function or an operator is traced, so "
             "Python's `if`, .item(), math and NumPy cannot use them; use eg.where and eingrad's own "
             "functions, or return the tensor and look at it outside"
         )
-    return x.view_.to_cell.read_array(x.cell.array) if x.view_ else x.cell.array
+
+
+def memory_of(x: Tensor) -> Array:
+    """The elements on the host, with no copy if that can be helped. In a trace there are none."""
+    _require_elements(x)
+    return x.view_.to_cell.read_array(x.cell.read()) if x.view_ else x.cell.read()
 
 
 def value_of(x: Tensor) -> Value:
@@ -252,8 +293,8 @@ def viewed(x: Tensor, index_map: IndexMap) -> Tensor:
 
 
 def tensor(data: Any, dtype: object = None, device: object = None) -> Tensor:
-    """A tensor with a copy of `data`. Python floats become float32; arrays keep their dtype."""
-    check_device(device)
+    """A tensor with a copy of `data`. Python floats become float32; arrays keep their dtype and device."""
+    use_device(device)
     wanted = None if dtype is None else as_dtype(dtype)
     trace = current_trace()
     if trace and (isinstance(data, Tensor) or type(data) is RuntimeFloat):
@@ -263,12 +304,55 @@ def tensor(data: Any, dtype: object = None, device: object = None) -> Tensor:
         else:
             shape, body = (), algebra.cast(as_scalar(data).expr, wanted or FLOAT32)
         return traced(Stage(shape=shape, dtype=body.dtype, body=body, origin=here()))
-    array = memory_of(data) if isinstance(data, Tensor) else _array_from(data, wanted)
-    if wanted is not None and array.dtype != wanted.numpy:
-        array = primitives.evaluate("cast", [array], wanted)
-    cell = Cell.holding(array)
+    with untraced():
+        cell = _copied(data, wanted, None if device is None else as_device(device))
+    if trace is None:
+        return Tensor(cell)
     # In a trace the data is a constant: assigning to the result must not change the next call's.
-    return traced(trace.read(cell)) if trace else Tensor(cell)
+    cell.is_portable = cell.device is CPU
+    return traced(trace.read(cell))
+
+
+def _copied(data: Any, dtype: DType | None, device: Device | None) -> Cell:
+    source = from_dlpack(data) if not isinstance(data, Tensor) and is_on_gpu(data) else data
+    if (
+        isinstance(source, Tensor)
+        and source.cell.device is not CPU
+        and device in (None, source.cell.device)
+    ):
+        _require_elements(source)
+        layout = source.view_.to_cell.strided if source.view_ else (0, ())
+        if layout and source.is_contiguous() and dtype in (None, source.dtype):
+            # No kernel, which would be another one for each offset.
+            start = source.cell.address + layout[0] * source.dtype.itemsize
+            return replace(source.cell, shape=source.shape, address=start).copy()
+        cell: Cell = _at_once(lambda: tensor(source, dtype, source.cell.device)).cell
+        return cell
+    array = memory_of(source) if isinstance(source, Tensor) else _array_from(source, dtype)
+    if dtype is not None and array.dtype != dtype.numpy:
+        array = primitives.evaluate("cast", [array], dtype)
+    return Cell.holding(array, device or CPU)
+
+
+def from_dlpack(array: Any) -> Tensor:
+    """A tensor that shares the memory of another library's array, on the CPU or on a GPU."""
+    if is_on_gpu(array):
+        cell, view = dlpack.imported(array)
+        return Tensor(cell, View(view) if view else None)
+    memory = as_array(array)
+    if not (memory.flags.c_contiguous and memory.flags.aligned and memory.flags.writeable):
+        raise ArgumentError(
+            "on the CPU, only a contiguous, aligned and writable array can be shared; eg.tensor makes a copy"
+        )
+    return Tensor(
+        Cell(memory.shape, as_dtype(memory.dtype), memory, address_of(memory), is_exported=True)
+    )
+
+
+def portable(x: Tensor) -> Tensor:
+    """Let `x` move to the device of any program that uses it: for small state, such as a counter."""
+    x.cell.is_portable = True
+    return x
 
 
 def _array_from(data: Any, wanted: DType | None) -> Array:

@@ -9,10 +9,11 @@ from typing import Any
 
 from ..dsl.capture import capturing
 from ..dsl.dtypes import FLOAT64, Strength
-from ..dsl.errors import TraceError
+from ..dsl.errors import DeviceError, TraceError
 from ..dsl.origin import here
 from ..dsl.scalar import Scalar
 from ..dsl.values import Check, Input, Value
+from .devices import CPU, Device, as_device
 from .floats import Evaluate, RuntimeFloat
 from .guards import Guards, active_guards
 from .storage import Cell
@@ -48,6 +49,7 @@ def tracing(trace: Trace | None) -> Iterator[None]:
 class Trace:
     def __init__(self, floats: Sequence[float] = ()) -> None:
         self.guards = Guards()
+        self.device = CPU  # until it meets a tensor on a GPU, or is asked for one
         self.checks: list[Check] = []
         self.initial: dict[Cell, Input] = {}  # of the cells that exist outside the trace
         self.latest: dict[Cell, Value] = {}
@@ -75,10 +77,20 @@ class Trace:
             assert cell.value is not None
             return cell.value
         if cell not in self.latest:
+            if self.device is CPU and not cell.is_portable:
+                self.device = cell.device
             self.latest[cell] = self.initial[cell] = Input(
                 shape=cell.shape, dtype=cell.dtype, origin=here()
             )
         return self.latest[cell]
+
+    def run_on(self, device: Device) -> None:
+        if self.device not in (CPU, device):
+            raise DeviceError(
+                f"this function runs on {self.device.name}, and cannot put a tensor on {device.name}: "
+                "a program has one device; move its result outside it"
+            )
+        self.device = device
 
     def write(self, cell: Cell, value: Value) -> None:
         old = self.read(cell)
@@ -109,3 +121,10 @@ class Trace:
 def untraced() -> AbstractContextManager[None]:
     """Inside `jit`, run at once: for state that is made on first use, and must outlive the trace."""
     return tracing(None)
+
+
+def use_device(spec: object) -> None:
+    """For a `device=` argument: in a trace, the whole program then runs there."""
+    device = None if spec is None else as_device(spec)
+    if device and (trace := current_trace()):
+        trace.run_on(device)

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import inspect
 import operator
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,27 +13,26 @@ from typing import Any
 
 import numpy as np
 
-from ..dsl.errors import ArgumentError
+from ..dsl.dtypes import FLOAT64
+from ..dsl.errors import ArgumentError, DeviceError
 from ..dsl.expr import collector_paused
-from ..dsl.fingerprint import graph_fingerprint
 from ..dsl.interpreter import interpret
 from ..dsl.scalar import Scalar
 from ..dsl.values import Input, Value, topological
 from ..graph.plan import Computation
 from ..schedules import records
-from ..schedules.machine import host
 from .arguments import Arguments
-from .executable import Executable, plan_for
+from .building import Loaded, executable_for
+from .cuda.device import CudaDevice
+from .devices import CPU, Device
+from .executable import Observer
 from .floats import Evaluate, RuntimeFloat
 from .guards import Guards, is_built_in, same
-from .storage import Cell, address_of
+from .storage import Cell, moving
 from .tensor import Tensor, tensor, value_of
 from .trace import Trace, escaped, tracing
 from .trees import flatten, leaves_of, unflatten
 
-_MOST_EXECUTABLES = 256
-_executables: OrderedDict[str, Executable] = OrderedDict()
-_executables_lock = threading.Lock()
 _interpreting: ContextVar[bool] = ContextVar("interpreting", default=False)
 
 
@@ -49,28 +46,12 @@ def interpreted() -> Iterator[None]:
         _interpreting.reset(token)
 
 
-def executable_for(computation: Computation) -> Executable:
-    """Equal graphs share one executable, so tracing the same thing again compiles nothing."""
-    replaced = [computation.inputs.index(old) for old in computation.updates]
-    layout = len(computation.outputs), replaced, records.changes(), records.is_enabled()
-    key = graph_fingerprint(computation.inputs, computation.roots, layout)
-    with _executables_lock:
-        executable = _executables.pop(key, None)
-    if executable is None:
-        variants = records.winners(host())
-        executable = Executable.of(plan_for(computation, variants), host(), variants)
-    with _executables_lock:
-        _executables[key] = executable
-        if len(_executables) > _MOST_EXECUTABLES:
-            _executables.popitem(last=False)
-    return executable
-
-
 @dataclass(eq=False)
 class Traced:
     """The computation's inputs are the array arguments, then `captured`, then the floats."""
 
     computation: Computation
+    device: Device
     captured: list[Cell]
     floats: list[Evaluate]
     assumptions: list[tuple[Evaluate, Any]]
@@ -78,12 +59,12 @@ class Traced:
     result_structure: Any
     result_leaves: list[Any]  # `Tensor`, the class, stands for the next output
 
-    _built: tuple[int, Executable] | None = field(default=None, init=False)
+    _built: tuple[int, Loaded] | None = field(default=None, init=False)
 
     @property
-    def executable(self) -> Executable:
+    def executable(self) -> Loaded:
         if self._built is None or self._built[0] != records.changes():
-            self._built = records.changes(), executable_for(self.computation)
+            self._built = records.changes(), executable_for(self.computation, self.device)
         return self._built[1]
 
     @cached_property
@@ -114,16 +95,21 @@ class Traced:
         return bool(shared) and any(owners[k] in shared for k in self.written)
 
     def input_cells(self, arguments: Arguments) -> list[Cell]:
-        numbers = np.array([evaluate(arguments.floats) for evaluate in self.floats], np.float64)
-        start, inputs = (
-            address_of(numbers),
-            self.computation.inputs[len(self.computation.inputs) - len(numbers) :],
-        )
-        floats = [
-            Cell((), v.dtype, numbers[k, ...], start + k * numbers.itemsize)
-            for k, v in enumerate(inputs)
+        """All on the program's device."""
+        device = self.device
+        cells = [
+            cell if cell.device is device else cell.on(device)
+            for cell in (*arguments.cells, *self.captured)
         ]
-        return [*arguments.cells, *self.captured, *floats]
+        if self.floats:
+            numbers = np.array([evaluate(arguments.floats) for evaluate in self.floats], np.float64)
+            whole = Cell.holding(numbers, device)
+            for k in range(len(numbers)):
+                memory = whole.memory[k, ...] if device is CPU else whole.memory
+                cells.append(
+                    Cell((), FLOAT64, memory, whole.address + k * FLOAT64.itemsize, device)
+                )
+        return cells
 
     def rehearsal_cells(self, arguments: Arguments) -> list[Cell]:
         """The inputs, with copies in place of those that a run would change."""
@@ -132,7 +118,15 @@ class Traced:
             cells[k] = cells[k].copy()
         return cells
 
+    @cached_property
+    def _assigns_portable(self) -> bool:
+        return any(cell.is_portable for cell in self.captured) and bool(self.written)
+
     def __call__(self, arguments: Arguments) -> Any:
+        with moving if self._assigns_portable else nullcontext():
+            return self._call(arguments)
+
+    def _call(self, arguments: Arguments) -> Any:
         assigned = [k for k in self.written if k < len(arguments.arrays)]
         for k in assigned:
             if not isinstance(arguments.arrays[k], Tensor):
@@ -155,16 +149,32 @@ class Traced:
 
     def run(self, inputs: Sequence[Cell]) -> list[Cell]:
         outputs = [
-            Cell.empty(value.shape, value.dtype, pooled=True) for value in self.computation.outputs
+            Cell.empty(v.shape, v.dtype, self.device, pooled=True) for v in self.computation.outputs
         ]
         if _interpreting.get():
-            failed = _interpret(self.computation, inputs, outputs)
+            self._raise_for(_interpret(self.computation, inputs, outputs))
         else:
-            failed = self.executable.run([cell.address for cell in (*inputs, *outputs)])
-        self.raise_for(failed)
+            self.launch(self.executable, inputs, outputs)
         return outputs
 
-    def raise_for(self, failed_check: int | None) -> None:
+    def launch(
+        self,
+        executable: Loaded,
+        inputs: Sequence[Cell],
+        outputs: Sequence[Cell],
+        observer: Observer | None = None,
+    ) -> None:
+        device, checks = self.device, self.computation.checks
+        faults = device.faults if checks and isinstance(device, CudaDevice) else None
+        if faults:
+            inputs = [*inputs, faults.ticket(checks), faults.word]
+        self._raise_for(
+            executable.run([cell.address for cell in (*inputs, *outputs)], None, observer)
+        )
+        if faults:
+            faults.may_be_set = True
+
+    def _raise_for(self, failed_check: int | None) -> None:
         if failed_check is not None:
             check = self.computation.checks[failed_check]
             raise check.error(check.message, check.origin)
@@ -173,19 +183,15 @@ class Traced:
 def _interpret(
     computation: Computation, inputs: Sequence[Cell], outputs: Sequence[Cell]
 ) -> int | None:
-    arrays: dict[Value, Any] = {
-        v: cell.array for v, cell in zip(computation.inputs, inputs, strict=True)
-    }
+    cells = dict(zip(computation.inputs, inputs, strict=True))
+    arrays = {value: cell.read() for value, cell in cells.items()}
     results = [result.copy() for result in interpret(computation.roots, arrays)]
-    targets: list[Any] = [
-        *(cell.array for cell in outputs),
-        *(arrays[old] for old in computation.updates),
-    ]
+    targets = [*outputs, *(cells[old] for old in computation.updates)]
     for number, flag in enumerate(results[len(targets) :]):
         if flag:
             return number
     for target, result in zip(targets, results, strict=False):
-        target[...] = result
+        target.write(result)
     return None
 
 
@@ -193,7 +199,9 @@ def _interpret(
 def trace_call(f: Callable[..., Any], arguments: Arguments) -> Traced:
     """Run `f` on stand-ins for its arguments, and record what it does."""
     trace = Trace(arguments.floats)
-    cells = [Cell(cell.shape, cell.dtype) for cell in arguments.cells]
+    cells = [
+        Cell(c.shape, c.dtype, device=c.device, is_portable=c.is_portable) for c in arguments.cells
+    ]
     with tracing(trace):
         args, kwargs = unflatten(arguments.structure, _stand_ins(trace, arguments, cells))
         given = [trace.initial[cell] for cell in cells]
@@ -220,14 +228,16 @@ def trace_call(f: Callable[..., Any], arguments: Arguments) -> Traced:
     captured = {
         cell: value
         for cell, value in trace.initial.items()
-        if value in needed and cell.array is not None
+        if value in needed and cell.memory is not None
     }
     floats = {value: evaluate for value, evaluate in trace.float_inputs.values() if value in needed}
     inputs = [*given, *captured.values(), *floats]
     if not needed.issubset(inputs):
         raise escaped("tensor")
+    _require_one_device(trace, needed)
     return Traced(
         Computation(inputs, outputs, updates, trace.checks),
+        trace.device,
         list(captured),
         list(floats.values()),
         trace.assumptions,
@@ -235,6 +245,24 @@ def trace_call(f: Callable[..., Any], arguments: Arguments) -> Traced:
         structure,
         [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves],
     )
+
+
+def _require_one_device(trace: Trace, needed: set[Value]) -> None:
+    for cell, value in trace.initial.items():
+        # As in PyTorch, a single number on the CPU may be read anywhere.
+        is_number = cell.device is CPU and not cell.shape and trace.latest[cell] is value
+        if (
+            value in needed
+            and cell.device is not trace.device
+            and not (cell.is_portable or is_number)
+        ):
+            what = repr(value.name) if value.name else "a tensor"
+            raise DeviceError(
+                f"{what} of shape {cell.shape} is on {cell.device.name}, but the rest of this program is on "
+                f"{trace.device.name}; move it with .to({trace.device.name!r}), and move a model "
+                "before you make its optimizer",
+                value.origin,
+            )
 
 
 def _stand_ins(trace: Trace, arguments: Arguments, cells: Sequence[Cell]) -> Iterator[Any]:

@@ -6,7 +6,9 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-from ..codegen.cache import kernel_directory
+from ..codegen.sealed import kernel_directory
+from ..dsl.errors import DeviceError
+from ..runtime.cuda.device import cuda_device
 from ..schedules import records
 from ..schedules.machine import host
 
@@ -21,6 +23,7 @@ def info() -> None:
             "processor",
             f"{machine.name}, {machine.registers} registers of {8 * machine.vector_bytes} bits",
         ),
+        ("GPU", _gpu()),
         ("threads", str(machine.threads)),
         (
             "versions",
@@ -47,3 +50,11 @@ def info() -> None:
 
 def _described(log: Path) -> str:
     return f"{log} ({len({record.key for record in records.read_log(log)})} records)"
+
+
+def _gpu() -> str:
+    try:
+        device = cuda_device(0)
+    except DeviceError as error:
+        return error.message
+    return f"{device.model} ({device.machine})"

@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import sys
 from dataclasses import asdict, dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -40,6 +41,16 @@ Tie = Annotated[bool, typer.Option(help="Share the embedding with the output lay
 InitStd = Annotated[float, typer.Option(min=0, help="Standard deviation of the initial weights.")]
 Batch = Annotated[int, typer.Option(min=1, help="Sequences per step.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seed for all that is random.")]
+Device = Annotated[str, typer.Option(help="cpu, cuda, or cuda:N.")]
+
+
+class Precision(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+    float16 = "float16"
+
+
+DType = Annotated[Precision, typer.Option(help="Of the matrix products. Weights stay in float32.")]
 ModelSpec = Annotated[
     str | None,
     typer.Option(

@@ -12,7 +12,7 @@ from ..nn import Module
 from ..nn.checkpoint import load_checkpoint, read_extra
 from ..nn.generation import generate
 from ..nn.text import Alphabet
-from .models import Architecture, ModelSpec, Seed, build_model
+from .models import Architecture, Device, ModelSpec, Seed, build_model
 from .runs import CHECKPOINT
 
 LENGTH, TEMPERATURE = 400, 0.8
@@ -55,6 +55,7 @@ def sample(
     ] = TEMPERATURE,
     seed: Seed = 0,
     model_spec: ModelSpec = None,
+    device: Device = "cpu",
 ) -> None:
     """Generate text from a trained model."""
     path = run / CHECKPOINT if run.is_dir() else run
@@ -72,6 +73,6 @@ def sample(
             f"this run trained your own model; name it again with --model {described['model']!r}"
         )
     alphabet.encode(prompt)
-    model = build_model(architecture, model_spec)
+    model = build_model(architecture, model_spec).to(device=device)
     load_checkpoint(path, model)
     print_sample(model, alphabet, architecture.context, prompt, length, temperature, seed)

@@ -17,6 +17,7 @@ from ..nn.checkpoint import save_checkpoint
 from ..nn.text import Corpus, python_reference, read_text
 from ..nn.training import Recipe, Trainer
 from ..runtime import tuning
+from ..runtime.devices import as_device
 from ..runtime.random import manual_seed
 from . import models, runs
 from .display import progress_bars
@@ -65,6 +66,8 @@ def train(
         float, typer.Option(min=0, help="The largest gradient norm; 0 for no limit.")
     ] = Recipe.clip,
     seed: models.Seed = Recipe.seed,
+    device: models.Device = "cpu",
+    dtype: models.DType = models.Precision.float32,
     eval_every: Annotated[
         int, typer.Option(min=1, help="Steps between validations and checkpoints.")
     ] = 250,
@@ -73,10 +76,13 @@ def train(
     ] = 0,
 ) -> None:
     """Train a character-level GPT on the first 90% of a text, and validate it on the rest."""
-    recipe = Recipe(steps, batch, lr, min_lr, warmup, beta1, beta2, weight_decay, clip, seed)
+    recipe = Recipe(
+        steps, batch, lr, min_lr, warmup, beta1, beta2, weight_decay, clip, seed, dtype.value
+    )
     for name, value in (asdict(recipe) | {"dropout": dropout, "init_std": init_std}).items():
-        if not math.isfinite(value):
+        if isinstance(value, float) and not math.isfinite(value):
             raise ArgumentError(f"--{name.replace('_', '-')} cannot be {value}")
+    as_device(device)
     runs.require_unused(out, overwrite)
     name = str(file) if file else "Python's language reference"
     corpus = Corpus(read_text(file) if file else python_reference(), context, name)
@@ -92,7 +98,7 @@ def train(
 
     with progress_bars() as progress:
         manual_seed(seed)
-        trainer = Trainer(models.build_model(architecture, model_spec), recipe)
+        trainer = Trainer(models.build_model(architecture, model_spec).to(device=device), recipe)
         say = progress.console.print
         size = sum(parameter.numel() for parameter in trainer.model.parameters())
         say(f"Training {size:,} parameters on {name} ({len(corpus.training):,} characters)")

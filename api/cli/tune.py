@@ -56,6 +56,8 @@ def tune(
     dropout: models.Dropout = Architecture.dropout,
     tie: models.Tie = Architecture.tie,
     batch: models.Batch = Recipe.batch,
+    device: models.Device = "cpu",
+    dtype: models.DType = models.Precision.float32,
 ) -> None:
     """Search for faster kernels. Every later run on this kind of machine uses what is found."""
     terminal = console()
@@ -64,7 +66,7 @@ def tune(
     if seconds:
         architecture = Architecture(vocab, context, width, heads, layers, bias, dropout, tie)
         with progress_bars():
-            f, args = _workload(spec, architecture, batch)
+            f, args = _workload(spec, architecture, Recipe(batch=batch, dtype=dtype.value), device)
         report = tuning.tune(f, *args, seconds=seconds, space=space.value)
         terminal.print(report, soft_wrap=False)
         if plot:
@@ -74,14 +76,14 @@ def tune(
 
 
 def _workload(
-    spec: str | None, architecture: Architecture, batch: int
+    spec: str | None, architecture: Architecture, recipe: Recipe, device: str
 ) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     built = models.build(architecture, spec)
     if isinstance(built, Module):
         tokens = np.random.default_rng(0).integers(
-            architecture.vocab, size=(2, batch, architecture.context)
+            architecture.vocab, size=(2, recipe.batch, architecture.context)
         )
-        return Trainer(built, Recipe(batch=batch)).update, tuple(tokens)
+        return Trainer(built.to(device=device), recipe).update, tuple(tokens)
     if not (
         isinstance(built, tuple)
         and len(built) == 2

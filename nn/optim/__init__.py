@@ -7,6 +7,7 @@ from .clipping import clip_grad_norm, grad_norm
 from .lamb import LAMB, lamb_update
 from .optimizer import Optimizer
 from .rates import warmup_cosine
+from .scaling import GradScaler
 from .sgd import SGD
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "SGD",
     "Adam",
     "AdamW",
+    "GradScaler",
     "GradientAccumulator",
     "Optimizer",
     "clip_grad_norm",

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from ... import ops
 from ...dsl.errors import ShapeError
-from ...runtime.tensor import Tensor
+from ...runtime.tensor import Tensor, portable
 
 
 class GradientAccumulator:
@@ -14,7 +14,7 @@ class GradientAccumulator:
 
     def __init__(self, params: Iterable[Tensor]) -> None:
         self._sums = [ops.zeros_like(param, dtype=param.dtype.working) for param in params]
-        self._count = ops.zeros(())
+        self._count = portable(ops.zeros(()))
 
     def add(self, grads: Iterable[Tensor]) -> None:
         grads = list(grads)

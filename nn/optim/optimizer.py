@@ -65,7 +65,7 @@ class Optimizer(Watched):
                 slot: ops.zeros_like(param, dtype=param.dtype.working)
                 for slot in self.slots_for(group)
             }
-            state[param]["step"] = ops.zeros((), dtype="int64")
+            state[param]["step"] = ops.zeros((), dtype="int64", device=param.device)
         self.state = self.state | state
         self.param_groups = (*self.param_groups, group)
 

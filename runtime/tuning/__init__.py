@@ -13,9 +13,9 @@ from typing import Any
 from ...codegen.cache import Request
 from ...dsl.errors import ArgumentError
 from ...schedules import records
-from ...schedules.machine import host
 from ...schedules.records import OURS, STOCK, Record, Variant
-from ..executable import requests_for
+from ..devices import CPU
+from ..layout import requests_for
 from ..rehearsal import Rehearsal, Timings
 from ..reports import timed_progress
 from .bench import Bench
@@ -48,7 +48,10 @@ def tune(
         )
     start = time.monotonic()
     with timed_progress("tuning", seconds) as show, _workers() as (bench, proposer):
-        session = _Session(Rehearsal(f, args, kwargs), start, seconds, show)
+        rehearsal = Rehearsal(f, args, kwargs)
+        if space == STOCK and rehearsal.device is not CPU:
+            raise ArgumentError("TVM's stock space is only searched on the CPU")
+        session = _Session(rehearsal, start, seconds, show)
         session.search(bench, proposer, space)
     return session.conclude()
 
@@ -70,9 +73,10 @@ class _Session:
         self, rehearsal: Rehearsal, start: float, seconds: float, show: Callable[[str], None]
     ) -> None:
         self._rehearsal, self._start, self._seconds, self._show = rehearsal, start, seconds, show
-        self._variants = records.winners(host())
+        self._machine = rehearsal.device.machine
+        self._variants = records.winners(self._machine)
         self._original = rehearsal.build(self._variants)
-        requests = requests_for(self._original.plan, host(), self._variants).values()
+        requests = requests_for(self._original.plan, self._machine, self._variants)
         self._requests: dict[str, Request] = {r.kernel.key: r for r in requests}
         timings = rehearsal.timings(self._original)
         self._rows = self._table(timings)
@@ -123,6 +127,7 @@ class _Session:
                 bench,
                 proposer,
                 request,
+                self._rehearsal.device.name,
                 inputs[row.key],
                 row,
                 end + _GRACE_SECONDS,
@@ -149,7 +154,7 @@ class _Session:
                 row.variant = self._requests[row.key].variant
                 seconds = row.before / old.launches[row.key]
                 records.append(
-                    records.own_log(), [Record.of(row.key, host(), row.variant, seconds)]
+                    records.own_log(), [Record.of(row.key, self._machine, row.variant, seconds)]
                 )
         return Tuning(old.total, after, self._rows, time.monotonic() - self._start, self._history)
 

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import statistics
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 
 from ...codegen.binary import Binary
-from ...codegen.cache import Request, compiled
+from ...codegen.cache import AnyBinary, Request, compiled
 from ...dsl import algebra
 from ...dsl.dtypes import DType
 from ...dsl.expr import reads
@@ -20,7 +19,9 @@ from ...dsl.primitives import Array
 from ...dsl.values import Stage, Value
 from ...schedules.machine import host
 from ...schedules.records import DEFAULT, Variant
-from ..storage import Cell, address_of, allocate
+from ..cuda.device import CudaDevice
+from ..devices import as_device
+from ..storage import Cell
 
 _TURN_SECONDS = 0.002
 _HOPELESS = 1.25  # a first turn this many times slower than the best needs no second
@@ -33,16 +34,17 @@ class Bench:
     def __init__(self) -> None:
         from ...codegen import build  # noqa: F401  (loads TVM while the other worker starts too)
 
-        self._built: dict[Variant, Binary] = {}
+        self._built: dict[Variant, AnyBinary] = {}
 
-    def open(self, request: Request, given: Mapping[int, Array]) -> float:
+    def open(self, request: Request, device: str, given: Mapping[int, Array]) -> float:
         """Set up for a kernel, and return the time of its current variant.
 
         `given` has inputs from the real program: all that are not floats, so indices are valid.
         """
         self._request, self._given, self._best = request, given, request.variant
         kernel, aliases = request.kernel, dict(request.aliases)
-        cells = [Cell.empty(value.shape, value.dtype) for value in kernel.arguments]
+        self._device = as_device(device)
+        cells = [Cell.empty(value.shape, value.dtype, self._device) for value in kernel.arguments]
         self._cells = [cells[aliases.get(k, k)] for k in range(len(cells))]
         self._built = {}
         self._fill("real")
@@ -52,13 +54,19 @@ class Bench:
         self._calls = max(round(_TURN_SECONDS / min(self._turn(self._best) for _ in range(3))), 1)
         return statistics.median(self._turn(self._best) for _ in range(3))
 
-    def _compiled(self, variant: Variant) -> Binary | None:
+    def _compiled(self, variant: Variant) -> AnyBinary | None:
         try:
             binary = compiled(replace(self._request, variant=variant))
-            _ = binary.function
+            self._function(binary)
         except Exception:  # whatever a bad candidate makes TVM raise
             return None
         return binary
+
+    def _function(self, binary: AnyBinary) -> Callable[[int], None]:
+        if isinstance(binary, Binary):
+            return binary.function
+        assert isinstance(self._device, CudaDevice)
+        return self._device.kernel(binary)
 
     def build(self, variants: Sequence[Variant]) -> list[Variant]:
         """Those that could be built. Nothing is timed meanwhile."""
@@ -67,19 +75,19 @@ class Bench:
             built = zip(variants, pool.map(self._compiled, variants), strict=True)
             self._built |= {variant: binary for variant, binary in built if binary}
         size = max((binary.workspace_bytes for binary in self._built.values()), default=0)
-        self._workspace, address = allocate((size,), DType.uint8)
-        self._table = np.array([*(cell.address for cell in self._cells), address])
+        self._workspace, address = self._device.allocate((size,), DType.uint8)
+        self._table = Cell.holding(
+            np.array([*(cell.address for cell in self._cells), address]), self._device
+        )
         return [variant for variant in variants if variant in self._built]
 
     def _run(self, variant: Variant, calls: int = 1) -> None:
-        function, table = self._built[variant].function, address_of(self._table)
+        function, table = self._function(self._built[variant]), self._table.address
         for _ in range(calls):
             function(table)
 
     def _turn(self, variant: Variant) -> float:
-        start = time.perf_counter()
-        self._run(variant, self._calls)
-        return (time.perf_counter() - start) / self._calls
+        return self._device.seconds(lambda: self._run(variant, self._calls)) / self._calls
 
     def ratio(self, variant: Variant, rounds: int) -> float:
         """Its time over the best variant's, with the two taking turns."""
@@ -111,14 +119,11 @@ class Bench:
         finally:
             self._fill("real")
 
-    def _arrays(self) -> dict[Value, Array]:
-        pairs = zip(self._request.kernel.arguments, self._cells, strict=True)
-        return {value: cell.array for value, cell in pairs if cell.array is not None}
-
     def _fill(self, inputs: str) -> None:
         rng, count = np.random.default_rng(0), len(self._request.kernel.inputs)
         # Outputs first, as one may share an input's memory: an element left unwritten must show.
-        for k, (value, array) in reversed(list(enumerate(self._arrays().items()))):
+        for k, value in reversed(list(enumerate(self._request.kernel.arguments))):
+            array = self._cells[k].read()
             flat = array.reshape(-1)
             if k >= count:
                 flat.view(np.uint8)[:] = 0x7F if value.dtype is not DType.bool else 0
@@ -133,21 +138,19 @@ class Bench:
                 flat[:] = np.resize(block.astype(flat.dtype), flat.size)
                 if inputs == "nan" and flat.size > 1:
                     flat[rng.integers(flat.size)] = np.nan
+            self._cells[k].write(array)
 
     def _outputs(self, variant: Variant, inputs: str) -> Iterator[Array]:
         """Copies of the elements that matter: those in each output's domain."""
         self._fill(inputs)
-        kernel, arrays = self._request.kernel, self._arrays()
-        needed = [
-            _domain_mask(output, {v: arrays[v] for v in kernel.inputs}) for output in kernel.outputs
-        ]
+        kernel, count = self._request.kernel, len(self._request.kernel.inputs)
+        given = {
+            value: cell.read() for value, cell in zip(kernel.inputs, self._cells, strict=False)
+        }
+        needed = [_domain_mask(output, given) for output in kernel.outputs]
         self._run(variant)
-        return iter(
-            [
-                arrays[o].copy() if mask is None else arrays[o][mask]
-                for o, mask in zip(kernel.outputs, needed, strict=True)
-            ]
-        )
+        results = zip((cell.read() for cell in self._cells[count:]), needed, strict=True)
+        return iter([array.copy() if mask is None else array[mask] for array, mask in results])
 
 
 def _domain_mask(output: Value, inputs: Mapping[Value, Array]) -> Array | None:

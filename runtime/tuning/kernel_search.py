@@ -10,6 +10,7 @@ from typing import Any
 from ...codegen.cache import Request
 from ...dsl.primitives import Array
 from ...schedules import records
+from ...schedules.machine import host
 from ...schedules.records import DEFAULT, Record, Variant
 from .process import Worker, WorkerError
 from .report import TunedKernel
@@ -27,6 +28,7 @@ class KernelSearch:
     bench: Worker
     proposer: Worker
     request: Request
+    device: str
     given: Mapping[int, Array]
     row: TunedKernel
     deadline: float
@@ -44,7 +46,7 @@ class KernelSearch:
 
     def _search(self, space: str, until: float) -> None:
         request = self.request
-        batch = min(max(2 * request.machine.threads, 4), 16)
+        batch = min(max(2 * host().threads, 4), 16)
         if not self.proposer.call("open", request, space, batch, deadline=self.deadline):
             return
         self._open_bench()
@@ -60,7 +62,9 @@ class KernelSearch:
             variants = []
 
     def _open_bench(self) -> None:
-        seconds = self.bench.call("open", self.request, self.given, deadline=self.deadline)
+        seconds = self.bench.call(
+            "open", self.request, self.device, self.given, deadline=self.deadline
+        )
         self._best_seconds = self._best_seconds or seconds
 
     def _record(self, variant: Variant, seconds: float | None) -> Record:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...codegen.cache import Request
-from ...schedules.choices import Choices
-from ...schedules.cpu import schedule
+from ...schedules.families import options_of
+from ...schedules.machine import Machine, host
 from ...schedules.records import OURS, STOCK, Record, Variant
 
 
@@ -15,17 +15,17 @@ class Proposer:
         from ...schedules import search  # noqa: F401  (loads TVM while the other worker starts too)
 
     def open(self, request: Request, space: str, batch: int) -> bool:
-        """False if there is nothing to choose. A kernel whose family has no choices gets TVM's space."""
+        """False if there is nothing to choose. A CPU kernel with no choices gets TVM's space."""
         from ...codegen.te import has_te_form, te_function
         from ...schedules.search import FamilySearch, Search, StockSearch
 
-        kernel, machine, choices = request.kernel, request.machine, Choices()
-        schedule(kernel, machine, choices, dict(request.aliases))
+        kernel, machine = request.kernel, request.machine
+        options = options_of(kernel, machine, dict(request.aliases))
         self._search: Search
-        self._space = space if choices.options else STOCK
+        self._space = space if options else STOCK
         if self._space == OURS:
-            self._search = FamilySearch(choices.options, machine, batch)
-        elif has_te_form(kernel):
+            self._search = FamilySearch(options, host(), batch)
+        elif isinstance(machine, Machine) and has_te_form(kernel):
             self._search = StockSearch(te_function(kernel), machine, 4 * batch)
         else:
             return False

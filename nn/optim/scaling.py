@@ -1,0 +1,75 @@
+"""Loss scaling, which keeps small gradients from vanishing in float16."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+from ... import ops
+from ...dsl.errors import ArgumentError
+from ...runtime.function import op
+from ...runtime.tensor import Tensor, portable, tensor
+from ..module import assign_all, require_same_keys
+from .optimizer import Optimizer
+
+
+class GradScaler:
+    """Take the gradients of `scale(loss)`, `unscale` them, clip them if you like, and `step`.
+
+    A step whose gradients are not finite is skipped, and lowers the scale. `growth_interval` good
+    steps in a row raise it. All of this happens on the device.
+    """
+
+    def __init__(
+        self,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+    ) -> None:
+        if not (init_scale > 0 and 0 < backoff_factor < 1 < growth_factor and growth_interval > 0):
+            raise ArgumentError(
+                "a GradScaler needs a positive scale and interval, and 0 < backoff_factor < 1 < growth_factor"
+            )
+        self.growth_factor, self.backoff_factor = growth_factor, backoff_factor
+        self.growth_interval = growth_interval
+        self._scale, self._good_steps = portable(tensor(float(init_scale))), portable(tensor(0))
+
+    def get_scale(self) -> float:
+        return float(self._scale)
+
+    def scale(self, loss: Tensor) -> Any:
+        return loss.float() * self._scale
+
+    def unscale(self, grads: Sequence[Tensor]) -> list[Tensor]:
+        return [(grad.to(grad.dtype.working) / self._scale) for grad in grads]
+
+    def step(self, optimizer: Optimizer, grads: Sequence[Tensor]) -> None:
+        _scaled_step(self, optimizer, list(grads))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"scale": self._scale, "good_steps": self._good_steps}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        require_same_keys(self.state_dict(), state_dict)
+        assign_all(self.state_dict(), state_dict)
+
+
+def scaled_step(scaler: GradScaler, optimizer: Optimizer, grads: Sequence[Tensor]) -> None:
+    is_finite = reduce(ops.logical_and, (ops.isfinite(grad).all() for grad in grads))
+    state = [x for p in optimizer.params for x in (p, *optimizer.state[p].values())]
+    before = [x.clone() for x in state]
+    optimizer.step(grads)
+    for x, old in zip(state, before, strict=True):
+        x.assign(ops.where(is_finite, x, old))
+
+    scale, good_steps = scaler.state_dict().values()
+    grows = good_steps + 1 >= scaler.growth_interval
+    grown = scale * scaler.growth_factor
+    kept = ops.where(grows & ops.isfinite(grown), grown, scale)
+    scale.assign(ops.where(is_finite, kept, scale * scaler.backoff_factor))
+    good_steps.assign(ops.where(is_finite & ~grows, good_steps + 1, 0))
+
+
+_scaled_step = op(scaled_step)

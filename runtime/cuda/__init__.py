@@ -1,0 +1,1 @@
+"""Runs programs on NVIDIA GPUs, through the CUDA driver."""

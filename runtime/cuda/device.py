@@ -1,0 +1,224 @@
+"""One GPU: its memory, its loaded kernels, and its graphs."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ...codegen.cuda import nvrtc
+from ...codegen.cuda.binary import GpuBinary
+from ...dsl.dtypes import DType
+from ...dsl.errors import DeviceError, OutOfMemoryError, in_bytes
+from ...dsl.primitives import Array
+from ...dsl.values import Shape
+from ...schedules.machine import LEAST_CAPABILITY, Gpu
+from ..devices import Device, address_of
+from .driver import STREAM, api, call
+from .faults import Faults
+
+_ATOMIC_WORD = 4  # an atomic on a narrower type touches the whole word
+
+
+class Allocation:
+    """Device memory that is freed, in stream order, when this is."""
+
+
+class GpuKernel:
+    """A binary that has been loaded. Call it with the device address of its table."""
+
+    def __init__(self, device: CudaDevice, binary: GpuBinary) -> None:
+        self._device, self._launches = device, []
+        if not binary.launches:
+            return
+        code = nvrtc.machine_code(binary.source(), device.machine)
+        with device.current():
+            module = call("cuModuleLoadData", code)
+            device.release_with(self, ("cuStreamSynchronize", STREAM), ("cuModuleUnload", module))
+            limit = api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            for name, blocks, threads, shared_bytes in binary.launches:
+                function = call("cuModuleGetFunction", module, name.encode())
+                call("cuFuncSetAttribute", function, limit, shared_bytes)
+                self._launches.append((function, blocks, 1, 1, threads, 1, 1, shared_bytes))
+
+    def __call__(self, table: int, stream: Any = STREAM) -> None:
+        with self._device.current():
+            for launch in self._launches:
+                call("cuLaunchKernel", *launch, stream, ((table,), (ctypes.c_void_p,)), 0)
+
+
+class Graph:
+    """Launches that the driver replays in one call."""
+
+    def __init__(self, device: CudaDevice, launches: Sequence[tuple[GpuKernel, int]]) -> None:
+        self._device, self._kernels = device, [kernel for kernel, _ in launches]
+        driver = api()
+        with device.current():
+            # A stream of its own, so that nothing else that happens meanwhile is captured.
+            stream = call("cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
+            call(
+                "cuStreamBeginCapture",
+                stream,
+                driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED,
+            )
+            try:
+                for kernel, table in launches:
+                    kernel(table, stream)
+            finally:
+                graph = call("cuStreamEndCapture", stream)
+                call("cuStreamDestroy", stream)
+            self._executable = call("cuGraphInstantiate", graph, 0)
+            call("cuGraphDestroy", graph)
+        device.release_with(self, ("cuGraphExecDestroy", self._executable))
+
+    def launch(self) -> None:
+        self._device.call("cuGraphLaunch", self._executable, STREAM)
+
+
+class CudaDevice(Device):
+    def __init__(self, index: int) -> None:
+        if index >= (count := call("cuDeviceGetCount")):
+            raise DeviceError(f"there is no GPU number {index}; the driver finds {count}")
+        self.index, self.name = index, f"cuda:{index}" if index else "cuda"
+        driver, handle = api(), call("cuDeviceGet", index)
+
+        def attribute(name: str) -> int:
+            key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(call("cuDeviceGetAttribute", key, handle))
+
+        self.model = call("cuDeviceGetName", 256, handle).partition(b"\0")[0].decode()
+        capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute(
+            "COMPUTE_CAPABILITY_MINOR"
+        )
+        if capability < LEAST_CAPABILITY:
+            raise DeviceError(
+                f"the {self.model} is sm_{capability}; eingrad needs sm_{LEAST_CAPABILITY} or later"
+            )
+        self._gpu = Gpu(
+            capability,
+            attribute("MULTIPROCESSOR_COUNT"),
+            attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        )
+        self._context = call("cuDevicePrimaryCtxRetain", handle)
+        # Left alone, the pool gives its memory back at each synchronisation, and must fetch it again.
+        threshold = driver.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        pool = self.call("cuDeviceGetDefaultMemPool", handle)
+        self.call("cuMemPoolSetAttribute", pool, threshold, driver.cuuint64_t(2**64 - 1))
+
+        self.lock = threading.RLock()  # held while a program's table and launches are queued
+        self._kernels: weakref.WeakKeyDictionary[GpuBinary, GpuKernel] = weakref.WeakKeyDictionary()
+        self._arena: tuple[Allocation | None, int, int] = None, 0, -1
+        self.faults = Faults(self)
+
+    @property
+    def machine(self) -> Gpu:
+        return self._gpu
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Other libraries on this thread get their own context back."""
+        call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            call("cuCtxPopCurrent")
+
+    def call(self, name: str, *args: Any) -> Any:
+        with self.current():
+            return call(name, *args)
+
+    def release_with(self, owner: object, *calls: tuple[Any, ...]) -> None:
+        def release() -> None:
+            with contextlib.suppress(DeviceError):  # after a fork, or a failure that was reported
+                for arguments in calls:
+                    self.call(*arguments)
+
+        weakref.finalize(owner, release).atexit = False
+
+    def allocate(self, shape: Shape, dtype: DType, pooled: bool = False) -> tuple[Allocation, int]:
+        size = max(-(-math.prod(shape) * dtype.itemsize // _ATOMIC_WORD), 1) * _ATOMIC_WORD
+        try:
+            address = int(self.call("cuMemAllocAsync", size, STREAM))
+        except OutOfMemoryError as error:
+            free, total = map(in_bytes, self.call("cuMemGetInfo"))
+            raise OutOfMemoryError(
+                f"the {self.model} has too little memory: this needs {in_bytes(size)} more, and "
+                f"{free} of {total} is free; use a smaller batch or model"
+            ) from error
+        allocation = Allocation()
+        self.release_with(allocation, ("cuMemFreeAsync", address, STREAM))
+        return allocation, address
+
+    def arena(self, size: int) -> int:
+        """All programs share one, as they run one after another. Hold `lock` while it is in use."""
+        if size > self._arena[2]:
+            self._arena = None, 0, -1  # free the old one first
+            self._arena = (*self.allocate((size,), DType.uint8), size)
+        return self._arena[1]
+
+    def kernel(self, binary: GpuBinary) -> GpuKernel:
+        if (kernel := self._kernels.get(binary)) is None:
+            kernel = self._kernels[binary] = GpuKernel(self, binary)
+        return kernel
+
+    def download(self, address: int, shape: Shape, dtype: DType) -> Array:
+        """As `read`, but it does not look for faults."""
+        array = np.empty(shape, dtype.numpy)
+        if array.size:
+            self.call("cuMemcpyDtoH", address_of(array), address, array.nbytes)
+        return array
+
+    def read(self, address: int, shape: Shape, dtype: DType) -> Array:
+        self.faults.raise_any()
+        return self.download(address, shape, dtype)
+
+    def write(self, address: int, array: Array) -> None:
+        # The driver has taken its own copy of pageable memory by the time that this returns.
+        if array.size:
+            self.call("cuMemcpyHtoDAsync", address, address_of(array), array.nbytes, STREAM)
+
+    def copy(self, to: int, source: int, nbytes: int) -> None:
+        if nbytes:
+            self.call("cuMemcpyDtoDAsync", to, source, nbytes, STREAM)
+
+    def synchronize(self) -> None:
+        self.call("cuStreamSynchronize", STREAM)
+        self.faults.raise_any()
+
+    @contextlib.contextmanager
+    def _event(self) -> Iterator[Any]:
+        """Marks the present point in the stream."""
+        event = self.call("cuEventCreate", 0)
+        try:
+            self.call("cuEventRecord", event, STREAM)
+            yield event
+        finally:
+            self.call("cuEventDestroy", event)
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        with self._event() as start:
+            work()
+            with self._event() as end:
+                self.call("cuEventSynchronize", end)
+                return float(self.call("cuEventElapsedTime", start, end)) / 1e3
+
+    def hand_over(self, stream: int) -> None:
+        """Make another stream wait for the work so far."""
+        with self._event() as event:
+            self.call("cuStreamWaitEvent", stream, event, 0)
+
+
+_opening = threading.Lock()
+_opened = cache(CudaDevice)
+
+
+def cuda_device(index: int) -> CudaDevice:
+    with _opening:
+        return _opened(index)

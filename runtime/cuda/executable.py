@@ -1,0 +1,90 @@
+"""Runs a layout on a GPU, as one CUDA graph.
+
+Kernels find their memory through a table on the device, so the graph stays the same whatever the
+addresses of a call are. A call uploads the table, if it has changed, and launches the graph.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
+
+import numpy as np
+
+from ...codegen.cache import on_all_cores
+from ...codegen.cuda.binary import GpuBinary
+from ...dsl.dtypes import INT64
+from ..executable import POINTER, Executable, Launch, Observer
+from ..layout import Layout, LoopLayout
+from .device import CudaDevice, Graph
+
+_OFFSET_BITS = 44  # of a stand-in address; the rest says which of a call's arrays it is in
+
+
+def _entry_counts(layout: Layout) -> Iterator[int]:
+    """For each kernel, by its number."""
+    for _, count, task in layout.jobs:
+        yield from _entry_counts(task.body) if isinstance(task, LoopLayout) else (count,)
+
+
+class GpuExecutable:
+    def __init__(
+        self,
+        layout: Layout,
+        binaries: Sequence[GpuBinary],
+        copiers: Mapping[int, GpuBinary],
+        device: CudaDevice,
+    ) -> None:
+        """Walks the layout once on the host, with stand-in addresses, which writes out every scan."""
+        self._device, self.arena_bytes = device, layout.arena_bytes
+        calls: list[
+            tuple[int, GpuBinary, int]
+        ] = []  # a kernel's number, its code and its first entry
+        entries: list[int] = []
+
+        def record(number: int, count: int, table: int) -> None:
+            calls.append((number, binaries[number], len(entries)))
+            entries.extend((ctypes.c_int64 * count).from_address(table))
+
+        def record_copy(to: int, source: int, nbytes: int) -> None:
+            calls.append((-1, copiers[nbytes], len(entries)))
+            entries.extend((source, to, 0))
+
+        recorders = [partial(record, *kernel) for kernel in enumerate(_entry_counts(layout))]
+        *addresses, arena = (slot << _OFFSET_BITS for slot in range(layout.arrays))
+        Executable(layout, recorders, record_copy).run(addresses, arena)
+
+        self._slots, self._offsets = np.divmod(np.array(entries, np.int64), 1 << _OFFSET_BITS)
+        distinct = list(dict.fromkeys(binary for _, binary, _ in calls))
+        kernels = dict(zip(distinct, on_all_cores(device.kernel, distinct), strict=True))
+        self._calls = [
+            (number, kernels[binary], first * POINTER) for number, binary, first in calls
+        ]
+        self._table_memory, self._table = device.allocate((len(entries),), INT64)
+        self._uploaded: list[int] = []
+
+    @cached_property
+    def _graph(self) -> Graph:
+        return Graph(
+            self._device, [(kernel, self._table + start) for _, kernel, start in self._calls]
+        )
+
+    def run(
+        self, addresses: Sequence[int], arena: int | None = None, observer: Observer | None = None
+    ) -> None:
+        """Queue the work. Its checks, if it has any, are part of the plan."""
+        device = self._device
+        with device.lock:
+            bases = [*addresses, device.arena(self.arena_bytes) if arena is None else arena]
+            if bases != self._uploaded:
+                device.write(self._table, np.array(bases, np.int64)[self._slots] + self._offsets)
+                self._uploaded = bases
+            if observer is None and len(self._calls) > 1:
+                self._graph.launch()
+                return
+            for number, kernel, start in self._calls:
+                if observer is None or number < 0:
+                    kernel(self._table + start)
+                else:
+                    observer(Launch(kernel, start, number), self._table + start)

@@ -1,0 +1,53 @@
+"""Turns the fault word, which a failed check leaves on the GPU, into an error at the next read."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...dsl.dtypes import INT64
+from ...dsl.errors import Error
+from ...dsl.origin import Origin
+from ...dsl.values import Check
+from ..storage import Cell
+
+if TYPE_CHECKING:
+    from .device import CudaDevice
+
+_Fault = tuple[type[Error], str, Origin]
+
+
+class Faults:
+    """A word of `n` stands for `known[n - 1]`. See `graph/faults.py` for the other half."""
+
+    def __init__(self, device: CudaDevice) -> None:
+        self._device, self._lock = device, threading.Lock()
+        self._known: list[_Fault] = []
+        self._tickets: dict[tuple[_Fault, ...], Cell] = {}
+        self.word = Cell.holding(np.array(0, np.int64), device)
+        self.may_be_set = False  # to be set after a launch that has checks
+
+    def ticket(self, checks: Sequence[Check]) -> Cell:
+        """Holds the word for the first of these checks."""
+        faults = tuple((check.error, check.message, check.origin) for check in checks)
+        with self._lock:
+            if faults not in self._tickets:
+                first = np.array(len(self._known) + 1, np.int64)
+                self._tickets[faults] = Cell.holding(first, self._device)
+                self._known += faults
+            return self._tickets[faults]
+
+    def raise_any(self) -> None:
+        if not self.may_be_set:
+            return
+        with self._device.lock:
+            self.may_be_set = False
+            if number := int(self._device.download(self.word.address, (), INT64)):
+                self.word.write(np.array(0, np.int64))
+                error, message, origin = self._known[number - 1]
+                raise error(
+                    f"{message} (in an earlier call on the GPU, which changed no state)", origin
+                )

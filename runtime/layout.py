@@ -1,0 +1,154 @@
+"""A plan boiled down to numbers: which kernel runs next, and where its arguments are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..codegen.cache import Request
+from ..dsl.kernel import Kernel
+from ..dsl.values import Part, Scan, Value
+from ..graph.memory import Home, aligned
+from ..graph.ordering import Job
+from ..graph.plan import Plan, live_results
+from ..schedules.machine import Target
+from ..schedules.records import DEFAULT, Variant
+
+
+def kernel_jobs(plan: Plan) -> Iterator[tuple[Job, Plan, Kernel]]:
+    """Each job that is a kernel, in order, with the plan that it is in."""
+    for job in plan.jobs:
+        if isinstance(job.task, Scan):
+            yield from kernel_jobs(plan.bodies[job.task])
+        else:
+            yield job, plan, job.task
+
+
+def requests_for(plan: Plan, machine: Target, variants: Mapping[str, Variant]) -> list[Request]:
+    """A kernel's number is its place in this list."""
+    requests = []
+    for _, owner, kernel in kernel_jobs(plan):
+        first: dict[Home, int] = {}
+        shared = ((k, first.setdefault(owner.homes[v], k)) for k, v in enumerate(kernel.arguments))
+        aliases = tuple((k, other) for k, other in shared if k != other)
+        requests.append(Request(kernel, machine, variants.get(kernel.key, DEFAULT), aliases))
+    return requests
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A call fills a table: each entry is the address of one of its arrays, plus an offset.
+
+    The arrays are the inputs, the outputs, and last the arena.
+    """
+
+    arrays: int
+    arena_bytes: int
+    entries: list[tuple[int, int]]
+    jobs: list[
+        tuple[int, int, int | LoopLayout]
+    ]  # its first entry, how many, and a kernel's number
+    checked_after: int  # this many jobs, the flags are read
+    flags: list[int]  # entries
+    copies: list[tuple[int, int]]  # the entry to copy to, from the next one, and how many bytes
+
+    @classmethod
+    def of(cls, plan: Plan, workspaces: Sequence[int]) -> Layout:
+        """`workspaces` has the bytes that each kernel needs for itself."""
+        return _layout(plan, iter(enumerate(workspaces)))
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> Layout:
+        """The inverse of `dataclasses.asdict`."""
+
+        def job(task: Any) -> int | LoopLayout:
+            return (
+                task
+                if isinstance(task, int)
+                else LoopLayout(**task | {"body": cls.from_dict(task["body"])})
+            )
+
+        return cls(
+            **{
+                **fields,
+                "jobs": [(first, count, job(task)) for first, count, task in fields["jobs"]],
+            }
+        )
+
+    def copied_sizes(self) -> set[int]:
+        sizes = {size for _, size in self.copies}
+        for _, _, task in self.jobs:
+            if isinstance(task, LoopLayout):
+                sizes |= {size for _, _, size in task.last} | task.body.copied_sizes()
+        return sizes
+
+
+@dataclass(frozen=True)
+class LoopLayout:
+    """A scan. Its entries are the carries, the sequences, what all steps see, and then its results."""
+
+    body: Layout
+    length: int
+    reverse: bool
+    inputs: int
+    carry_bytes: list[int]
+    slice_bytes: list[int]  # of each sequence, for one step
+    stacks: list[tuple[int, int]]  # the entry of a stacked output, and its bytes for one step
+    last: list[tuple[int, int, int]]  # a carry whose last value is wanted, its entry, and its bytes
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.body.arena_bytes + 2 * sum(self.carry_bytes)
+
+
+def _layout(plan: Plan, kernels: Iterator[tuple[int, int]]) -> Layout:
+    arena = len(plan.computation.inputs) + len(plan.computation.outputs)
+    entries: list[tuple[int, int]] = []
+
+    def enter(*values: Value) -> int:
+        homes = map(plan.homes.__getitem__, values)
+        entries.extend(
+            (arena, home.offset) if home.external is None else (home.external, 0) for home in homes
+        )
+        return len(entries) - len(values)
+
+    jobs: list[tuple[int, int, int | LoopLayout]] = []
+    workspace = 0
+    for job in plan.jobs:
+        first = enter(*job.reads, *job.writes)
+        entries.append((arena, plan.arena_bytes))
+        task: int | LoopLayout
+        if isinstance(job.task, Scan):
+            task = _loop_layout(job.task, job.writes, _layout(plan.bodies[job.task], kernels))
+            needed = task.workspace_bytes
+        else:
+            task, needed = next(kernels)
+        jobs.append((first, len(entries) - first, task))
+        workspace = max(workspace, needed)
+    flags = [enter(check.flag) for check in plan.computation.checks]
+    copies = [(enter(old, new), old.nbytes) for old, new in plan.copies]
+    return Layout(
+        arena + 1,
+        plan.arena_bytes + aligned(workspace),
+        entries,
+        jobs,
+        plan.checked_after,
+        flags,
+        copies,
+    )
+
+
+def _loop_layout(scan: Scan, parts: Sequence[Value], body: Layout) -> LoopLayout:
+    inputs, results = len(scan.inputs), scan.results
+    entry = {part.position: inputs + k for k, part in enumerate(parts) if isinstance(part, Part)}
+    return LoopLayout(
+        body,
+        scan.length,
+        scan.reverse,
+        inputs,
+        [aligned(result.nbytes) for result in results[: scan.carries]],
+        [param.nbytes for param in scan.params[scan.carries : scan.carries + scan.sequences]],
+        [(entry[k], results[k].nbytes) for k in live_results(scan, parts)[scan.carries :]],
+        [(k, entry[k], results[k].nbytes) for k in range(scan.carries) if k in entry],
+    )
