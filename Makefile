@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: train test test-slow lint bench
+.PHONY: train test test-slow test-gpu lint bench bench-gpu
 
 train: $(VENV)/.core
 	$(BIN)/eingrad train $(ARGS)
@@ -12,6 +12,12 @@ test: $(VENV)/.test
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-gpu: $(VENV)/.test
+	$(BIN)/pytest tests/cuda --gpu -m '' $(ARGS)
+
+bench-gpu: $(VENV)/.test
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 bench: $(VENV)/.test
 	$(BIN)/python benchmarks/run.py $(ARGS)

@@ -1,4 +1,4 @@
-"""Whole training steps: forward, backward, clipping and AdamW, in float32."""
+"""Whole training steps: forward, backward, clipping and AdamW."""
 
 from dataclasses import dataclass, field
 
@@ -42,7 +42,7 @@ class Step:
         tokens = np.random.default_rng(0).integers(self.vocab, size=(self.batch, self.context + 1))
         return tokens[:, :-1].copy(), tokens[:, 1:].copy()
 
-    def eingrad(self):
+    def eingrad(self, device="cpu", dtype="float32"):
         """The function to time, and its arguments."""
         import eingrad as eg
         import eingrad.nn.functional as F
@@ -51,17 +51,18 @@ class Step:
         model = build(*self.sizes, **self.options)
         for name, parameter in model.named_parameters():
             parameter.assign(models.initial_weights(name, parameter.shape))
-        opt = eg.optim.AdamW(model.parameters(), **ADAMW)
+        opt = eg.optim.AdamW(model.to(device).parameters(), **ADAMW)
 
         @eg.jit
         def step(tokens, targets):
-            loss = F.cross_entropy(model(tokens).flatten(0, 1), targets.flatten())
+            with eg.autocast(dtype):
+                loss = F.cross_entropy(model(tokens).flatten(0, 1), targets.flatten())
             opt.step(eg.optim.clip_grad_norm(eg.gradients(loss, opt.params), 1.0))
             return loss
 
-        return step, self.data()
+        return step, tuple(eg.tensor(x, device=device) for x in self.data())
 
-    def torch(self, compiled):
+    def torch(self, compiled, device="cpu", dtype="float32"):
         import torch
         import torch.nn.functional as F
 
@@ -69,10 +70,11 @@ class Step:
         model = build(torch, *self.sizes, **self.options)
         for name, parameter in model.named_parameters():
             parameter.data.copy_(torch.from_numpy(models.initial_weights(name, parameter.shape)))
-        opt = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+        opt = torch.optim.AdamW(model.to(device).parameters(), fused=True, **ADAMW)
 
         def loss_of(tokens, targets):
-            return F.cross_entropy(model(tokens).flatten(0, 1), targets.flatten())
+            with torch.autocast(device, torch.bfloat16, enabled=dtype == "bfloat16"):
+                return F.cross_entropy(model(tokens).flatten(0, 1), targets.flatten())
 
         loss_of = torch.compile(loss_of) if compiled else loss_of
 
@@ -84,7 +86,7 @@ class Step:
             opt.step()
             return loss.detach()
 
-        return step, tuple(map(torch.from_numpy, self.data()))
+        return step, tuple(torch.tensor(x, device=device) for x in self.data())
 
     def jax(self):
         import jax_gpt
@@ -100,3 +102,4 @@ STEPS = {
     "long": Step(1, 65, 2048, 256, 4, 2),
 }
 GPTS = ("char", "mini", "gpt2")  # those that have shipped tuning records, and a JAX twin
+GPU_STEP = Step(16, 50257, 1024, 768, 12, 12, {"bias": True})  # GPT-2 124M

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as TF
 
 import eingrad as eg
+from eingrad.runtime.trees import leaves_of, like
 
 
 @dataclass
@@ -278,3 +279,27 @@ for name, *args in [("zeros", 2, 3), ("ones", (2, 0)), ("full", (2,), 7), ("aran
 record("zeros_like ones_like", C(IDS), C(MASK, dtype=torch.float16))
 record("full_like", C(IDS, 2.5))
 # fmt: on
+
+
+def bound(record, call, n=3, dtype=None):
+    """Ours and theirs as functions of the call's arrays, and those arrays."""
+    rng, tree = np.random.default_rng(0), (call.args, call.kwargs)
+    leaves = [x.array(rng, n) if isinstance(x, Drawn) else x for x in leaves_of(tree)]
+    arrays = [torch.tensor(x) for x in leaves if isinstance(x, np.ndarray)]
+    if dtype:
+        arrays = [
+            (x if dtype.is_floating_point else 3 * x).to(dtype) if x.is_floating_point() else x
+            for x in arrays
+        ]
+
+    def with_arrays(f):
+        def function(*given):
+            remaining = iter(given)
+            args, kwargs = like(
+                tree, (next(remaining) if isinstance(x, np.ndarray) else x for x in leaves)
+            )
+            return f(*args, **kwargs)
+
+        return function
+
+    return with_arrays(record.ours), with_arrays(record.theirs), arrays

@@ -67,3 +67,9 @@ def test_values_and_gradients_keep_their_dtype(dtype, normal):
 
     x, w = (torch.tensor(normal(*shape) / 4).to(dtype) for shape in ((9, 33), (20, 33)))
     check_against_torch(layer(eg), layer(torch), x, w)
+
+
+def test_a_remainder_of_data_can_be_divided_again():
+    x = np.array([-(2**63), -1234, -1, 0, 57, 2**63 - 1])
+    tens, rest = eg.jit(lambda x: (x % 100 // 10, x % 10 % 3))(x)
+    assert (tens.tolist(), rest.tolist()) == ((x % 100 // 10).tolist(), (x % 10 % 3).tolist())

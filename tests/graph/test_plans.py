@@ -117,3 +117,22 @@ def test_the_char_step_stays_lean_and_forty_layers_need_no_more_kernels_than_fou
         <= len({kernel.key for kernel in few.kernels})
         <= 48
     )
+
+
+def test_what_is_rounded_to_a_half_type_is_stored_as_that():
+    def f(x, w):
+        with eg.autocast():
+            return (x @ w).softmax(0) @ w
+
+    x = np.zeros((256, 256), "f")
+    first_product = next(
+        k for k in eg.jit(f).compile(x, x).kernels if k.family == "contraction"
+    ).kernel
+    assert {value.dtype for value in first_product.arguments} == {"bfloat16"}
+
+
+def test_a_bias_by_distance_is_not_stored_for_the_batch_to_share():
+    def f(x, slopes):
+        return eg.compute(lambda b, h, i, j: x[b, h, i, j] + slopes[h] * (j - i))
+
+    assert eg.jit(f).compile(np.zeros((2, 4, 512, 512), "f"), np.ones(4, "f")).memory_bytes == 0

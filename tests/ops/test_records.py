@@ -2,42 +2,17 @@
 
 from contextlib import nullcontext
 
-import numpy as np
 import pytest
 import torch
-from operator_records import RECORDS, Bad, Drawn, Large
+from operator_records import RECORDS, Bad, Large, bound
 from support import assert_close, check_against_torch
 
 import eingrad as eg
 from eingrad import ops
-from eingrad.runtime.trees import leaves_of, like
+from eingrad.runtime.trees import leaves_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 REFUSALS = (RuntimeError, ValueError, IndexError, TypeError, AssertionError, NotImplementedError)
-
-
-def bound(record, call, n=3, dtype=None):
-    """Ours and theirs as functions of the call's arrays, and those arrays."""
-    rng, tree = np.random.default_rng(0), (call.args, call.kwargs)
-    leaves = [x.array(rng, n) if isinstance(x, Drawn) else x for x in leaves_of(tree)]
-    arrays = [torch.tensor(x) for x in leaves if isinstance(x, np.ndarray)]
-    if dtype:
-        arrays = [
-            (x if dtype.is_floating_point else 3 * x).to(dtype) if x.is_floating_point() else x
-            for x in arrays
-        ]
-
-    def with_arrays(f):
-        def function(*given):
-            remaining = iter(given)
-            args, kwargs = like(
-                tree, (next(remaining) if isinstance(x, np.ndarray) else x for x in leaves)
-            )
-            return f(*args, **kwargs)
-
-        return function
-
-    return with_arrays(record.ours), with_arrays(record.theirs), arrays
 
 
 def cases():

@@ -4,67 +4,19 @@ import random
 from dataclasses import replace
 
 import numpy as np
-import operators
 import pytest
+from schedule_cases import CASES, program_of, sampled
 from steps import Step
 from support import assert_close
 
 import eingrad as eg
-import eingrad.nn.functional as F
-from eingrad.runtime.executable import Executable, plan_for
+from eingrad.runtime.building import Code, plan_for
+from eingrad.runtime.executable import Executable
 from eingrad.runtime.storage import Cell
-from eingrad.schedules.choices import Choices
-from eingrad.schedules.cpu import schedule
 from eingrad.schedules.machine import host
-from eingrad.schedules.records import Variant
 
-IDS = np.random.default_rng(0).integers(11, size=(40, 9))
-MASK = np.random.default_rng(0).random((70, 45)) > 0.4
-CASES = {
-    "linear": (lambda x, w, b: F.gelu(F.linear(x, w, b)), (3, 47, 530), (77, 530), (77,)),
-    "batched": (eg.matmul, (5, 33, 40), (5, 40, 150)),
-    "few outputs": (eg.matmul, (5, 4000), (4000, 9)),
-    "convolution": (lambda x, w: F.conv2d(x, w, padding=1), (2, 60, 6, 10), (7, 60, 3, 3)),
-    "strided convolution": (lambda x, w: F.conv1d(x, w, stride=2), (2, 9, 301), (12, 9, 5)),
-    "norm": (lambda x, w, b: F.layer_norm(x, (131,), w, b), (3, 101, 131), (131,), (131,)),
-    "column softmax": (lambda x: x.softmax(0), (150, 333)),
-    "causal": (lambda *x: F.scaled_dot_product_attention(*x, is_causal=True), *[(3, 139, 20)] * 3),
-    "windowed": (lambda *x: operators.alibi_capped_window(eg, *x, 37), *[(1, 1, 290, 12)] * 3),
-    "shared keys": (
-        lambda *x: F.scaled_dot_product_attention(*x, is_causal=True),
-        (3, 256, 8),
-        *[(1, 256, 8)] * 2,
-    ),
-    "masked": (
-        lambda a, b, m: eg.compute(
-            lambda i, d: eg.sum(lambda j: a[i, j] * b[j, d], where=lambda j: m[i, j])
-        ),
-        (70, 45),
-        (45, 50),
-        MASK,
-    ),
-    "max-plus": (lambda a, b: operators.max_plus(eg, a, b), (45, 200), (200, 37)),
-    "embedding": (lambda table, ids: F.embedding(ids, table), (11, 300), IDS),
-}
 # The lanes and registers of AVX2, AVX-512 and NEON. LLVM runs any of them on this machine.
 SHAPES = [(32, 16), (64, 32), (16, 32)]
-
-
-def program_of(name, normal):
-    f, *inputs = CASES[name]
-
-    @eg.jit
-    def both(*args):
-        y = f(*args)
-        return y, eg.gradients(y, [x for x in args if x.is_floating_point()], y.detach().sin())
-
-    return both, [normal(*x) / 2 if isinstance(x, tuple) else x for x in inputs]
-
-
-def sampled(kernel, machine, rng):
-    choices = Choices()
-    schedule(kernel, machine, choices, {})
-    return Variant(tuple((name, rng.choice(values)) for name, values in choices.options.items()))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -72,7 +24,7 @@ def sampled(kernel, machine, rng):
     "seed", [0, 1, 2, *(pytest.param(k, marks=pytest.mark.slow) for k in range(3, 15))]
 )
 def test_sampled_schedules_match_the_interpreter(name, seed, normal):
-    f, arrays = program_of(name, normal)
+    f, arrays = program_of(CASES[name], normal)
     traced, arguments = f.traced(tuple(arrays), {})
     with eg.interpreted():
         expected = traced.run(traced.input_cells(arguments))
@@ -80,10 +32,9 @@ def test_sampled_schedules_match_the_interpreter(name, seed, normal):
     machine = replace(
         host(), vector_bytes=vector_bytes, registers=registers, threads=rng.choice([1, 2, 3, 8])
     )
-    plan = plan_for(traced.computation, {})
-    executable = Executable.of(
-        plan, machine, {k.key: sampled(k, machine, rng) for k in plan.kernels}
-    )
+    plan = plan_for(traced.computation, machine, {})
+    code = Code.of(plan, machine, {k.key: sampled(k, machine, rng) for k in plan.kernels})
+    executable = Executable(code.layout, [binary.function for binary in code.binaries])
     outputs = [Cell.holding(np.full(cell.shape, np.nan, "f")) for cell in expected]
     arena = Cell.holding(
         np.full(executable.arena_bytes // 4 + 1, np.nan, "f")
@@ -92,7 +43,7 @@ def test_sampled_schedules_match_the_interpreter(name, seed, normal):
         [cell.address for cell in (*traced.input_cells(arguments), *outputs)], arena.address
     )
     for actual, wanted in zip(outputs, expected, strict=True):
-        assert_close(actual.array, wanted.array, 1e-4)
+        assert_close(actual.read(), wanted.read(), 1e-4)
 
 
 TARGETS = {

@@ -1,0 +1,321 @@
+"""Tensors, state, faults and other libraries, on the GPU."""
+
+import copy
+import gc
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import emulator as emulation
+import gpu as gpu_benchmark
+import numpy as np
+import pytest
+import steps
+import torch
+from support import assert_close, assert_same
+
+import eingrad as eg
+import eingrad.nn.functional as F
+from eingrad import nn, optim
+from eingrad.cli import main
+from eingrad.runtime import tuning
+from eingrad.runtime.cuda import dlpack
+from eingrad.runtime.devices import as_device
+from eingrad.schedules import records
+
+pytestmark = pytest.mark.usefixtures("gpu")
+
+
+def test_tensors_are_made_on_a_device_and_stay_there(normal):
+    data = normal(3, 4)
+    x = eg.tensor(data, device="cuda")
+    made = [
+        x + 1,
+        x.T,
+        x.double(),
+        eg.tensor(x),
+        eg.zeros_like(x),
+        eg.rand_like(x),
+        copy.deepcopy(x),
+    ]
+    made += [f(3, device="cuda") for f in (eg.zeros, eg.arange, eg.eye, eg.randn)]
+    made += [x * eg.tensor(2.0), x + data, eg.ones(2).cuda(), eg.ones(2).to(x)]
+    assert {y.device for y in made} == {"cuda"} and x.to("cuda") is x and "device='cuda'" in repr(x)
+    assert x.cpu().device == "cpu"
+    x[1] = 7
+    x.T[0] += eg.ones(3, device="cuda")
+    data[1] = 7
+    data[:, 0] += 1
+    assert_same(x, data)
+    assert_same(x.T * 2, data.T * 2)
+    assert_same(x[1:] * 2, data[1:] * 2)
+    assert_same(eg.zeros(3, 4).assign(x), data)
+    assert (x[:0] + 1).numpy().shape == (0, 4)
+
+
+def test_a_mix_of_devices_is_refused_by_name():
+    on_gpu, on_cpu = eg.ones(3, device="cuda"), eg.ones(3)
+    with pytest.raises(eg.DeviceError, match=r"'bias' of shape \(3,\) is on cpu, but .* on cuda"):
+        eg.jit(lambda x, bias: x + bias)(on_gpu, on_cpu)
+    with pytest.raises(eg.DeviceError, match="a program has one device"):
+        eg.jit(lambda x: x.cpu())(on_gpu)
+    model = nn.Linear(3, 3)
+    opt = optim.Adam(model.parameters())
+    model.to("cuda")
+    with pytest.raises(eg.DeviceError, match="before you make its optimizer"):
+        opt.step([eg.ones_like(p) for p in opt.params])
+    with pytest.raises(eg.DeviceError, match="no GPU number 99"):
+        eg.ones(1, device="cuda:99")
+
+
+def test_with_no_gpu_the_error_says_so(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "eingrad",
+        "train",
+        "--device",
+        "cuda",
+        "--out",
+        tmp_path / "run",
+    ]
+    done = subprocess.run(
+        command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True
+    )
+    assert done.returncode and "CUDA GPU here" in done.stderr and len(done.stderr.splitlines()) == 1
+    assert not (tmp_path / "run").exists()
+
+
+def test_too_little_memory_is_reported_with_the_size():
+    with pytest.raises(eg.OutOfMemoryError, match=r"needs 4,096\.0 GiB more, and .* is free"):
+        eg.jit(lambda: eg.ones(1 << 20, 1 << 20, device="cuda"))()
+    assert eg.ones(2, device="cuda").sum().item() == 2
+
+
+def test_memory_is_given_back(emulator):
+    double, x = eg.jit(lambda x: x * 2), eg.ones(1000, device="cuda")
+    double(x)
+    gc.collect()
+    before = emulator.allocated_bytes
+    for _ in range(20):
+        double(x)
+    assert emulator.allocated_bytes == before
+
+
+def test_a_fault_changes_no_state_and_raises_at_the_next_read():
+    table, calls = eg.arange(5.0, device="cuda"), eg.zeros((), device="cuda")
+
+    @eg.jit
+    def look_up(ids, divisor):
+        calls.add_(1)
+        table.mul_(2)
+        return eg.compute(lambda t: table[ids[t]] + ids[t] // divisor[()])
+
+    for ids, divisor, error in (([0, 5], 1, IndexError), ([0, 1], 0, ZeroDivisionError)):
+        result = look_up(np.array(ids), np.array(divisor))
+        with pytest.raises(error, match=r"(?s)earlier call on the GPU.*table\[ids\[t\]\]"):
+            result.numpy()
+        assert (calls.item(), table.tolist()) == (0, [0, 1, 2, 3, 4])
+    assert look_up(np.array([1, 4]), np.array(2)).tolist() == [2, 10] and calls.item() == 1
+
+
+def test_random_bits_are_those_of_the_cpu():
+    def draws(*devices):
+        eg.manual_seed(3)
+        return [
+            (eg.rand(999, device=d).tolist(), eg.randint(1 << 40, (9,), device=d).tolist())
+            for d in devices
+        ]
+
+    assert draws("cuda", "cpu", "cuda") == draws("cpu", "cpu", "cpu")
+
+
+def test_two_threads_can_draw_on_two_devices():
+    eg.manual_seed(0)
+    expected = {tuple(eg.rand(4).tolist()) for _ in range(300)}
+    eg.manual_seed(0)
+    with ThreadPoolExecutor(2) as pool:
+        drawn = pool.map(
+            lambda device: tuple(eg.rand(4, device=device).tolist()), ["cpu", "cuda"] * 150
+        )
+    assert set(drawn) == expected
+
+
+def test_state_that_is_swapped_and_scans(normal, either_order):
+    a, b = eg.arange(6.0, device="cuda").view(2, 3).clone(), eg.zeros(2, 3, device="cuda")
+
+    @eg.jit
+    def swap():
+        old = a.clone()
+        a.assign(b.flip(1))
+        b.assign(old.flip(1))
+
+    swap()
+    assert (a.tolist(), b.tolist()) == ([[0] * 3] * 2, [[2, 1, 0], [5, 4, 3]])
+    lstm, x = nn.LSTM(3, 5), normal(7, 3, 3)
+    slope = eg.grad(lambda x: lstm(x)[0].square().sum())
+    expected = slope(x)
+    lstm.to("cuda")
+    assert slope(x).device == "cuda"
+    assert_close(slope(x), expected)
+
+
+def gpt_step(device, dtype):
+    eg.manual_seed(0)
+    model = nn.GPT(37, 32, 64, 2, 2, bias=True, dropout=0.1).to(device)
+    opt = optim.AdamW(model.parameters(), lr=1e-2, eps=1e-3)
+
+    @eg.jit
+    def step(tokens):
+        with eg.autocast(dtype):
+            loss = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+        opt.step(optim.clip_grad_norm(eg.gradients(loss, opt.params), 1.0))
+        return loss
+
+    return model, opt, step
+
+
+TOKENS = np.random.default_rng(0).integers(37, size=(3, 4, 33))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 2e-2)])
+def test_three_steps_of_a_gpt_match_the_cpu(dtype, tolerance, either_order):
+    results = []
+    for device in ("cuda", "cpu"):
+        model, _, step = gpt_step(device, dtype)
+        losses = [step(tokens).item() for tokens in TOKENS]
+        results.append(
+            (
+                np.array(losses),
+                np.concatenate([p.numpy().ravel() for p in model.parameters() if p.ndim > 1]),
+            )
+        )
+        assert {(p.device, p.dtype) for p in model.parameters()} == {(device, "float32")}
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected, tolerance)
+
+
+def test_a_step_is_one_graph_launch_and_reads_nothing_back(emulator):
+    model, opt, step = gpt_step("cuda", "float32")
+    step(TOKENS[0])
+
+    def counts():
+        return np.array(
+            [
+                emulator.graph_launches,
+                emulator.launches,
+                emulator.downloads,
+                emulator.uploaded_bytes,
+            ]
+        )
+
+    before, losses = counts(), []
+    for tokens in TOKENS:
+        opt.lr *= 0.5
+        losses.append(step(tokens))
+    *calls, uploaded = counts() - before
+    assert calls == [3, 0, 0] and uploaded < sum(p.numel() for p in model.parameters())
+
+
+def test_dlpack_shares_memory_both_ways(normal):
+    data = normal(6, 10)
+    x = eg.tensor(data, "bfloat16", "cuda")
+    assert x.__dlpack_device__() == (2, 0)
+    whole, part = eg.from_dlpack(x), eg.from_dlpack(x.T[3:, ::2])
+    x.mul_(2)
+    assert whole.cell.address == x.cell.address and (whole.dtype, part.device) == (
+        "bfloat16",
+        "cuda",
+    )
+    assert_same(part, x.numpy().T[3:, ::2])
+    part.zero_()
+    assert not x.numpy()[::2, 3:].any()
+
+    class Foreign:
+        __dlpack__, __dlpack_device__ = x[1].__dlpack__, x.__dlpack_device__
+
+    expected = x.numpy()[1]
+    del x, whole, part
+    gc.collect()
+    assert_same(eg.neg(Foreign()), -expected)
+
+
+def test_dlpack_makes_the_consumer_s_stream_wait(emulator, monkeypatch):
+    x = eg.ones(2, 3, dtype="int16", device="cuda")
+    emulator.waiting_stream = 0
+    x.__dlpack__(stream=1)
+    assert emulator.waiting_stream == 0
+    capsule = x.T.__dlpack__(stream=0xABC0)
+    assert emulator.waiting_stream == 0xABC0
+    # Emulated memory is the host's, so PyTorch can vouch for the rest of the capsule.
+    dlpack._contents(capsule).device_type = 1
+    theirs = torch.from_dlpack(capsule)
+    assert (theirs.dtype, theirs.stride(), theirs.data_ptr()) == (
+        torch.int16,
+        (1, 3),
+        x.cell.address,
+    )
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs PyTorch on a real GPU")
+def test_dlpack_with_pytorch_on_another_stream():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.ones(2048, 2048, device="cuda")
+        y = eg.neg(x @ x)
+        shared = torch.from_dlpack(y)
+        assert shared.data_ptr() == y.cell.address and (shared == -2048).all()
+
+
+def test_profile_and_tune(gpu, normal, monkeypatch, tmp_path):
+    monkeypatch.setenv("EINGRAD_CACHE_DIR", str(tmp_path))
+    if gpu:
+        monkeypatch.setattr(tuning, "Bench", emulation.EmulatedBench)
+    a, machine = eg.tensor(normal(96, 96), device="cuda"), as_device("cuda").machine
+    assert machine.name in str(eg.profile(eg.matmul, a, a))
+    (kernel,) = eg.tune(eg.matmul, a, a, seconds=15).kernels
+    assert kernel.trials and not kernel.failures and not kernel.error
+    assert len(records.trials(kernel.key, machine)) == kernel.trials
+    assert_close(eg.matmul(a, a), a.numpy() @ a.numpy())
+
+
+def test_the_command_line_trains_and_samples(tmp_path, capsys):
+    (tmp_path / "text").write_text("abcdefg " * 100)
+    sizes = "--steps 40 --warmup 0 --lr 0.03 --layers 1 --width 16 --heads 1 --context 8 --batch 4"
+    run = str(tmp_path / "run")
+    main(
+        [
+            "train",
+            str(tmp_path / "text"),
+            "--out",
+            run,
+            "--device",
+            "cuda",
+            "--dtype",
+            "float16",
+            *sizes.split(),
+        ]
+    )
+    capsys.readouterr()
+    for device in ("cuda", "cpu"):
+        main(
+            [
+                "sample",
+                run,
+                "--prompt",
+                "ab",
+                "--length",
+                "12",
+                "--temperature",
+                "0",
+                "--device",
+                device,
+            ]
+        )
+        assert capsys.readouterr().out == "abcdefg abcdef\n"
+
+
+def test_the_step_benchmark_runs(capsys, monkeypatch):
+    monkeypatch.setitem(steps.STEPS, "char", steps.Step(2, 11, 16, 32, 1, 1))
+    gpu_benchmark.main(["char", "--peers", "--rounds", "1", "--steps", "1"])
+    assert "TFLOP/s" in capsys.readouterr().out

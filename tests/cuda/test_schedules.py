@@ -1,0 +1,148 @@
+"""Every GPU family, with its default and with sampled choices, must give the interpreter's results."""
+
+import itertools
+import random
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import emulator as emulation
+import numpy as np
+import pytest
+from generated import LARGE, SMALL, check_compiled, for_examples
+from schedule_cases import CASES, program_of, sampled
+from support import assert_close, assert_same, check_against_interpreter
+
+import eingrad as eg
+import eingrad.nn.functional as F
+from eingrad.codegen.cuda import nvrtc
+from eingrad.runtime.building import build, plan_for
+from eingrad.runtime.devices import as_device
+from eingrad.runtime.storage import Cell
+
+GPU_CASES = {
+    "aligned linear": (lambda x, w, b: F.gelu(F.linear(x, w, b)), (136, 72), (144, 72), (144,)),
+    "head size 64": (
+        lambda *x: F.scaled_dot_product_attention(*x, is_causal=True),
+        *[(1, 512, 64)] * 3,
+    ),
+    "aligned norm": (lambda x, w, b: F.layer_norm(x, (256,), w, b), (300, 256), (256,), (256,)),
+    "long sums": (lambda x: eg.cat([x.sum(0), x.amax(1)[:8], x.square().mean()[None]]), (9000, 24)),
+}
+ALL_CASES = CASES | GPU_CASES
+
+
+def on_gpu(f):
+    return eg.jit(lambda *args: f(*(x.to("cuda") for x in args)))
+
+
+def check_schedules(f, arrays, rng, tolerance):
+    """With no `rng`, the defaults."""
+    traced, arguments = on_gpu(f).traced(tuple(arrays), {})
+    inputs, device = traced.input_cells(arguments), traced.device
+    with eg.interpreted():
+        expected = traced.run(inputs)
+    plan = plan_for(traced.computation, device.machine, {})
+    variants = {k.key: sampled(k, device.machine, rng) for k in plan.kernels} if rng else {}
+    outputs = [Cell.empty(cell.shape, cell.dtype, device) for cell in expected]
+    traced.launch(build(plan, device, variants), inputs, outputs)
+    for actual, wanted in zip(outputs, expected, strict=True):
+        assert_close(actual.read(), wanted.read(), tolerance)
+
+
+@pytest.mark.parametrize("name", ALL_CASES)
+@pytest.mark.parametrize(
+    ("dtype", "seed"),
+    [
+        *itertools.product(("float32", "bfloat16"), (None, 0)),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in zip(("float16", "float64", "float32", "bfloat16"), range(1, 5), strict=True)
+        ),
+    ],
+)
+def test_schedules_match_the_interpreter(name, dtype, seed, normal, gpu, monkeypatch):
+    f, arrays = program_of(ALL_CASES[name], normal)
+    arrays = [x.astype(eg.DType(dtype).numpy) if x.dtype == "f" else x for x in arrays]
+    if seed is not None:  # and on a much smaller GPU
+        device = as_device("cuda")
+        monkeypatch.setattr(
+            device, "_gpu", replace(device.machine, processors=3, shared_bytes=99 << 10)
+        )
+    for is_reversed in (True, False) if gpu else (False,):
+        if gpu:
+            gpu.reversed = is_reversed
+        rng = None if seed is None else random.Random(f"{name}{seed}")
+        check_schedules(f, arrays, rng, 1e-4 if dtype == "float32" else None)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_term_that_is_masked_out_is_not_read(dtype, normal, either_order):
+    q, k, v = (eg.tensor(normal(2, 300, 16), dtype, "cuda") for _ in range(3))
+    clean = F.scaled_dot_product_attention(q, k, v, is_causal=True).numpy()
+    v[:, 200] = float("inf")
+    k[:, 210] = float("nan")
+    found = F.scaled_dot_product_attention(q, k, v, is_causal=True).numpy()
+    assert_close(found[:, :200], clean[:, :200])
+    assert_same(found[:, 200:210], np.full((2, 10, 16), np.inf))
+    assert np.isnan(found[:, 210:]).all()
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", "int32", "int64", "float64"])
+def test_scatters_of_every_width(dtype, either_order):
+    ids = np.arange(700) ** 2 % 13
+    values = (np.arange(700) % 50 - 9).astype(dtype)
+    for scatter in (eg.scatter_add, eg.scatter_max)[dtype == "bool" : 1 if "float" in dtype else 2]:
+
+        def scattered(ids, values, scatter=scatter):
+            return scatter(eg.zeros(13, dtype=dtype), lambda t: (ids[t], values[t]))
+
+        check_against_interpreter(on_gpu(scattered), ids, values)
+
+
+@pytest.mark.parametrize("strategy", [SMALL, LARGE], ids=["small", "large"])
+@pytest.mark.parametrize("count", [15, pytest.param(150, marks=pytest.mark.slow)])
+def test_generated_operators_match_the_interpreter(strategy, count, gpu):
+    for_examples(strategy, count, lambda operator: check_compiled(operator, "cuda"))
+
+
+def test_removing_a_barrier_is_noticed(emulator, normal, monkeypatch):
+    """A product has four: after staging, after its last multiplication, unloading and writing back."""
+    a, b = normal(40, 100), normal(100, 70)
+    (kernel,) = eg.matmul.compile(a, b, target=as_device("cuda").machine).kernels
+    places = [m.span() for m in re.finditer(r"__syncthreads\(\);", kernel.binary.source())]
+
+    def is_right_without(barrier):
+        def machine_code(source, gpu):
+            start, end = barrier
+            return emulation.machine_code(source[:start] + source[end:], gpu)
+
+        monkeypatch.setattr(nvrtc, "machine_code", machine_code)
+        monkeypatch.setattr(as_device("cuda"), "_kernels", {})
+        for emulator.reversed in (True, False):
+            try:
+                check_schedules(eg.matmul, [a, b], None, 1e-5)
+            except AssertionError:
+                emulator.reversed = False
+                return False
+        return True
+
+    assert is_right_without((0, 0))
+    # The last one only matters to a later step, and this kernel has none.
+    assert [is_right_without(place) for place in places] == [False, False, False, True]
+
+
+@pytest.mark.slow
+def test_kernels_run_clean_under_sanitizers(emulator, request):
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-s", __file__, "-k", "not barrier"]
+    done = subprocess.run(
+        command,
+        env=emulation.sanitized_environment(),
+        cwd=request.config.rootpath,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0 and " passed" in done.stdout, (
+        done.stdout[-2000:] + done.stderr[:4000]
+    )

@@ -1,0 +1,121 @@
+// Runs a launch on one CPU thread, with a fiber for each CUDA thread (x86-64 only).
+//
+// A warp runs all the way to its next barrier before another starts, and shared memory begins as
+// NaN. So a missing barrier shows, in one of the two orders, as a stale or a NaN value.
+#include "threads.h"
+
+#include <cstdlib>
+#include <cstring>
+
+#define EMULATOR_ITSELF
+#include "cuda_on_cpu.h"
+
+Index threadIdx, blockIdx;
+unsigned char* emulator_shared_memory;
+
+// Saves the registers that a call must preserve, and goes on with another stack.
+extern "C" __attribute__((visibility("hidden"))) void switch_stacks(void** save, void* resume);
+asm(R"(
+  .pushsection .text
+switch_stacks:
+  push %rbx; push %rbp; push %r12; push %r13; push %r14; push %r15
+  mov %rsp, (%rdi)
+  mov %rsi, %rsp
+  pop %r15; pop %r14; pop %r13; pop %r12; pop %rbp; pop %rbx
+  pop %rax; jmp *%rax
+  .popsection
+)");
+
+namespace {
+
+constexpr int kWarp = 32, kMostThreads = 1024, kSlotBytes = 32, kSavedRegisters = 6;
+constexpr size_t kStackBytes = (128 << 10) + 192;  // not a power of two, so stacks share no cache sets
+// Where a fiber waits. A positive number is the line of a barrier.
+constexpr int kAtWarpInstruction = -1, kFinished = -2;
+
+struct Fiber {
+  void* stack;
+  int waits_at;
+  int gathers;
+} fibers[kMostThreads];
+
+// Two sets, as one lane can offer its next value before another has read the last.
+alignas(32) char offered[2][kWarp][kSlotBytes];
+void* scheduler;
+const Launch* current;
+const char* failure;
+
+void wait_at(int place) {
+  Fiber& fiber = fibers[threadIdx.x];
+  fiber.waits_at = place;
+  switch_stacks(&fiber.stack, scheduler);
+}
+
+void fiber_main() {
+  current->kernel(current->table);
+  wait_at(kFinished);
+}
+
+void start_fibers() {
+  static char* stacks = static_cast<char*>(aligned_alloc(64, kMostThreads * kStackBytes));
+  for (unsigned thread = 0; thread < current->threads; ++thread) {
+    // As a call leaves it: the return address is 8 bytes below a multiple of 16.
+    void** entry = reinterpret_cast<void**>(stacks + (thread + 1) * kStackBytes) - 2;
+    *entry = reinterpret_cast<void*>(fiber_main);
+    fibers[thread] = {entry - kSavedRegisters, 0, 0};
+  }
+}
+
+bool wait_together(unsigned first, unsigned count) {
+  for (unsigned thread = first; thread < first + count; ++thread)
+    if (fibers[thread].waits_at != fibers[first].waits_at) return false;
+  return true;
+}
+
+void run_warp(unsigned first, bool reversed) {
+  do {
+    for (unsigned lane = 0; lane < kWarp; ++lane) {
+      threadIdx.x = first + (reversed ? kWarp - 1 - lane : lane);
+      switch_stacks(&scheduler, fibers[threadIdx.x].stack);
+    }
+    if (!wait_together(first, kWarp)) failure = "the lanes of a warp diverge at a barrier or a warp instruction";
+  } while (!failure && fibers[first].waits_at == kAtWarpInstruction);
+}
+
+void run_block(bool reversed) {
+  const unsigned warps = current->threads / kWarp;
+  memset(emulator_shared_memory, 0xff, current->shared_bytes);
+  start_fibers();
+  while (!failure && fibers[0].waits_at != kFinished) {
+    for (unsigned warp = 0; warp < warps && !failure; ++warp)
+      run_warp(kWarp * (reversed ? warps - 1 - warp : warp), reversed);
+    if (!failure && !wait_together(0, current->threads)) failure = "warps diverge at a barrier";
+  }
+}
+
+}  // namespace
+
+void emulator_barrier(int line) { wait_at(line); }
+
+void emulator_fail(const char* why) { failure = why; }
+
+const char* emulator_gather(const void* value, unsigned long bytes) {
+  auto& slots = offered[fibers[threadIdx.x].gathers++ % 2];
+  memcpy(slots[threadIdx.x % kWarp], value, bytes);
+  wait_at(kAtWarpInstruction);
+  return slots[0];
+}
+
+const char* run(const Launch& launch, bool reversed) {
+  if (launch.threads % kWarp) return "the emulator runs whole warps only";
+  current = &launch;
+  failure = nullptr;
+  // Of the exact size, so that a sanitizer sees a step past its end.
+  if (posix_memalign(reinterpret_cast<void**>(&emulator_shared_memory), 16, launch.shared_bytes)) abort();
+  for (unsigned block = 0; block < launch.blocks && !failure; ++block) {
+    blockIdx.x = reversed ? launch.blocks - 1 - block : block;
+    run_block(reversed);
+  }
+  free(emulator_shared_memory);
+  return failure;
+}

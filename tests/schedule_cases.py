@@ -1,0 +1,54 @@
+"""Programs that between them reach every schedule family, at sizes that no tile divides."""
+
+import numpy as np
+import operators
+
+import eingrad as eg
+import eingrad.nn.functional as F
+from eingrad.schedules.families import options_of
+from eingrad.schedules.records import Variant
+
+IDS = np.random.default_rng(0).integers(11, size=(40, 9))
+MASK = np.random.default_rng(0).random((70, 45)) > 0.4
+CASES = {
+    "linear": (lambda x, w, b: F.gelu(F.linear(x, w, b)), (3, 47, 530), (77, 530), (77,)),
+    "batched": (eg.matmul, (5, 33, 40), (5, 40, 150)),
+    "few outputs": (eg.matmul, (5, 4000), (4000, 9)),
+    "convolution": (lambda x, w: F.conv2d(x, w, padding=1), (2, 60, 6, 10), (7, 60, 3, 3)),
+    "strided convolution": (lambda x, w: F.conv1d(x, w, stride=2), (2, 9, 301), (12, 9, 5)),
+    "norm": (lambda x, w, b: F.layer_norm(x, (131,), w, b), (3, 101, 131), (131,), (131,)),
+    "column softmax": (lambda x: x.softmax(0), (150, 333)),
+    "causal": (lambda *x: F.scaled_dot_product_attention(*x, is_causal=True), *[(3, 139, 20)] * 3),
+    "windowed": (lambda *x: operators.alibi_capped_window(eg, *x, 37), *[(1, 1, 290, 12)] * 3),
+    "shared keys": (
+        lambda *x: F.scaled_dot_product_attention(*x, is_causal=True),
+        (3, 256, 8),
+        *[(1, 256, 8)] * 2,
+    ),
+    "masked": (
+        lambda a, b, m: eg.compute(
+            lambda i, d: eg.sum(lambda j: a[i, j] * b[j, d], where=lambda j: m[i, j])
+        ),
+        (70, 45),
+        (45, 50),
+        MASK,
+    ),
+    "max-plus": (lambda a, b: operators.max_plus(eg, a, b), (45, 200), (200, 37)),
+    "embedding": (lambda table, ids: F.embedding(ids, table), (11, 300), IDS),
+}
+
+
+def program_of(case, normal):
+    f, *inputs = case
+
+    @eg.jit
+    def both(*args):
+        y = f(*args)
+        return y, eg.gradients(y, [x for x in args if x.is_floating_point()], y.detach().sin())
+
+    return both, [normal(*x) / 2 if isinstance(x, tuple) else x for x in inputs]
+
+
+def sampled(kernel, machine, rng):
+    options = options_of(kernel, machine, {})
+    return Variant(tuple((name, rng.choice(values)) for name, values in options.items()))
