@@ -112,7 +112,7 @@ def test_values_match_the_cpu(name):
 @pytest.mark.parametrize("name", GRADIENTS)
 def test_gradients_match_the_cpu(name):
     f, tolerance, *arrays = GRADIENTS[name]
-    dy, both = floats(*f(*arrays).shape), with_gradients(f)
+    dy, both = floats(*f(*map(eg.tensor, arrays)).shape), with_gradients(f)
     compare(lambda *x: [y for part in both(x, [np.asarray(dy)]) for y in part], tolerance, arrays)
 
 
