@@ -41,12 +41,20 @@ class DivisionError(Error, ZeroDivisionError):
     """An integer was divided by zero."""
 
 
+class NotFiniteError(Error, FloatingPointError):
+    """A NaN or an infinity appeared where it is not allowed."""
+
+
 class GradientError(Error, ValueError):
     """A gradient cannot be derived, or does not match finite differences."""
 
 
 class FileError(Error, OSError):
     """A file is missing, damaged, or not what it should be."""
+
+
+class MissingExtraError(Error, ImportError):
+    """An optional package is not installed."""
 
 
 class DeviceError(Error, RuntimeError):

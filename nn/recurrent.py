@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import ops
 from ..dsl.errors import ArgumentError, ShapeError
-from ..ops.recurrent import KINDS, State, Weights, recurrence
+from ..ops.recurrent import KINDS, State, Weights, layers
 from ..runtime.tensor import Tensor, as_tensor
 from .layers import fan_in_uniform
 from .module import Module
@@ -140,21 +140,11 @@ class _Layers(_Recurrent):
         first = self._state(
             hx, (self.num_layers * len(self._directions), *x.shape[1:-1], self.hidden_size), x
         )
-        last: list[State] = []
-        for layer in range(self.num_layers):
-            x, outputs = (
-                ops.dropout(x, self.dropout) if layer and self.dropout and self.training else x,
-                [],
-            )
-            for direction in self._directions:
-                start = tuple(part[len(last)] for part in first)
-                state, output = recurrence(
-                    self.kind, x, start, self._weights(f"_l{layer}{direction}"), bool(direction)
-                )
-                last.append(state)
-                outputs.append(output)
-            x = ops.cat(outputs, -1)
-        stacked = tuple(ops.stack(parts) for parts in zip(*last, strict=True))
+        weights = [
+            self._weights(f"_l{k}{d}") for k in range(self.num_layers) for d in self._directions
+        ]
+        dropout = self.dropout if self.training else 0
+        x, stacked = layers(self.kind, x, first, weights, len(self._directions), dropout)
         return x.transpose(0, 1) if is_swapped else x, stacked if len(stacked) > 1 else stacked[0]
 
 

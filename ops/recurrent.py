@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..runtime.function import op
 from ..runtime.scan import scan
 from ..runtime.tensor import Tensor
+from .activations import dropout
 from .linalg import linear
+from .shapes import cat, stack
 
 State = tuple[Tensor, ...]  # the hidden state; for an LSTM, then the cell's
 
@@ -58,3 +60,25 @@ def recurrence(
 
     # The inputs of all steps are projected in one product, before the loop.
     return scan(step, state, linear(sequence, weights.weight_ih, weights.bias_ih), reverse=reverse)
+
+
+def layers(
+    kind: str,
+    x: Tensor,
+    first: State,
+    weights: Sequence[Weights],
+    directions: int,
+    dropout_p: float,
+) -> tuple[Tensor, State]:
+    """The last layer's outputs, and all last states. `first` and `weights` go by layer, then direction."""
+    last: list[State] = []
+    for start in range(0, len(weights), directions):
+        x, outputs = dropout(x, dropout_p) if start and dropout_p else x, []
+        for k in range(start, start + directions):
+            state, output = recurrence(
+                kind, x, tuple(part[k] for part in first), weights[k], k > start
+            )
+            last.append(state)
+            outputs.append(output)
+        x = cat(outputs, -1)
+    return x, tuple(stack(parts) for parts in zip(*last, strict=True))

@@ -1,0 +1,340 @@
+"""ATen's operators in terms of ours, by name. PyTorch decomposes the others into these."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from .. import ops
+from ..dsl.errors import ArgumentError
+from ..ops.axes import with_index
+from ..ops.recurrent import Weights, layers
+from ..runtime.notation import reindex
+from ..runtime.tensor import Tensor
+
+_SAME = """
+    abs addmm arange argmax argmin atan2 baddbmm bitwise_and bitwise_left_shift bitwise_not bitwise_or
+    bitwise_right_shift bitwise_xor bmm ceil clamp clone cos cumprod cumsum detach div dot eq erf exp
+    expand expm1 flip floor floor_divide full full_like ge gelu glu gt hardsigmoid hardswish hardtanh
+    index_select isinf isnan le leaky_relu lerp linear log log1p log_softmax logical_and logical_not
+    logical_or logical_xor logsumexp lt masked_fill matmul max maximum min minimum mish mm mul ne neg pad
+    permute pixel_shuffle pixel_unshuffle pow prelu prod rand rand_like randn randn_like reciprocal relu
+    remainder repeat roll rsqrt scaled_dot_product_attention scatter_add sigmoid sign silu sin softmax
+    softplus split sqrt stack t tanh topk transpose tril triu trunc unbind unsqueeze view where
+"""
+OPERATORS: dict[str, Callable[..., Any]] = {name: getattr(ops, name) for name in _SAME.split()}
+# These share a name with one that we have, but not its meaning.
+OTHER_OVERLOADS = {
+    f"aten.{name}"
+    for name in (
+        "view.dtype",
+        "where.default",
+        "scatter.reduce",
+        "scatter.value_reduce",
+        "lstm.data",
+        "gru.data",
+    )
+}
+
+
+def _implements(*names: str) -> Callable[[Callable[..., Any]], None]:
+    return lambda f: OPERATORS.update(dict.fromkeys(names, f))
+
+
+def _over(reduction: Callable[..., Any]) -> Callable[..., Any]:
+    """In ATen, no axes means all of them."""
+    return lambda x, dim=None, *args, **kwargs: reduction(
+        x, None if dim in ([], ()) else dim, *args, **kwargs
+    )
+
+
+def _along(dim: int, x: Tensor, key: Any) -> tuple[Any, ...]:
+    return (*[slice(None)] * (dim % x.ndim), key)
+
+
+def _keys(indices: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(slice(None) if index is None else index for index in indices)
+
+
+def _logarithm(base: int, x: Tensor) -> Any:
+    """In float64, so that it is a whole number at the powers of its base."""
+    return (ops.log(x.double()) / math.log(base)).to((x * 1.0).dtype)
+
+
+def _unfold(x: Tensor, axis: int, size: int, step: int) -> Tensor:
+    shape = with_index(x.shape, axis, (x.shape[axis] - size) // step + 1)
+    return reindex(x, lambda *i, k: with_index(i, axis, step * i[axis] + k), (*shape, size))
+
+
+def _written(x: Tensor, key: Any, value: Any) -> Tensor:
+    result: Tensor = x.clone()
+    result[key] = value
+    return result
+
+
+OPERATORS |= {
+    name: _over(getattr(ops, name)) for name in ("sum", "mean", "amax", "amin", "var", "std")
+}
+OPERATORS |= {
+    "add": lambda a, b, alpha=None: ops.add(a, b, alpha=alpha),
+    "sub": lambda a, b, alpha=None: ops.sub(a, b, alpha=alpha),
+    "squeeze": lambda x, dim=None: x if dim == [] else ops.squeeze(x, dim),
+    "any": lambda x, dim=None, keepdim=False: x != 0 if dim == [] else ops.any(x, dim, keepdim),
+    "all": lambda x, dim=None, keepdim=False: x != 0 if dim == [] else ops.all(x, dim, keepdim),
+    "var_mean": lambda x, dim=None, *, correction=1, keepdim=False: (
+        ops.var(x, dim or None, keepdim=keepdim, correction=correction),
+        ops.mean(x, dim or None, keepdim),
+    ),
+    "unfold": lambda x, dim, size, step: _unfold(x, dim % x.ndim, size, step),
+    "_convolution": lambda *args: OPERATORS["convolution"](*args[:9]),
+    "sinh": lambda x: (ops.expm1(x) - ops.expm1(-x)) / 2,
+    "cosh": lambda x: (ops.exp(x) + ops.exp(-x)) / 2,
+    "asin": lambda x: ops.atan2(x, ops.sqrt((1 - x) * (1 + x))),
+    "acos": lambda x: ops.atan2(ops.sqrt((1 - x) * (1 + x)), x),
+    "alias": lambda x: x,
+    "lift_fresh_copy": ops.clone,
+    "_to_copy": lambda x, dtype=None: ops.to(x, dtype=dtype),
+    "copy": lambda x, source, non_blocking=False: ops.zeros_like(x).assign(source),
+    "fill": lambda x, value: ops.zeros_like(x).assign(value),
+    "scalar_tensor": lambda value, dtype=None: ops.full((), value, dtype=dtype or "float32"),
+    "empty": ops.zeros,
+    "empty_strided": lambda size, stride, dtype=None: ops.zeros(size, dtype=dtype),
+    "empty_permuted": lambda size, layout, dtype=None: ops.zeros(size, dtype=dtype),
+    "round": lambda x, decimals=0: (
+        ops.round(x * 10.0**decimals) / 10.0**decimals if decimals else ops.round(x)
+    ),
+    "log2": partial(_logarithm, 2),
+    "log10": partial(_logarithm, 10),
+    "tan": lambda x: ops.sin(x) / ops.cos(x),
+    "atan": lambda x: ops.atan2(x, 1.0),
+    "fmod": lambda x, y: ops.sign(x) * ops.remainder(ops.abs(x), abs(y)),
+    "einsum": lambda equation, operands, path=None: ops.einsum(equation, *operands),
+    "cat": lambda xs, dim=0: ops.cat([x for x in xs if x.shape != (0,)] or xs, dim),
+    "split_with_sizes": ops.split,
+    "slice": lambda x, dim=0, start=None, end=None, step=1: x[
+        _along(dim, x, slice(start, end, step))
+    ],
+    "select": lambda x, dim, index: x[_along(dim, x, index)],
+    "slice_scatter": lambda x, source, dim=0, start=None, end=None, step=1: _written(
+        x, _along(dim, x, slice(start, end, step)), source
+    ),
+    "select_scatter": lambda x, source, dim, index: _written(x, _along(dim, x, index), source),
+    "index": lambda x, indices: x[_keys(indices)],
+    "gather": lambda x, dim, index, sparse_grad=False: ops.gather(x, dim, index),
+    "scatter": ops.scatter,
+    "sort": ops.sort,
+    "constant_pad_nd": lambda x, pad, value=0: ops.pad(x, pad, "constant", value),
+    "_softmax": lambda x, dim, half_to_float: ops.softmax(x.float() if half_to_float else x, dim),
+    "_log_softmax": lambda x, dim, half_to_float: ops.log_softmax(
+        x.float() if half_to_float else x, dim
+    ),
+    "linalg_vector_norm": lambda x, p=2, dim=None, keepdim=False, dtype=None: ops.norm(
+        ops.to(x, dtype=dtype), p, dim, keepdim
+    ),
+    "layer_norm": lambda x, shape, weight=None, bias=None, eps=1e-5, cudnn=True: ops.layer_norm(
+        x, shape, weight, bias, eps
+    ),
+    "group_norm": lambda x, groups, weight=None, bias=None, eps=1e-5, cudnn=True: ops.group_norm(
+        x, groups, weight, bias, eps
+    ),
+    "rms_norm": ops.rms_norm,
+    # Beside their results, these give statistics that only PyTorch's own backward uses.
+    "native_layer_norm": lambda *args: (ops.layer_norm(*args), None, None),
+    "native_group_norm": lambda x, weight, bias, n, c, size, groups, eps: (
+        ops.group_norm(x, groups, weight, bias, eps),
+        None,
+        None,
+    ),
+    "native_dropout": lambda x, p, train: (ops.dropout(x, p, train is not False), None),
+    "_native_batch_norm_legit_no_training": lambda x, weight, bias, mean, variance, momentum, eps: (
+        ops.batch_norm(x, mean, variance, weight, bias, False, momentum, eps),
+        None,
+        None,
+    ),
+    "sym_size": lambda x, dim: x.shape[dim],
+    "sym_numel": lambda x: x.numel(),
+}
+
+
+@_implements("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
+def _nothing(*_: Any, **__: Any) -> None:
+    """Notes for PyTorch's own compiler."""
+
+
+@_implements("_assert_scalar")
+def _assert(holds: bool, message: str) -> None:
+    if not holds:
+        raise ArgumentError(f"these inputs do not fit the exported program: {message}")
+
+
+@_implements("as_strided")
+def _as_strided(
+    x: Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None = None
+) -> Tensor:
+    return reindex(
+        x.flatten(),
+        lambda *i: sum(map(math.prod, zip(i, stride, strict=True))) + (offset or 0),
+        size,
+    )
+
+
+@_implements("diagonal")
+def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    axes = dim1 % x.ndim, dim2 % x.ndim
+    x = x.permute(*(axis for axis in range(x.ndim) if axis not in axes), *axes)
+    x = x[..., max(-offset, 0) :, max(offset, 0) :]
+    return reindex(x, lambda *b, k: (*b, k, k), (*x.shape[:-2], min(x.shape[-2:])))
+
+
+@_implements("index_put")
+def _index_put(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Any:
+    if not accumulate:
+        return _written(x, indices[0] if len(indices) == 1 else _keys(indices), values)
+    places = ops.arange(x.numel()).view(x.shape)[_keys(indices)]
+    return ops.scatter_add(
+        x.flatten(), 0, places.flatten(), values.expand_as(places).flatten()
+    ).view(x.shape)
+
+
+@_implements("elu")
+def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
+    return scale * ops.where(x > 0, x, ops.elu(x * input_scale, alpha))
+
+
+@_implements("_native_batch_norm_legit", "_native_batch_norm_legit_functional")
+def _batch_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
+    *running, training, momentum, eps = rest
+    mean, variance = [average.clone() for average in running] or (None, None)
+    return (
+        ops.batch_norm(x, mean, variance, weight, bias, training, momentum, eps),
+        None,
+        None,
+        mean,
+        variance,
+    )
+
+
+@_implements("embedding")
+def _embedding(
+    weight: Tensor,
+    ids: Tensor,
+    padding: int = -1,
+    scale_by_frequency: bool = False,
+    sparse: bool = False,
+) -> Any:
+    if scale_by_frequency:
+        raise ArgumentError("scale_grad_by_freq is not supported")
+    return ops.embedding(ids, weight, None if padding < 0 else padding)
+
+
+@_implements("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
+def _embedding_bag(
+    weight: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    scale_by_frequency: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    weights: Tensor | None = None,
+    has_last_offset: bool = False,
+    padding: int | None = None,
+) -> Any:
+    if scale_by_frequency:
+        raise ArgumentError("scale_grad_by_freq is not supported")
+    bags = ops.embedding_bag(
+        ids,
+        weight,
+        offsets,
+        mode=("sum", "mean", "max")[mode],
+        per_sample_weights=weights,
+        include_last_offset=has_last_offset,
+        padding_idx=None if padding in (None, -1) else padding,
+    )
+    return bags, None, None, None
+
+
+def _of_rank(name: str, rank: int) -> Callable[..., Any]:
+    function: Callable[..., Any] = getattr(ops, f"{name}{rank}d")
+    return function
+
+
+def _each(sizes: Sequence[int]) -> Any:
+    """ATen lets a list of one stand for every axis, and an empty one for the default."""
+    return sizes[0] if len(sizes) == 1 else tuple(sizes) or None
+
+
+@_implements("convolution")
+def _convolution(x: Tensor, weight: Tensor, bias: Any, *settings: Any) -> Any:
+    stride, padding, dilation, transposed, extra, groups = settings
+    stride, padding, dilation, extra = map(_each, (stride, padding, dilation, extra))
+    if transposed:
+        return _of_rank("conv_transpose", weight.ndim - 2)(
+            x, weight, bias, stride, padding, extra, groups, dilation
+        )
+    return _of_rank("conv", weight.ndim - 2)(x, weight, bias, stride, padding, dilation, groups)
+
+
+def _windowed(function: Callable[..., Any], **fixed: Any) -> Callable[..., Any]:
+    return lambda *args: function(
+        *(_each(a) if isinstance(a, list | tuple) else a for a in args), **fixed
+    )
+
+
+def _upsampled(mode: str, x: Tensor, size: Any, *rest: Any) -> Any:
+    align_corners, scales = (None, rest) if "nearest" in mode else (rest[0], rest[1:])
+    factors = scales[0] if len(scales) == 1 and isinstance(scales[0], list | tuple) else scales
+    if factors and None not in factors:
+        return ops.interpolate(x, None, tuple(factors), mode, align_corners)
+    return ops.interpolate(x, tuple(size), None, mode, align_corners)
+
+
+for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
+    OPERATORS |= {
+        f"{name}{_rank}d": _windowed(_of_rank(name, _rank))
+        for name in ("conv", "conv_transpose", "max_pool", "avg_pool", "adaptive_avg_pool")
+    }
+    OPERATORS |= {
+        f"max_pool{_rank}d_with_indices": _windowed(
+            _of_rank("max_pool", _rank), return_indices=True
+        ),
+        f"adaptive_max_pool{_rank}d": _windowed(
+            _of_rank("adaptive_max_pool", _rank), return_indices=True
+        ),
+        f"_adaptive_avg_pool{_rank}d": _windowed(_of_rank("adaptive_avg_pool", _rank)),
+        f"upsample_nearest{_rank}d": partial(_upsampled, "nearest"),
+        f"upsample_{_linear}{_rank}d": partial(_upsampled, _linear),
+    }
+
+
+@_implements("grid_sampler", "grid_sampler_2d", "grid_sampler_3d")
+def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Any:
+    names = ("bilinear", "nearest", "bicubic")[mode], ("zeros", "border", "reflection")[padding]
+    return ops.grid_sample(x, grid, *names, align_corners)
+
+
+def _recurrent(kind: str, x: Tensor, state: Any, params: Sequence[Tensor], *settings: Any) -> Any:
+    has_biases, count, dropout, training, bidirectional, batch_first = settings
+    each, directions = 4 if has_biases else 2, 1 + bidirectional
+    if len(params) != each * count * directions:
+        raise ArgumentError("an LSTM with proj_size is not supported")
+    weights = [
+        Weights(*params[k : k + each], *[None] * (4 - each)) for k in range(0, len(params), each)
+    ]
+    first = tuple(state) if kind == "lstm" else (state,)
+    x, last = layers(
+        kind,
+        x.transpose(0, 1) if batch_first else x,
+        first,
+        weights,
+        directions,
+        dropout * training,
+    )
+    return x.transpose(0, 1) if batch_first else x, *last
+
+
+OPERATORS |= {
+    name: partial(_recurrent, name.removeprefix("rnn_"))
+    for name in ("rnn_tanh", "rnn_relu", "gru", "lstm")
+}

@@ -1,0 +1,192 @@
+"""An operator as a `torch.library` operator. Its backward is another such, and so on to any order."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import marshal
+import re
+import zlib
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ..dsl.dtypes import as_dtype
+from ..dsl.errors import ArgumentError
+from ..runtime.differentiate import gradients
+from ..runtime.function import Function, as_function, jit
+from ..runtime.storage import Cell
+from ..runtime.tensor import Tensor
+from ..runtime.traced import Traced
+from ..runtime.trees import leaves_of, map_leaves
+
+_numbers = itertools.count()
+
+
+class TorchOperator(torch.library.CustomOpDef):  # type: ignore[misc]
+    """To PyTorch it returns a list, as only a trace can tell how many results there are."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        results = super().__call__(*args, **kwargs)
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+def exported(operator: Callable[..., Any]) -> TorchOperator:
+    function = as_function(operator)
+    signature = inspect.signature(operator)
+    parameters = [_declaration(function.__name__, p) for p in signature.parameters.values()]
+
+    def results(*values: Any) -> list[Any]:
+        bound = signature.bind_partial()
+        bound.arguments.update(zip(signature.parameters, values, strict=True))
+        found = leaves_of(function(*bound.args, **bound.kwargs))
+        if not all(isinstance(leaf, Tensor) for leaf in found):
+            raise ArgumentError(
+                f"{function.__name__} must return tensors to be an operator of PyTorch's"
+            )
+        return found
+
+    # torch.compile keeps its work on disk by our name, and may then call the backward without tracing it.
+    name, code = (
+        re.sub(r"\W", "", function.__name__, flags=re.ASCII),
+        getattr(inspect.unwrap(operator), "__code__", None),
+    )
+    defaults = [p.default for p in signature.parameters.values()]
+    order = _Order(
+        f"op{next(_numbers)}x{zlib.crc32(marshal.dumps(code)):x}_{name}",
+        parameters,
+        defaults,
+        jit(results),
+    )
+    _ = order.derivative
+    return order.operator
+
+
+def _declaration(operator: str, parameter: inspect.Parameter) -> str:
+    """The parameter in the language of PyTorch's schemas."""
+    default, annotation = parameter.default, parameter.annotation
+    if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        raise ArgumentError(
+            f"{operator} takes {parameter}, but PyTorch needs each parameter to have a name"
+        )
+    words = re.findall(
+        r"\w+", getattr(annotation, "__name__", "") if type(annotation) is type else str(annotation)
+    )
+    words += [type(x).__name__ for x in leaves_of(default)]
+    kind = next(
+        (kind for kind in ("Tensor", "float", "int", "bool", "str") if kind in words), "Tensor"
+    )
+    is_list = isinstance(default, tuple | list) or not {"list", "tuple", "Sequence"}.isdisjoint(
+        words
+    )
+    declared = f"{kind}{'[]' * is_list}{'?' * (default is None)} {parameter.name}"
+    if default is parameter.empty:
+        return declared
+    return f"{declared}={list(default) if isinstance(default, tuple) else default!r}"
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, Tensor | torch.Tensor) and x.is_floating_point()
+
+
+class _Order:
+    """A function, or one of its derivatives. Each takes positional arguments and gives a list."""
+
+    def __init__(
+        self, name: str, parameters: list[str], defaults: list[Any], function: Function[Any]
+    ) -> None:
+        self._name, self._parameters, self._defaults, self._function = (
+            name,
+            parameters,
+            defaults,
+            function,
+        )
+        self.operator = TorchOperator(
+            "eingrad", name, f"({', '.join(parameters)}) -> Tensor[]", self._run
+        )
+        self.operator.register_kernel(None)(self._run)
+        self.operator.register_fake(self._infer)
+        self.operator.register_autograd(self._backward, setup_context=self._save)
+
+    def _traced(self, args: Sequence[Any]) -> tuple[Traced, Any]:
+        # PyTorch leaves out trailing arguments that have their defaults.
+        traced, arguments = self._function.traced((*args, *self._defaults[len(args) :]), {})
+        if traced.written:
+            raise ArgumentError(
+                f"{self._name.partition('_')[2]} assigns to a tensor or draws random numbers, which its "
+                "backward could not repeat in PyTorch; return new tensors, and pass a random mask in"
+            )
+        return traced, arguments
+
+    def _run(self, *args: Any) -> list[Any]:
+        traced, arguments = self._traced(args)
+        return [torch.from_dlpack(result) for result in traced(arguments)]
+
+    def _infer(self, *args: Any) -> list[Any]:
+        def stand_in(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor):
+                return Tensor(
+                    Cell(tuple(map(int, leaf.shape)), as_dtype(leaf.dtype), memory=object())
+                )
+            return leaf
+
+        like = next((leaf for leaf in leaves_of(args) if isinstance(leaf, torch.Tensor)), None)
+        outputs = self._traced(map_leaves(stand_in, args))[0].computation.outputs
+        return [
+            torch.empty(
+                v.shape, dtype=getattr(torch, v.dtype), device=getattr(like, "device", None)
+            )
+            for v in outputs
+        ]
+
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Any]) -> None:
+        ctx.save_for_backward(
+            *(leaf for leaf in leaves_of(inputs) if isinstance(leaf, torch.Tensor))
+        )
+        ctx.inputs = map_leaves(
+            lambda leaf: ... if isinstance(leaf, torch.Tensor) else leaf, inputs
+        )
+        ctx.wanted = [leaf.requires_grad for leaf in leaves_of(inputs) if _is_float(leaf)]
+        ctx.smooth = list(map(_is_float, output))
+
+    def _backward(self, ctx: Any, cotangents: Sequence[Any]) -> Any:
+        saved = iter(ctx.saved_tensors)
+        inputs = map_leaves(lambda leaf: next(saved) if leaf is ... else leaf, ctx.inputs)
+        given = list(itertools.compress(cotangents, ctx.smooth))
+        found, wanted = (
+            iter(self.derivative.operator._opoverload(given, ctx.wanted, *inputs)),
+            iter(ctx.wanted),
+        )
+
+        def gradient(argument: Any) -> Any:
+            if isinstance(argument, tuple | list) and any(
+                isinstance(x, torch.Tensor) for x in argument
+            ):
+                return list(map(gradient, argument))
+            return next(found) if _is_float(argument) and next(wanted) else None
+
+        return tuple(map(gradient, inputs[: len(ctx.needs_input_grad)]))
+
+    @cached_property
+    def derivative(self) -> _Order:
+        """It computes again whatever it needs of the forward pass, so only the inputs are kept."""
+        function, depth = self._function, len(self._parameters)
+
+        def backward(
+            cotangents: Sequence[Tensor], wanted: Sequence[bool], *args: Any
+        ) -> list[Tensor]:
+            targets = itertools.compress(filter(_is_float, leaves_of(args)), wanted)
+            return gradients(
+                list(filter(_is_float, function(*args))), list(targets), list(cotangents)
+            )
+
+        parameters = [
+            f"Tensor[] eingrad_dy{depth}",
+            f"bool[] eingrad_wanted{depth}",
+            *self._parameters,
+        ]
+        return _Order(
+            f"{self._name}_backward", parameters, [None, None, *self._defaults], jit(backward)
+        )

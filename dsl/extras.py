@@ -1,0 +1,18 @@
+"""Packages that only some features need."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+from .errors import MissingExtraError
+
+
+def require(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"this needs {module}, which cannot be imported; "
+            f'run pip install ".[{extra}]" in the eingrad checkout'
+        ) from error
