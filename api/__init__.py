@@ -12,12 +12,15 @@ from .dsl.errors import (
     Error,
     FileError,
     GradientError,
+    MissingExtraError,
+    NotFiniteError,
     OutOfMemoryError,
     ShapeError,
     TraceError,
 )
 from .graph.drawing import draw
 from .nn.checkpoint import load_checkpoint, save_checkpoint
+from .nn.distributed import World
 from .ops import (
     abs,
     add,
@@ -149,16 +152,19 @@ from .ops import (
     zeros_like,
 )
 from .ops.pointwise import elementwise
+from .pytorch import from_torch, to_torch
 from .runtime.autocast import autocast
 from .runtime.differentiate import grad, gradients, value_and_grad, vjp
 from .runtime.explain import explain
 from .runtime.floats import runtime_float
 from .runtime.function import jit, op
 from .runtime.gradcheck import gradcheck
+from .runtime.nan import detect_nan
 from .runtime.notation import compute, reindex, scatter_max
 from .runtime.profile import profile
 from .runtime.program import Program
 from .runtime.random import Generator, manual_seed
+from .runtime.saving import load
 from .runtime.scan import scan
 from .runtime.tensor import Tensor, as_tensor, from_dlpack, portable, tensor
 from .runtime.trace import untraced
@@ -183,11 +189,14 @@ __all__ = [
     "FileError",
     "Generator",
     "GradientError",
+    "MissingExtraError",
+    "NotFiniteError",
     "OutOfMemoryError",
     "Program",
     "ShapeError",
     "Tensor",
     "TraceError",
+    "World",
     "abs",
     "add",
     "addmm",
@@ -223,6 +232,7 @@ __all__ = [
     "cumprod",
     "cumsum",
     "detach",
+    "detect_nan",
     "dilate",
     "div",
     "dot",
@@ -244,6 +254,7 @@ __all__ = [
     "floor",
     "floor_divide",
     "from_dlpack",
+    "from_torch",
     "full",
     "full_like",
     "gather",
@@ -266,6 +277,7 @@ __all__ = [
     "le",
     "lerp",
     "linspace",
+    "load",
     "load_checkpoint",
     "log",
     "log1p",
@@ -342,6 +354,7 @@ __all__ = [
     "tanh",
     "tensor",
     "tile",
+    "to_torch",
     "topk",
     "transpose",
     "tril",

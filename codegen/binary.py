@@ -26,6 +26,7 @@ class Binary:
     module: Any
     workspace_bytes: int
     family: str
+    code: tuple[str, bytes] | None = None  # the suffix and content of the file that it came from
 
     @cached_property
     def function(self) -> Callable[[int], None]:
@@ -39,10 +40,13 @@ class Binary:
         """Only a binary that was just compiled still has it."""
         return str(self.module.inspect_source("ll"))
 
-    def as_file(self, key: str, link: bool) -> tuple[str, bytes]:
-        """A suffix, and the content."""
+    def exported(self, link: bool) -> tuple[str, bytes]:
+        """A suffix, and the code."""
         library = self._linked() if link else None
-        suffix, code = (LIBRARY, library) if library else (LLVM_IR, self.source().encode())
+        return (LIBRARY, library) if library else (LLVM_IR, self.source().encode())
+
+    def as_file(self, key: str, link: bool) -> tuple[str, bytes]:
+        suffix, code = self.exported(link)
         return suffix, sealed(key, code, [self.workspace_bytes, self.family])
 
     def _linked(self) -> bytes | None:
@@ -62,8 +66,10 @@ class Binary:
         """None if the file is missing, damaged, or cannot be loaded here."""
         from . import build
 
-        content = unsealed(key, path)
+        if not (content := unsealed(key, path)):
+            return None
+        code, (workspace_bytes, family) = content
         try:
-            return cls(build.load(str(path)), *content[1]) if content else None
+            return cls(build.load(str(path)), workspace_bytes, family, (path.suffix, code))
         except (OSError, ValueError, TypeError, RuntimeError):
             return None

@@ -21,6 +21,7 @@ from .normalization import (
     LayerNorm,
     RMSNorm,
 )
+from .pretrained import Tokenizer
 from .recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from .siren import Siren
 from .stateless import (
@@ -182,6 +183,7 @@ __all__ = [
     "Softplus",
     "Softsign",
     "Tanh",
+    "Tokenizer",
     "Transformer",
     "TransformerDecoder",
     "TransformerDecoderLayer",

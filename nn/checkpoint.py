@@ -2,25 +2,17 @@
 
 from __future__ import annotations
 
-import json
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.numpy
-
-from ..dsl.errors import Error, FileError
-from ..dsl.files import write_atomically
+from ..dsl.errors import FileError
 from ..runtime.random import default_generator
 from ..runtime.tensor import Tensor, memory_of
+from ..runtime.tensor_files import Format, PathLike
 from .module import Module, assign_all, require_same_keys
 from .optim import Optimizer
 
 FORMAT_VERSION = 1
-_METADATA_KEY = "eingrad"
+_FORMAT = Format("checkpoint", "eingrad", FORMAT_VERSION)
 
 
 def _tensors(model: Module | None, optimizer: Optimizer | None) -> dict[str, Tensor]:
@@ -35,7 +27,7 @@ def _tensors(model: Module | None, optimizer: Optimizer | None) -> dict[str, Ten
 
 
 def save_checkpoint(
-    path: str | os.PathLike[str],
+    path: PathLike,
     model: Module | None = None,
     optimizer: Optimizer | None = None,
     extra: Any = None,
@@ -45,44 +37,20 @@ def save_checkpoint(
     settings = [
         {name: value for name, value in group.items() if name != "params"} for group in groups
     ]
-    header = json.dumps(
-        {"format": FORMAT_VERSION, "param_groups": settings, "extra": extra}, default=float
-    )
     arrays = {
         name: memory_of(x) if x.is_contiguous() else x.numpy()
         for name, x in _tensors(model, optimizer).items()
     }
-    try:
-        write_atomically(Path(path), safetensors.numpy.save(arrays, {_METADATA_KEY: header}))
-    except OSError as error:
-        raise FileError(f"cannot write the checkpoint {path}: {error.strerror}") from error
+    _FORMAT.write(path, {"param_groups": settings, "extra": extra}, arrays)
 
 
-@contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[tuple[Any, dict[str, Any]]]:
-    try:
-        with safetensors.safe_open(os.fspath(path), "numpy") as file:
-            header = json.loads((file.metadata() or {})[_METADATA_KEY])
-            if header["format"] > FORMAT_VERSION:
-                raise FileError(
-                    f"it has format {header['format']}, from a newer eingrad; upgrade to open it"
-                )
-            yield file, header
-    except Error as error:
-        raise FileError(f"cannot load the checkpoint {path}: {error.message}") from error
-    except FileNotFoundError as error:
-        raise FileError(f"there is no checkpoint at {path}") from error
-    except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
-        raise FileError(f"{path} is damaged, or is not an eingrad checkpoint") from error
-
-
-def read_extra(path: str | os.PathLike[str]) -> Any:
-    with _opened(path) as (_, header):
-        return header["extra"]
+def read_extra(path: PathLike) -> Any:
+    with _FORMAT.opened(path) as contents:
+        return contents.header["extra"]
 
 
 def load_checkpoint(
-    path: str | os.PathLike[str], model: Module | None = None, optimizer: Optimizer | None = None
+    path: PathLike, model: Module | None = None, optimizer: Optimizer | None = None
 ) -> Any:
     """Restore what is given, and the random state, and return `extra`.
 
@@ -94,9 +62,13 @@ def load_checkpoint(
         *(["model"] if model is not None else []),
         *(["optimizer"] if optimizer else []),
     }
-    with _opened(path) as (file, header):
-        names = file.keys()
-        stored = {name: file.get_tensor(name) for name in names if name.partition(".")[0] in wanted}
+    with _FORMAT.opened(path) as contents:
+        header = contents.header
+        stored = {
+            name: contents.array(name)
+            for name in contents.names
+            if name.partition(".")[0] in wanted
+        }
         require_same_keys(own, stored)
         if optimizer and len(header["param_groups"]) != len(optimizer.param_groups):
             raise FileError(

@@ -15,6 +15,9 @@ from ..runtime.tensor import Tensor
 from .attention import KVCache
 from .module import Module
 
+_PROMPT_CHUNK = 32
+_LEAST_CACHE = 64
+
 
 def _sampled(logits: Tensor, temperature: float, top_k: int | None, generator: Generator) -> Any:
     if temperature == 0:
@@ -45,16 +48,19 @@ def generate(
         raise ArgumentError("the prompt is empty; give at least one token")
     if not temperature >= 0 or (top_k is not None and top_k < 1):
         raise ArgumentError(f"the temperature cannot be {temperature} with top_k {top_k}")
-    tokens, generator, cache = list(map(int, prompt)), Generator(seed), KVCache(context)
+    tokens, generator = list(map(int, prompt)), Generator(seed)
+    # No longer than it need be, in few enough sizes that their kernels are reused.
+    cache = KVCache(min(max(1 << (len(tokens) + count - 1).bit_length(), _LEAST_CACHE), context))
     sample = jit(lambda logits: _sampled(logits, temperature, top_k, generator))
-    read_token = jit(lambda token: model(token, cache=cache)[0, 0])
+    read = jit(lambda new: model(new, cache=cache)[0, -1])
     read_window = jit(lambda window, last: model(window)[0, last])
     cached = 0
     for _ in range(count):
         if getattr(model, "takes_cache", False) and len(tokens) <= context:
-            for token in tokens[cached:]:
-                logits = read_token(np.array([[token]]))
-            cached = len(tokens)
+            while cached < len(tokens):
+                size = _PROMPT_CHUNK if len(tokens) - cached >= _PROMPT_CHUNK else 1
+                logits = read(np.array([tokens[cached : cached + size]]))
+                cached += size
         else:
             recent = tokens[-context:]
             logits = read_window(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -44,23 +45,30 @@ class SelfAttention(Module):
 
 
 class FeedForward(Module):
-    def __init__(self, width: int, bias: bool, dropout: float) -> None:
+    def __init__(self, width: int, bias: bool, dropout: float, approximate: str) -> None:
+        self.approximate = approximate
         self.c_fc = Linear(width, 4 * width, bias)
         self.c_proj = Linear(4 * width, width, bias)
         self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor) -> Any:
-        return self.dropout(self.c_proj(ops.gelu(self.c_fc(x))))
+        return self.dropout(self.c_proj(ops.gelu(self.c_fc(x), self.approximate)))
 
 
 class Block(Module):
     def __init__(
-        self, width: int, heads: int, bias: bool, dropout: float, attention: Attention | None
+        self,
+        width: int,
+        heads: int,
+        bias: bool,
+        dropout: float,
+        attention: Attention | None,
+        approximate: str,
     ) -> None:
         self.ln_1 = LayerNorm(width, bias=bias)
         self.attn = SelfAttention(width, heads, bias, dropout, attention)
         self.ln_2 = LayerNorm(width, bias=bias)
-        self.mlp = FeedForward(width, bias, dropout)
+        self.mlp = FeedForward(width, bias, dropout, approximate)
 
     def forward(self, x: Tensor, cache: KVCache | None = None) -> Any:
         x = x + self.attn(self.ln_1(x), cache)
@@ -70,7 +78,7 @@ class Block(Module):
 class GPT(Module):
     """From tokens of shape (batch, position) to logits. With `tie`, the output layer is the embedding.
 
-    `attention(q, k, v)` replaces causal attention, and must do its own masking.
+    `attention(q, k, v)` replaces causal attention, and must do its own masking. `approximate` is GELU's.
     """
 
     def __init__(
@@ -86,6 +94,7 @@ class GPT(Module):
         tie: bool = True,
         init_std: float = 0.02,
         attention: Attention | None = None,
+        approximate: str = "none",
     ) -> None:
         if min(vocab, context, width, heads, layers) < 1:
             raise ArgumentError(
@@ -96,9 +105,12 @@ class GPT(Module):
                 f"the width, {width}, must be a multiple of the number of heads, {heads}"
             )
         self.vocab, self.context, self.takes_cache = vocab, context, attention is None
+        self.config: dict[str, Any] = {}  # a pretrained model's, to be saved with it
         self.wte, self.wpe = Embedding(vocab, width), Embedding(context, width)
         self.drop = Dropout(dropout)
-        self.h = ModuleList(Block(width, heads, bias, dropout, attention) for _ in range(layers))
+        self.h = ModuleList(
+            Block(width, heads, bias, dropout, attention, approximate) for _ in range(layers)
+        )
         self.ln_f = LayerNorm(width, bias=bias)
         self.lm_head = None if tie else Linear(width, vocab, bias=False)
         for name, module in self.named_modules():
@@ -110,6 +122,19 @@ class GPT(Module):
                 )
                 if isinstance(module, Linear) and module.bias is not None:
                     module.bias.assign(0)
+
+    @staticmethod
+    def from_pretrained(source: str | os.PathLike[str], dropout: float | None = None) -> GPT:
+        """A GPT-2 from a folder or from the Hugging Face hub, in evaluation mode."""
+        from . import pretrained
+
+        return pretrained.load(source, dropout)
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """As a folder that transformers loads."""
+        from . import pretrained
+
+        pretrained.save(self, folder)
 
     def forward(self, tokens: Any, cache: KVCache | None = None) -> Any:
         """With a cache, the tokens follow those that it has seen."""

@@ -1,11 +1,12 @@
-"""Text as training data for a character-level model."""
+"""Text as training data for a language model."""
 
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from bs4.dammit import UnicodeDammit
@@ -41,6 +42,12 @@ def python_reference() -> str:
     return "\n".join(topics.values())
 
 
+class Vocabulary(Protocol):
+    def encode(self, text: str) -> Array: ...
+
+    def stream(self, tokens: Iterable[int]) -> Iterator[str]: ...
+
+
 @dataclass(frozen=True)
 class Alphabet:
     """A token is a character's position in `characters`, which are sorted."""
@@ -65,8 +72,8 @@ class Alphabet:
             )
         return tokens
 
-    def decode(self, tokens: list[int]) -> str:
-        return "".join(self.characters[token] for token in tokens)
+    def stream(self, tokens: Iterable[int]) -> Iterator[str]:
+        return (self.characters[token] for token in tokens)
 
 
 def _code_points(text: str) -> Array:
@@ -76,15 +83,15 @@ def _code_points(text: str) -> Array:
 class Corpus:
     """The first 90% of a text to train on, and the rest to validate on."""
 
-    def __init__(self, text: str, context: int, name: str = "the text") -> None:
-        cut = int(len(text) * _TRAINING_SHARE)
-        if min(cut, len(text) - cut) <= context:
+    def __init__(self, tokens: Array, context: int, name: str = "the text") -> None:
+        cut = int(len(tokens) * _TRAINING_SHARE)
+        if min(cut, len(tokens) - cut) <= context:
             raise FileError(
-                f"{name} is too short: it has {len(text):,} characters, and a context of {context} "
+                f"{name} is too short: it has {len(tokens):,} tokens, and a context of {context} "
                 f"needs at least {10 * (context + 1):,}"
             )
-        self.alphabet, self.context = Alphabet.of(text), context
-        self.training, self.validation = np.split(self.alphabet.encode(text), [cut])
+        self.context = context
+        self.training, self.validation = np.split(tokens, [cut])
 
     def training_batch(self, size: int, seed: int, step: int) -> tuple[Array, Array]:
         """Tokens and their successors. They depend on nothing but the arguments."""
@@ -97,7 +104,7 @@ class Corpus:
     def validation_batches(
         self, size: int, most: int | None = None
     ) -> Iterator[tuple[Array, Array]]:
-        """Batches that predict every character once; or at most `most` of them, evenly spread."""
+        """Batches that predict every token once; or at most `most` of them, evenly spread."""
         last = len(self.validation) - 1
         starts = np.arange(0, last, self.context)
         starts = starts[:: -(-len(starts) // (most * size)) if most else 1]

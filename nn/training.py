@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from .. import ops
+from ..dsl.errors import NotFiniteError
 from ..runtime.autocast import autocast
 from ..runtime.differentiate import gradients
 from ..runtime.function import jit
-from ..runtime.tensor import Tensor
+from ..runtime.tensor import Tensor, portable
+from .distributed import World
 from .fitting import in_mode
 from .module import Module
-from .optim import AdamW, GradScaler, clip_grad_norm, warmup_cosine
+from .optim import AdamW, GradScaler, clip_grad_norm, grad_norm, warmup_cosine
 from .text import IGNORED, Corpus
 
 
@@ -32,9 +35,10 @@ class Recipe:
 
 
 class Trainer:
-    """`update(tokens, targets)` is the compiled step; `step` feeds it."""
+    """`update(tokens, targets)` is the compiled step; `step` feeds it this process's part of a batch."""
 
-    def __init__(self, model: Module, recipe: Recipe) -> None:
+    def __init__(self, model: Module, recipe: Recipe, world: World | None = None) -> None:
+        self.world = world or World()
         self.model, self.recipe, self.steps_done = model, recipe, 0
         parameters = list(model.parameters())
         groups = [
@@ -45,7 +49,10 @@ class Trainer:
             groups, recipe.lr, (recipe.beta1, recipe.beta2), weight_decay=recipe.weight_decay
         )
         self.scaler = GradScaler() if recipe.dtype == "float16" else None
-        self.update = jit(self._update)
+        self._gradient_norm = portable(ops.zeros(()))
+        self.update: Any = self.world.step(self.optimizer.params, self._slopes, self._apply)
+        # With several processes, the step is two programs, and this is the one that takes the time.
+        self.compiled_part: Any = getattr(self.update, "fill", self.update)
         self._summed_loss = jit(lambda tokens, targets: self._loss(tokens, targets, "sum"))
 
     def _loss(self, tokens: Tensor, targets: Tensor, reduction: str) -> Any:
@@ -54,32 +61,53 @@ class Trainer:
                 self.model(tokens).flatten(0, 1), targets.flatten(), reduction=reduction
             )
 
-    def _update(self, tokens: Tensor, targets: Tensor) -> Any:
-        loss, optimizer, scaler = self._loss(tokens, targets, "mean"), self.optimizer, self.scaler
-        grads: Any = gradients(scaler.scale(loss) if scaler else loss, optimizer.params)
-        grads = scaler.unscale(grads) if scaler else grads
+    def _slopes(self, tokens: Tensor, targets: Tensor) -> Any:
+        loss, scaler = self._loss(tokens, targets, "mean"), self.scaler
+        grads = gradients(scaler.scale(loss) if scaler else loss, self.optimizer.params)
+        return loss, scaler.unscale(grads) if scaler else grads
+
+    def _apply(self, grads: Any) -> None:
+        self._gradient_norm.assign(grad_norm(grads))
         grads = clip_grad_norm(grads, self.recipe.clip) if self.recipe.clip else grads
-        if scaler:
-            scaler.step(optimizer, grads)
+        if self.scaler:
+            self.scaler.step(self.optimizer, grads)
         else:
-            optimizer.step(grads)
-        return loss
+            self.optimizer.step(grads)
+
+    def batch(self, corpus: Corpus) -> list[Any]:
+        """This process's part of the next one."""
+        whole = corpus.training_batch(self.recipe.batch, self.recipe.seed, self.steps_done)
+        return list(map(self.world.part_of, whole))
 
     def step(self, corpus: Corpus) -> float:
         """Train on the next batch, and return its loss."""
-        recipe = self.recipe
+        recipe, batch = self.recipe, self.batch(corpus)
         self.optimizer.lr = warmup_cosine(
             self.steps_done, recipe.steps, recipe.warmup, recipe.lr, recipe.min_lr
         )
-        loss = self.update(*corpus.training_batch(recipe.batch, recipe.seed, self.steps_done))
         self.steps_done += 1
-        return float(loss)
+        try:
+            loss = float(self.update(*batch))
+        except NotFiniteError as error:
+            raise NotFiniteError(
+                f"at step {self.steps_done}, {error.message}", error.origin
+            ) from error
+        if not math.isfinite(loss):
+            raise NotFiniteError(f"the loss became {loss} at step {self.steps_done}")
+        # A scaler expects to overflow now and then, and skips those steps, until its scale is gone.
+        if not math.isfinite(self._gradient_norm) and not (
+            self.scaler and self.scaler.get_scale() >= 1
+        ):
+            raise NotFiniteError(f"a gradient is not finite at step {self.steps_done}")
+        return loss
 
     def validation_loss(self, corpus: Corpus, most_batches: int | None = None) -> float:
-        """The mean loss per character of the validation text, or of a sample of it."""
+        """The mean loss per token of the validation text, or of a sample of it."""
         total, count = 0.0, 0
         with in_mode(self.model, training=False):
-            for tokens, targets in corpus.validation_batches(self.recipe.batch, most_batches):
+            for batch in corpus.validation_batches(self.recipe.batch, most_batches):
+                tokens, targets = map(self.world.part_of, batch)
                 total += float(self._summed_loss(tokens, targets))
                 count += int((targets != IGNORED).sum())
-        return total / count
+        total, counted = self.world.total(total, count)
+        return total / counted

@@ -19,6 +19,7 @@ from ..dsl.values import Computed
 from ..graph.drawing import draw
 from ..schedules.machine import Gpu, machine_for
 from ..schedules.records import DEFAULT, winners
+from . import saving
 from .arguments import Arguments
 from .building import Code, plan_for
 from .layout import requests_for
@@ -74,7 +75,7 @@ class Program:
     """What `f.compile(*args)` returns. Call it with arguments like those."""
 
     def __init__(self, traced: Traced, arguments: Arguments, target: Any = None) -> None:
-        self._traced, self._signature = traced, arguments.signature
+        self._traced, self._arguments, self._signature = traced, arguments, arguments.signature
         self.machine = traced.device.machine if target is None else machine_for(target)
         variants = winners(self.machine)
         self.plan = plan_for(traced.computation, self.machine, variants)
@@ -124,6 +125,21 @@ class Program:
             )
         return "\n".join(f"; {k.family} kernel {k.name!a}\n{k.source()}" for k in distinct.values())
 
+    def save(self, path: str | os.PathLike[str], model: Any = None) -> None:
+        """Write its code, and the present values of all the state that it uses, for `eg.load`.
+
+        Given the model, the loaded program has a `state_dict` with that one's names.
+        """
+        self._require_current(self._arguments)
+        named = {} if model is None else model.state_dict()
+        saving.save(path, self._traced, self._arguments, self._code, self.machine, named)
+
+    def _require_current(self, arguments: Arguments) -> None:
+        if not self._traced.fits(arguments):
+            raise ArgumentError(
+                "a module, variable or float that selected this program has changed; compile it again"
+            )
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.machine != self._traced.device.machine:
             raise DeviceError(
@@ -138,10 +154,7 @@ class Program:
                 "these arguments differ in shape, type or aliasing from those "
                 "that the program was compiled for"
             )
-        if not self._traced.fits(arguments):
-            raise ArgumentError(
-                "a module, variable or float that selected this program has changed; compile it again"
-            )
+        self._require_current(arguments)
         return self._traced(arguments)
 
     def __repr__(self) -> str:

@@ -22,7 +22,6 @@ from .devices import CPU
 from .executable import Launch, Observer
 from .function import as_function
 from .layout import kernel_jobs
-from .storage import Cell
 
 _LEAST_SECONDS = 0.3
 _MOST_COPIED_FLOAT_BYTES = 16 << 20
@@ -67,11 +66,9 @@ class Rehearsal:
         self._traced, arguments = as_function(f).traced(args, kwargs)
         self._inputs = self._traced.rehearsal_cells(arguments)
         originals = self._traced.input_cells(arguments)
-        self.device = device = self._traced.device
+        self.device = self._traced.device
         self._state = [(self._inputs[k], originals[k]) for k in self._traced.written]
-        self._outputs = [
-            Cell.empty(v.shape, v.dtype, device) for v in self._traced.computation.outputs
-        ]
+        self._outputs = self._traced.new_outputs()
 
     def build(self, variants: Mapping[str, Variant]) -> Built:
         plan = plan_for(self._traced.computation, self.device.machine, variants)

@@ -187,9 +187,12 @@ class Tensor(Methods):
     def __dlpack__(self, **options: Any) -> Any:
         cell = self.cell
         cell.is_exported = True
-        if cell.device is CPU or options.get("dl_device") == (DLPACK_CPU, 0):
+        is_for_host = cell.device is CPU or options.get("dl_device") == (DLPACK_CPU, 0)
+        if is_for_host and self.dtype is not DType.bfloat16:
             return memory_of(self).__dlpack__(**options)
         _require_elements(self)
+        if is_for_host and self.is_cuda:
+            return self.cpu().__dlpack__()
         if options.get("copy") or (self.view_ and not self.view_.to_cell.strided):
             return tensor(self).__dlpack__(stream=options.get("stream"))
         layout = (self.view_ and self.view_.to_cell.strided) or (0, affine.strides_of(self.shape))

@@ -1,34 +1,30 @@
-"""A function that has been traced: how to tell whether it fits a call, and how to make that call."""
+"""A function that has been traced: how that is done, and how to tell whether it fits a call."""
 
 from __future__ import annotations
 
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from ..dsl.dtypes import FLOAT64
-from ..dsl.errors import ArgumentError, DeviceError
+from ..dsl.errors import DeviceError
 from ..dsl.expr import collector_paused
 from ..dsl.interpreter import interpret
 from ..dsl.scalar import Scalar
 from ..dsl.values import Input, Value, topological
 from ..graph.plan import Computation
 from ..schedules import records
+from . import nan
 from .arguments import Arguments
 from .building import Loaded, executable_for
-from .cuda.device import CudaDevice
-from .devices import CPU, Device
-from .executable import Observer
+from .devices import CPU
 from .floats import Evaluate, RuntimeFloat
 from .guards import Guards, is_built_in, same
-from .storage import Cell, moving
+from .invocation import Invocation
+from .storage import Cell
 from .tensor import Tensor, tensor, value_of
 from .trace import Trace, escaped, tracing
 from .trees import flatten, leaves_of, unflatten
@@ -47,19 +43,19 @@ def interpreted() -> Iterator[None]:
 
 
 @dataclass(eq=False)
-class Traced:
-    """The computation's inputs are the array arguments, then `captured`, then the floats."""
-
+class Traced(Invocation):
     computation: Computation
-    device: Device
-    captured: list[Cell]
-    floats: list[Evaluate]
     assumptions: list[tuple[Evaluate, Any]]
     guards: Guards
-    result_structure: Any
-    result_leaves: list[Any]  # `Tensor`, the class, stands for the next output
-
     _built: tuple[int, Loaded] | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        computation = self.computation
+        self.written = [
+            k for k, value in enumerate(computation.inputs) if value in computation.updates
+        ]
+        self.outputs = [(value.shape, value.dtype) for value in computation.outputs]
+        self.checks = computation.checks
 
     @property
     def executable(self) -> Loaded:
@@ -67,117 +63,32 @@ class Traced:
             self._built = records.changes(), executable_for(self.computation, self.device)
         return self._built[1]
 
-    @cached_property
-    def written(self) -> list[int]:
-        """The positions of the inputs that it assigns to."""
-        return [
-            k
-            for k, value in enumerate(self.computation.inputs)
-            if value in self.computation.updates
-        ]
-
     def fits(self, arguments: Arguments) -> bool:
         for evaluate, outcome in self.assumptions:
             if not same(evaluate(arguments.floats), outcome):
                 return False
         return self.guards.hold()
 
-    def writes_shared_memory(self, arguments: Arguments) -> bool:
-        """Whether an argument shares its memory with another input, and either is assigned to."""
-        if not self.written:
-            return False
-        owners = [
-            x.cell if isinstance(x, Tensor) else None for x in arguments.arrays
-        ] + self.captured
-        shared = {
-            cell for cell in owners[: len(arguments.arrays)] if cell and owners.count(cell) > 1
-        }
-        return bool(shared) and any(owners[k] in shared for k in self.written)
-
-    def input_cells(self, arguments: Arguments) -> list[Cell]:
-        """All on the program's device."""
-        device = self.device
-        cells = [
-            cell if cell.device is device else cell.on(device)
-            for cell in (*arguments.cells, *self.captured)
-        ]
-        if self.floats:
-            numbers = np.array([evaluate(arguments.floats) for evaluate in self.floats], np.float64)
-            whole = Cell.holding(numbers, device)
-            for k in range(len(numbers)):
-                memory = whole.memory[k, ...] if device is CPU else whole.memory
-                cells.append(
-                    Cell((), FLOAT64, memory, whole.address + k * FLOAT64.itemsize, device)
-                )
-        return cells
-
-    def rehearsal_cells(self, arguments: Arguments) -> list[Cell]:
-        """The inputs, with copies in place of those that a run would change."""
-        cells = self.input_cells(arguments)
-        for k in self.written:
-            cells[k] = cells[k].copy()
-        return cells
-
-    @cached_property
-    def _assigns_portable(self) -> bool:
-        return any(cell.is_portable for cell in self.captured) and bool(self.written)
-
-    def __call__(self, arguments: Arguments) -> Any:
-        with moving if self._assigns_portable else nullcontext():
-            return self._call(arguments)
-
-    def _call(self, arguments: Arguments) -> Any:
-        assigned = [k for k in self.written if k < len(arguments.arrays)]
-        for k in assigned:
-            if not isinstance(arguments.arrays[k], Tensor):
-                raise ArgumentError(
-                    f"the function assigns to an argument of type {type(arguments.arrays[k]).__name__}; "
-                    "only an eg.Tensor can be changed in place, so pass eg.tensor(data)"
-                )
-            if arguments.arrays[k].view_:
-                arguments.cells[k] = arguments.cells[k].copy()
-        cells = self.input_cells(arguments)
-        if any(cells[k].is_exported for k in self.written):
-            for k, array in enumerate(arguments.arrays):
-                cells[k] = cells[k] if isinstance(array, Tensor) else cells[k].copy()
-        outputs = iter(self.run(cells))
-        for k in assigned:
-            if arguments.arrays[k].view_:
-                arguments.arrays[k].assign(Tensor(arguments.cells[k]))
-        leaves = (Tensor(next(outputs)) if leaf is Tensor else leaf for leaf in self.result_leaves)
-        return unflatten(self.result_structure, leaves)
-
     def run(self, inputs: Sequence[Cell]) -> list[Cell]:
-        outputs = [
-            Cell.empty(v.shape, v.dtype, self.device, pooled=True) for v in self.computation.outputs
-        ]
-        if _interpreting.get():
-            self._raise_for(_interpret(self.computation, inputs, outputs))
-        else:
-            self.launch(self.executable, inputs, outputs)
+        if nan.is_detecting.get():
+            return self._run_detecting_nan(inputs)
+        if not _interpreting.get():
+            return super().run(inputs)
+        outputs = self.new_outputs()
+        self._raise_for(_interpret(self.computation, inputs, outputs))
         return outputs
 
-    def launch(
-        self,
-        executable: Loaded,
-        inputs: Sequence[Cell],
-        outputs: Sequence[Cell],
-        observer: Observer | None = None,
-    ) -> None:
-        device, checks = self.device, self.computation.checks
-        faults = device.faults if checks and isinstance(device, CudaDevice) else None
-        if faults:
-            inputs = [*inputs, faults.ticket(checks), faults.word]
-        self._raise_for(
-            executable.run([cell.address for cell in (*inputs, *outputs)], None, observer)
-        )
-        if faults:
-            faults.may_be_set = True
-
-    def _raise_for(self, failed_check: int | None) -> None:
-        if failed_check is not None:
-            check = self.computation.checks[failed_check]
-            raise check.error(check.message, check.origin)
+    def _run_detecting_nan(self, inputs: Sequence[Cell]) -> list[Cell]:
+        """On copies of the state, which take its place only if all is well."""
+        copies = list(inputs)
+        for k in self.written:
+            copies[k] = inputs[k].copy()
+        outputs = super().run(copies)
+        if any(nan.has_nan(cell.read()) for cell in (*outputs, *(copies[k] for k in self.written))):
+            raise nan.error_for(self.computation, [cell.read() for cell in inputs])
+        for k in self.written:
+            self.device.copy(inputs[k].address, copies[k].address, copies[k].nbytes)
+        return outputs
 
 
 def _interpret(
@@ -236,14 +147,14 @@ def trace_call(f: Callable[..., Any], arguments: Arguments) -> Traced:
         raise escaped("tensor")
     _require_one_device(trace, needed)
     return Traced(
-        Computation(inputs, outputs, updates, trace.checks),
         trace.device,
         list(captured),
         list(floats.values()),
-        trace.assumptions,
-        trace.guards,
         structure,
         [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves],
+        Computation(inputs, outputs, updates, trace.checks),
+        trace.assumptions,
+        trace.guards,
     )
 
 

@@ -99,7 +99,8 @@ def thread_count() -> int:
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
     quota, _, period = (_CPU_QUOTA.read_text() if _CPU_QUOTA.exists() else "max").partition(" ")
-    return count if quota == "max" else min(count, math.ceil(int(quota) / int(period)))
+    count = count if quota == "max" else min(count, math.ceil(int(quota) / int(period)))
+    return max(count // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)  # torchrun's share them
 
 
 @cache

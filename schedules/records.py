@@ -6,6 +6,7 @@ import json
 import math
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -105,6 +106,7 @@ def read_log(path: Path) -> list[Record]:
 
 class _Changes:
     count = 0
+    pinned: list[Record] | None = None
 
 
 def append(path: Path, records: Iterable[Record]) -> None:
@@ -155,6 +157,9 @@ def _winners_in(path: Path, stamp: tuple[int, int]) -> dict[tuple[str, str, int]
 
 
 def _winner_tables() -> Iterator[dict[tuple[str, str, int], Record]]:
+    if _Changes.pinned is not None:
+        yield _latest(_Changes.pinned)
+        return
     for path in (own_log(), *shipped_logs()) if is_enabled() else ():
         try:
             status = path.stat()
@@ -163,14 +168,33 @@ def _winner_tables() -> Iterator[dict[tuple[str, str, int], Record]]:
         yield _winners_in(path, (status.st_mtime_ns, status.st_size))
 
 
-def winners(machine: Target) -> dict[str, Variant]:
-    """By kernel: the user's own first, and then those that ship with eingrad."""
-    found: dict[str, Variant] = {}
+def winning_records(machine: Target) -> list[Record]:
+    """One for each kernel: the user's own first, and then those that ship with eingrad."""
+    found: dict[str, Record] = {}
     for table in _winner_tables():
         for (kernel, *place), record in table.items():
             if place == [machine.name, machine.threads]:
-                found.setdefault(kernel, record.variant)
-    return found
+                found.setdefault(kernel, record)
+    return list(found.values())
+
+
+def winners(machine: Target) -> dict[str, Variant]:
+    return {record.kernel: record.variant for record in winning_records(machine)}
+
+
+@contextmanager
+def pinned(lines: Iterable[str]) -> Iterator[None]:
+    """Inside, these records count and no others, so the kernels are the same as before."""
+    before, _Changes.pinned = (
+        _Changes.pinned,
+        list(filter(None, (Record.parse(x.encode()) for x in lines))),
+    )
+    _Changes.count += 1
+    try:
+        yield
+    finally:
+        _Changes.pinned = before
+        _Changes.count += 1
 
 
 def trials(kernel: str, machine: Target) -> list[Record]:

@@ -11,12 +11,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from ..codegen.cache import compile_progress
 
 
-def console() -> Console:
-    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+def console(quiet: bool = False) -> Console:
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
 
 
 @contextmanager
-def progress_bars() -> Iterator[Progress]:
+def progress_bars(quiet: bool = False) -> Iterator[Progress]:
     """Bars for the caller to add, and one that shows whenever kernels are being compiled."""
     columns = (
         TextColumn("{task.description}"),
@@ -24,7 +24,7 @@ def progress_bars() -> Iterator[Progress]:
         MofNCompleteColumn(),
         TextColumn("{task.fields[note]}"),
     )
-    terminal = console()
+    terminal = console(quiet)
     with Progress(
         *columns,
         TimeRemainingColumn(),

@@ -31,7 +31,7 @@ class Architecture:
     init_std: float = 0.02
 
 
-Context = Annotated[int, typer.Option(min=1, help="Characters that the model sees at once.")]
+Context = Annotated[int, typer.Option(min=1, help="Tokens that the model sees at once.")]
 Width = Annotated[int, typer.Option(min=1, help="Features per position.")]
 Heads = Annotated[int, typer.Option(min=1, help="Attention heads.")]
 Layers = Annotated[int, typer.Option(min=1, help="Transformer blocks.")]
@@ -41,6 +41,14 @@ Tie = Annotated[bool, typer.Option(help="Share the embedding with the output lay
 InitStd = Annotated[float, typer.Option(min=0, help="Standard deviation of the initial weights.")]
 Batch = Annotated[int, typer.Option(min=1, help="Sequences per step.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Seed for all that is random.")]
+Source = Annotated[
+    str | None,
+    typer.Option(
+        "--from",
+        metavar="NAME",
+        help="A pretrained GPT-2: a folder, or a name on the Hugging Face hub.",
+    ),
+]
 Device = Annotated[str, typer.Option(help="cpu, cuda, or cuda:N.")]
 
 

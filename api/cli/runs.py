@@ -1,16 +1,81 @@
-"""A run folder: its metrics and its checkpoint."""
+"""A run folder. Its checkpoint holds all that it takes to go on; the other files follow from that."""
 
 from __future__ import annotations
 
 import itertools
 import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..dsl.errors import FileError
+import filelock
 
-CHECKPOINT = "checkpoint.safetensors"
-METRICS = "metrics.jsonl"
+from ..dsl.errors import ArgumentError, FileError
+from ..dsl.files import write_atomically
+from ..dsl.plots import saved_figure
+from ..nn import Module, Tokenizer, pretrained
+from ..nn.checkpoint import read_extra
+from ..nn.text import Alphabet, Vocabulary
+from ..nn.training import Recipe
+from ..runtime.random import manual_seed
+from .models import Architecture, build_model
+
+CHECKPOINT, METRICS, PLOT = "checkpoint.safetensors", "metrics.jsonl", "loss.png"
+_LOCK = ".lock"
+
+
+@dataclass
+class Run:
+    """What a checkpoint has as its `extra`, besides the tensors."""
+
+    architecture: Architecture
+    recipe: Recipe
+    model: str | None = None  # the user's FILE.py:NAME
+    alphabet: str = ""
+    pretrained: dict[str, Any] | None = None  # a GPT-2's config, if the run began from one
+    text: str | None = None  # its path; None for Python's reference
+    text_digest: str = ""
+    eval_every: int = 250
+    device: str = "cpu"
+    hardware: str = ""
+    tuning: list[str] = field(default_factory=list)  # the records that its kernels were built with
+    step: int = 0
+    scaler: dict[str, float] = field(default_factory=dict)
+    metrics: list[dict[str, Any]] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)  # since the last line of the metrics
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> Run:
+        extra = read_extra(checkpoint)
+        try:
+            parts = {
+                "architecture": Architecture(**extra["architecture"]),
+                "recipe": Recipe(**extra["recipe"]),
+            }
+            return cls(**extra | parts)
+        except (KeyError, TypeError) as error:
+            raise FileError(f"{checkpoint} was not written by eingrad train") from error
+
+    def as_extra(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def vocabulary(self, folder: Path) -> Vocabulary:
+        return Tokenizer.from_pretrained(folder) if self.pretrained else Alphabet(self.alphabet)
+
+    def empty_model(self, spec: str | None) -> Module:
+        """To load the checkpoint into. Opening a checkpoint never runs code that it names."""
+        if self.model and not spec:
+            raise ArgumentError(
+                f"this run trained your own model; name it again with --model {self.model!r}"
+            )
+        manual_seed(self.recipe.seed)  # for whatever it draws and does not save
+        return (
+            pretrained.from_config(self.pretrained)
+            if self.pretrained
+            else build_model(self.architecture, spec)
+        )
 
 
 def require_unused(folder: Path | None, overwrite: bool) -> None:
@@ -18,26 +83,65 @@ def require_unused(folder: Path | None, overwrite: bool) -> None:
         return
     if not folder.is_dir():
         raise FileError(f"{folder} is a file; --out needs a folder")
-    if not overwrite and any(folder.iterdir()):
-        raise FileError(f"{folder} is not empty; choose another --out, or pass --overwrite")
+    if not overwrite and any(path.name != _LOCK for path in folder.iterdir()):
+        raise FileError(
+            f"{folder} is not empty; choose another --out, or pass --resume or --overwrite"
+        )
 
 
-def new_run(folder: Path | None, stem: str, overwrite: bool) -> Path:
-    """Claim the folder, or the first free `runs/STEM-N`. Only a run's own files are ever replaced."""
-    for candidate in (
-        [folder] if folder else (Path("runs") / f"{stem}-{n}" for n in itertools.count(1))
-    ):
+def new_folder(stem: str) -> Path:
+    """The first free `runs/STEM-N`."""
+    Path("runs").mkdir(exist_ok=True)
+    for number in itertools.count(1):
         try:
-            candidate.mkdir(parents=True, exist_ok=folder is not None)
-            (candidate / METRICS).open("w" if overwrite else "x").close()
-        except OSError as error:
-            if folder or not isinstance(error, FileExistsError):
-                raise FileError(f"cannot start a run in {candidate}: {error.strerror}") from error
-        else:
-            break
-    return candidate
+            (folder := Path("runs", f"{stem}-{number}")).mkdir()
+        except FileExistsError:
+            continue
+        break
+    return folder
 
 
-def log_metrics(folder: Path, **metrics: Any) -> None:
-    with (folder / METRICS).open("a") as file:
-        print(json.dumps(metrics), file=file)
+def stamp(folder: Path | None) -> object:
+    """Changes whenever the checkpoint is replaced."""
+    status = (folder / CHECKPOINT).stat() if folder and (folder / CHECKPOINT).exists() else None
+    return status and (status.st_ino, status.st_mtime_ns)
+
+
+@contextmanager
+def claimed(folder: Path, expected: object) -> Iterator[None]:
+    """Only one run at a time writes to a folder, and only a run's own files are ever replaced.
+
+    `expected` is the folder's `stamp` when this run first looked at it.
+    """
+    lock = filelock.FileLock(folder / _LOCK)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise FileError(f"another eingrad train is writing to {folder}") from error
+    except OSError as error:
+        raise FileError(f"cannot start a run in {folder}: {error.strerror}") from error
+    try:
+        if stamp(folder) != expected:
+            raise FileError(f"another eingrad train has just written to {folder}; try again")
+        for left_by_a_kill in folder.glob(f".{CHECKPOINT}.*.partial"):
+            left_by_a_kill.unlink()
+        yield
+    finally:
+        lock.release()
+
+
+def write_metrics(folder: Path, metrics: Sequence[dict[str, Any]]) -> None:
+    write_atomically(
+        folder / METRICS, "".join(json.dumps(row) + "\n" for row in metrics).encode(), durable=False
+    )
+
+
+def plot_losses(folder: Path, metrics: Sequence[dict[str, Any]]) -> None:
+    with saved_figure(folder / PLOT, (6, 3.6)) as axes:
+        for key, label in (("train_loss", "training"), ("val_loss", "validation")):
+            axes.plot(
+                [row["step"] for row in metrics], [row[key] for row in metrics], ".-", label=label
+            )
+        axes.set(xlabel="step", ylabel="loss per token")
+        axes.legend(frameon=False)

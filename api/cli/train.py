@@ -3,35 +3,36 @@
 from __future__ import annotations
 
 import math
-import statistics
-import time
-from dataclasses import asdict
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.progress import Progress
 
 from ..dsl.errors import ArgumentError
-from ..nn.checkpoint import save_checkpoint
-from ..nn.text import Corpus, python_reference, read_text
-from ..nn.training import Recipe, Trainer
-from ..runtime import tuning
-from ..runtime.devices import as_device
-from ..runtime.random import manual_seed
+from ..nn.training import Recipe
 from . import models, runs
-from .display import progress_bars
 from .models import Architecture
-from .sample import LENGTH, TEMPERATURE, print_sample
+from .runs import Run
+from .session import Session
 
-_SAMPLED_VALIDATION_BATCHES = 20
+_FINE_TUNING_RATES: dict[str, Any] = {"lr": 5e-5, "min_lr": 5e-6}
+_SET_BY_PRETRAINED = ("layers", "heads", "width", "bias", "tie", "init_std", "model_spec")
 
 
 def train(
+    call: typer.Context,
     file: Annotated[
         Path | None,
         typer.Argument(metavar="[FILE]", help="A text. With none, Python's language reference."),
     ] = None,
+    resumed: Annotated[
+        Path | None, typer.Argument(metavar="[DIR]", help="The run, for --resume.")
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the run in DIR, or in --out.")
+    ] = False,
+    source: models.Source = None,
     steps: Annotated[int, typer.Option(min=1, help="Training steps.")] = Recipe.steps,
     out: Annotated[
         Path | None,
@@ -70,99 +71,76 @@ def train(
     dtype: models.DType = models.Precision.float32,
     eval_every: Annotated[
         int, typer.Option(min=1, help="Steps between validations and checkpoints.")
-    ] = 250,
+    ] = Run.eval_every,
     tune: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="Tune the step for so long first.")
     ] = 0,
-) -> None:
-    """Train a character-level GPT on the first 90% of a text, and validate it on the rest."""
-    recipe = Recipe(
-        steps, batch, lr, min_lr, warmup, beta1, beta2, weight_decay, clip, seed, dtype.value
-    )
-    for name, value in (asdict(recipe) | {"dropout": dropout, "init_std": init_std}).items():
-        if isinstance(value, float) and not math.isfinite(value):
-            raise ArgumentError(f"--{name.replace('_', '-')} cannot be {value}")
-    as_device(device)
-    runs.require_unused(out, overwrite)
-    name = str(file) if file else "Python's language reference"
-    corpus = Corpus(read_text(file) if file else python_reference(), context, name)
-    architecture = Architecture(
-        len(corpus.alphabet.characters), context, width, heads, layers, bias, dropout, tie, init_std
-    )
-    described = {
-        "architecture": asdict(architecture),
-        "alphabet": corpus.alphabet.characters,
-        "model": model_spec,
-        "recipe": asdict(recipe),
+    detect_nan: Annotated[
+        bool, typer.Option("--detect-nan", help="Name the operator that makes a NaN. Slow.")
+    ] = False,
+) -> int:
+    """Train a GPT on the first 90% of a text, and validate it on the rest."""
+    values: dict[str, Any] = locals() | {"dtype": dtype.value}
+    given = {
+        name: values[name]
+        for name in call.params
+        if getattr(call.get_parameter_source(name), "name", "") == "COMMANDLINE"
     }
+    for name, value in given.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            raise ArgumentError(f"{_flag(name)} cannot be {value}")
 
-    with progress_bars() as progress:
-        manual_seed(seed)
-        trainer = Trainer(models.build_model(architecture, model_spec).to(device=device), recipe)
-        say = progress.console.print
-        size = sum(parameter.numel() for parameter in trainer.model.parameters())
-        say(f"Training {size:,} parameters on {name} ({len(corpus.training):,} characters)")
-        start = time.perf_counter()
-        program = trainer.update.compile(*corpus.training_batch(batch, seed, 0))
-        say(f"Compiled {len(program.kernels)} kernels in {time.perf_counter() - start:.1f} s")
-    if tune:
-        say(
-            tuning.tune(trainer.update, *corpus.training_batch(batch, seed, 0), seconds=tune),
-            soft_wrap=False,
-        )
-    with progress_bars() as progress:
-        folder = runs.new_run(out, file.stem if file else "python", overwrite)
-        _run_steps(trainer, corpus, folder, described, eval_every, progress)
-    say(f"Saved to {folder}. A sample:\n")
-    print_sample(trainer.model, corpus.alphabet, context, "", LENGTH, TEMPERATURE, seed)
+    if resume:
+        if file and file.is_dir():
+            file, resumed = resumed, file
+        if not (out := resumed or out):
+            raise ArgumentError("--resume needs the run's folder: eingrad train --resume DIR")
+        stamp, run = runs.stamp(out), _resumed(out, given)
+        run.text = str(file.resolve()) if file else run.text
+        return Session.resume(run, out, model_spec).train(out, stamp, 0, detect_nan)
 
-
-def _run_steps(
-    trainer: Trainer,
-    corpus: Corpus,
-    folder: Path,
-    described: dict[str, Any],
-    eval_every: int,
-    progress: Progress,
-) -> None:
-    steps, tokens = trainer.recipe.steps, trainer.recipe.batch * corpus.context
-    bar = progress.add_task("training", total=steps, note="")
-    losses: list[float] = []
-    durations: list[float] = []
-    for step in range(1, steps + 1):
-        start = time.perf_counter()
-        losses.append(trainer.step(corpus))
-        durations.append(time.perf_counter() - start)
-        _require_finite(losses[-1], step)
-        progress.update(
-            bar,
-            completed=step,
-            note=f"loss {losses[-1]:.3f}  {tokens / durations[-1]:,.0f} tokens/s",
+    if resumed:
+        raise ArgumentError(
+            f"there is one FILE to train on; did you mean --out {resumed}, or --resume?"
         )
-        if step % eval_every and step < steps:
-            continue
-        val_loss = trainer.validation_loss(
-            corpus, _SAMPLED_VALIDATION_BATCHES if step < steps else None
+    if source and (fixed := [name for name in _SET_BY_PRETRAINED if name in given]):
+        raise ArgumentError(
+            f"{_flag(fixed[0])} cannot be combined with --from, whose model settles that"
         )
-        _require_finite(val_loss, step)
-        save_checkpoint(
-            folder / runs.CHECKPOINT, trainer.model, trainer.optimizer, described | {"step": step}
-        )
-        train_loss, pace = statistics.fmean(losses), statistics.median(durations)
-        runs.log_metrics(
-            folder,
-            step=step,
-            train_loss=train_loss,
-            val_loss=val_loss,
-            tokens_per_second=round(tokens / pace),
-        )
-        progress.console.print(
-            f"step {step:>{len(str(steps))}}/{steps}  train loss {train_loss:.4f}  val loss {val_loss:.4f}  "
-            f"{tokens / pace:,.0f} tokens/s  {(steps - step) * pace:.0f} s left"
-        )
-        losses, durations = [], []
+    stamp = runs.stamp(out)
+    runs.require_unused(out, overwrite)
+    recipe = Recipe(**(_FINE_TUNING_RATES if source else {}) | _settings_of(Recipe, given))
+    architecture = Architecture(**_settings_of(Architecture, given))
+    run = Run(
+        architecture,
+        recipe,
+        model_spec,
+        text=str(file) if file else None,
+        eval_every=eval_every,
+        device=device,
+    )
+    return Session.begin(run, source, given.get("dropout")).train(out, stamp, tune, detect_nan)
 
 
-def _require_finite(loss: float, step: int) -> None:
-    if not math.isfinite(loss):
-        raise ArgumentError(f"the loss became {loss} at step {step}; try a lower --lr")
+def _flag(name: str) -> str:
+    return "--" + {"model_spec": "model", "source": "from"}.get(name, name).replace("_", "-")
+
+
+def _settings_of(kind: type, given: dict[str, Any]) -> dict[str, Any]:
+    return {field.name: given[field.name] for field in fields(kind) if field.name in given}
+
+
+def _resumed(folder: Path, given: dict[str, Any]) -> Run:
+    """The run's own settings. Its first command can be repeated, but only a few flags can change."""
+    run = Run.read(folder / runs.CHECKPOINT)
+    if given.get("overwrite"):
+        raise ArgumentError("--resume and --overwrite contradict each other")
+    for name, value in (asdict(run.architecture) | asdict(run.recipe)).items():
+        if name != "steps" and given.get(name, value) != value:
+            raise ArgumentError(
+                f"{folder} was begun with {_flag(name)} {value}, which cannot change"
+            )
+    if (steps := given.get("steps", run.recipe.steps)) < run.step:
+        raise ArgumentError(f"{folder} has done {run.step} steps already")
+    changes = {name: given[name] for name in ("eval_every", "device") if name in given}
+    return replace(run, recipe=replace(run.recipe, steps=steps), **changes)

@@ -36,6 +36,7 @@ class GpuBinary:
     workspace_bytes: int
     family: str
     launches: list[LaunchShape]
+    machine_code: bytes | None = None  # a saved program has this, and no source
 
     def source(self) -> str:
         return translation_unit([self.functions])

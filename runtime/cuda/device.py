@@ -38,7 +38,7 @@ class GpuKernel:
         self._device, self._launches = device, []
         if not binary.launches:
             return
-        code = nvrtc.machine_code(binary.source(), device.machine)
+        code = binary.machine_code or nvrtc.machine_code(binary.source(), device.machine)
         with device.current():
             module = call("cuModuleLoadData", code)
             device.release_with(self, ("cuStreamSynchronize", STREAM), ("cuModuleUnload", module))

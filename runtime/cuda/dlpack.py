@@ -1,4 +1,4 @@
-"""Shares GPU memory with other libraries through DLPack, in both directions."""
+"""DLPack for what NumPy cannot share: GPU memory, in both directions, and bfloat16."""
 
 from __future__ import annotations
 
@@ -58,10 +58,10 @@ class _Described:
 def exported(cell: Cell, shape: Shape, offset: int, strides: Shape, stream: int | None) -> object:
     """A capsule for a strided view of the cell, ready for use on the consumer's stream."""
     device, size = cell.device, cell.dtype.itemsize
-    assert isinstance(device, CudaDevice)
-    device.faults.raise_any()
-    if stream not in (None, _LEGACY_STREAM, _NO_WAITING):
-        device.hand_over(stream)
+    if isinstance(device, CudaDevice):
+        device.faults.raise_any()
+        if stream not in (None, _LEGACY_STREAM, _NO_WAITING):
+            device.hand_over(stream)
     # NumPy builds the capsule, and keeps our memory alive, without ever touching that.
     layout = {
         "version": 3,
@@ -72,7 +72,8 @@ def exported(cell: Cell, shape: Shape, offset: int, strides: Shape, stream: int 
     described = _Described(layout | {"data": (cell.address + offset * size, False)}, cell.memory)
     capsule = np.asarray(described).__dlpack__()
     contents = _contents(capsule)
-    contents.device_type, contents.device_id = DLPACK_CUDA, device.index
+    if isinstance(device, CudaDevice):
+        contents.device_type, contents.device_id = DLPACK_CUDA, device.index
     contents.code, contents.bits = _type_code(cell.dtype)
     return capsule
 

@@ -267,6 +267,19 @@ def test_dlpack_with_pytorch_on_another_stream():
         assert shared.data_ptr() == y.cell.address and (shared == -2048).all()
 
 
+def test_a_saved_program_keeps_its_state_on_the_gpu(tmp_path, monkeypatch):
+    total = eg.zeros(3, device="cuda")
+    step = eg.jit(
+        lambda ids: total.add_(eg.scan(lambda c, x: (c + x, None), total, eg.eye(3)[ids])[0])
+    )
+    step.compile(np.array([0, 2])).save(tmp_path / "step")
+    monkeypatch.setattr("eingrad.codegen.cuda.nvrtc.machine_code", None)
+    loaded = eg.load(tmp_path / "step")
+    assert [loaded(np.array([0, 2])).tolist() for _ in range(2)] == [[1, 0, 1], [3, 0, 3]]
+    with pytest.raises(IndexError):
+        loaded(np.array([0, 3])).tolist()
+
+
 def test_profile_and_tune(gpu, normal, monkeypatch, tmp_path):
     monkeypatch.setenv("EINGRAD_CACHE_DIR", str(tmp_path))
     if gpu:

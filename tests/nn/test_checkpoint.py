@@ -41,12 +41,14 @@ def test_a_bad_file_is_refused_by_name_and_changes_nothing(tmp_path):
     eg.save_checkpoint(tmp_path / "other", model=trainer(0, width=5)[0])
     content = (tmp_path / "other").read_bytes()
     (tmp_path / "cut").write_bytes(content[:-9])
+    (tmp_path / "flipped").write_bytes(content[:-9] + bytes([content[-9] ^ 1]) + content[-8:])
     (tmp_path / "newer").write_bytes(content.replace(b'format\\": 1', b'format\\": 9'))
     model = trainer(1)[0]
     before = model[0].weight.numpy()
     for name, cause in {
         "other": "shape",
         "cut": "damaged",
+        "flipped": "damaged",
         "newer": "newer",
         "absent": "no checkpoint",
     }.items():

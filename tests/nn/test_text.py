@@ -17,15 +17,14 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
 
 def test_tokens_round_trip_and_unknown_characters_are_named():
     alphabet = Alphabet.of(TEXT + "🙂")
-    assert alphabet.decode(alphabet.encode("🙂 Café").tolist()) == "🙂 Café"
+    assert "".join(alphabet.stream(alphabet.encode("🙂 Café"))) == "🙂 Café"
     with pytest.raises(eg.ArgumentError, match="never seen 'Z'"):
         alphabet.encode("Z")
 
 
 @pytest.mark.parametrize("length", [90, 1000, 1013])
-def test_validation_predicts_each_character_of_the_last_tenth_once(length):
-    text = "".join(chr(0x100 + k) for k in range(length))
-    corpus = Corpus(text, 8)
+def test_validation_predicts_each_token_of_the_last_tenth_once(length):
+    corpus = Corpus(np.arange(length), 8)
     targets = np.concatenate([t.ravel() for _, t in corpus.validation_batches(3)])
     assert targets[targets != IGNORED].tolist() == list(range(int(length * 0.9) + 1, length))
     for step in range(50):

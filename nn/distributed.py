@@ -1,0 +1,163 @@
+"""Data-parallel training on `torch.distributed`: each process has a whole model and part of a batch."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from .. import ops
+from ..dsl.dtypes import FLOAT32, FLOAT64
+from ..dsl.errors import ArgumentError, DeviceError
+from ..dsl.extras import require
+from ..runtime.function import jit
+from ..runtime.random import default_generator
+from ..runtime.tensor import Tensor, from_dlpack
+from .module import Module
+
+_SLOT_ALIGNMENT = 16  # elements, so that each gradient starts on a cache line
+_PATIENCE = timedelta(hours=6)  # one rank may be tuning; one that has died is noticed at once
+_SEED_STEP = np.uint64(0x9E3779B97F4A7C15)
+
+
+class World:
+    """The processes that `torchrun` started. Without it, this one alone, and PyTorch is not needed.
+
+    On "cuda", each takes the GPU of its local rank, and they talk through NCCL; otherwise through gloo.
+    """
+
+    def __init__(self, device: str = "cpu") -> None:
+        self.rank, self.size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        self.device = device
+        if self.size == 1:
+            return
+        self._torch = require("torch", "torch")
+        if device == "cuda":
+            self.device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+        with self._talking() as distributed:
+            if device != "cpu":
+                self._torch.cuda.set_device(self.device)
+            if not distributed.is_initialized():
+                distributed.init_process_group(
+                    "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl", timeout=_PATIENCE
+                )
+                # Its threads must end while Python still runs, or the process aborts.
+                atexit.register(
+                    lambda: distributed.is_initialized() and distributed.destroy_process_group()
+                )
+
+    @property
+    def is_first(self) -> bool:
+        """Whether this is the process that writes files and reports."""
+        return self.rank == 0
+
+    @contextmanager
+    def _talking(self) -> Iterator[Any]:
+        try:
+            yield self._torch.distributed
+        except (RuntimeError, ValueError) as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise DeviceError(
+                f"rank {self.rank} cannot reach the others, so one may have died: {reason}"
+            ) from error
+
+    def share(self, model: Module) -> None:
+        """Give every process the first one's weights and buffers, and a random stream of its own."""
+        if self.size == 1:
+            return
+        state = default_generator.state.cpu().clone()
+        with self._talking() as distributed:
+            for x in (*model.parameters(), *model.buffers(), state):
+                distributed.broadcast(self._torch.from_dlpack(x), 0)
+        offset = np.array([self.rank, 0], np.uint64) * _SEED_STEP
+        default_generator.state.assign(state.numpy() + offset.view(np.int64))
+
+    def part_of(self, batch: Any) -> Any:
+        """This process's rows of an array."""
+        rows, rest = divmod(len(batch), self.size)
+        if rest:
+            raise ArgumentError(
+                f"a batch of {len(batch)} cannot be split evenly among {self.size} processes"
+            )
+        return batch[self.rank * rows : (self.rank + 1) * rows]
+
+    def total(self, *numbers: float) -> list[float]:
+        """Each number, summed over all processes."""
+        if self.size == 1:
+            return list(numbers)
+        with self._talking() as distributed:
+            totals = self._torch.tensor(numbers, dtype=self._torch.float64)
+            distributed.all_reduce(totals)
+        return list(totals.tolist())
+
+    def _sum_in_place(self, x: Tensor) -> None:
+        with self._talking() as distributed:
+            distributed.all_reduce(self._torch.from_dlpack(x))
+
+    def step(
+        self,
+        params: Sequence[Tensor],
+        slopes: Callable[..., Any],
+        update: Callable[[list[Tensor]], object],
+    ) -> Callable[..., Any]:
+        """A training step: `slopes(*batch)` gives a loss and the gradients of `params`, and
+        `update` gets their means over all processes. The step returns the mean loss."""
+        if self.size > 1:
+            return _AveragedStep(self, params, slopes, update)
+
+        @jit
+        def step(*batch: Any) -> Any:
+            loss, grads = slopes(*batch)
+            update(grads)
+            return loss
+
+        return step
+
+
+class _AveragedStep:
+    """Two programs, with one all-reduce between them. The first writes straight into its buffer."""
+
+    def __init__(
+        self,
+        world: World,
+        params: Sequence[Tensor],
+        slopes: Callable[..., Any],
+        update: Callable[[list[Tensor]], object],
+    ) -> None:
+        shapes = [(), *(param.shape for param in params)]
+        sizes = [1, *(param.numel() for param in params)]
+        starts = list(accumulate((size + -size % _SLOT_ALIGNMENT for size in sizes), initial=0))
+        dtype = FLOAT64 if any(param.dtype is FLOAT64 for param in params) else FLOAT32
+        self._world, self._flat = world, ops.zeros(starts[-1], dtype=dtype, device=params[0].device)
+        # Tensors of their own on the same memory: writing through a view would rewrite all of its base.
+        slots = [
+            from_dlpack(self._flat[start : start + size].view(shape))
+            for start, size, shape in zip(starts, sizes, shapes, strict=False)
+        ]
+
+        @jit
+        def fill(*batch: Any) -> None:
+            loss, grads = slopes(*batch)
+            for slot, value in zip(slots, (loss, *grads), strict=True):
+                slot.assign(value)
+
+        @jit
+        def apply() -> Any:
+            loss, *grads = (slot / world.size for slot in slots)
+            update(
+                [grad.to(param.dtype.working) for grad, param in zip(grads, params, strict=True)]
+            )
+            return loss
+
+        self.fill, self._apply = fill, apply
+
+    def __call__(self, *batch: Any) -> Any:
+        self.fill(*batch)
+        self._world._sum_in_place(self._flat)
+        return self._apply()

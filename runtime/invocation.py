@@ -1,0 +1,137 @@
+"""Makes a call of a compiled program: from arguments to addresses, and from outputs to results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..dsl.dtypes import FLOAT64, DType
+from ..dsl.errors import ArgumentError
+from ..dsl.values import Check, Shape
+from .arguments import Arguments
+from .building import Loaded
+from .cuda.device import CudaDevice
+from .devices import CPU, Device
+from .executable import Observer
+from .floats import Evaluate
+from .storage import Cell, moving
+from .tensor import Tensor
+from .trees import unflatten
+
+
+@dataclass(eq=False)
+class Invocation:
+    """The program's inputs are the array arguments, then `captured`, then the floats."""
+
+    device: Device
+    captured: list[Cell]
+    floats: list[Evaluate]
+    written: list[int] = field(init=False)  # the positions of the inputs that it assigns to
+    outputs: list[tuple[Shape, DType]] = field(init=False)
+    checks: Sequence[Check] = field(init=False)
+    result_structure: Any
+    result_leaves: list[Any]  # `Tensor`, the class, stands for the next output
+
+    @property
+    def executable(self) -> Loaded:
+        raise NotImplementedError
+
+    def writes_shared_memory(self, arguments: Arguments) -> bool:
+        """Whether an argument shares its memory with another input, and either is assigned to."""
+        if not self.written:
+            return False
+        owners = [
+            x.cell if isinstance(x, Tensor) else None for x in arguments.arrays
+        ] + self.captured
+        shared = {
+            cell for cell in owners[: len(arguments.arrays)] if cell and owners.count(cell) > 1
+        }
+        return bool(shared) and any(owners[k] in shared for k in self.written)
+
+    def input_cells(self, arguments: Arguments) -> list[Cell]:
+        """All on the program's device."""
+        device = self.device
+        cells = [
+            cell if cell.device is device else cell.on(device)
+            for cell in (*arguments.cells, *self.captured)
+        ]
+        if self.floats:
+            numbers = np.array([evaluate(arguments.floats) for evaluate in self.floats], np.float64)
+            whole = Cell.holding(numbers, device)
+            for k in range(len(numbers)):
+                memory = whole.memory[k, ...] if device is CPU else whole.memory
+                cells.append(
+                    Cell((), FLOAT64, memory, whole.address + k * FLOAT64.itemsize, device)
+                )
+        return cells
+
+    def rehearsal_cells(self, arguments: Arguments) -> list[Cell]:
+        """The inputs, with copies in place of those that a run would change."""
+        cells = self.input_cells(arguments)
+        for k in self.written:
+            cells[k] = cells[k].copy()
+        return cells
+
+    @cached_property
+    def _assigns_portable(self) -> bool:
+        return any(cell.is_portable for cell in self.captured) and bool(self.written)
+
+    def __call__(self, arguments: Arguments) -> Any:
+        with moving if self._assigns_portable else nullcontext():
+            return self._call(arguments)
+
+    def _call(self, arguments: Arguments) -> Any:
+        assigned = [k for k in self.written if k < len(arguments.arrays)]
+        for k in assigned:
+            if not isinstance(arguments.arrays[k], Tensor):
+                raise ArgumentError(
+                    f"the function assigns to an argument of type {type(arguments.arrays[k]).__name__}; "
+                    "only an eg.Tensor can be changed in place, so pass eg.tensor(data)"
+                )
+            if arguments.arrays[k].view_:
+                arguments.cells[k] = arguments.cells[k].copy()
+        cells = self.input_cells(arguments)
+        if any(cells[k].is_exported for k in self.written):
+            for k, array in enumerate(arguments.arrays):
+                cells[k] = cells[k] if isinstance(array, Tensor) else cells[k].copy()
+        outputs = iter(self.run(cells))
+        for k in assigned:
+            if arguments.arrays[k].view_:
+                arguments.arrays[k].assign(Tensor(arguments.cells[k]))
+        leaves = (Tensor(next(outputs)) if leaf is Tensor else leaf for leaf in self.result_leaves)
+        return unflatten(self.result_structure, leaves)
+
+    def new_outputs(self) -> list[Cell]:
+        return [Cell.empty(shape, dtype, self.device, pooled=True) for shape, dtype in self.outputs]
+
+    def run(self, inputs: Sequence[Cell]) -> list[Cell]:
+        outputs = self.new_outputs()
+        self.launch(self.executable, inputs, outputs)
+        return outputs
+
+    def launch(
+        self,
+        executable: Loaded,
+        inputs: Sequence[Cell],
+        outputs: Sequence[Cell],
+        observer: Observer | None = None,
+    ) -> None:
+        device, checks = self.device, self.checks
+        faults = device.faults if checks and isinstance(device, CudaDevice) else None
+        if faults:
+            inputs = [*inputs, faults.ticket(checks), faults.word]
+        self._raise_for(
+            executable.run([cell.address for cell in (*inputs, *outputs)], None, observer)
+        )
+        if faults:
+            faults.may_be_set = True
+
+    def _raise_for(self, failed_check: int | None) -> None:
+        if failed_check is not None:
+            check = self.checks[failed_check]
+            raise check.error(check.message, check.origin)

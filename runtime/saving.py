@@ -1,0 +1,228 @@
+"""A compiled program and its state as one file, which runs with no source and no compiling."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from ..codegen import portable
+from ..dsl import errors
+from ..dsl.dtypes import BOOL, DType
+from ..dsl.errors import ArgumentError, DeviceError, TraceError
+from ..dsl.origin import Origin
+from ..dsl.primitives import Array
+from ..dsl.values import Check, Input
+from ..schedules.machine import Target
+from .arguments import Arguments
+from .building import Code, Loaded
+from .devices import CPU, Device, as_device
+from .floats import Evaluate
+from .invocation import Invocation
+from .layout import Layout
+from .storage import Cell
+from .tensor import Tensor
+from .tensor_files import Format, PathLike
+from .trace import current_trace
+from .traced import Traced
+from .trees import flatten, unflatten
+
+FORMAT_VERSION = 1
+_FORMAT = Format("program", "eingrad-program", FORMAT_VERSION)
+
+
+def _encoded(tree: Any) -> Any:
+    """Arguments or results as JSON: each node is a pair of its kind and its content."""
+    if isinstance(tree, dict):
+        return ["dict", [[_encoded(key), _encoded(item)] for key, item in tree.items()]]
+    if isinstance(tree, tuple | list):
+        return ["tuple" if isinstance(tree, tuple) else "list", list(map(_encoded, tree))]
+    if tree is Tensor or tree is float:
+        return [tree.__name__, None]
+    if tree is None or isinstance(tree, bool | int | float | str):
+        return ["constant", tree]
+    raise ArgumentError(
+        f"a saved program cannot take or return a {type(tree).__name__}, which another process would "
+        "not have; let the function reach it through a closure instead"
+    )
+
+
+def _decoded(node: Any) -> Any:
+    kind, content = node
+    if kind == "dict":
+        return {_decoded(key): _decoded(item) for key, item in content}
+    if kind in ("tuple", "list"):
+        return (tuple if kind == "tuple" else list)(map(_decoded, content))
+    return {"Tensor": Tensor, "float": float}.get(kind, content)
+
+
+def _call_form(arguments: Arguments) -> Any:
+    """The call, with a class in the place of each value that is given at run time."""
+    leaves = (
+        kind if kind is float else Tensor if isinstance(kind, tuple) and kind[0] is Tensor else leaf
+        for leaf, kind in zip(arguments.leaves, arguments.kinds, strict=True)
+    )
+    return _encoded(unflatten(arguments.structure, leaves))
+
+
+class _Watcher(list[float]):
+    """A call's floats. It notes which of them are looked at."""
+
+    def __init__(self, floats: Sequence[float]) -> None:
+        super().__init__(floats)
+        self.seen: set[int] = set()
+
+    def __getitem__(self, position: Any) -> Any:
+        self.seen.add(position)
+        return super().__getitem__(position)
+
+
+def save(
+    path: PathLike,
+    traced: Traced,
+    arguments: Arguments,
+    code: Code,
+    machine: Target,
+    named: Mapping[str, Tensor],
+) -> None:
+    def source(evaluate: Evaluate) -> dict[str, Any]:
+        floats = _Watcher(arguments.floats)
+        value = evaluate(floats)
+        return {"argument": floats.seen.pop()} if floats.seen else {"value": value}
+
+    decisive = _Watcher(arguments.floats)
+    for evaluate, _ in traced.assumptions:
+        evaluate(decisive)
+    distinct = {
+        binary: k
+        for k, binary in enumerate(dict.fromkeys((*code.binaries, *code.copiers.values())))
+    }
+    packed = [portable.pack(binary, machine) for binary in distinct]
+    computation, places = traced.computation, {cell: k for k, cell in enumerate(traced.captured)}
+    header = {
+        "target": portable.requirements(machine),
+        "call": _call_form(arguments),
+        "arguments": [(cell.shape, cell.dtype) for cell in arguments.cells],
+        "fixed_floats": [(k, arguments.floats[k]) for k in sorted(decisive.seen)],
+        "floats": list(map(source, traced.floats)),
+        "written": traced.written,
+        "outputs": [(value.shape, value.dtype) for value in computation.outputs],
+        "result": _encoded(unflatten(traced.result_structure, traced.result_leaves)),
+        "checks": [
+            (check.error.__name__, check.message, asdict(check.origin))
+            for check in computation.checks
+        ],
+        "layout": asdict(code.layout),
+        "kernels": [distinct[binary] for binary in code.binaries],
+        "copiers": [(size, distinct[binary]) for size, binary in code.copiers.items()],
+        "code": [details for _, details in packed],
+        "state": len(traced.captured),
+        "names": {
+            name: places[x.cell] for name, x in named.items() if x.cell in places and not x.view_
+        },
+    }
+    _write(path, header, [content for content, _ in packed], traced.captured)
+
+
+def _write(path: PathLike, header: Any, code: Sequence[bytes], state: Sequence[Cell]) -> None:
+    arrays = {f"code.{k}": np.frombuffer(content, np.uint8) for k, content in enumerate(code)}
+    arrays |= {f"state.{k}": cell.read() for k, cell in enumerate(state)}
+    _FORMAT.write(path, header, arrays)
+
+
+def load(path: PathLike) -> SavedProgram:
+    """What `Program.save` wrote. It is machine code, so load only files that you trust."""
+    with _FORMAT.opened(path) as contents:
+        header, arrays = contents.header, {name: contents.array(name) for name in contents.names}
+    try:
+        return SavedProgram(header, arrays)
+    except DeviceError as error:
+        raise type(error)(f"{path} cannot run here: {error.message}") from error
+
+
+class _Restored(Invocation):
+    def __init__(
+        self, header: dict[str, Any], state: list[Cell], loaded: Loaded, device: Device
+    ) -> None:
+        def source(where: dict[str, Any]) -> Evaluate:
+            return lambda given: given[where["argument"]] if "argument" in where else where["value"]
+
+        leaves: list[Any] = []
+        structure, flag = flatten(_decoded(header["result"]), leaves), Input(shape=(), dtype=BOOL)
+        super().__init__(device, state, list(map(source, header["floats"])), structure, leaves)
+        self.written, self._loaded = header["written"], loaded
+        self.outputs = [(tuple(shape), DType(dtype)) for shape, dtype in header["outputs"]]
+        self.checks = [
+            Check(flag, getattr(errors, kind), text, Origin(**origin))
+            for kind, text, origin in header["checks"]
+        ]
+
+    @property
+    def executable(self) -> Loaded:
+        return self._loaded
+
+
+class SavedProgram:
+    """Call it as the function was called. It has its own copy of the state, which `save` writes again."""
+
+    def __init__(self, header: dict[str, Any], arrays: dict[str, Array]) -> None:
+        device = as_device("cuda") if "capability" in header["target"] else CPU
+        portable.require_met(header["target"], device.machine)
+        self._header = header
+        self._code = [arrays[f"code.{k}"].tobytes() for k in range(len(header["code"]))]
+        binaries = list(map(portable.unpack, self._code, header["code"]))
+        code = Code(
+            Layout.from_dict(header["layout"]),
+            [binaries[k] for k in header["kernels"]],
+            {size: binaries[k] for size, k in header["copiers"]},
+        )
+        state = [Cell.holding(arrays.pop(f"state.{k}"), device) for k in range(header["state"])]
+        self._invocation = _Restored(header, state, Loaded(code, device), device)
+        self._accepted: set[Any] = set()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if current_trace():
+            raise TraceError(
+                "a loaded program has no graph, so it cannot be part of a jit function"
+            )
+        arguments = Arguments(args, kwargs)
+        if arguments.signature not in self._accepted:
+            self._check(arguments)
+            self._accepted.add(arguments.signature)
+        for position, value in self._header["fixed_floats"]:
+            if arguments.floats[position] != value:
+                raise ArgumentError(
+                    f"this program's Python looked at a float argument, which must stay {value}"
+                )
+        if self._invocation.writes_shared_memory(arguments):
+            raise ArgumentError("this program assigns to a tensor that it was given twice")
+        return self._invocation(arguments)
+
+    def _check(self, arguments: Arguments) -> None:
+        header, device = self._header, self._invocation.device
+        given = [[list(cell.shape), cell.dtype] for cell in arguments.cells]
+        if _call_form(arguments) != header["call"] or given != header["arguments"]:
+            described = iter(f"{dtype}{shape}" for shape, dtype in header["arguments"])
+            leaves: list[Any] = []
+            structure = flatten(_decoded(header["call"]), leaves)
+            args, kwargs = unflatten(
+                structure,
+                (next(described) if x is Tensor else "float" if x is float else x for x in leaves),
+            )
+            raise ArgumentError(
+                f"this program was saved for the arguments {args}{f' and {kwargs}' * bool(kwargs)}"
+            )
+        if any(cell.device is not device and not cell.is_portable for cell in arguments.cells):
+            raise DeviceError(f"this program runs on {device.name}; move its arguments there")
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The tensors themselves, of the model that was named when the program was saved."""
+        return {
+            name: Tensor(self._invocation.captured[k]) for name, k in self._header["names"].items()
+        }
+
+    def save(self, path: PathLike) -> None:
+        """The program with its state as that is now."""
+        _write(path, self._header, self._code, self._invocation.captured)
