@@ -164,6 +164,7 @@ from .runtime.notation import compute, reindex, scatter_max
 from .runtime.profile import profile
 from .runtime.program import Program
 from .runtime.random import Generator, manual_seed
+from .runtime.recompiles import RecompileWarning
 from .runtime.saving import load
 from .runtime.scan import scan
 from .runtime.tensor import Tensor, as_tensor, from_dlpack, portable, tensor
@@ -193,6 +194,7 @@ __all__ = [
     "NotFiniteError",
     "OutOfMemoryError",
     "Program",
+    "RecompileWarning",
     "ShapeError",
     "Tensor",
     "TraceError",

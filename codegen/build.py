@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from ..dsl.kernel import Kernel
@@ -14,13 +15,13 @@ from ..schedules import cuda
 from ..schedules.choices import Choices, Decisions
 from ..schedules.cpu import schedule
 from ..schedules.loops import Loops
-from ..schedules.machine import Gpu, Machine, thread_count
+from ..schedules.machine import Gpu, Machine
+from . import threads
 from .cuda.binary import GpuBinary, LaunchShape
 from .cuda.source import function_source
 from .tir import ENTRY, prim_func, taking_table
 
-# Left alone, TVM takes half of the CPUs, and pins threads to CPUs that the process may not use.
-os.environ.update(TVM_NUM_THREADS=str(thread_count()), TVM_BIND_THREADS="0")
+threads.set_up()
 # Where it finds a driver, TVM would compile CUDA source at once, and without our prelude.
 os.environ.update(TVM_COMPILE_FORCE_FALLBACK="1")
 
@@ -72,4 +73,5 @@ def build_stock(kernel: Kernel, machine: Machine, trace: str) -> Any:
 
 def load(path: str) -> Any:
     """A module from a shared library, or from a file of LLVM IR."""
-    return tvm.runtime.load_module(path)
+    # By default it would stay mapped for good, and memory would grow with every new shape.
+    return tvm_ffi.load_module(path, keep_module_alive=False)

@@ -15,11 +15,12 @@ from typing import Any, Self
 
 from . import affine, algebra
 from .dtypes import BOOL, DType
-from .errors import Error
+from .errors import Error, ShapeError
 from .expr import FALSE, TRUE, Expr, reads
 from .origin import Origin
 
 Shape = tuple[int, ...]
+MAX_ELEMENTS = 1 << 48
 _serials = itertools.count()
 
 
@@ -32,6 +33,12 @@ class Value:
     index_names: tuple[str, ...] = ()
     # Creation order. A rewritten value keeps it, so kernels run in the order of the source.
     serial: int = field(default_factory=_serials.__next__)
+
+    def __post_init__(self) -> None:
+        if self.size > MAX_ELEMENTS:
+            raise ShapeError(
+                f"a tensor may have at most 2**48 elements, and one of shape {self.shape} has more"
+            )
 
     @property
     def size(self) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,11 +27,13 @@ def read_text(path: Path) -> str:
     text = (
         content and UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup
     )
+    del content
     if not text:
         raise FileError(f"{path} is empty")
     if "\0" in text:
         raise FileError(f"{path} is not text: it holds NUL bytes; save it as UTF-8")
-    return io.IncrementalNewlineDecoder(None, translate=True).decode(text, final=True)
+    text = text.replace("\r\n", "\n")  # in two statements, so that only two copies ever exist
+    return text.replace("\r", "\n")
 
 
 def python_reference() -> str:

@@ -17,6 +17,7 @@ import numpy as np
 from ..dsl.dtypes import DType
 from ..dsl.errors import DeviceError
 from ..dsl.primitives import Array
+from ..dsl.resources import require_memory
 from ..dsl.values import Shape
 from ..graph.memory import ALIGNMENT
 from ..schedules.machine import Target, host
@@ -98,6 +99,7 @@ class _Cpu(Device):
     def allocate(self, shape: Shape, dtype: DType, pooled: bool = False) -> tuple[Array, int]:
         """The object is an array, which starts on a cache line."""
         size = math.prod(shape) * dtype.itemsize + ALIGNMENT
+        require_memory(size, "this tensor")
         block = self._pool.take(size) if pooled else np.empty(size, np.uint8)
         address = address_of(block)
         skipped = -address % ALIGNMENT

@@ -33,6 +33,11 @@ class _Arena(threading.local):
 _arena = _Arena()
 
 
+def arena_growth(size: int) -> int:
+    """The bytes that this thread would have to add, to have an arena of that size."""
+    return max(size - _arena.size, 0)
+
+
 @dataclass(frozen=True)
 class Launch:
     """`run` takes the address of the job's own entries in the table, which begin at byte `start`."""

@@ -15,6 +15,7 @@ from .arguments import Arguments
 from .autocast import Precision, in_precision
 from .custom import with_custom_gradient
 from .guards import assume, is_built_in
+from .recompiles import Recompiles
 from .storage import is_array
 from .tensor import Tensor, tensor
 from .trace import current_trace
@@ -44,6 +45,9 @@ class Function(Generic[Result]):
         self._f = f
         self._traces: OrderedDict[Hashable, list[Traced]] = OrderedDict()
         self._lock = threading.RLock()
+        self._recompiles = (
+            None if is_built_in(getattr(f, "func", f)) else Recompiles(f, self.__name__)
+        )
 
     def __repr__(self) -> str:
         return f"<eingrad {type(self).__name__.lower()} {self.__name__}>"
@@ -90,6 +94,8 @@ class Function(Generic[Result]):
             if len(self._traces) > _MOST_SIGNATURES:
                 self._traces.popitem(last=False)
             candidates.insert(0, trace_call(self._inline, arguments))
+            if self._recompiles:
+                self._recompiles.note(arguments)
             del candidates[_MOST_TRACES_PER_SIGNATURE:]
             return candidates[0]
 

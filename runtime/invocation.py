@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -12,12 +13,13 @@ import numpy as np
 
 from ..dsl.dtypes import FLOAT64, DType
 from ..dsl.errors import ArgumentError
+from ..dsl.resources import require_memory
 from ..dsl.values import Check, Shape
 from .arguments import Arguments
 from .building import Loaded
 from .cuda.device import CudaDevice
 from .devices import CPU, Device
-from .executable import Observer
+from .executable import Observer, arena_growth
 from .floats import Evaluate
 from .storage import Cell, moving
 from .tensor import Tensor
@@ -109,9 +111,19 @@ class Invocation:
     def new_outputs(self) -> list[Cell]:
         return [Cell.empty(shape, dtype, self.device, pooled=True) for shape, dtype in self.outputs]
 
+    @cached_property
+    def _output_bytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.outputs)
+
     def run(self, inputs: Sequence[Cell]) -> list[Cell]:
+        executable = self.executable
+        if self.device is CPU:
+            require_memory(
+                self._output_bytes + arena_growth(executable.code.layout.arena_bytes),
+                "this program",
+            )
         outputs = self.new_outputs()
-        self.launch(self.executable, inputs, outputs)
+        self.launch(executable, inputs, outputs)
         return outputs
 
     def launch(

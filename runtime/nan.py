@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import numpy as np
+
 from ..dsl.errors import NotFiniteError
 from ..dsl.interpreter import interpret
 from ..dsl.primitives import Array
@@ -36,25 +38,36 @@ def _sources(value: Value) -> Sequence[Value]:
     return [bundle.results[value.position]] if isinstance(bundle, Custom) else bundle.operands
 
 
-def error_for(computation: Computation, inputs: Sequence[Array]) -> NotFiniteError:
-    """Interprets the program as it was written, and follows the NaN back to where it began."""
-    values = [value for value in topological(computation.roots) if not isinstance(value, Bundle)]
-    arrays = interpret(values, dict(zip(computation.inputs, inputs, strict=True)))
-    tainted = {value for value, array in zip(values, arrays, strict=True) if has_nan(array)}
-    culprit, candidates = None, computation.roots
+def _first(tainted: set[Value], candidates: Sequence[Value]) -> Value | None:
+    """Follows tainted values back to one whose own sources are not."""
+    culprit = None
     while found := tainted.intersection(candidates):
         culprit = min(found, key=lambda value: value.serial)
-        candidates = list(_sources(culprit))
+        candidates = _sources(culprit)
+    return culprit
+
+
+def _maker(value: Value) -> str:
+    return f"{'the gradient of ' * value.origin.backward}{value.origin.operator or 'eg.compute'}"
+
+
+def error_for(computation: Computation, inputs: Sequence[Array]) -> NotFiniteError:
+    """Interprets the program as it was written, and finds where the NaN began."""
+    values = [value for value in topological(computation.roots) if not isinstance(value, Bundle)]
+    given = dict(zip(computation.inputs, inputs, strict=True))
+    arrays = dict(zip(values, interpret(values, given), strict=True))
+    culprit = _first({value for value in values if has_nan(arrays[value])}, computation.roots)
     if culprit is None:
         return NotFiniteError(
             "a result is NaN, but not on the interpreter, so a long sum may have overflowed"
         )
-    origin = culprit.origin
     if isinstance(culprit, Input):
-        return NotFiniteError(
-            f"the input {culprit.name or 'tensor'} of shape {culprit.shape} holds a NaN", origin
-        )
-    operator = f"{'the gradient of ' * origin.backward}{origin.operator or 'eg.compute'}"
-    return NotFiniteError(
-        f"{operator} made the first NaN, in a tensor of shape {culprit.shape}", origin
+        message = f"the input {culprit.name or 'tensor'} of shape {culprit.shape} holds a NaN"
+        return NotFiniteError(message, culprit.origin)
+    message = f"{_maker(culprit)} made the first NaN, in a tensor of shape {culprit.shape}"
+    infinite = _first(
+        {value for value in values if np.isinf(arrays[value]).any()}, _sources(culprit)
     )
+    if infinite and not isinstance(infinite, Input):
+        message += f", perhaps from an infinity that {_maker(infinite)} made"
+    return NotFiniteError(message, culprit.origin)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..dsl import affine
+from ..dsl.capture import MAX_NESTING
 from ..dsl.errors import ArgumentError, ShapeError
 from ..dsl.origin import here
 from ..dsl.values import Value, stage_over
@@ -58,6 +59,8 @@ def scan(
     Returns the last carry and the stacked `y`. Each may be a tensor, None, or a nest of them.
     """
     trace, origin = current_trace(), here()
+    if trace and len(trace.steps) >= MAX_NESTING:
+        raise ShapeError(f"scans may be nested at most {MAX_NESTING} deep")
     assert trace is not None
     if not callable(f):
         raise ArgumentError(f"scan takes a function of (carry, x) first, not a {type(f).__name__}")

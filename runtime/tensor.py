@@ -284,7 +284,9 @@ def value_of(x: Tensor) -> Value:
 
 def traced(value: Value, trace: Trace | None = None) -> Tensor:
     """A new handle on a node of the current trace."""
-    return Tensor(Cell(value.shape, value.dtype, trace=trace or current_trace(), value=value))
+    if trace := trace or current_trace():
+        trace.count_tensor()
+    return Tensor(Cell(value.shape, value.dtype, trace=trace, value=value))
 
 
 def viewed(x: Tensor, index_map: IndexMap) -> Tensor:

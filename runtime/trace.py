@@ -18,6 +18,8 @@ from .floats import Evaluate, RuntimeFloat
 from .guards import Guards, active_guards
 from .storage import Cell
 
+MAX_TENSORS = 100_000
+
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
@@ -66,6 +68,15 @@ class Trace:
         self.draws: dict[Hashable, int] = {}  # how many each random generator has made
         self.steps: list[Value] = []  # the step number of each scan that is being traced
         self._floats = floats
+        self._tensors = 0
+
+    def count_tensor(self) -> None:
+        self._tensors += 1
+        if self._tensors > MAX_TENSORS:
+            raise TraceError(
+                f"one program may make at most {MAX_TENSORS:,} tensors, and a Python loop is written out "
+                "in full; use eg.scan, or call the jit function from the loop"
+            )
 
     def require_active(self, what: str) -> None:
         if self is not _current.get():

@@ -5,17 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
-from ..dsl.errors import ShapeError
+from ..dsl.errors import ArgumentError, ShapeError
+
+MAX_DEPTH = 64
 
 
-def flatten(tree: Any, leaves: list[Any]) -> Hashable:
+def flatten(tree: Any, leaves: list[Any], depth: int = 0) -> Hashable:
     """Append the leaves to `leaves`, and return the structure around them."""
-    if isinstance(tree, tuple | list):
-        return type(tree), None, tuple([flatten(item, leaves) for item in tree])
+    if not isinstance(tree, tuple | list | dict):
+        leaves.append(tree)
+        return None
+    if depth > MAX_DEPTH:
+        raise ArgumentError(f"tuples, lists and dicts may be nested at most {MAX_DEPTH} deep")
     if isinstance(tree, dict):
-        return dict, tuple(tree), tuple([flatten(item, leaves) for item in tree.values()])
-    leaves.append(tree)
-    return None
+        return (
+            dict,
+            tuple(tree),
+            tuple([flatten(item, leaves, depth + 1) for item in tree.values()]),
+        )
+    return type(tree), None, tuple([flatten(item, leaves, depth + 1) for item in tree])
 
 
 def unflatten(structure: Any, leaves: Iterable[Any]) -> Any:

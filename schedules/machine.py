@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import math
 import os
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from ..dsl.dtypes import DType
 from ..dsl.errors import ArgumentError, DeviceError
-
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+from ..dsl.resources import usable_cpus
 
 
 @dataclass(frozen=True)
@@ -95,12 +92,9 @@ def thread_count() -> int:
         if not setting.isdecimal() or not int(setting):
             raise ArgumentError(f"EINGRAD_NUM_THREADS must be a positive integer, not {setting!r}")
         return int(setting)
-    count = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    quota, _, period = (_CPU_QUOTA.read_text() if _CPU_QUOTA.exists() else "max").partition(" ")
-    count = count if quota == "max" else min(count, math.ceil(int(quota) / int(period)))
-    return max(count // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)  # torchrun's share them
+    return max(
+        usable_cpus() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1
+    )  # torchrun's share them
 
 
 @cache

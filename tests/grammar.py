@@ -167,7 +167,7 @@ class Generator:
         fitting = [name for name in scope if size in (None, scope[name])]
         text = self.random.choice(fitting) if fitting and self.chance(0.5) else self.index(scope)
         low, high = self.span(text, scope)
-        if size is None and not self.chance(0.15):
+        if size is None and not self.chance(0.15) and high - low < 400:
             return (
                 text if low == 0 else f"({text} - {low})",
                 high - low + 1 + self.chance(0.1),

@@ -85,3 +85,11 @@ def test_a_mistake_gets_one_line(arguments, cause, text, tmp_path, capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
     assert not (tmp_path / "runs").exists()
+
+
+def test_users_text_is_neither_markup_nor_a_terminal_command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "[red]:cat:.txt").write_text("ab\x1b[2J" * 200)
+    assert main(["train", "[red]:cat:.txt", *SMALL, "--steps", "20"]) == 0
+    output = capsys.readouterr().out
+    assert "on [red]:cat:.txt" in output and "\\x1b" in output and "\x1b" not in output

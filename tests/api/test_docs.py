@@ -4,12 +4,15 @@ import re
 from pathlib import Path
 
 import pytest
+import typer
 
 import eingrad as eg
 from eingrad import nn
+from eingrad.cli import app
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+SHELL_BLOCK = re.compile(r"^```sh\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -39,3 +42,17 @@ def test_the_library_page_lists_exactly_the_public_names(module):
     )
     cells = [line.rpartition(" | ")[2] for line in section.splitlines() if line.startswith("| ")]
     assert sorted(re.findall(r"`(\w+)`", " ".join(cells))) == sorted(module.__all__)
+
+
+def test_shell_blocks_use_real_commands_and_flags():
+    """They take minutes, a GPU or the user's own files, so the tests of the command line run their like."""
+    commands, targets = typer.main.get_command(app).commands, (ROOT / "Makefile").read_text()
+    text = "".join(block for page in PAGES for block in SHELL_BLOCK.findall(page.read_text()))
+    assert all(
+        f"\n{target}:" in targets for target in re.findall(r"^make (\S+)", text, re.MULTILINE)
+    )
+    calls = re.findall(r"(?:^|-m )eingrad (\w+)([^#\n]*)", text, re.MULTILINE)
+    assert len(calls) > 10
+    for name, arguments in calls:
+        known = {flag for parameter in commands[name].params for flag in parameter.opts}
+        assert set(re.findall(r"--[\w-]+", arguments)) <= known, arguments

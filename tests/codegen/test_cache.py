@@ -1,11 +1,12 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 from support import run_python
 
 import eingrad as eg
-from eingrad.codegen import cache
+from eingrad.codegen import cache, sealed
 from eingrad.schedules.machine import host
 from eingrad.schedules.records import Variant
 
@@ -57,3 +58,39 @@ def test_anything_that_changes_the_code_changes_the_key(monkeypatch):
     monkeypatch.setattr("eingrad.codegen.build.VERSION", "9.9")
     monkeypatch.setattr(cache, "_compiler_digest", cache._compiler_digest.__wrapped__)
     assert len(keys | {replace(base).key}) == len(others) + 2
+
+
+def test_the_cache_keeps_to_its_limit_and_drops_what_was_used_longest_ago(tmp_path, monkeypatch):
+    monkeypatch.setenv("EINGRAD_CACHE_MIB", "1")
+    for k in range(100):
+        sealed.store(tmp_path / str(k), sealed.sealed("key", bytes(30_000), []))
+        os.utime(tmp_path / str(k), (k, k))
+        assert sealed.unsealed("key", tmp_path / "0")
+        assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 1 << 20
+    assert (tmp_path / "80").exists() and not (tmp_path / "1").exists()
+
+
+def test_code_is_never_taken_from_a_folder_that_others_control(tmp_path, monkeypatch):
+    content = sealed.sealed("key", b"code", [])
+    tmp_path.chmod(0o777)
+    sealed.store(tmp_path / "ours", content)
+    assert tmp_path.stat().st_mode & 0o777 == 0o700 and sealed.unsealed("key", tmp_path / "ours")
+    monkeypatch.setattr(os, "getuid", lambda: tmp_path.stat().st_uid + 1)
+    sealed.store(tmp_path / "more", content)
+    assert sealed.unsealed("key", tmp_path / "ours") is None and not (tmp_path / "more").exists()
+
+
+def test_several_processes_can_fill_one_cache_at_once(tmp_path):
+    environment = os.environ | {"EINGRAD_CACHE_DIR": str(tmp_path)}
+    with ThreadPoolExecutor(3) as pool:
+        outputs = list(pool.map(lambda _: run_python("-c", SCRIPT, env=environment), range(3)))
+    assert [output.split()[0] for output in outputs] == ["90000"] * 3
+    assert run_python("-c", SCRIPT, env=environment) == "90000 0\n"
+
+
+def test_a_home_that_cannot_be_written_only_costs_time(tmp_path):
+    (tmp_path / "file").touch()  # unlike permissions, this stops root too
+    environment = {name: value for name, value in os.environ.items() if "CACHE" not in name}
+    assert (
+        run_python("-c", SCRIPT, env=environment | {"HOME": str(tmp_path / "file")}) == "90000 4\n"
+    )

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -30,3 +32,19 @@ def test_validation_predicts_each_token_of_the_last_tenth_once(length):
     for step in range(50):
         tokens, successors = corpus.training_batch(4, 0, step)
         assert (successors == tokens + 1).all() and successors.max() < int(length * 0.9)
+
+
+@pytest.mark.parametrize(("ending", "most"), [("", 2.5), ("🙂", 8.1)])
+def test_a_100_mb_corpus_takes_a_few_times_its_size(ending, most, tmp_path):
+    """One emoji makes Python take four bytes for every character."""
+    (tmp_path / "text").write_bytes(
+        b"A line of some thirty-eight letters...\r\n" * 2_500_000 + ending.encode()
+    )
+    tracemalloc.start()
+    try:
+        text = read_text(tmp_path / "text")
+        corpus = Corpus(Alphabet.of(text).encode(text), 64)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(corpus.training) > 87e6 and peak < most * 100e6

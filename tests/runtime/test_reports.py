@@ -73,3 +73,15 @@ def test_the_graph_can_be_drawn_and_names_stay_text(tmp_path):
     assert f.__name__ in str(eg.profile(eg.op(f), X, W))
     with pytest.raises(eg.FileError):
         program.draw(tmp_path / "graph.nonsense")
+
+
+@pytest.mark.parametrize(("target", "comment"), [(None, ";"), ("nvidia/nvidia-a100", "//")])
+def test_a_name_cannot_leave_its_comment_in_generated_source(target, comment):
+    def f(x):
+        return x + 1
+
+    f.__name__ = "é\n#error oops\r*/ oops\\"
+    lines = [
+        line for line in eg.op(f).compile(X, target=target).source().splitlines() if "oops" in line
+    ]
+    assert len(lines) == 1 and lines[0].startswith(comment) and not lines[0].endswith("\\")

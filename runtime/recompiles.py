@@ -1,0 +1,71 @@
+"""Warns, once, about a function that is traced again and again."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from ..dsl.origin import here
+from .arguments import Arguments
+from .tensor import Tensor
+from .trees import flatten, unflatten
+
+_PATIENCE = 16  # traces
+_NO_ARGUMENT = ""
+
+
+class RecompileWarning(UserWarning):
+    pass
+
+
+class Recompiles:
+    def __init__(self, f: Callable[..., Any], name: str) -> None:
+        self._f, self._name, self._count = f, name, 0
+        self._last: dict[str, Hashable] = {}
+        self._changes: Counter[str] = Counter()
+
+    def note(self, arguments: Arguments) -> None:
+        """Call this for each new trace."""
+        self._count += 1
+        if self._count > _PATIENCE:
+            return
+        now = dict(self._by_name(arguments))
+        if self._count > 1:
+            changed = [name for name in now | self._last if now.get(name) != self._last.get(name)]
+            self._changes.update(changed or [_NO_ARGUMENT])
+        self._last = now
+        if self._count == _PATIENCE:
+            self._last, origin = {}, here()
+            message = f"{self._name} has been compiled {_PATIENCE} times: {self._cause(now)}"
+            warnings.warn_explicit(message, RecompileWarning, origin.file, origin.line)
+
+    def _by_name(self, arguments: Arguments) -> Iterator[tuple[str, Hashable]]:
+        args, kwargs = unflatten(arguments.structure, map(_Kind, arguments.kinds))
+        code = getattr(inspect.unwrap(self._f), "__code__", None)
+        names = code.co_varnames[inspect.ismethod(self._f) : code.co_argcount] if code else ()
+        for k, argument in (*enumerate(args), *kwargs.items()):
+            kinds: list[_Kind] = []
+            structure = flatten(argument, kinds)
+            name = k if isinstance(k, str) else names[k] if k < len(names) else f"number {k + 1}"
+            yield name, (structure, *(kind.value for kind in kinds))
+
+    def _cause(self, now: dict[str, Any]) -> str:
+        ((name, _),) = self._changes.most_common(1)
+        if name == _NO_ARGUMENT:
+            return (
+                "its Python depends on the value of a float argument, or on a global, closure variable or "
+                "attribute that keeps changing; pass it as an argument, and use it only in tensor code"
+            )
+        if all(isinstance(kind, tuple) and kind[0] is Tensor for kind in now.get(name, ())[1:]):
+            return f"the shape or type of its argument {name} keeps changing; pad it to a few sizes"
+        return f"its argument {name} keeps changing; pass a number that varies as a float or a 0-d tensor"
+
+
+class _Kind:
+    """Keeps a kind, which may be a tuple, one leaf."""
+
+    def __init__(self, value: Hashable) -> None:
+        self.value = value

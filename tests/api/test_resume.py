@@ -1,0 +1,187 @@
+"""Nothing is lost: real processes are stopped, killed and starved of disk, and go on bit for bit."""
+
+import json
+import resource
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import safetensors.numpy
+
+from eingrad.cli import main
+from eingrad.cli.runs import Run
+from eingrad.schedules import records
+from eingrad.schedules.machine import host
+from eingrad.schedules.records import Record, Variant
+
+SMALL = "--layers 1 --heads 2 --width 32 --context 16 --dropout 0.1"
+TRAIN = f"train text {SMALL} --steps 1500 --eval-every 200".split()
+CHECKPOINT = Path("run/checkpoint.safetensors")
+# Its gradient is NaN from the step at which the counter reaches 25, while its loss stays finite.
+MODEL = """
+import eingrad as eg
+
+@eg.op
+def root(x):
+    return eg.sqrt(x)
+
+class Model(eg.nn.Module):
+    def __init__(self, vocab):
+        self.table = eg.nn.Embedding(vocab, vocab)
+        self.register_buffer("left", eg.tensor(25))
+
+    def forward(self, tokens):
+        if self.training:
+            self.left -= 1
+        logits = self.table(tokens)
+        return logits + root((logits * self.left.clamp(min=0)).square()) / 1000
+"""
+
+
+@pytest.fixture(autouse=True)
+def text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("text").write_text("".join(f"{n} squared is {n * n}.\n" for n in range(300)))
+
+
+def outcome(folder):
+    tensors = safetensors.numpy.load_file(f"{folder}/checkpoint.safetensors")
+    rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+    return {name: x.tobytes() for name, x in tensors.items()}, [
+        (r["step"], r["train_loss"], r["val_loss"]) for r in rows
+    ]
+
+
+def start(*arguments, **options):
+    command = [sys.executable, "-m", "eingrad", *arguments]
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
+    )
+
+
+def stop_after_a_checkpoint(process, number):
+    def stamp():
+        return CHECKPOINT.exists() and CHECKPOINT.stat().st_mtime_ns
+
+    before = stamp()
+    while stamp() == before or not Run.read(CHECKPOINT).step:
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.002)
+    process.send_signal(number)
+    return process.communicate(timeout=120)[0]
+
+
+def test_a_run_goes_on_bit_for_bit_however_it_was_stopped(monkeypatch):
+    assert main([*TRAIN, "--out", "straight"]) == 0
+    assert Path("straight/loss.png").read_bytes().startswith(b"\x89PNG")
+
+    process = start(*TRAIN, "--out", "run")
+    output = stop_after_a_checkpoint(process, signal.SIGINT)
+    assert process.returncode == 130 and f"Saved step {Run.read(CHECKPOINT).step}." in output
+
+    process = start("train", "--resume", "run")
+    output = stop_after_a_checkpoint(process, signal.SIGTERM)
+    assert process.returncode == 143 and f"Saved step {Run.read(CHECKPOINT).step}." in output
+
+    stop_after_a_checkpoint(start(*TRAIN, "--out", "run", "--resume"), signal.SIGKILL)
+    Path("run/.checkpoint.safetensors.123.partial").write_text(
+        "as a kill in the middle of a save leaves it"
+    )
+
+    good, most = CHECKPOINT.read_bytes(), (CHECKPOINT.stat().st_size // 2,) * 2
+    process = start(
+        "train",
+        "--resume",
+        "run",
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, most),
+    )
+    (line,) = process.communicate(timeout=120)[1].splitlines()
+    assert "cannot write the checkpoint" in line and CHECKPOINT.read_bytes() == good
+
+    assert Run.read(CHECKPOINT).step < 1500
+    assert main(["train", "text", "--resume", "run"]) == 0
+    assert outcome("run") == outcome("straight") and not list(Path("run").glob(".*.partial"))
+
+
+def test_a_run_keeps_its_own_tuning_records(monkeypatch, tmp_path):
+    from eingrad.codegen import cache
+
+    monkeypatch.setenv("EINGRAD_CACHE_DIR", str(tmp_path / "cache"))
+    used, binaries = [], cache.binaries
+    monkeypatch.setattr(
+        "eingrad.runtime.building.binaries",
+        lambda requests: used.extend(requests) or binaries(requests),
+    )
+    assert main([*TRAIN, "--steps", "1", "--out", "first"]) == 0
+    keys = {
+        request.kernel.key
+        for request in used
+        if request.kernel.flops and request.kernel.origin.backward
+    }
+
+    def record(rows):
+        records.append(
+            records.own_log(),
+            [Record.of(key, host(), Variant((("tile_rows", rows),)), 1.0) for key in keys],
+        )
+
+    record(2)
+    assert main([*TRAIN, "--steps", "1", "--out", "run"]) == 0
+    record(3)
+    used.clear()
+    assert main(["train", "--resume", "run", "--steps", "2"]) == 0
+    first_uses = {request.kernel.key: request.variant for request in reversed(used)}
+    assert {first_uses[key].decisions for key in keys if key in first_uses} == {(("tile_rows", 2),)}
+
+
+def test_what_would_not_be_the_same_run_is_refused(capsys):
+    assert main([*TRAIN, "--steps", "3", "--out", "run"]) == 0
+    good = CHECKPOINT.read_bytes()
+    Path("other").write_text(Path("text").read_text()[::-1])
+    for arguments, cause in {
+        "--resume": "needs the run's folder",
+        "--resume --out absent": "no checkpoint",
+        "--resume run --lr 0.5": "begun with --lr 0.001",
+        "--resume run --steps 2": "3 steps already",
+        "other --resume run": "other is not the text",
+    }.items():
+        assert main(["train", *arguments.split()]) == 1
+        assert cause in capsys.readouterr().err
+    assert CHECKPOINT.read_bytes() == good
+
+
+def test_two_runs_cannot_share_a_folder(capsys):
+    process = start(*TRAIN, "--steps", "9999999", "--out", "run")
+    try:
+        while not CHECKPOINT.exists() and process.poll() is None:
+            time.sleep(0.05)
+        assert main(["train", "--resume", "run"]) == 1
+        assert "another eingrad train is writing to run" in capsys.readouterr().err
+    finally:
+        process.kill()
+        process.communicate()
+
+
+def test_a_gradient_that_is_not_finite_stops_the_run_and_can_be_traced(capsys):
+    Path("model.py").write_text(MODEL)
+    train = ["train", "text", "--model", "model.py:Model", "--out", "run", "--eval-every", "5"]
+    assert main(train) == 1
+    assert "a gradient is not finite at step 25" in capsys.readouterr().err
+    assert Run.read(CHECKPOINT).step == 20
+    assert main([*train, "--resume", "--detect-nan"]) == 1
+    message = capsys.readouterr().err
+    assert "at step 25, the gradient of square made the first NaN" in message
+    assert "from an infinity that the gradient of root made" in message and "model.py" in message
+
+
+def test_a_loss_that_is_not_finite_replaces_no_checkpoint(capsys):
+    assert (
+        main([*TRAIN, "--out", "run", "--eval-every", "1", "--lr", "1e12", "--warmup", "1000000"])
+        == 1
+    )
+    step = Run.read(CHECKPOINT).step
+    assert f"step {step + 1}" in capsys.readouterr().err
+    assert main(["sample", "run", "--length", "1"]) == 0
