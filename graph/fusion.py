@@ -207,9 +207,15 @@ def _are_columns(stage: Computed, shared: set[Expr]) -> bool:
 
 def _keeps_reuse(step: Step, shared: set[Expr], passed: set[Value], limits: Limits) -> bool:
     """A contraction has tiles of its own, and shares others' only if that costs it little."""
-    if not step.contraction:
-        return True
     leader = step.leader
+    if not step.contraction:
+        # A matrix times a vector: cutting its rows short would cost more than passing the vector on.
+        is_cut = shared.isdisjoint(leader.axes) and _are_columns(leader, shared)
+        return (
+            not is_cut
+            or leader.size < _EXPANSION
+            or _EXPANSION * sum(v.size for v in passed) > leader.work
+        )
     operands = [access for access in leader.reads if len(access.free) > 1]
     if any(
         all(var in access.free for access in operands) for var in shared.intersection(leader.axes)

@@ -136,3 +136,9 @@ def test_a_bias_by_distance_is_not_stored_for_the_batch_to_share():
         return eg.compute(lambda b, h, i, j: x[b, h, i, j] + slopes[h] * (j - i))
 
     assert eg.jit(f).compile(np.zeros((2, 4, 512, 512), "f"), np.ones(4, "f")).memory_bytes == 0
+
+
+def test_a_matrix_times_a_vector_streams_whole_rows():
+    up, down, x = np.zeros((1024, 256), "f"), np.zeros((256, 1024), "f"), np.zeros(256, "f")
+    kernels = eg.jit(lambda up, down, x: down @ (up @ x).tanh()).compile(up, down, x).kernels
+    assert [len(k.kernel.steps) for k in kernels] == [1, 1]
