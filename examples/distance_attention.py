@@ -40,7 +40,7 @@ def model(vocab, context=64, width=128, heads=4, layers=4):
 def main():
     eg.manual_seed(0)
     corpus, recipe = Corpus(python_reference(), context=64), Recipe(steps=150, warmup=20, lr=3e-3)
-    trainer = Trainer(model(len(corpus.alphabet.characters), layers=2), recipe)
+    trainer = Trainer(model(corpus.vocabulary.size, layers=2), recipe)
     before = trainer.validation_loss(corpus)
     for _ in range(recipe.steps):
         trainer.step(corpus)

@@ -193,9 +193,13 @@ class Tokenizer:
     def save_pretrained(self, folder: Source) -> None:
         _write(folder, TOKENIZER, self._tokenizer.to_str().encode())
 
+    @property
+    def size(self) -> int:
+        return int(self._tokenizer.get_vocab_size())
+
     def encode(self, text: str) -> Array:
         # In pieces, as the library takes a hundred times a text's size. No token spans a word's end.
-        dtype, pieces, start = np.min_scalar_type(self._tokenizer.get_vocab_size()), [], 0
+        dtype, pieces, start = np.min_scalar_type(self.size), [], 0
         while start < len(text):
             cut = _WORD_END.search(text, start + _CHUNK, start + 16 * _CHUNK)
             end = cut.start() if cut else start + 16 * _CHUNK

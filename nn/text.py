@@ -12,6 +12,7 @@ from bs4.dammit import UnicodeDammit
 
 from ..dsl.errors import ArgumentError, FileError
 from ..dsl.primitives import Array
+from ..dsl.resources import require_memory
 
 IGNORED = -100  # the target that cross_entropy skips
 _TRAINING_SHARE = 0.9
@@ -48,6 +49,9 @@ class Vocabulary(Protocol):
 
     def stream(self, tokens: Iterable[int]) -> Iterator[str]: ...
 
+    @property
+    def size(self) -> int: ...
+
 
 @dataclass(frozen=True)
 class Alphabet:
@@ -58,6 +62,10 @@ class Alphabet:
     @classmethod
     def of(cls, text: str) -> Alphabet:
         return cls("".join(sorted(set(text))))
+
+    @property
+    def size(self) -> int:
+        return len(self.characters)
 
     def encode(self, text: str) -> Array:
         if unknown := set(text).difference(self.characters):
@@ -84,7 +92,12 @@ def _code_points(text: str) -> Array:
 class Corpus:
     """The first 90% of a text to train on, and the rest to validate on."""
 
-    def __init__(self, tokens: Array, context: int, name: str = "the text") -> None:
+    def __init__(
+        self, text: str, context: int, name: str = "the text", vocabulary: Vocabulary | None = None
+    ) -> None:
+        """By default, a token is one of the text's characters."""
+        self.vocabulary = vocabulary or Alphabet.of(text)
+        tokens = self.vocabulary.encode(text)
         cut = int(len(tokens) * _TRAINING_SHARE)
         if min(cut, len(tokens) - cut) <= context:
             raise FileError(
@@ -96,6 +109,7 @@ class Corpus:
 
     def training_batch(self, size: int, seed: int, step: int) -> tuple[Array, Array]:
         """Tokens and their successors. They depend on nothing but the arguments."""
+        require_memory(4 * 8 * size * self.context, f"a batch of {size:,}")
         starts = np.random.default_rng([seed, step]).integers(
             len(self.training) - self.context, size=size
         )

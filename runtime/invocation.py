@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from ..dsl.dtypes import FLOAT64, DType
-from ..dsl.errors import ArgumentError
+from ..dsl.errors import ArgumentError, NotFiniteError
 from ..dsl.resources import require_memory
 from ..dsl.values import Check, Shape
+from . import nan
 from .arguments import Arguments
 from .building import Loaded
 from .cuda.device import CudaDevice
@@ -116,6 +117,25 @@ class Invocation:
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.outputs)
 
     def run(self, inputs: Sequence[Cell]) -> list[Cell]:
+        if not nan.is_detecting.get():
+            return self._compute(inputs)
+        # On copies of the state, which take its place only if all is well.
+        copies = list(inputs)
+        for k in self.written:
+            copies[k] = inputs[k].copy()
+        outputs = self._compute(copies)
+        if any(nan.has_nan(cell.read()) for cell in (*outputs, *(copies[k] for k in self.written))):
+            raise self._nan_error(inputs)
+        for k in self.written:
+            self.device.copy(inputs[k].address, copies[k].address, copies[k].nbytes)
+        return outputs
+
+    def _nan_error(self, inputs: Sequence[Cell]) -> NotFiniteError:
+        return NotFiniteError(
+            "this program made a NaN; run its source to find out which operator did"
+        )
+
+    def _compute(self, inputs: Sequence[Cell]) -> list[Cell]:
         executable = self.executable
         if self.device is CPU:
             require_memory(

@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 import os
 import threading
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -120,3 +123,15 @@ def as_array(x: Any) -> Array:
         x = x.detach().view(torch.int16) if dtype is DType.bfloat16 else x.detach()
         return np.from_dlpack(x).view(dtype.numpy)
     return np.from_dlpack(x)
+
+
+def still_holds(x: Any) -> Callable[[], bool]:
+    """Says whether a NumPy or PyTorch array has the elements that it has now. One that is gone does."""
+    is_view = getattr(x, "base", None) is not None or getattr(x, "_base", None) is not None
+    content = [as_array(x).tobytes()]
+    find = (lambda: x) if is_view else weakref.ref(x, lambda _: content.clear())
+    return partial(_has_content, find, content)
+
+
+def _has_content(find: Callable[[], Any], content: list[bytes]) -> bool:
+    return (array := find()) is None or [as_array(array).tobytes()] == content

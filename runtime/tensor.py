@@ -21,7 +21,7 @@ from .cuda.device import CudaDevice
 from .devices import CPU, Device, address_of, as_device
 from .floats import RuntimeFloat
 from .methods import Methods
-from .storage import DLPACK_CPU, DLPACK_CUDA, Cell, as_array, is_array, is_on_gpu
+from .storage import DLPACK_CPU, DLPACK_CUDA, Cell, as_array, is_array, is_on_gpu, still_holds
 from .trace import Trace, current_trace, escaped, untraced, use_device
 from .views import IndexMap, broadcast_indices
 
@@ -315,6 +315,8 @@ def tensor(data: Any, dtype: object = None, device: object = None) -> Tensor:
         return Tensor(cell)
     # In a trace the data is a constant: assigning to the result must not change the next call's.
     cell.is_portable = cell.device is CPU
+    if is_array(data) and not is_on_gpu(data):
+        trace.guards.expect(still_holds(data), True)
     return traced(trace.read(cell))
 
 

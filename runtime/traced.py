@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..dsl.errors import DeviceError
+from ..dsl.errors import DeviceError, NotFiniteError
 from ..dsl.expr import collector_paused
 from ..dsl.interpreter import interpret
 from ..dsl.scalar import Scalar
@@ -69,26 +69,15 @@ class Traced(Invocation):
                 return False
         return self.guards.hold()
 
-    def run(self, inputs: Sequence[Cell]) -> list[Cell]:
-        if nan.is_detecting.get():
-            return self._run_detecting_nan(inputs)
+    def _compute(self, inputs: Sequence[Cell]) -> list[Cell]:
         if not _interpreting.get():
-            return super().run(inputs)
+            return super()._compute(inputs)
         outputs = self.new_outputs()
         self._raise_for(_interpret(self.computation, inputs, outputs))
         return outputs
 
-    def _run_detecting_nan(self, inputs: Sequence[Cell]) -> list[Cell]:
-        """On copies of the state, which take its place only if all is well."""
-        copies = list(inputs)
-        for k in self.written:
-            copies[k] = inputs[k].copy()
-        outputs = super().run(copies)
-        if any(nan.has_nan(cell.read()) for cell in (*outputs, *(copies[k] for k in self.written))):
-            raise nan.error_for(self.computation, [cell.read() for cell in inputs])
-        for k in self.written:
-            self.device.copy(inputs[k].address, copies[k].address, copies[k].nbytes)
-        return outputs
+    def _nan_error(self, inputs: Sequence[Cell]) -> NotFiniteError:
+        return nan.error_for(self.computation, [cell.read() for cell in inputs])
 
 
 def _interpret(

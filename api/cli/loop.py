@@ -69,7 +69,10 @@ class Loop:
         durations: list[float] = []
         with _stop_requests() as signals:
             if run.step == 0:
+                outdated = runs.exported_files(self._folder, keep_tokenizer=bool(run.pretrained))
                 self._save()  # so that any run can be resumed
+                for path in outdated:
+                    path.unlink(missing_ok=True)
             elif self._folder:
                 runs.write_metrics(
                     self._folder, run.metrics

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -129,6 +129,17 @@ def claimed(folder: Path, expected: object) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def exported_files(folder: Path | None, keep_tokenizer: bool) -> list[Path]:
+    """Those that the run now in the folder wrote for transformers."""
+    with suppress(FileError):
+        if folder and Run.read(folder / CHECKPOINT).pretrained:
+            names = [pretrained.CONFIG, pretrained.WEIGHTS] + [pretrained.TOKENIZER] * (
+                not keep_tokenizer
+            )
+            return [folder / name for name in names]
+    return []
 
 
 def write_metrics(folder: Path, metrics: Sequence[dict[str, Any]]) -> None:

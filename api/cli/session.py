@@ -8,11 +8,11 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..dsl.errors import FileError, NotFiniteError
+from ..dsl.errors import ArgumentError, FileError, NotFiniteError
 from ..nn import GPT, Module, Tokenizer, pretrained
 from ..nn.checkpoint import load_checkpoint
 from ..nn.distributed import World
-from ..nn.text import Alphabet, Corpus, Vocabulary, python_reference, read_text
+from ..nn.text import Alphabet, Corpus, python_reference, read_text
 from ..nn.training import Trainer
 from ..runtime import tuning
 from ..runtime.devices import as_device
@@ -44,7 +44,6 @@ class Session:
     run: Run
     trainer: Trainer
     corpus: Corpus
-    vocabulary: Vocabulary
     name: str
 
     @classmethod
@@ -54,29 +53,31 @@ class Session:
         as_device(world.device)
         (text, name), context = _text_of(run), run.architecture.context
         vocabulary = Tokenizer.from_pretrained(source) if source else Alphabet.of(text)
-        corpus = Corpus(vocabulary.encode(text), context, name)
+        corpus = Corpus(text, context, name, vocabulary)
         del text
         manual_seed(run.recipe.seed)
         model: Module
         if isinstance(vocabulary, Alphabet):
             run.alphabet = vocabulary.characters
-            run.architecture = replace(run.architecture, vocab=len(run.alphabet))
+            run.architecture = replace(run.architecture, vocab=vocabulary.size)
             model = models.build_model(run.architecture, run.model)
         else:
             model = gpt = GPT.from_pretrained(str(source), dropout).train()
+            if context > gpt.context:
+                raise ArgumentError(
+                    f"{source} sees at most {gpt.context} tokens; pass --context {gpt.context} or less"
+                )
             run.pretrained = pretrained.config_of(gpt)
         run.text, run.text_digest = run.text and str(Path(run.text).resolve()), _digest(corpus)
         world.share(model.to(device=world.device))
-        return cls(run, Trainer(model, run.recipe, world), corpus, vocabulary, name)
+        return cls(run, Trainer(model, run.recipe, world), corpus, name)
 
     @classmethod
     def resume(cls, run: Run, folder: Path, model_spec: str | None) -> Session:
         world, vocabulary = World(run.device), run.vocabulary(folder)
         text, name = _text_of(run)
         is_same = bool(run.pretrained) or Alphabet.of(text) == vocabulary
-        corpus = (
-            Corpus(vocabulary.encode(text), run.architecture.context, name) if is_same else None
-        )
+        corpus = Corpus(text, run.architecture.context, name, vocabulary) if is_same else None
         if corpus is None or _digest(corpus) != run.text_digest:
             raise FileError(f"{name} is not the text that {folder} was trained on")
         del text
@@ -86,7 +87,7 @@ class Session:
         trainer.steps_done = run.step
         if trainer.scaler:
             trainer.scaler.load_state_dict(run.scaler)
-        return cls(run, trainer, corpus, vocabulary, name)
+        return cls(run, trainer, corpus, name)
 
     def train(
         self, folder: Path | None, stamp: object, tune_seconds: float, finds_nan: bool
@@ -127,8 +128,8 @@ class Session:
             if is_first:
                 folder = folder or runs.new_folder(Path(run.text or "python").stem)
                 stack.enter_context(runs.claimed(folder, stamp))
-                if isinstance(self.vocabulary, Tokenizer):
-                    self.vocabulary.save_pretrained(folder)
+                if isinstance(self.corpus.vocabulary, Tokenizer):
+                    self.corpus.vocabulary.save_pretrained(folder)
             try:
                 with detect_nan() if finds_nan else nullcontext():
                     stopped_by = Loop(
@@ -150,7 +151,7 @@ class Session:
             say(f"Saved to {folder}. A sample:\n")
             print_sample(
                 trainer.model,
-                self.vocabulary,
+                self.corpus.vocabulary,
                 run.architecture.context,
                 "",
                 LENGTH,

@@ -91,8 +91,12 @@ def train(
             raise ArgumentError(f"{_flag(name)} cannot be {value}")
 
     if resume:
-        if file and file.is_dir():
+        if file and not file.is_file() and not (resumed or (out and not file.is_dir())):
             file, resumed = resumed, file
+        if resumed and out and resumed.resolve() != out.resolve():
+            raise ArgumentError(
+                f"a run goes on in its own folder; to branch off, copy {resumed} to {out} first"
+            )
         if not (out := resumed or out):
             raise ArgumentError("--resume needs the run's folder: eingrad train --resume DIR")
         stamp, run = runs.stamp(out), _resumed(out, given)
@@ -110,6 +114,8 @@ def train(
     stamp = runs.stamp(out)
     runs.require_unused(out, overwrite)
     recipe = Recipe(**(_FINE_TUNING_RATES if source else {}) | _settings_of(Recipe, given))
+    if "min_lr" not in given:
+        recipe = replace(recipe, min_lr=min(recipe.min_lr, recipe.lr / 10))
     architecture = Architecture(**_settings_of(Architecture, given))
     run = Run(
         architecture,

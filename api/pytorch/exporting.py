@@ -12,9 +12,10 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from ..dsl.dtypes import as_dtype
-from ..dsl.errors import ArgumentError
+from ..dsl.errors import ArgumentError, GradientError
 from ..runtime.differentiate import gradients
 from ..runtime.function import Function, as_function, jit
 from ..runtime.storage import Cell
@@ -23,14 +24,38 @@ from ..runtime.traced import Traced
 from ..runtime.trees import leaves_of, map_leaves
 
 _numbers = itertools.count()
+FUNCTIONS: dict[str, Callable[..., Any]] = {}  # by PyTorch's names for them, for `from_torch`
 
 
 class TorchOperator(torch.library.CustomOpDef):  # type: ignore[misc]
     """To PyTorch it returns a list, as only a trace can tell how many results there are."""
 
+    parameters: dict[str, str]  # their types in its schema
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # PyTorch would silently take the tangent of any custom operator to be zero.
+        if forward_ad._current_level >= 0:
+            tensors = (x for x in leaves_of((args, kwargs)) if isinstance(x, torch.Tensor))
+            if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+                raise GradientError(
+                    "an exported operator has no forward-mode derivative; use torch.autograd.grad"
+                )
+        for name, x in (*zip(self.parameters, args, strict=False), *kwargs.items()):
+            kind = self.parameters.get(name, "")
+            is_tensor = isinstance(x, torch.Tensor)
+            if (kind in ("Tensor", "Tensor?") and not is_tensor and x is not None) or (
+                kind in ("float", "int", "bool")
+                and not isinstance(x, int | float if kind == "float" else int)
+            ):
+                raise ArgumentError(
+                    f"{name} is of type {kind.rstrip('?')}, by its annotation or default; "
+                    "annotate it otherwise, or export a function that has this value written in"
+                )
         results = super().__call__(*args, **kwargs)
         return results[0] if len(results) == 1 else tuple(results)
+
+    def __deepcopy__(self, memo: object) -> TorchOperator:
+        return self
 
 
 def exported(operator: Callable[..., Any]) -> TorchOperator:
@@ -41,11 +66,10 @@ def exported(operator: Callable[..., Any]) -> TorchOperator:
     def results(*values: Any) -> list[Any]:
         bound = signature.bind_partial()
         bound.arguments.update(zip(signature.parameters, values, strict=True))
-        found = leaves_of(function(*bound.args, **bound.kwargs))
+        result = function(*bound.args, **bound.kwargs)
+        found = list(result) if isinstance(result, tuple | list) else [result]
         if not all(isinstance(leaf, Tensor) for leaf in found):
-            raise ArgumentError(
-                f"{function.__name__} must return tensors to be an operator of PyTorch's"
-            )
+            raise ArgumentError(f"{function.__name__} must return a tensor or a flat tuple of them")
         return found
 
     # torch.compile keeps its work on disk by our name, and may then call the backward without tracing it.
@@ -106,6 +130,10 @@ class _Order:
         self.operator = TorchOperator(
             "eingrad", name, f"({', '.join(parameters)}) -> Tensor[]", self._run
         )
+        self.operator.parameters = {
+            p.split()[1].partition("=")[0]: p.split()[0] for p in parameters
+        }
+        FUNCTIONS[f"eingrad.{name}"] = lambda *args: function(*args, *defaults[len(args) :])
         self.operator.register_kernel(None)(self._run)
         self.operator.register_fake(self._infer)
         self.operator.register_autograd(self._backward, setup_context=self._save)
@@ -118,6 +146,7 @@ class _Order:
                 f"{self._name.partition('_')[2]} assigns to a tensor or draws random numbers, which its "
                 "backward could not repeat in PyTorch; return new tensors, and pass a random mask in"
             )
+        self._latest = traced
         return traced, arguments
 
     def _run(self, *args: Any) -> list[Any]:
@@ -149,9 +178,15 @@ class _Order:
             lambda leaf: ... if isinstance(leaf, torch.Tensor) else leaf, inputs
         )
         ctx.wanted = [leaf.requires_grad for leaf in leaves_of(inputs) if _is_float(leaf)]
+        ctx.guards = self._latest.guards
         ctx.smooth = list(map(_is_float, output))
 
     def _backward(self, ctx: Any, cotangents: Sequence[Any]) -> Any:
+        if not ctx.guards.hold():
+            raise GradientError(
+                "a global or closure variable of an exported operator changed between its forward and its "
+                "backward; pass that value as an argument"
+            )
         saved = iter(ctx.saved_tensors)
         inputs = map_leaves(lambda leaf: next(saved) if leaf is ... else leaf, ctx.inputs)
         given = list(itertools.compress(cotangents, ctx.smooth))

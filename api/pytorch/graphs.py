@@ -14,6 +14,7 @@ from ..dsl.errors import ArgumentError, DTypeError, ShapeError
 from ..runtime.tensor import Tensor, tensor
 from .aten import OPERATORS, OTHER_OVERLOADS
 from .detaching import mark_detached
+from .exporting import FUNCTIONS
 
 Operators = Mapping[str, Callable[..., Any]]
 
@@ -41,7 +42,7 @@ class Graph:
 
     def __init__(self, program: Any, supplied: Operators) -> None:
         self._operators = {f"aten.{name}": f for name, f in OPERATORS.items()}
-        self._operators |= {"eingrad.detach": OPERATORS["detach"], **supplied}
+        self._operators |= {"eingrad.detach": OPERATORS["detach"], **FUNCTIONS, **supplied}
         mark_detached(program)
         decompositions = torch.export.default_decompositions().materialize()
         self._program = program.run_decompositions(

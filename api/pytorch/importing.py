@@ -76,12 +76,21 @@ class _Exported(_Source):
         )
 
 
+def _skeleton(module: Any) -> Any:
+    """A copy that shares the tensors, so that later edits to the user's module change nothing here."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return module
+    attributes = (x for child in module.modules() for x in vars(child).values())
+    tensors = (*module.parameters(), *module.buffers(), *attributes)
+    return copy.deepcopy(module, {id(x): x for x in tensors if isinstance(x, torch.Tensor)})
+
+
 class _Live(_Source):
     """A module, which is exported again for each new shape and mode, so its Python decides as it would."""
 
     def __init__(self, original: Any, operators: Operators) -> None:
         super().__init__()
-        self._original, self._operators = original, operators
+        self._original, self._operators = _skeleton(original), operators
         self._graphs: OrderedDict[Hashable, Graph] = OrderedDict()
 
     def graph_for(
@@ -89,7 +98,14 @@ class _Live(_Source):
     ) -> tuple[Graph, list[Any]]:
         inputs, structure = pytree.tree_flatten((args, kwargs))
         inputs = [float(x) if isinstance(x, float) else x for x in inputs]
-        modes = {name: _find(module, name).training for name, _ in self._original.named_modules()}
+        is_script = isinstance(
+            self._original, torch.jit.ScriptModule
+        )  # a trace has its mode written in
+        modes = {
+            name: _find(module, name).training
+            for name, _ in self._original.named_modules()
+            if not is_script
+        }
         kinds = (
             (tuple(x.shape), as_dtype(x.dtype)) if is_array(x) else (type(x), x) for x in inputs
         )
@@ -112,11 +128,9 @@ class _Live(_Source):
     def _export(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], modes: Mapping[str, bool]
     ) -> Any:
-        modules = dict(self._original.named_modules())
-        before = {name: module.training for name, module in modules.items()}
+        for name, training in modes.items():
+            self._original.get_submodule(name).training = training
         try:
-            for name, module in modules.items():
-                module.training = modes[name]
             with torch.enable_grad():
                 if isinstance(self._original, torch.jit.ScriptModule):
                     return export_script(self._original, args, kwargs)
@@ -127,12 +141,31 @@ class _Live(_Source):
             raise ArgumentError(
                 f"PyTorch cannot export this module for these inputs: {reason}{hint}"
             ) from error
-        finally:
-            for name, module in modules.items():
-                module.training = before[name]
 
 
-class ImportedModule(Module):
+class _Part(Module):
+    """Holds a submodule's tensors. The graph knows nothing else of it, so nothing else may change."""
+
+    _is_complete = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        replaces_tensor = isinstance(vars(self).get(name), Tensor) and isinstance(value, Tensor)
+        if self._is_complete and not (
+            name == "training" or name.startswith("_") or replaces_tensor
+        ):
+            raise ArgumentError(
+                f"setting {name} would have no effect on an imported graph; change the module in PyTorch "
+                "before from_torch, or put this one inside a module of your own"
+            )
+        super().__setattr__(name, value)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise ArgumentError(
+            "a part of an imported module cannot be called alone; import that part by itself"
+        )
+
+
+class ImportedModule(_Part):
     """It has the original's submodules as containers, so `state_dict` has the same keys."""
 
     def __init__(self, source: _Source) -> None:
@@ -163,7 +196,7 @@ def _find(module: Module, name: str) -> Any:
 def _container(root: Module, path: str) -> Module:
     for name in filter(None, path.split(".")):
         if name not in vars(root):
-            root.add_module(name, Module())
+            root.add_module(name, _Part())
         root = getattr(root, name)
     return root
 
@@ -217,6 +250,8 @@ def imported(
                 setattr(_container(module, path), own, copies[key])
             else:
                 _container(module, path).register_buffer(own, copies[key], name in saved)
+    for part in module.modules():
+        part._is_complete = True
     if args or kwargs:
         module._source.graph_for(module, args, kwargs)  # so that whatever is missing shows now
     return module

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from eingrad.cli import main
+from eingrad.cli.runs import Run
 
 SMALL = ["--layers", "1", "--heads", "2", "--width", "32", "--context", "16", "--warmup", "5"]
 PHRASE = "the quick [b]brown[/b] fox. "
@@ -73,6 +74,9 @@ def test_a_run_is_never_overwritten_silently(text, tmp_path, capsys):
         ("train text.txt --heads 5", "heads"),
         ("train text.txt --out text.txt", "is a file"),
         ("train text.txt --model nothing", "FILE.py:NAME"),
+        ("train text.txt --batch 2000000000", "of memory"),
+        ("train --resume absent", "no checkpoint at absent"),
+        ("train --resume . --out other", "its own folder"),
         ("sample absent", "no checkpoint"),
         ("sample text.txt", "not an eingrad checkpoint"),
         ("frobnicate", "frobnicate"),
@@ -93,3 +97,8 @@ def test_users_text_is_neither_markup_nor_a_terminal_command(tmp_path, monkeypat
     assert main(["train", "[red]:cat:.txt", *SMALL, "--steps", "20"]) == 0
     output = capsys.readouterr().out
     assert "on [red]:cat:.txt" in output and "\\x1b" in output and "\x1b" not in output
+
+
+def test_the_rate_falls_from_a_low_lr_too(text, tmp_path):
+    assert main(["train", text, *SMALL, "--steps", "1", "--lr", "1e-5", "--out", "run"]) == 0
+    assert Run.read(tmp_path / "run/checkpoint.safetensors").recipe.min_lr == pytest.approx(1e-6)

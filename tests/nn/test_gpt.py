@@ -52,7 +52,7 @@ def test_loss_and_every_gradient_match_pytorch(config, batch):
 
 def test_twenty_steps_follow_pytorch():
     corpus, recipe = Corpus(python_reference(), 64), Recipe(steps=20, warmup=5)
-    model, reference = twins(DEFAULT | {"vocab": len(corpus.alphabet.characters)})
+    model, reference = twins(DEFAULT | {"vocab": corpus.vocabulary.size})
     trainer = Trainer(model, recipe)
     groups = [
         {

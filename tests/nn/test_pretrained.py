@@ -46,7 +46,7 @@ def check_logits_and_greedy_text(ours, source, prompt):
 
 def check_fine_tuning(source, text):
     recipe = Recipe(steps=20, batch=4, lr=1e-4, min_lr=1e-4, warmup=0, weight_decay=0)
-    corpus = Corpus(nn.Tokenizer.from_pretrained(source).encode(text), 32)
+    corpus = Corpus(text, 32, vocabulary=nn.Tokenizer.from_pretrained(source))
     trainer = Trainer(nn.GPT.from_pretrained(source, dropout=0).train(), recipe)
     theirs = transformers.GPT2LMHeadModel.from_pretrained(source)
     opt = torch.optim.Adam(theirs.parameters(), recipe.lr, (recipe.beta1, recipe.beta2))
@@ -122,6 +122,9 @@ def test_the_command_line_fine_tunes_with_no_pytorch(small, tmp_path, capsys):
     assert_close(nn.GPT.from_pretrained(run)(tokens), theirs(tokens).logits, 1e-4)
     assert main(["train", "--from", str(small), "--layers", "3"]) == 1
     assert "--layers" in capsys.readouterr().err
+    tiny = "--layers 1 --heads 1 --width 8 --context 8 --steps 1 --overwrite"
+    assert main(["train", str(tmp_path / "text"), "--out", str(run), *tiny.split()]) == 0
+    assert not {"config.json", "model.safetensors", "tokenizer.json"} & set(os.listdir(run))
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def test_tokens_round_trip_and_unknown_characters_are_named():
 
 @pytest.mark.parametrize("length", [90, 1000, 1013])
 def test_validation_predicts_each_token_of_the_last_tenth_once(length):
-    corpus = Corpus(np.arange(length), 8)
+    corpus = Corpus("".join(chr(0x100 + k) for k in range(length)), 8)
     targets = np.concatenate([t.ravel() for _, t in corpus.validation_batches(3)])
     assert targets[targets != IGNORED].tolist() == list(range(int(length * 0.9) + 1, length))
     for step in range(50):
@@ -42,8 +42,7 @@ def test_a_100_mb_corpus_takes_a_few_times_its_size(ending, most, tmp_path):
     )
     tracemalloc.start()
     try:
-        text = read_text(tmp_path / "text")
-        corpus = Corpus(Alphabet.of(text).encode(text), 64)
+        corpus = Corpus(read_text(tmp_path / "text"), 64)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

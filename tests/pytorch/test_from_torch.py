@@ -156,6 +156,16 @@ def test_it_trains_as_the_original_does_and_follows_eval():
     assert eg.profile(step, ids, shift).kernels
 
 
+def test_edits_after_the_import_are_refused_or_left_out():
+    module = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
+    ours = eg.from_torch(module, torch.ones(1, 2))
+    with pytest.raises(eg.ArgumentError, match="no effect on an imported graph"):
+        ours.add_module("0", eg.nn.Linear(2, 5))
+    getattr(ours, "0").bias = eg.nn.Parameter(eg.full((2,), -9.0))
+    module[1] = nn.Sigmoid()
+    assert ours(eg.ones(3, 2)).sum().item() == 0
+
+
 def test_gradients_stop_where_pytorch_stops_them():
     def stopped(x):
         with torch.no_grad():

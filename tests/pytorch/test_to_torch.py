@@ -1,9 +1,11 @@
+import copy
 import runpy
 from pathlib import Path
 
 import pytest
 import torch
 from support import assert_close
+from torch_modules import Apply
 
 import eingrad as eg
 
@@ -104,3 +106,24 @@ def test_the_example_trains():
         "main"
     ]()
     assert after < before / 10
+
+
+def test_nothing_is_silently_wrong():
+    scale, weight, x = 2.0, torch.ones(1), torch.ones(1, requires_grad=True)
+    exported = copy.deepcopy(eg.to_torch(lambda x, shift=0.0: x * scale * weight + shift))
+    with pytest.raises(eg.GradientError, match="forward-mode"):
+        torch.func.jvp(exported, (torch.ones(1),), (torch.ones(1),))
+    with pytest.raises(eg.ArgumentError, match="shift is of type float"):
+        exported(x, x.sum())
+    y = exported(x)
+    weight.mul_(3)
+    assert (y.item(), exported(x).item()) == (2, 6)
+    y, scale = exported(x), 5.0
+    with pytest.raises(eg.GradientError, match="changed between"):
+        y.backward()
+
+
+def test_it_can_be_imported_again():
+    inputs = tensors((6, 8), (8,))
+    module = Apply(eg.to_torch(rms_norm))
+    assert_close(eg.from_torch(module, inputs)(*inputs), module(*inputs))

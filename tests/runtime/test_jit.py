@@ -196,3 +196,12 @@ def test_an_exported_tensor_can_be_passed_back_beside_itself():
     x = eg.arange(100.0)
     eg.jit(lambda a, b: a.assign(b.flip(0)))(x, torch.from_dlpack(x))
     assert_same(x, np.arange(100)[::-1])
+
+
+@pytest.mark.parametrize("library", [np, torch])
+def test_another_library_s_array_in_a_closure_is_never_stale(library):
+    weights = library.ones((2, 2))
+    f = eg.jit(lambda x: (x * weights).sum() + (x * weights[0]).sum() + x * library.zeros(1))
+    assert f(eg.ones(1)).item() == 6
+    weights *= 2
+    assert f(eg.ones(1)).item() == 12

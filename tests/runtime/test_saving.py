@@ -128,3 +128,12 @@ def test_a_bad_file_is_refused_before_its_code_is_loaded(tmp_path):
     for name, cause in causes.items():
         with pytest.raises(eg.FileError, match=f"{name}.*{cause}|{cause}.*{name}"):
             eg.load(tmp_path / name)
+
+
+def test_detect_nan_guards_a_loaded_program(tmp_path):
+    total = eg.zeros(())
+    eg.jit(lambda x: total.add_(x.log())).compile(eg.ones(())).save(tmp_path / "f")
+    loaded = eg.load(tmp_path / "f")
+    with eg.detect_nan(), pytest.raises(eg.NotFiniteError):
+        loaded(-eg.ones(()))
+    assert loaded(eg.ones(())).item() == 0

@@ -82,6 +82,8 @@ def test_candidates_that_hang_crash_or_are_wrong_are_skipped(monkeypatch, tmp_pa
 
 def start_tuner(seconds):
     code = SETUP + f"eg.tune(eg.matmul, a, a, seconds={seconds})"
+    # A job that a shell put in the background would inherit an ignored Ctrl-C.
+    code = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler); {code}"
     return subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE)
 
 
