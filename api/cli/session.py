@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import time
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+from rich.progress import Progress
 
 from ..dsl.errors import ArgumentError, FileError, NotFiniteError
 from ..nn import GPT, Module, Tokenizer, pretrained
@@ -92,70 +95,73 @@ class Session:
     def train(
         self, folder: Path | None, stamp: object, tune_seconds: float, finds_nan: bool
     ) -> int:
-        """Returns the exit status."""
-        run, trainer, is_first = self.run, self.trainer, self.trainer.world.is_first
-        machine, say = as_device(trainer.world.device).machine, console(quiet=not is_first).print
-        size = sum(parameter.numel() for parameter in trainer.model.parameters())
-        say(f"Training {size:,} parameters on {self.name} ({len(self.corpus.training):,} tokens)")
-        if tune_seconds and is_first:
-            say(
-                tuning.tune(
-                    trainer.compiled_part, *trainer.batch(self.corpus), seconds=tune_seconds
-                ),
-                soft_wrap=False,
-            )
-        trainer.world.total(0)  # the others wait for what that found
-        hardware = f"{machine}, {trainer.world.size} process{'es' * (trainer.world.size > 1)}"
-        if not run.hardware:
-            run.hardware, run.tuning = (
-                hardware,
-                [record.line() for record in records.winning_records(machine)],
-            )
-        else:
-            differs = f"; it ran on {run.hardware}, so rounding will differ" * (
-                run.hardware != hardware
-            )
-            say(f"Going on from step {run.step}{differs}")
-
-        with ExitStack() as stack:
-            stack.enter_context(records.pinned(run.tuning))
-            progress = stack.enter_context(progress_bars(quiet=not is_first))
+        """Returns the exit status. `stamp` is the folder's, from before anything was read from it."""
+        run, model, is_first = self.run, self.trainer.model, self.trainer.world.is_first
+        size = sum(parameter.numel() for parameter in model.parameters())
+        self._say(
+            f"Training {size:,} parameters on {self.name} ({len(self.corpus.training):,} tokens)"
+        )
+        self._settle_kernels(tune_seconds)
+        with records.pinned(run.tuning), progress_bars(quiet=not is_first) as progress:
             start = time.perf_counter()
-            program = trainer.compiled_part.compile(*trainer.batch(self.corpus))
+            program = self.trainer.compiled_part.compile(*self.trainer.batch(self.corpus))
             progress.console.print(
                 f"Compiled {len(program.kernels)} kernels in {time.perf_counter() - start:.1f} s"
             )
-            if is_first:
-                folder = folder or runs.new_folder(Path(run.text or "python").stem)
-                stack.enter_context(runs.claimed(folder, stamp))
-                if isinstance(self.corpus.vocabulary, Tokenizer):
-                    self.corpus.vocabulary.save_pretrained(folder)
-            try:
-                with detect_nan() if finds_nan else nullcontext():
-                    stopped_by = Loop(
-                        run, trainer, self.corpus, folder if is_first else None, progress
-                    ).until_stopped()
-            except NotFiniteError as error:
-                advice = (
-                    "" if finds_nan else "; try a lower --lr, or find the cause with --detect-nan"
-                )
-                raise NotFiniteError(error.message + advice, error.origin) from error
-            if folder and is_first:
-                runs.plot_losses(folder, run.metrics)
-                if run.pretrained and isinstance(trainer.model, GPT):
-                    trainer.model.save_pretrained(folder)
+            stem = Path(run.text or "python").stem
+            folder = (folder or runs.new_folder(stem)) if is_first else None
+            with self._writing_to(folder, stamp) if folder else nullcontext():
+                stopped_by = self._run_steps(folder, progress, finds_nan)
         if stopped_by:
-            say(f"Saved step {run.step}. To go on: eingrad train --resume {folder}")
+            self._say(f"Saved step {run.step}. To go on: eingrad train --resume {folder}")
             return 128 + stopped_by
         if is_first:
-            say(f"Saved to {folder}. A sample:\n")
-            print_sample(
-                trainer.model,
-                self.corpus.vocabulary,
-                run.architecture.context,
-                "",
-                LENGTH,
-                TEMPERATURE,
-                run.recipe.seed,
-            )
+            self._say(f"Saved to {folder}. A sample:\n")
+            vocabulary, context = self.corpus.vocabulary, run.architecture.context
+            print_sample(model, vocabulary, context, "", LENGTH, TEMPERATURE, run.recipe.seed)
         return 0
+
+    def _say(self, message: object) -> None:
+        console(quiet=not self.trainer.world.is_first).print(
+            message, soft_wrap=isinstance(message, str)
+        )
+
+    def _settle_kernels(self, tune_seconds: float) -> None:
+        """A new run takes the tuning records of the moment, and keeps them for good."""
+        run, trainer, world = self.run, self.trainer, self.trainer.world
+        if tune_seconds and world.is_first:
+            batch = trainer.batch(self.corpus)
+            self._say(tuning.tune(trainer.compiled_part, *batch, seconds=tune_seconds))
+        world.total(0)  # the others wait for what that found
+        machine = as_device(world.device).machine
+        hardware = f"{machine}, {world.size} process{'es' * (world.size > 1)}"
+        if not run.hardware:
+            run.hardware = hardware
+            run.tuning = [record.line() for record in records.winning_records(machine)]
+        elif run.hardware == hardware:
+            self._say(f"Going on from step {run.step}")
+        else:
+            self._say(
+                f"Going on from step {run.step}; it ran on {run.hardware}, so rounding will differ"
+            )
+
+    @contextmanager
+    def _writing_to(self, folder: Path, stamp: object) -> Iterator[None]:
+        with runs.claimed(folder, stamp):
+            if isinstance(self.corpus.vocabulary, Tokenizer):
+                self.corpus.vocabulary.save_pretrained(folder)
+            yield
+            runs.plot_losses(folder, self.run.metrics)
+            if self.run.pretrained and isinstance(self.trainer.model, GPT):
+                self.trainer.model.save_pretrained(folder)
+
+    def _run_steps(self, folder: Path | None, progress: Progress, finds_nan: bool) -> int:
+        loop = Loop(self.run, self.trainer, self.corpus, folder, progress)
+        if finds_nan:
+            with detect_nan():
+                return loop.until_stopped()
+        try:
+            return loop.until_stopped()
+        except NotFiniteError as error:
+            advice = "try a lower --lr, or find the cause with --detect-nan"
+            raise NotFiniteError(f"{error.message}; {advice}", error.origin) from error

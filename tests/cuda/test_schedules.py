@@ -107,6 +107,29 @@ def test_generated_operators_match_the_interpreter(strategy, count, gpu):
     for_examples(strategy, count, lambda operator: check_compiled(operator, "cuda"))
 
 
+@pytest.mark.parametrize("dtype", eg.DType)
+def test_nvcc_takes_every_type(dtype, toolkit, tmp_path):
+    """The emulator's compiler is g++, which takes more."""
+
+    @eg.jit
+    def f(x, ids):
+        def term(t):
+            return ids[t], x[t, 0]
+
+        results = [x.amax(1), x.sum(0), x.long(), x.double().to(dtype), x != x.T]
+        results += [x @ x, x % 3, x.pow(x).erf().sin().round()] if dtype != "bool" else []
+        results += [eg.scatter_add(x[0], term)] if dtype != "bool" else []
+        return results + ([] if dtype.is_floating_point else [eg.scatter_max(x[0], term), ~x])
+
+    program = f.compile(
+        eg.zeros(64, 64, dtype=dtype), np.zeros(64, int), target="nvidia/nvidia-a100"
+    )
+    (tmp_path / "f.cu").write_text(program.source())
+    command = [toolkit / "bin/nvcc", "-arch=sm_80", "-cubin", "f.cu"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[:4000]
+
+
 def test_removing_a_barrier_is_noticed(emulator, normal, monkeypatch):
     """A product has four: after staging, after its last multiplication, unloading and writing back."""
     a, b = normal(40, 100), normal(100, 70)
