@@ -246,8 +246,11 @@ def iln(x, rho, gamma, beta):
     return gamma * (rho * instance + (1 - rho) * layer) + beta
 
 
+# Its channels differ. If they did not, the two norms would cancel in rho's gradient, and float32 would
+# leave only three of its digits, in PyTorch too.
+PICTURE = np.random.default_rng(0).normal(np.arange(7)[:, None, None], 1, (1, 7, 231, 343)).astype("f")
 record("instance_layer_norm", C(N(2, 7, 5, 6), U(7), N(7), N(7)), C(N(2, 7, 5, 6), U(7), N(2, 7), N(2, 7)),
-       Large(N(1, 7, 231, 343), U(7), N(7), N(7)), Large(N(1, 7, 231, 343), U(7), N(1, 7), N(1, 7)), theirs=iln)
+       Large(PICTURE, U(7), N(7), N(7)), Large(PICTURE, U(7), N(1, 7), N(1, 7)), theirs=iln)
 record("scaled_dot_product_attention", C(N("n", 3, 37, 8), N("n", 3, 41, 8), N("n", 3, 41, 20), is_causal=True), C(N(1, 8, 16), N(1, 40, 16), N(1, 40, 16), is_causal=True),
        C(N(2, 5, 4), N(2, 7, 4), N(2, 7, 3), MASK, scale=0.3), C(N(2, 5, 4), N(1, 7, 4), N(1, 7, 3), N(5, 7)),
        C(N(1, 4, 5, 8), N(1, 2, 7, 8), N(1, 2, 7, 8), enable_gqa=True), Bad(N(5, 4), N(7, 3), N(7, 3)))
