@@ -20,6 +20,7 @@ class Operator:
     constants: int = 0  # how many of the last inputs need no gradient
     flops: int = 0
     tolerance = 1e-3
+    comparable = slice(None)
 
     def data(self):
         rng = np.random.default_rng(0)

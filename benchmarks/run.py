@@ -72,9 +72,12 @@ def measure(name, systems, rounds, warm, caches):
         for worker in workers.values():
             worker.take_turn()
     records = {system: worker.stop() for system, worker in workers.items()}
-    expected = next(iter(records.values()))["results"]
+    workload = WORKLOADS[name]
+    expected = next(iter(records.values()))["results"][workload.comparable]
     for system, record in records.items():
-        if not np.allclose(record["results"], expected, rtol=WORKLOADS[name].tolerance, atol=0):
+        if not np.allclose(
+            record["results"][workload.comparable], expected, rtol=workload.tolerance, atol=0
+        ):
             sys.exit(f"{name}: {system} gives {record['results']}, not {expected}")
         record["seconds"] = statistics.median(record["turns"])
         if warm and system in ("eingrad", "compile"):

@@ -25,7 +25,12 @@ class Step:
     @property
     def tolerance(self):
         """For the losses. Each library draws its own dropout masks."""
-        return 2e-2 if self.options.get("dropout") else 1e-3
+        return 1e-2 if self.options.get("dropout") else 1e-3
+
+    @property
+    def comparable(self):
+        """Of the losses. After three updates, other masks alone move mini's by 1% in standard deviation."""
+        return slice(1 if self.options.get("dropout") else None)
 
     @property
     def flops(self):
