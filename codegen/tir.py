@@ -101,8 +101,35 @@ def taking_table(function: Tir) -> Tir:
     return _entry(parameter, [declaration, *buffers, body])
 
 
-class _Function:
+class StatementWriter:
+    """What writing loops as TIR has in common on every target."""
+
+    def __init__(self) -> None:
+        self._statements: list[Tir] = []  # of the block that is being written
+
+    def _lowered(self, *roots: Expr) -> list[Tir]:
+        raise NotImplementedError
+
+    def _emit(self, statement: Statement) -> None:
+        raise NotImplementedError
+
+    def _block(self, statements: Sequence[Statement]) -> Tir:
+        outer, self._statements = self._statements, []
+        for statement in statements:
+            self._emit(statement)
+        inner, self._statements = self._statements, outer
+        return sequence(inner)
+
+    def _branch(self, branch: If) -> None:
+        (test,) = self._lowered(branch.condition)
+        body = self._block(branch.body)
+        otherwise = self._block(branch.otherwise) if branch.otherwise else None
+        self._statements.append(tirx.IfThenElse(test, body, otherwise))
+
+
+class _Function(StatementWriter):
     def __init__(self, loops: Loops) -> None:
+        super().__init__()
         self._loops = loops
         self._parameter = tirx.Var("table", "int64")
         self._table, declaration = _declare(
@@ -112,7 +139,6 @@ class _Function:
         self._locals: list[Tir] = []  # those of the function, or of the thread, being written
         self._buffers: dict[Buffer, Tir] = {}
         self._variables: dict[Expr, Tir] = {}
-        self._statements: list[Tir] = []
 
     def build(self) -> Tir:
         body = self._block(self._loops.body)
@@ -156,21 +182,12 @@ class _Function:
         legal = legalize(roots)
         return list(map(Expressions(legal, self._leaf, self._share), legal))
 
-    def _block(self, statements: Sequence[Statement]) -> Tir:
-        outer, self._statements = self._statements, []
-        for statement in statements:
-            self._emit(statement)
-        inner, self._statements = self._statements, outer
-        return sequence(inner)
-
     def _emit(self, statement: Statement) -> None:
         match statement:
             case Assign(stores):
                 self._assign(stores)
-            case If(condition, body, otherwise):
-                (test,) = self._lowered(condition)
-                branches = self._block(body), self._block(otherwise) if otherwise else None
-                self._statements.append(tirx.IfThenElse(test, *branches))
+            case If():
+                self._branch(statement)
             case Let(values, body):
                 self._variables.update(
                     zip(values, map(self._share, self._lowered(*values.values())), strict=True)

@@ -14,7 +14,7 @@ import numpy as np
 
 from .. import ops
 from ..dsl.dtypes import FLOAT32, FLOAT64
-from ..dsl.errors import ArgumentError, DeviceError
+from ..dsl.errors import ArgumentError, DeviceError, first_line
 from ..dsl.extras import require
 from ..runtime.function import jit
 from ..runtime.random import default_generator
@@ -62,7 +62,7 @@ class World:
         try:
             yield self._torch.distributed
         except (RuntimeError, ValueError) as error:
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             raise DeviceError(
                 f"rank {self.rank} cannot reach the others, so one may have died: {reason}"
             ) from error

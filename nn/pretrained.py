@@ -13,7 +13,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from ..dsl.errors import ArgumentError, Error, FileError
+from ..dsl.errors import ArgumentError, Error, FileError, first_line
 from ..dsl.extras import require
 from ..dsl.files import write_atomically
 from ..dsl.primitives import Array
@@ -51,7 +51,7 @@ def file_of(source: Source, name: str) -> Path:
     try:
         return Path(hub.hf_hub_download(str(source), name))
     except Exception as error:  # of the hub, or of its HTTP library
-        reason = str(error).strip().partition("\n")[0]
+        reason = first_line(error)
         raise FileError(
             f"{source} is not a folder, and the hub did not give its {name}: {reason}"
         ) from error

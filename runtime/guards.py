@@ -33,6 +33,11 @@ def is_built_in(f: object) -> bool:
     return str(getattr(f, "__globals__", {}).get("__name__")).startswith("eingrad.")
 
 
+def positional_names(f: Callable[..., Any]) -> tuple[str, ...]:
+    code = getattr(inspect.unwrap(f), "__code__", None)
+    return code.co_varnames[inspect.ismethod(f) : code.co_argcount] if code else ()
+
+
 class Guards:
     def __init__(self) -> None:
         self._functions: dict[Any, None] = {}

@@ -73,9 +73,9 @@ class Invocation:
                 )
         return cells
 
-    def rehearsal_cells(self, arguments: Arguments) -> list[Cell]:
+    def with_state_copied(self, inputs: Sequence[Cell]) -> list[Cell]:
         """The inputs, with copies in place of those that a run would change."""
-        cells = self.input_cells(arguments)
+        cells = list(inputs)
         for k in self.written:
             cells[k] = cells[k].copy()
         return cells
@@ -120,9 +120,7 @@ class Invocation:
         if not nan.is_detecting.get():
             return self._compute(inputs)
         # On copies of the state, which take its place only if all is well.
-        copies = list(inputs)
-        for k in self.written:
-            copies[k] = inputs[k].copy()
+        copies = self.with_state_copied(inputs)
         outputs = self._compute(copies)
         if any(nan.has_nan(cell.read()) for cell in (*outputs, *(copies[k] for k in self.written))):
             raise self._nan_error(inputs)

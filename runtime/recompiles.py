@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
@@ -10,6 +9,7 @@ from typing import Any
 
 from ..dsl.origin import here
 from .arguments import Arguments
+from .guards import positional_names
 from .tensor import Tensor
 from .trees import flatten, unflatten
 
@@ -44,8 +44,7 @@ class Recompiles:
 
     def _by_name(self, arguments: Arguments) -> Iterator[tuple[str, Hashable]]:
         args, kwargs = unflatten(arguments.structure, map(_Kind, arguments.kinds))
-        code = getattr(inspect.unwrap(self._f), "__code__", None)
-        names = code.co_varnames[inspect.ismethod(self._f) : code.co_argcount] if code else ()
+        names = positional_names(self._f)
         for k, argument in (*enumerate(args), *kwargs.items()):
             kinds: list[_Kind] = []
             structure = flatten(argument, kinds)

@@ -64,8 +64,8 @@ class Rehearsal:
         self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self._traced, arguments = as_function(f).traced(args, kwargs)
-        self._inputs = self._traced.rehearsal_cells(arguments)
         originals = self._traced.input_cells(arguments)
+        self._inputs = self._traced.with_state_copied(originals)
         self.device = self._traced.device
         self._state = [(self._inputs[k], originals[k]) for k in self._traced.written]
         self._outputs = self._traced.new_outputs()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,7 +21,7 @@ from .arguments import Arguments
 from .building import Loaded, executable_for
 from .devices import CPU
 from .floats import Evaluate, RuntimeFloat
-from .guards import Guards, is_built_in, same
+from .guards import Guards, is_built_in, positional_names, same
 from .invocation import Invocation
 from .storage import Cell
 from .tensor import Tensor, tensor, value_of
@@ -180,8 +179,7 @@ def _stand_ins(trace: Trace, arguments: Arguments, cells: Sequence[Cell]) -> Ite
 
 def name_arguments(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """Give the values of arguments the names of their parameters, for messages and printouts."""
-    code = getattr(inspect.unwrap(f), "__code__", None)
-    names = code.co_varnames[inspect.ismethod(f) : code.co_argcount] if code else ()
+    names = positional_names(f)
     for name, argument in (*zip(names, args, strict=False), *kwargs.items()):
         for leaf in leaves_of(argument):
             value = None

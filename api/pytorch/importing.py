@@ -15,7 +15,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ..dsl.dtypes import as_dtype
-from ..dsl.errors import ArgumentError, FileError
+from ..dsl.errors import ArgumentError, FileError, first_line
 from ..nn import Module, Parameter
 from ..runtime.devices import names_device
 from ..runtime.function import jit
@@ -136,7 +136,7 @@ class _Live(_Source):
                     return export_script(self._original, args, kwargs)
                 return torch.export.export(self._original, args, kwargs, strict=False)
         except Exception as error:  # whatever the module's own code raises, too
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             hint = "; pass use_cache=False" * ("Cache" in reason)
             raise ArgumentError(
                 f"PyTorch cannot export this module for these inputs: {reason}{hint}"

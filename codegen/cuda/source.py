@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import tvm
 from tvm import tirx
 
@@ -13,7 +11,7 @@ from ...schedules.cuda.builder import Grid
 from ...schedules.loops import Area, Assign, Buffer, Call, For, If, Let, Statement
 from ...schedules.machine import Gpu
 from ..legalize import legalize
-from ..tir import sequence
+from ..tir import StatementWriter, sequence
 from ..tir_expressions import Tir, pointer
 from .expressions import C_TYPES, Expressions, converted, stored_type, type_of
 from .scalars import lane_by_lane, lanes_of
@@ -37,15 +35,15 @@ def function_source(name: str, grid: Grid, arguments: int, gpu: Gpu) -> str:
     return source.replace(bounds, f"{bounds}, 1")
 
 
-class _Function:
+class _Function(StatementWriter):
     def __init__(self, grid: Grid, arguments: int) -> None:
+        super().__init__()
         self._grid, self._arguments = grid, arguments
         self._parameter = tirx.Var("table", pointer("int64"))
         self._table = tirx.decl_buffer((arguments + 1,), "int64", "addresses", layout=None)
         self._declarations = [tirx.DeclBuffer(self._table, data=self._parameter)]
         self._buffers: dict[Buffer, Tir] = {}
         self._variables: dict[Expr, Tir] = {}
-        self._statements: list[Tir] = []
 
     def build(self) -> Tir:
         axes = {"threadIdx.x": self._grid.thread, "blockIdx.x": self._grid.block}
@@ -95,13 +93,6 @@ class _Function:
             )
         )
 
-    def _block(self, statements: Sequence[Statement]) -> Tir:
-        outer, self._statements = self._statements, []
-        for statement in statements:
-            self._emit(statement)
-        inner, self._statements = self._statements, outer
-        return sequence(inner)
-
     def _emit(self, statement: Statement) -> None:
         match statement:
             case Assign() if (lanes := lanes_of(statement)) and lanes not in self._variables:
@@ -116,10 +107,8 @@ class _Function:
                     self._statements.append(
                         tirx.BufferStore(self._buffer(store.buffer), value, [address])
                     )
-            case If(condition, body, otherwise):
-                (test,) = self._lowered(condition)
-                branches = self._block(body), self._block(otherwise) if otherwise else None
-                self._statements.append(tirx.IfThenElse(test, *branches))
+            case If():
+                self._branch(statement)
             case Let(values, body):
                 self._variables.update(zip(values, self._lowered(*values.values()), strict=True))
                 for inner in body:
