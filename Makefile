@@ -32,7 +32,7 @@ lint: $(VENV)/.lint
 	cd build/lint && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache
 	cd build/lint && $(abspath $(BIN))/lint-imports ../../pyproject.toml --no-cache
 
-FOLDERS := dsl graph schedules codegen runtime ops nn tuning_logs
+FOLDERS := base dsl graph schedules codegen runtime tracing tools ops nn tuning_logs
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -3,9 +3,7 @@
 from . import _platform as _platform  # isort: skip  (first, as the rest would fail obscurely)
 from . import _interrupts as _interrupts  # isort: skip  (before the slow imports)
 from . import nn, optim
-from .codegen.cache import compile_progress
-from .dsl.dtypes import DType
-from .dsl.errors import (
+from .base.errors import (
     ArgumentError,
     BoundsError,
     DeviceError,
@@ -20,6 +18,8 @@ from .dsl.errors import (
     ShapeError,
     TraceError,
 )
+from .codegen.cache import compile_progress
+from .dsl.ir.dtypes import DType
 from .graph.drawing import draw
 from .nn.checkpoint import load_checkpoint, save_checkpoint
 from .nn.distributed import World
@@ -155,26 +155,26 @@ from .ops import (
 )
 from .ops.pointwise import elementwise
 from .pytorch import from_torch, to_torch
-from .runtime import child_streams as _child_streams  # noqa: F401
-from .runtime.autocast import autocast
-from .runtime.differentiate import grad, gradients, value_and_grad, vjp
-from .runtime.explain import explain
-from .runtime.floats import runtime_float
-from .runtime.function import jit, op
-from .runtime.gradcheck import gradcheck
-from .runtime.nan import detect_nan
-from .runtime.notation import compute, reindex, scatter_max
-from .runtime.profile import profile
-from .runtime.program import Program
-from .runtime.random import Generator, manual_seed
-from .runtime.recompiles import RecompileWarning
-from .runtime.saving import load
-from .runtime.scan import scan
-from .runtime.tensor import Tensor, as_tensor, from_dlpack, portable, tensor
-from .runtime.trace import untraced
-from .runtime.traced import interpreted
-from .runtime.tuning import tune
 from .schedules.records import export_tuning, import_tuning
+from .tools.explain import explain
+from .tools.gradcheck import gradcheck
+from .tools.profile import profile
+from .tools.tuning import tune
+from .tracing import child_streams as _child_streams  # noqa: F401
+from .tracing.autocast import autocast
+from .tracing.differentiate import grad, gradients, value_and_grad, vjp
+from .tracing.floats import runtime_float
+from .tracing.function import jit, op
+from .tracing.nan import detect_nan
+from .tracing.notation import compute, reindex, scatter_max
+from .tracing.program import Program
+from .tracing.random import Generator, manual_seed
+from .tracing.recompiles import RecompileWarning
+from .tracing.saving import load
+from .tracing.scan import scan
+from .tracing.tensor import Tensor, as_tensor, from_dlpack, portable, tensor
+from .tracing.trace import untraced
+from .tracing.traced import interpreted
 
 __version__ = "0.1.0"
 

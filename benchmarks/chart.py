@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from eingrad.dsl.plots import saved_figure
+from eingrad.base.plots import saved_figure
 
 SERIES = {
     "eingrad": ("eingrad, untuned", "#1f6fb2"),

@@ -4,11 +4,11 @@ import time
 
 import numpy as np
 
-from eingrad.codegen.binary import Binary
 from eingrad.codegen.build import compile_loops
-from eingrad.dsl import affine
-from eingrad.dsl.algebra import apply
-from eingrad.dsl.dtypes import FLOAT32
+from eingrad.codegen.llvm.binary import Binary
+from eingrad.dsl.ir import affine
+from eingrad.dsl.ir.algebra import apply
+from eingrad.dsl.ir.dtypes import FLOAT32
 from eingrad.schedules.choices import Choices
 from eingrad.schedules.cpu.builder import CpuBuilder
 from eingrad.schedules.loops import Area, Assign, Buffer, Loops, lane, loop

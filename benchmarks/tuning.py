@@ -16,9 +16,9 @@ import numpy as np
 from operators import OPERATORS, convolution, matmul
 
 import eingrad as eg
-from eingrad.runtime.rehearsal import Rehearsal
 from eingrad.schedules import records
 from eingrad.schedules.machine import host
+from eingrad.tools.rehearsal import Rehearsal
 
 WORKLOADS = {
     "matmul 768x512x128": matmul(768, 512, 128),
@@ -47,7 +47,7 @@ def compare(workload, seconds, stock_seconds):
         ours = eg.tune(f, *args, seconds=seconds)
         programs = [rehearsal.build({}), rehearsal.build(records.winners(host()))]
         os.environ["EINGRAD_CACHE_DIR"] = f"{cache}/stock"
-        with mock.patch("eingrad.graph.fusion._MOST_STEPS", 1):
+        with mock.patch("eingrad.graph.planning.fusion._MOST_STEPS", 1):
             stock = eg.tune(f, *args, seconds=stock_seconds, space="stock")
             variants = best_stock_variants(stock)
             programs.append(rehearsal.build(variants))

@@ -8,7 +8,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ..dsl.kernel import Kernel
+from ..dsl.ir.kernel import Kernel
 from ..schedules import cuda
 from ..schedules.choices import Choices, Decisions
 from ..schedules.cpu import schedule
@@ -58,8 +58,8 @@ def build_cuda(
 def build_stock(kernel: Kernel, machine: Machine, trace: str) -> Any:
     """The kernel's TE form under a trace from TVM's own space, through all of TVM's passes."""
     from ..schedules.search import replayed
-    from .opaque import Opaque
-    from .te import te_function
+    from .llvm.opaque import Opaque
+    from .llvm.te import te_function
 
     opaque, target = Opaque(), machine.tvm_target()
     function = taking_table(replayed(te_function(kernel, opaque), trace).mod["main"])

@@ -12,14 +12,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
-from ..dsl.forks import delaying_forks, fork_safe_lock
-from ..dsl.kernel import Kernel
+from ..base.forks import delaying_forks, fork_safe_lock
+from ..dsl.ir.kernel import Kernel
 from ..schedules.families import options_of
 from ..schedules.machine import Gpu, Target, host, thread_count
 from ..schedules.records import DEFAULT, Variant
-from .binary import LIBRARY, LLVM_IR, Binary
 from .cuda.binary import CUDA_SOURCE, GpuBinary
 from .identity import compiler_digest
+from .llvm.binary import LIBRARY, LLVM_IR, Binary
 from .sealed import kernel_directory, store
 
 AnyBinary = Binary | GpuBinary

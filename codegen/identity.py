@@ -12,7 +12,7 @@ from importlib.resources.abc import Traversable
 import numpy as np
 
 from .. import dsl, schedules
-from ..dsl.forks import delaying_forks
+from ..base.forks import delaying_forks
 
 
 def _contents(folder: Traversable) -> Iterator[tuple[str, bytes]]:

@@ -14,10 +14,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from ..dsl import affine
-from ..dsl.algebra import apply, bitcast, both, cast, const, either, negation, rewrite_all, select
-from ..dsl.dtypes import BOOL, FLOAT32, INT32, INT64, DType
-from ..dsl.expr import Expr, make
+from ..dsl.ir import affine
+from ..dsl.ir.algebra import (
+    apply,
+    bitcast,
+    both,
+    cast,
+    const,
+    either,
+    negation,
+    rewrite_all,
+    select,
+)
+from ..dsl.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
+from ..dsl.ir.expr import Expr, make
 from . import vector_math
 
 _FROM_LIBM = frozenset(

@@ -7,12 +7,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ..dsl.errors import DeviceError, FileError, first_line
-from ..dsl.forks import delaying_forks
+from ..base.errors import DeviceError, FileError, first_line
+from ..base.forks import delaying_forks
 from ..schedules.machine import Gpu, Machine, Target, host
-from .binary import LIBRARY, LLVM_IR, Binary
 from .cuda import nvrtc
 from .cuda.binary import GpuBinary, LaunchShape
+from .llvm.binary import LIBRARY, LLVM_IR, Binary
 
 # Of all that a processor reports, those that LLVM may use for arithmetic.
 _INSTRUCTION_SETS = re.compile(
@@ -77,7 +77,7 @@ def unpack(code: bytes, details: dict[str, Any]) -> Binary | GpuBinary:
         return GpuBinary(
             "", 0, "saved", [LaunchShape(*shape) for shape in details["launches"]], code
         )
-    from .loading import from_ir, from_library
+    from .llvm.loading import from_ir, from_library
 
     suffix = details["suffix"]
     if suffix == LLVM_IR:

@@ -9,8 +9,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..dsl.files import cache_directory, write_atomically
-from ..dsl.resources import setting
+from ..base.files import cache_directory, write_atomically
+from ..base.resources import setting
 
 _TRAILER = b"\n; eingrad "  # a comment to LLVM, and past the end to a linker
 _DEFAULT_MIB = 512

@@ -8,10 +8,10 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from ..dsl import affine
-from ..dsl.dtypes import BOOL
-from ..dsl.expr import TRUE, Expr, walk
-from ..dsl.interpreter import evaluate
+from ..dsl.ir import affine
+from ..dsl.ir.dtypes import BOOL
+from ..dsl.ir.expr import TRUE, Expr, walk
+from ..dsl.ir.interpreter import evaluate
 from ..schedules.loops import (
     Assign,
     Buffer,
@@ -27,7 +27,7 @@ from ..schedules.loops import (
 )
 from ..schedules.machine import Machine
 from .legalize import legalize
-from .masked_load import masked_load, pieces_of
+from .llvm.masked_load import masked_load, pieces_of
 from .tir_expressions import (
     Expressions,
     Tir,

@@ -10,9 +10,9 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from ..dsl import affine
-from ..dsl.dtypes import BOOL, INT32, INT64, DType
-from ..dsl.expr import Expr, walk
+from ..dsl.ir import affine
+from ..dsl.ir.dtypes import BOOL, INT32, INT64, DType
+from ..dsl.ir.expr import Expr, walk
 from ..schedules.loops import lane_of
 
 Tir = Any  # TVM ships no type information

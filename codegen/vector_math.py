@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from ..dsl.algebra import apply, bitcast, cast, const, select
-from ..dsl.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
-from ..dsl.expr import Expr, make
+from ..dsl.ir.algebra import apply, bitcast, cast, const, select
+from ..dsl.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
+from ..dsl.ir.expr import Expr, make
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # n * high is exact

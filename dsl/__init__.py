@@ -1,1 +1,1 @@
-"""Index notation: expressions, stages, their derivatives, and a NumPy interpreter."""
+"""Index notation: from a user's lambdas to stages (`ir/`), and their derivatives (`derive/`)."""

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, TypeVar
 
-from . import algebra
-from .dtypes import INT64, Strength
-from .errors import ArgumentError, DTypeError, ShapeError, TraceError
-from .expr import TRUE, UNKNOWN_EXTENT, Expr, make
-from .origin import Origin, here
+from ..base.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from ..base.origin import Origin, here
+from .ir import algebra
+from .ir.dtypes import INT64, Strength
+from .ir.expr import TRUE, UNKNOWN_EXTENT, Expr, make
+from .ir.values import Value
 from .scalar import Scalar, as_condition, as_scalar, call
-from .values import Value
 
 MAX_RANK = 32
 MAX_NESTING = 32

@@ -6,17 +6,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from . import affine, algebra
+from ..base.errors import ArgumentError, DTypeError, ShapeError
+from ..base.origin import here
 from .capture import Capture, ShapeHint, capturing, element, run_lambda
-from .dtypes import INT64, DType
-from .errors import ArgumentError, DTypeError, ShapeError
-from .expr import TRUE, Expr, walk
 from .extents import infer_extents, sized_variable, with_extents
-from .hoisting import Hoister
-from .origin import here
+from .ir import affine, algebra
+from .ir.dtypes import INT64, DType
+from .ir.expr import TRUE, Expr, walk
+from .ir.hoisting import Hoister
+from .ir.values import Check, Input, Scatter, Shape, Value, mapped, stage_over
 from .safety import Safety, require_terms
 from .scalar import as_scalar
-from .values import Check, Input, Scatter, Shape, Value, mapped, stage_over
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from . import affine, algebra
+from ..base.errors import BoundsError, ShapeError
 from .capture import Capture, describe
-from .errors import BoundsError, ShapeError
-from .expr import UNKNOWN_EXTENT, Expr, in_order, make, walk
-from .printing import format_expr
+from .ir import affine, algebra
+from .ir.expr import UNKNOWN_EXTENT, Expr, in_order, make, walk
+from .ir.printing import format_expr
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,17 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from . import algebra
+from ..base.errors import BoundsError, DivisionError, Error, ShapeError
+from ..base.origin import Origin
 from .capture import describe
-from .dtypes import BOOL
-from .errors import BoundsError, DivisionError, Error, ShapeError
-from .expr import FALSE, TRUE, Expr, in_order, make, walk
-from .guards import eliminate, guards_of, impossible
-from .hoisting import Hoister
-from .interpreter import evaluate
-from .origin import Origin
-from .printing import format_expr
-from .values import Check, Value
+from .ir import algebra
+from .ir.conditions import eliminate, guards_of, impossible
+from .ir.dtypes import BOOL
+from .ir.expr import FALSE, TRUE, Expr, in_order, make, walk
+from .ir.hoisting import Hoister
+from .ir.interpreter import evaluate
+from .ir.printing import format_expr
+from .ir.values import Check, Value
 
 _MOST_POINTS_TO_TRY = 1 << 24
 

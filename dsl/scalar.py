@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .algebra import cast, const
-from .dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, Strength, as_dtype, result_type
-from .errors import ArgumentError, DTypeError, TraceError
-from .expr import Expr, make
+from ..base.errors import ArgumentError, DTypeError, TraceError
+from .ir.algebra import cast, const
+from .ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, Strength, as_dtype, result_type
+from .ir.expr import Expr, make
 
 _FLOAT_ONLY = frozenset(
     {"div", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "tanh", "sigmoid", "erf"}

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from ..dsl.derivative import Cotangent, gradient_operands, pull_back, total
-from ..dsl.errors import GradientError
-from ..dsl.values import Bundle, Computed, Custom, Part, Scan, Value, filled
+from ..base.errors import GradientError
+from ..dsl.derive.derivative import Cotangent, gradient_operands, pull_back, total
+from ..dsl.ir.values import Bundle, Computed, Custom, Part, Scan, Value, filled
 from .network import graph_of, in_source_order
 from .scans import scan_gradients
 

@@ -7,7 +7,7 @@ import os
 
 import networkx as nx
 
-from ..dsl.plots import saved_figure
+from ..base.plots import saved_figure
 
 _COLUMN_INCHES, _ROW_INCHES = 2.1, 0.8
 _MOST_INCHES = 300  # keeps a raster image within what libraries will write and open

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import networkx as nx
 
-from ..dsl.values import Value, topological
+from ..dsl.ir.values import Value, topological
 
 Graph: TypeAlias = "nx.DiGraph[Value]"
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from ..dsl.algebra import apply, cast
-from ..dsl.origin import Origin
-from ..dsl.values import Computed, Input, Scan, Value, filled, mapped, topological
+from ..base.origin import Origin
+from ..dsl.ir.algebra import apply, cast
+from ..dsl.ir.values import Computed, Input, Scan, Value, filled, mapped, topological
 
 Differentiate = Callable[[Sequence[Value], Sequence[Value], Sequence[Value]], list[Value]]
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from ..dsl import algebra
-from ..dsl.expr import Expr, reads, walk
-from ..dsl.values import Bundle, Computed, Input, Scatter, Stage, Value, topological
+from ..dsl.ir import algebra
+from ..dsl.ir.expr import Expr, reads, walk
+from ..dsl.ir.values import Bundle, Computed, Input, Scatter, Stage, Value, topological
 
 
 def reached_from(outputs: Sequence[Value], stop: Collection[Value] = ()) -> set[Value]:

@@ -7,13 +7,13 @@ import math
 from typing import Any
 
 from .. import ops
-from ..dsl.dtypes import BOOL
-from ..dsl.errors import ArgumentError, DTypeError, ShapeError
-from ..runtime.function import op
-from ..runtime.guards import Watched
-from ..runtime.notation import compute, scatter_add
-from ..runtime.tensor import Tensor, as_tensor, portable
-from ..runtime.trace import untraced
+from ..base.errors import ArgumentError, DTypeError, ShapeError
+from ..dsl.ir.dtypes import BOOL
+from ..tracing.function import op
+from ..tracing.guards import Watched
+from ..tracing.notation import compute, scatter_add
+from ..tracing.tensor import Tensor, as_tensor, portable
+from ..tracing.trace import untraced
 from . import init
 from .layers import Linear, parameter
 from .module import Module

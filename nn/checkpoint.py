@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from ..dsl.errors import FileError
-from ..dsl.primitives import Array
-from ..runtime.random import default_generator
-from ..runtime.tensor import Tensor, as_tensor, memory_of
+from ..base.errors import FileError
+from ..dsl.ir.primitives import Array
 from ..runtime.tensor_files import Contents, Format, PathLike
+from ..tracing.random import default_generator
+from ..tracing.tensor import Tensor, as_tensor, memory_of
 from .module import Module, assign_all, require_same_keys
 from .optim import Optimizer
 from .optim.optimizer import require_outside_jit

@@ -6,10 +6,10 @@ import math
 from typing import Any, ClassVar
 
 from .. import ops
-from ..dsl.errors import ArgumentError
+from ..base.errors import ArgumentError
 from ..ops.axes import Sizes, per_axis
 from ..ops.convolution import margins
-from ..runtime.tensor import Tensor
+from ..tracing.tensor import Tensor
 from .layers import fan_in_uniform
 from .module import Module
 

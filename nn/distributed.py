@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from .. import ops
-from ..dsl.dtypes import FLOAT32, FLOAT64
-from ..dsl.errors import ArgumentError, DeviceError, GradientError, first_line
-from ..dsl.extras import require
-from ..runtime.differentiate import unreached_among, with_unreached
-from ..runtime.function import jit
-from ..runtime.random import default_generator
-from ..runtime.tensor import Tensor, from_dlpack
+from ..base.errors import ArgumentError, DeviceError, GradientError, first_line
+from ..base.extras import require
+from ..dsl.ir.dtypes import FLOAT32, FLOAT64
+from ..tracing.differentiate import unreached_among, with_unreached
+from ..tracing.function import jit
+from ..tracing.random import default_generator
+from ..tracing.tensor import Tensor, from_dlpack
 from .module import Module
 
 _SLOT_ALIGNMENT = 16  # elements, so that each gradient starts on a cache line

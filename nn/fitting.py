@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ..dsl.errors import ArgumentError, ShapeError
-from ..dsl.primitives import Array
-from ..runtime.differentiate import gradients
-from ..runtime.function import jit
-from ..runtime.tensor import Tensor, tensor
+from ..base.errors import ArgumentError, ShapeError
+from ..dsl.ir.primitives import Array
+from ..tracing.differentiate import gradients
+from ..tracing.function import jit
+from ..tracing.tensor import Tensor, tensor
 from .metrics import HIGHER_IS_BETTER
 from .module import Module
 from .optim import Optimizer, clip_grad_norm

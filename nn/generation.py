@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from .. import ops
-from ..dsl.errors import ArgumentError
-from ..runtime.function import jit
-from ..runtime.random import Generator, default_generator
-from ..runtime.tensor import Tensor
+from ..base.errors import ArgumentError
+from ..tracing.function import jit
+from ..tracing.random import Generator, default_generator
+from ..tracing.tensor import Tensor
 from .attention import KVCache
 from .module import Module
 

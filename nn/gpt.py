@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import ops
-from ..dsl.errors import ArgumentError, ShapeError
-from ..runtime.tensor import Tensor, as_tensor
+from ..base.errors import ArgumentError, ShapeError
+from ..tracing.tensor import Tensor, as_tensor
 from .attention import KVCache, join_heads, split_heads
 from .layers import Embedding, Linear
 from .module import Module, ModuleList

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..dsl.errors import ArgumentError
+from ..base.errors import ArgumentError
 from .gpt import GPT, Block, FeedForward, SelfAttention
 from .layers import Embedding, Linear
 from .module import ModuleList

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from ..dsl.errors import ArgumentError, ShapeError
+from ..base.errors import ArgumentError, ShapeError
 from ..ops import normal_, uniform_
-from ..runtime.tensor import Tensor
+from ..tracing.tensor import Tensor
 
 __all__ = [
     "calculate_gain",

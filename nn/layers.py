@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import ops
-from ..runtime.tensor import Tensor
-from ..runtime.trace import untraced
+from ..tracing.tensor import Tensor
+from ..tracing.trace import untraced
 from .module import Module, Parameter, UninitializedParameter
 
 

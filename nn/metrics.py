@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ..dsl.errors import ArgumentError, NotFiniteError, ShapeError
-from ..dsl.primitives import Array
-from ..runtime.tensor import Tensor, tensor
+from ..base.errors import ArgumentError, NotFiniteError, ShapeError
+from ..dsl.ir.primitives import Array
+from ..tracing.tensor import Tensor, tensor
 
 __all__ = [
     "accuracy",

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
-from ..dsl.dtypes import DType, as_dtype
-from ..dsl.errors import ArgumentError, BoundsError, DTypeError, ShapeError, TraceError
+from ..base.errors import ArgumentError, BoundsError, DTypeError, ShapeError, TraceError
+from ..dsl.ir.dtypes import DType, as_dtype
 from ..runtime.devices import as_device, names_device
-from ..runtime.guards import Watched, will_write
 from ..runtime.storage import Cell
-from ..runtime.tensor import Tensor, as_tensor, detaching, tensor
-from ..runtime.trace import current_trace
+from ..tracing.guards import Watched, will_write
+from ..tracing.tensor import Tensor, as_tensor, detaching, tensor
+from ..tracing.trace import current_trace
 
 
 class Parameter(Tensor):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from .. import ops
-from ..dsl.errors import ArgumentError, ShapeError
+from ..base.errors import ArgumentError, ShapeError
 from ..ops.axes import sizes_of
-from ..runtime.tensor import Tensor
+from ..tracing.tensor import Tensor
 from .layers import parameter
 from .module import Module
 

@@ -13,10 +13,10 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from ..dsl.errors import FileError, first_line
-from ..dsl.extras import require
-from ..dsl.files import write_atomically
-from ..dsl.primitives import Array
+from ..base.errors import FileError, first_line
+from ..base.extras import require
+from ..base.files import write_atomically
+from ..dsl.ir.primitives import Array
 from .gpt import GPT
 from .gpt2_config import checked, config_of, from_config
 

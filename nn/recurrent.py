@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from .. import ops
-from ..dsl.errors import ArgumentError, ShapeError
+from ..base.errors import ArgumentError, ShapeError
 from ..ops.recurrent import KINDS, State, Weights, layers
-from ..runtime.tensor import Tensor, as_tensor
+from ..tracing.tensor import Tensor, as_tensor
 from .layers import fan_in_uniform
 from .module import Module
 

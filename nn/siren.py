@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import ops
-from ..dsl.errors import ArgumentError
-from ..runtime.tensor import Tensor
+from ..base.errors import ArgumentError
+from ..tracing.tensor import Tensor
 from .layers import Linear
 from .module import Module, ModuleList
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from .. import ops
-from ..dsl.errors import ArgumentError
+from ..base.errors import ArgumentError
 from ..ops.activations import require_probability
 from ..ops.axes import per_axis
 from ..runtime.storage import is_array
-from ..runtime.tensor import Tensor
+from ..tracing.tensor import Tensor
 from .module import Module
 
 _INPLACE = inspect.Parameter("inplace", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=False)

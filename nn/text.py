@@ -10,9 +10,9 @@ from typing import Protocol
 
 import numpy as np
 
-from ..dsl.errors import ArgumentError, FileError
-from ..dsl.primitives import Array
-from ..dsl.resources import require_memory
+from ..base.errors import ArgumentError, FileError
+from ..base.resources import require_memory
+from ..dsl.ir.primitives import Array
 
 IGNORED = -100  # the target that cross_entropy skips
 _TRAINING_SHARE = 0.9

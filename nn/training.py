@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import ops
-from ..dsl.errors import NotFiniteError
-from ..runtime.autocast import autocast
-from ..runtime.differentiate import gradients
-from ..runtime.function import jit
-from ..runtime.tensor import Tensor, portable
+from ..base.errors import NotFiniteError
+from ..tracing.autocast import autocast
+from ..tracing.differentiate import gradients
+from ..tracing.function import jit
+from ..tracing.tensor import Tensor, portable
 from .distributed import World
 from .fitting import in_mode
 from .module import Module

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import ops
-from ..dsl.errors import ArgumentError
-from ..runtime.tensor import Tensor, as_tensor
+from ..base.errors import ArgumentError
+from ..tracing.tensor import Tensor, as_tensor
 from . import init
 from .attention import KVCache, MultiheadAttention
 from .layers import Linear

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..dsl.errors import ArgumentError, ShapeError
+from ..base.errors import ArgumentError, ShapeError
 from ..dsl.scalar import as_scalar
-from ..runtime.function import op
-from ..runtime.notation import compute
-from ..runtime.tensor import Tensor
+from ..tracing.function import op
+from ..tracing.notation import compute
+from ..tracing.tensor import Tensor
 from .creation import ones, rand
 from .pointwise import elementwise, erf, exp, expm1, log1p, sigmoid, tanh, where
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ..dsl.dtypes import BOOL
-from ..dsl.errors import ShapeError
+from ..base.errors import ShapeError
+from ..dsl.ir.dtypes import BOOL
 from ..dsl.scalar import as_scalar
-from ..runtime.function import op
-from ..runtime.notation import compute
-from ..runtime.tensor import Tensor
+from ..tracing.function import op
+from ..tracing.notation import compute
+from ..tracing.tensor import Tensor
 from .activations import dropout
 from .axes import at, broadcast_shapes
 from .linalg import require_one_dtype

@@ -8,12 +8,12 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..dsl.errors import ArgumentError, BoundsError, DTypeError, ShapeError
-from ..dsl.values import Shape
-from ..runtime.autocast import Precision
-from ..runtime.function import op
-from ..runtime.tensor import Tensor
-from ..runtime.views import broadcast_indices
+from ..base.errors import ArgumentError, BoundsError, DTypeError, ShapeError
+from ..dsl.ir.values import Shape
+from ..dsl.views import broadcast_indices
+from ..tracing.autocast import Precision
+from ..tracing.function import op
+from ..tracing.tensor import Tensor
 
 Sizes = int | Sequence[int]
 Dims = Sizes | None

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..dsl.errors import ArgumentError, ShapeError
-from ..dsl.values import Shape
-from ..runtime.differentiate import vjp
-from ..runtime.notation import compute
-from ..runtime.tensor import Tensor
+from ..base.errors import ArgumentError, ShapeError
+from ..dsl.ir.values import Shape
+from ..tracing.differentiate import vjp
+from ..tracing.notation import compute
+from ..tracing.tensor import Tensor
 from .axes import Sizes, per_axis, ranked
 from .creation import zeros
 from .linalg import require_one_dtype

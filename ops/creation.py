@@ -6,16 +6,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ..base.errors import ArgumentError, ShapeError
 from ..dsl import capture
-from ..dsl.dtypes import FLOAT32, INT32, INT64, DType, as_dtype
-from ..dsl.errors import ArgumentError, ShapeError
+from ..dsl.ir.dtypes import FLOAT32, INT32, INT64, DType, as_dtype
+from ..dsl.ir.values import Shape
 from ..dsl.scalar import Scalar, as_scalar
-from ..dsl.values import Shape
-from ..runtime.function import op
-from ..runtime.notation import compute
-from ..runtime.random import Generator, default_generator
-from ..runtime.tensor import Tensor, as_tensor, tensor
-from ..runtime.trace import current_trace, use_device
+from ..tracing.function import op
+from ..tracing.notation import compute
+from ..tracing.random import Generator, default_generator
+from ..tracing.tensor import Tensor, as_tensor, tensor
+from ..tracing.trace import current_trace, use_device
 from .axes import sizes_of
 from .pointwise import cos, log, minimum, sqrt, trunc, where
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..runtime.function import op
-from ..runtime.notation import compute, reduce
-from ..runtime.tensor import Tensor
+from ..tracing.function import op
+from ..tracing.notation import compute, reduce
+from ..tracing.tensor import Tensor
 from .axes import axis_of, with_index
 from .pointwise import where
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..dsl.errors import ArgumentError, BoundsError, ShapeError
-from ..runtime.function import op
-from ..runtime.notation import compute, scatter_add
-from ..runtime.tensor import Tensor
+from ..base.errors import ArgumentError, BoundsError, ShapeError
+from ..tracing.function import op
+from ..tracing.notation import compute, scatter_add
+from ..tracing.tensor import Tensor
 from .creation import arange, full, zeros
 from .cumulative import cumsum
 from .pointwise import cos, detach, sin, where

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from ..base.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from ..dsl.capture import position
-from ..dsl.dtypes import BOOL, INT64
-from ..dsl.errors import ArgumentError, BoundsError, DTypeError, ShapeError
+from ..dsl.ir.dtypes import BOOL, INT64
+from ..dsl.ir.values import Shape
 from ..dsl.scalar import as_scalar
-from ..dsl.values import Shape
-from ..runtime.function import op
-from ..runtime.notation import compute, reindex, scatter_max
 from ..runtime.storage import is_array
-from ..runtime.tensor import Tensor, as_tensor, tensor
-from ..runtime.trace import current_trace
+from ..tracing.function import op
+from ..tracing.notation import compute, reindex, scatter_max
+from ..tracing.tensor import Tensor, as_tensor, tensor
+from ..tracing.trace import current_trace
 from .axes import at, broadcast_shapes, whole
 from .creation import full
 from .pointwise import where

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-from ..dsl.dtypes import INT64, promote
-from ..dsl.errors import ArgumentError, DTypeError, ShapeError
-from ..runtime.function import op
-from ..runtime.notation import compute
-from ..runtime.tensor import Tensor
+from ..base.errors import ArgumentError, DTypeError, ShapeError
+from ..dsl.ir.dtypes import INT64, promote
+from ..tracing.function import op
+from ..tracing.notation import compute
+from ..tracing.tensor import Tensor
 from .axes import broadcast_shapes
 from .reductions import sum
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ..dsl.dtypes import DType, promote
-from ..dsl.errors import ArgumentError, ShapeError
-from ..runtime.function import op
-from ..runtime.notation import compute
-from ..runtime.tensor import Tensor
+from ..base.errors import ArgumentError, ShapeError
+from ..dsl.ir.dtypes import DType, promote
+from ..tracing.function import op
+from ..tracing.notation import compute
+from ..tracing.tensor import Tensor
 from .activations import logsigmoid
 from .axes import without
 from .pointwise import elementwise, exp, log, log1p, where

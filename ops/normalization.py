@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..dsl.errors import ArgumentError, ShapeError
-from ..runtime.function import op
-from ..runtime.notation import compute
-from ..runtime.tensor import Tensor
+from ..base.errors import ArgumentError, ShapeError
+from ..tracing.function import op
+from ..tracing.notation import compute
+from ..tracing.tensor import Tensor
 from .axes import Dims, at, sizes_of
 from .pointwise import rsqrt
 from .reductions import Reducer, norm, reducer_at, require_floats, sum

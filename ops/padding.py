@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ..dsl.dtypes import INT64
-from ..dsl.errors import ArgumentError, ShapeError
+from ..base.errors import ArgumentError, ShapeError
+from ..dsl.ir.dtypes import INT64
 from ..dsl.scalar import as_scalar
-from ..runtime.function import op
-from ..runtime.notation import compute, scatter_add
-from ..runtime.tensor import Tensor, as_tensor
+from ..tracing.function import op
+from ..tracing.notation import compute, scatter_add
+from ..tracing.tensor import Tensor, as_tensor
 from .axes import axis_of, per_axis, sizes_of, with_index
 from .creation import zeros
 from .cumulative import cumsum

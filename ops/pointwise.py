@@ -8,16 +8,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ..base.errors import ArgumentError, DTypeError, ShapeError
 from ..dsl import capture
-from ..dsl.dtypes import BOOL, DType, as_dtype, promote
-from ..dsl.errors import ArgumentError, DTypeError, ShapeError
+from ..dsl.ir.dtypes import BOOL, DType, as_dtype, promote
 from ..dsl.scalar import Scalar, as_scalar, call
 from ..runtime.devices import as_device, names_device
-from ..runtime.function import op
-from ..runtime.notation import compute, detached
 from ..runtime.storage import is_array
-from ..runtime.tensor import Tensor, as_tensor, tensor
-from ..runtime.trace import current_trace, use_device
+from ..tracing.function import op
+from ..tracing.notation import compute, detached
+from ..tracing.tensor import Tensor, as_tensor, tensor
+from ..tracing.trace import current_trace, use_device
 from .axes import at, broadcast_shapes
 
 

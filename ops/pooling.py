@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..dsl.errors import ArgumentError, ShapeError
-from ..runtime.notation import compute
-from ..runtime.tensor import Tensor
+from ..base.errors import ArgumentError, ShapeError
+from ..tracing.notation import compute
+from ..tracing.tensor import Tensor
 from .axes import Sizes, per_axis, ranked
 from .padding import all_hold
 from .pointwise import where

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..runtime.function import op
-from ..runtime.scan import scan
-from ..runtime.tensor import Tensor
+from ..tracing.function import op
+from ..tracing.scan import scan
+from ..tracing.tensor import Tensor
 from .activations import dropout
 from .linalg import linear
 from .shapes import cat, stack

@@ -7,12 +7,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..dsl.dtypes import BOOL, DType, as_dtype
-from ..dsl.errors import ArgumentError, DTypeError
+from ..base.errors import ArgumentError, DTypeError
+from ..dsl.ir.dtypes import BOOL, DType, as_dtype
 from ..dsl.scalar import Scalar
-from ..runtime.function import op
-from ..runtime.notation import compute, reduce
-from ..runtime.tensor import Tensor
+from ..tracing.function import op
+from ..tracing.notation import compute, reduce
+from ..tracing.tensor import Tensor
 from .axes import Dims, axes_of, axis_of
 from .pointwise import detach, exp, log, maximum, minimum, sqrt, where
 from .selection import take_along

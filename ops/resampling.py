@@ -7,11 +7,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..dsl.dtypes import FLOAT32, INT64
-from ..dsl.errors import ArgumentError, ShapeError
-from ..runtime.function import op
-from ..runtime.notation import compute
-from ..runtime.tensor import Tensor
+from ..base.errors import ArgumentError, ShapeError
+from ..dsl.ir.dtypes import FLOAT32, INT64
+from ..tracing.function import op
+from ..tracing.notation import compute
+from ..tracing.tensor import Tensor
 from . import pooling
 from .activations import hardtanh
 from .axes import per_axis, with_index

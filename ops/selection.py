@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..base.errors import ShapeError
 from ..dsl.capture import position
-from ..dsl.dtypes import INT64
-from ..dsl.errors import ShapeError
+from ..dsl.ir.dtypes import INT64
 from ..dsl.scalar import as_scalar
-from ..runtime import notation
-from ..runtime.function import op
-from ..runtime.notation import compute
-from ..runtime.tensor import Tensor
+from ..tracing import notation
+from ..tracing.function import op
+from ..tracing.notation import compute
+from ..tracing.tensor import Tensor
 from .axes import axis_of, with_index
 from .creation import full, zeros
 from .pointwise import where

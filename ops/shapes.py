@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-from ..dsl.affine import strides_of
-from ..dsl.dtypes import promote
-from ..dsl.errors import ArgumentError, BoundsError, DTypeError, ShapeError
-from ..dsl.values import Shape
-from ..runtime.function import op
-from ..runtime.notation import compute, reindex
-from ..runtime.tensor import Tensor, as_tensor
-from ..runtime.trace import current_trace
-from ..runtime.views import broadcast_indices
+from ..base.errors import ArgumentError, BoundsError, DTypeError, ShapeError
+from ..dsl.ir.affine import strides_of
+from ..dsl.ir.dtypes import promote
+from ..dsl.ir.values import Shape
+from ..dsl.views import broadcast_indices
+from ..tracing.function import op
+from ..tracing.notation import compute, reindex
+from ..tracing.tensor import Tensor, as_tensor
+from ..tracing.trace import current_trace
 from .axes import Dims, Sizes, axes_of, axis_of, sizes_of, whole, with_index, without
 from .pointwise import clone, where
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..dsl.dtypes import INT64
-from ..dsl.errors import BoundsError
-from ..runtime.function import op
-from ..runtime.notation import compute
-from ..runtime.scan import scan
-from ..runtime.tensor import Tensor, tensor
+from ..base.errors import BoundsError
+from ..dsl.ir.dtypes import INT64
+from ..tracing.function import op
+from ..tracing.notation import compute
+from ..tracing.scan import scan
+from ..tracing.tensor import Tensor, tensor
 from .axes import axis_of, with_index
 from .creation import zeros_like
 from .pointwise import detach, isnan, where

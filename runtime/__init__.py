@@ -1,1 +1,1 @@
-"""Tensors, tracing, and running compiled programs."""
+"""Devices, their memory, and launching compiled programs on them."""

@@ -8,15 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..base.forks import fork_safe_lock
 from ..codegen.cache import Request, binaries
-from ..dsl.dtypes import DType
-from ..dsl.fingerprint import graph_fingerprint
-from ..dsl.forks import fork_safe_lock
-from ..dsl.kernel import Kernel
-from ..dsl.values import Input
-from ..graph.faults import with_deferred_checks
-from ..graph.fusion import Limits
-from ..graph.plan import Computation, Plan, make_plan
+from ..dsl.ir.dtypes import DType
+from ..dsl.ir.fingerprint import graph_fingerprint
+from ..dsl.ir.kernel import Kernel
+from ..dsl.ir.values import Input
+from ..graph.passes.faults import with_deferred_checks
+from ..graph.planning.fusion import Limits
+from ..graph.planning.plan import Computation, Plan, make_plan
 from ..schedules import records
 from ..schedules.cuda.builder import WARP
 from ..schedules.cuda.rows import STEP_SHARED_BYTES

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from ..dsl.dtypes import DType
-from ..dsl.errors import DeviceError
-from ..dsl.primitives import Array
-from ..dsl.resources import require_memory
-from ..dsl.values import Shape
-from ..graph.memory import ALIGNMENT
+from ..base.errors import DeviceError
+from ..base.resources import require_memory
+from ..dsl.ir.dtypes import DType
+from ..dsl.ir.primitives import Array
+from ..dsl.ir.values import Shape
+from ..graph.planning.memory import ALIGNMENT
 from ..schedules.machine import Target, host
 
 _LEAST_POOLED_BYTES, _MOST_POOLED_BYTES, _MOST_POOLED_BLOCKS = 128 << 10, 40 << 20, 8

@@ -10,7 +10,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from ..dsl.dtypes import DType
+from ..dsl.ir.dtypes import DType
 from .devices import CPU, address_of
 from .layout import Layout, LoopLayout
 

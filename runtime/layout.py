@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..codegen.cache import Request
-from ..dsl.kernel import Kernel
-from ..dsl.values import Part, Scan, Value
-from ..graph.memory import Home, aligned
-from ..graph.ordering import Job
-from ..graph.plan import Plan, live_results
+from ..dsl.ir.kernel import Kernel
+from ..dsl.ir.values import Part, Scan, Value
+from ..graph.planning.memory import Home, aligned
+from ..graph.planning.ordering import Job
+from ..graph.planning.plan import Plan, live_results
 from ..schedules.machine import Target
 from ..schedules.records import DEFAULT, Variant
 

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..dsl.dtypes import DType, as_dtype
-from ..dsl.errors import DeviceError, DTypeError
-from ..dsl.primitives import Array
-from ..dsl.values import Shape, Value
+from ..base.errors import DeviceError, DTypeError
+from ..dsl.ir.dtypes import DType, as_dtype
+from ..dsl.ir.primitives import Array
+from ..dsl.ir.values import Shape, Value
 from .devices import CPU, Device
 
 if TYPE_CHECKING:
-    from .trace import Trace
+    from ..tracing.trace import Trace
 
 DLPACK_CPU, DLPACK_CUDA, _DLPACK_PINNED = 1, 2, 3
 

@@ -15,9 +15,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from ..dsl.errors import Error, FileError
-from ..dsl.files import write_atomically
-from ..dsl.primitives import Array
+from ..base.errors import Error, FileError
+from ..base.files import write_atomically
+from ..dsl.ir.primitives import Array
 
 PathLike = str | os.PathLike[str]
 _CHECKSUMS, _OF_HEADER = "crc32", ""

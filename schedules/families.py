@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..dsl.kernel import Kernel
+from ..dsl.ir.kernel import Kernel
 from . import cpu, cuda
 from .choices import Choices
 from .machine import Gpu, Target

@@ -18,9 +18,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..dsl import affine, algebra
-from ..dsl.dtypes import DType
-from ..dsl.expr import FALSE, TRUE, ZERO, Expr, make
+from ..dsl.ir import affine, algebra
+from ..dsl.ir.dtypes import DType
+from ..dsl.ir.expr import FALSE, TRUE, ZERO, Expr, make
 from .choices import Choices
 
 _LANE_SLOT = -1

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from ..dsl.dtypes import DType
-from ..dsl.errors import DeviceError
-from ..dsl.forks import delaying_forks
-from ..dsl.resources import setting, usable_cpus
+from ..base.errors import DeviceError
+from ..base.forks import delaying_forks
+from ..base.resources import setting, usable_cpus
+from ..dsl.ir.dtypes import DType
 
 
 @dataclass(frozen=True)

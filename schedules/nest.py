@@ -6,12 +6,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..dsl import affine, algebra
-from ..dsl.contraction import Contraction, find_contraction
-from ..dsl.dtypes import BOOL, FLOAT32, FLOAT64, DType
-from ..dsl.expr import TRUE, ZERO, Expr, make, walk
-from ..dsl.kernel import Kernel, Step
-from ..dsl.values import Shape, Stage, Value
+from ..dsl.ir import affine, algebra
+from ..dsl.ir.contraction import Contraction, find_contraction
+from ..dsl.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
+from ..dsl.ir.expr import TRUE, ZERO, Expr, make, walk
+from ..dsl.ir.kernel import Kernel, Step
+from ..dsl.ir.values import Shape, Stage, Value
 from .loops import Area, Assign, Block, Buffer, Builder, Store, load
 from .ranges import relaxed
 

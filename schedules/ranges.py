@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from ..dsl import affine, algebra
-from ..dsl.expr import FALSE, TRUE, ZERO, Expr
-from ..dsl.guards import bound_on, is_affine
+from ..dsl.ir import affine, algebra
+from ..dsl.ir.conditions import bound_on, is_affine
+from ..dsl.ir.expr import FALSE, TRUE, ZERO, Expr
 from .loops import Block, Builder, lane_of, loop, when
 
 

@@ -15,9 +15,9 @@ from typing import Any
 from filelock import FileLock
 
 from .. import tuning_logs
-from ..dsl.errors import FileError
-from ..dsl.files import cache_directory, write_atomically
-from ..dsl.forks import delaying_forks
+from ..base.errors import FileError
+from ..base.files import cache_directory, write_atomically
+from ..base.forks import delaying_forks
 from .choices import SPACE_VERSION
 from .machine import Target
 

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from ..dsl import affine
-from ..dsl.expr import TRUE, Expr
-from ..dsl.kernel import Kernel, Step
-from ..dsl.values import Stage
+from ..dsl.ir import affine
+from ..dsl.ir.expr import TRUE, Expr
+from ..dsl.ir.kernel import Kernel, Step
+from ..dsl.ir.values import Stage
 from .loops import Block, Builder, let, loop, share
 from .nest import Boxes
 from .ranges import Span, tiles

@@ -6,8 +6,8 @@ import os
 import time
 from pathlib import Path
 
-from eingrad.runtime.tuning.bench import Bench
 from eingrad.schedules.records import DEFAULT
+from eingrad.tools.tuning.bench import Bench
 
 FAULTS = {
     "hang": lambda table: time.sleep(3600),

@@ -8,7 +8,7 @@ from instruction_sets import targets
 from support import assert_close, is_float, with_gradients
 
 import eingrad as eg
-from eingrad.runtime.trees import leaves_of
+from eingrad.tracing.trees import leaves_of
 
 
 def operators(**sizes):

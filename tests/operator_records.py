@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as TF
 
 import eingrad as eg
-from eingrad.runtime.trees import leaves_of, like
+from eingrad.tracing.trees import leaves_of, like
 
 
 @dataclass

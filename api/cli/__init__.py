@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import typer
 
 from .. import _interrupts
-from ..dsl.errors import Error
+from ..base.errors import Error
 from .info import info
 from .models import loaded_files
 from .sample import sample

@@ -6,8 +6,8 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
+from ..base.errors import DeviceError
 from ..codegen.sealed import kernel_directory
-from ..dsl.errors import DeviceError
 from ..runtime.cuda.device import cuda_device
 from ..schedules import records
 from ..schedules.machine import host

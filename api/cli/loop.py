@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from rich.progress import Progress
 
-from ..dsl.errors import NotFiniteError
+from ..base.errors import NotFiniteError
 from ..nn.checkpoint import save_checkpoint
 from ..nn.text import Corpus
 from ..nn.training import Trainer

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..dsl.errors import ArgumentError, FileError
+from ..base.errors import ArgumentError, FileError
 from ..nn import GPT, Module
 
 loaded_files: set[str] = set()

@@ -12,14 +12,14 @@ from typing import Any
 
 import filelock
 
-from ..dsl.errors import ArgumentError, FileError
-from ..dsl.files import partial_files, write_atomically
-from ..dsl.plots import saved_figure
+from ..base.errors import ArgumentError, FileError
+from ..base.files import partial_files, write_atomically
+from ..base.plots import saved_figure
 from ..nn import Module, Tokenizer, gpt2_config, pretrained
 from ..nn.checkpoint import read_extra
 from ..nn.text import Alphabet, Vocabulary
 from ..nn.training import Recipe
-from ..runtime.random import manual_seed
+from ..tracing.random import manual_seed
 from .models import Architecture, build_model
 
 CHECKPOINT, METRICS, PLOT = "checkpoint.safetensors", "metrics.jsonl", "loss.png"

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ..dsl.errors import ArgumentError
+from ..base.errors import ArgumentError
 from ..nn import GPT, Module, Tokenizer, pretrained
 from ..nn.checkpoint import load_checkpoint
 from ..nn.generation import generate

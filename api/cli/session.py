@@ -12,17 +12,17 @@ from typing import Any
 
 from rich.progress import Progress
 
-from ..dsl.errors import ArgumentError, FileError, NotFiniteError
+from ..base.errors import ArgumentError, FileError, NotFiniteError
 from ..nn import GPT, Module, Tokenizer, gpt2_config
 from ..nn.checkpoint import load_checkpoint
 from ..nn.distributed import World
 from ..nn.text import Alphabet, Corpus, python_reference, read_text
 from ..nn.training import Trainer
-from ..runtime import tuning
 from ..runtime.devices import as_device
-from ..runtime.nan import detect_nan
-from ..runtime.random import manual_seed
 from ..schedules import records
+from ..tools import tuning
+from ..tracing.nan import detect_nan
+from ..tracing.random import manual_seed
 from . import models, runs
 from .display import console, progress_bars
 from .loop import Loop

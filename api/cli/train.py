@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..dsl.errors import ArgumentError
+from ..base.errors import ArgumentError
 from ..nn.training import Recipe
 from . import models, runs
 from .models import Architecture

@@ -10,11 +10,11 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from ..dsl.errors import ArgumentError
+from ..base.errors import ArgumentError
 from ..nn import Module
 from ..nn.training import Recipe, Trainer
-from ..runtime import tuning
 from ..schedules import records
+from ..tools import tuning
 from . import models
 from .display import console, progress_bars
 from .models import Architecture

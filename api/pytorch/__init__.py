@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..dsl.extras import require
+from ..base.extras import require
 from ..nn import Module
 
 

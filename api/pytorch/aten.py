@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any
 
 from .. import ops
-from ..dsl.errors import ArgumentError
+from ..base.errors import ArgumentError
 from ..ops.axes import broadcast_shapes, with_index
 from ..ops.losses import reduced
 from ..ops.recurrent import Weights, layers
-from ..runtime.notation import reindex
-from ..runtime.tensor import Tensor
+from ..tracing.notation import reindex
+from ..tracing.tensor import Tensor
 
 _Function = Callable[..., Any]
 _REDUCTIONS = ("none", "mean", "sum")

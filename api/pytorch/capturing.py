@@ -13,7 +13,7 @@ import torch
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
-from ..dsl.errors import ArgumentError, Error, first_line
+from ..base.errors import ArgumentError, Error, first_line
 from .detaching import functional
 from .evaluating import ancestors, is_random
 from .recording import Recorder

@@ -17,7 +17,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
-from ..dsl.errors import ArgumentError, first_line
+from ..base.errors import ArgumentError, first_line
 
 
 @dataclass(frozen=True)

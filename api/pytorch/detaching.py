@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..dsl.errors import ArgumentError, first_line
+from ..base.errors import ArgumentError, first_line
 from .markers import COTANGENTS, DETACH, GRAD, HOOK
 
 _DETACH, _DETACH_IN_PLACE = torch.ops.aten.detach.default, torch.ops.aten.detach_.default

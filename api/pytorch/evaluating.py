@@ -11,11 +11,11 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils import _pytree as pytree
 
-from ..dsl.dtypes import as_dtype
-from ..dsl.errors import ArgumentError, GradientError
-from ..runtime.custom import with_pull_back
-from ..runtime.differentiate import gradients, is_smooth
-from ..runtime.tensor import Tensor, tensor
+from ..base.errors import ArgumentError, GradientError
+from ..dsl.ir.dtypes import as_dtype
+from ..tracing.custom import with_pull_back
+from ..tracing.differentiate import gradients, is_smooth
+from ..tracing.tensor import Tensor, tensor
 from . import markers
 from .aten import DERIVED, OPERATORS, OTHER_OVERLOADS, VALUES_ONLY
 from .decomposing import (

@@ -15,14 +15,14 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from ..dsl.dtypes import as_dtype
-from ..dsl.errors import ArgumentError, GradientError
-from ..runtime.differentiate import gradients
-from ..runtime.function import Function, as_function, jit
+from ..base.errors import ArgumentError, GradientError
+from ..dsl.ir.dtypes import as_dtype
 from ..runtime.storage import Cell
-from ..runtime.tensor import Tensor
-from ..runtime.traced import Traced
-from ..runtime.trees import leaves_of, map_leaves
+from ..tracing.differentiate import gradients
+from ..tracing.function import Function, as_function, jit
+from ..tracing.tensor import Tensor
+from ..tracing.traced import Traced
+from ..tracing.trees import leaves_of, map_leaves
 
 _numbers = itertools.count()
 FUNCTIONS: dict[str, Callable[..., Any]] = {}  # by PyTorch's names for them, for `from_torch`

@@ -11,11 +11,11 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
-from ..dsl.dtypes import as_dtype
-from ..dsl.errors import ArgumentError, DTypeError, GradientError, ShapeError
-from ..runtime.custom import with_pull_back
-from ..runtime.differentiate import is_smooth
-from ..runtime.tensor import Tensor, tensor
+from ..base.errors import ArgumentError, DTypeError, GradientError, ShapeError
+from ..dsl.ir.dtypes import as_dtype
+from ..tracing.custom import with_pull_back
+from ..tracing.differentiate import is_smooth
+from ..tracing.tensor import Tensor, tensor
 from . import markers
 from .detaching import functional
 from .evaluating import Evaluation, Library, ancestors

@@ -10,10 +10,10 @@ from typing import Any, Self
 
 import torch
 
-from ..dsl.errors import ArgumentError, FileError
+from ..base.errors import ArgumentError, FileError
 from ..nn import Module, Parameter
 from ..runtime.devices import names_device
-from ..runtime.tensor import Tensor, tensor
+from ..tracing.tensor import Tensor, tensor
 from .evaluating import Library, name_of
 from .skeletons import span_of
 from .sources import Exported, Python, Script, Source, find

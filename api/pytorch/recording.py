@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import RemovableHandle
 
-from ..dsl.errors import ArgumentError, first_line
+from ..base.errors import ArgumentError, first_line
 from .markers import COTANGENTS, GRAD, GRADIENTS, HOOK, RESULTS
 
 _HIGHEST_ORDER = 3  # for a backward that applies its own Function again

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..dsl.errors import ArgumentError, first_line
+from ..base.errors import ArgumentError, first_line
 from .graphs import OUTER_HOOK
 from .slots import ABSENT, changes, readable, slots_of
 

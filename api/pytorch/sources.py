@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from ..dsl.dtypes import as_dtype
-from ..dsl.errors import ArgumentError
+from ..base.errors import ArgumentError
+from ..dsl.ir.dtypes import as_dtype
 from ..nn import Module
-from ..runtime.function import jit
-from ..runtime.guards import assume
-from ..runtime.state.snapshot import Snapshot
 from ..runtime.storage import is_array
-from ..runtime.tensor import as_tensor
+from ..tracing.function import jit
+from ..tracing.guards import assume
+from ..tracing.state.snapshot import Snapshot
+from ..tracing.tensor import as_tensor
 from .capturing import PREFIX, Arguments, capture, exported
 from .evaluating import Library, settings_of
 from .graphs import Graph

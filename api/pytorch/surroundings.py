@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from ..runtime.state.paths import CALL, attribute
-from ..runtime.state.recorder import unheard
-from ..runtime.state.snapshot import Snapshot
-from ..runtime.state.walk import Walk
+from ..tracing.state.paths import CALL, attribute
+from ..tracing.state.recorder import unheard
+from ..tracing.state.snapshot import Snapshot
+from ..tracing.state.walk import Walk
 from .slots import slots_of
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")

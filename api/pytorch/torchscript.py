@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from ..dsl.errors import ArgumentError
+from ..base.errors import ArgumentError
 
 
 def require_stateless(script: Any) -> None:

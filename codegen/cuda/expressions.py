@@ -8,9 +8,9 @@ from collections.abc import Callable
 import numpy as np
 from tvm import tirx
 
-from ...dsl import affine
-from ...dsl.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
-from ...dsl.expr import TRUE, Expr, walk
+from ...dsl.ir import affine
+from ...dsl.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from ...dsl.ir.expr import TRUE, Expr, walk
 from ...schedules.loops import Buffer
 from ..tir_expressions import BINARY, Tir
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 from functools import cache
 
-from ...dsl.errors import DeviceError
-from ...dsl.forks import delaying_forks
+from ...base.errors import DeviceError
+from ...base.forks import delaying_forks
 from ...schedules.machine import Gpu
 from ..sealed import kernel_directory, sealed, store, unsealed
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ...dsl import affine, algebra
-from ...dsl.expr import ZERO, Expr
+from ...dsl.ir import affine, algebra
+from ...dsl.ir.expr import ZERO, Expr
 from ...schedules.cuda.builder import VECTOR_BYTES
 from ...schedules.cuda.vectors import vector_start
 from ...schedules.loops import Area, Assign, Block, Buffer, Call, lane_of, unrolled, when

@@ -5,8 +5,8 @@ from __future__ import annotations
 import tvm
 from tvm import tirx
 
-from ...dsl import affine
-from ...dsl.expr import Expr
+from ...dsl.ir import affine
+from ...dsl.ir.expr import Expr
 from ...schedules.cuda.builder import Grid
 from ...schedules.loops import Area, Assign, Buffer, Call, For, If, Let, Statement
 from ...schedules.machine import Gpu

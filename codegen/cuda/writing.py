@@ -12,7 +12,7 @@ from typing import Any
 
 import tvm_ffi
 
-from ...dsl.forks import fork_safe_lock
+from ...base.forks import fork_safe_lock
 
 _HOOK = "tvm_callback_cuda_postproc"
 _hooked = fork_safe_lock()

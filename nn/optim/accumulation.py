@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ... import ops
-from ...dsl.errors import ShapeError
-from ...runtime.differentiate import unreached_among, with_unreached
-from ...runtime.guards import Watched
-from ...runtime.tensor import Tensor, portable
+from ...base.errors import ShapeError
+from ...tracing.differentiate import unreached_among, with_unreached
+from ...tracing.guards import Watched
+from ...tracing.tensor import Tensor, portable
 
 
 class GradientAccumulator(Watched):

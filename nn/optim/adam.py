@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ... import ops
-from ...runtime.notation import compute
-from ...runtime.tensor import Tensor
+from ...tracing.notation import compute
+from ...tracing.tensor import Tensor
 from .optimizer import Optimizer
 
 

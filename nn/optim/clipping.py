@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ... import ops
-from ...runtime.function import op
-from ...runtime.notation import compute
-from ...runtime.tensor import Tensor
+from ...tracing.function import op
+from ...tracing.notation import compute
+from ...tracing.tensor import Tensor
 
 
 @op

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ... import ops
-from ...dsl.errors import ShapeError
-from ...runtime.function import op
-from ...runtime.notation import compute
-from ...runtime.tensor import Tensor, as_tensor
+from ...base.errors import ShapeError
+from ...tracing.function import op
+from ...tracing.notation import compute
+from ...tracing.tensor import Tensor, as_tensor
 from .optimizer import Optimizer
 
 

@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-from ...dsl.errors import ArgumentError, GradientError, ShapeError, TraceError
-from ...runtime.differentiate import unreached_among
-from ...runtime.floats import runtime_float
-from ...runtime.function import op
-from ...runtime.guards import Watched, assume
+from ...base.errors import ArgumentError, GradientError, ShapeError, TraceError
 from ...runtime.storage import is_array
-from ...runtime.tensor import Tensor, as_tensor, tensor
-from ...runtime.trace import current_trace
+from ...tracing.differentiate import unreached_among
+from ...tracing.floats import runtime_float
+from ...tracing.function import op
+from ...tracing.guards import Watched, assume
+from ...tracing.tensor import Tensor, as_tensor, tensor
+from ...tracing.trace import current_trace
 from ..module import UninitializedParameter
 from .state import assume_same_objects, fitted, nested
 

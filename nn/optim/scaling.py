@@ -7,11 +7,11 @@ from functools import reduce
 from typing import Any
 
 from ... import ops
-from ...dsl.errors import ArgumentError
-from ...runtime.differentiate import unreached_among
-from ...runtime.function import op
-from ...runtime.guards import Watched
-from ...runtime.tensor import Tensor, portable, tensor
+from ...base.errors import ArgumentError
+from ...tracing.differentiate import unreached_among
+from ...tracing.function import op
+from ...tracing.guards import Watched
+from ...tracing.tensor import Tensor, portable, tensor
 from ..module import assign_all, require_same_keys
 from .optimizer import Optimizer, settings_of
 

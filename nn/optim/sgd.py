@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ... import ops
-from ...dsl.errors import ArgumentError
-from ...runtime.tensor import Tensor
+from ...base.errors import ArgumentError
+from ...tracing.tensor import Tensor
 from .optimizer import Optimizer
 
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ... import ops
-from ...dsl.dtypes import INT64
-from ...dsl.errors import ArgumentError, ShapeError
-from ...runtime.guards import assume
-from ...runtime.tensor import Tensor, tensor
-from ...runtime.trace import untraced
+from ...base.errors import ArgumentError, ShapeError
+from ...dsl.ir.dtypes import INT64
+from ...tracing.guards import assume
+from ...tracing.tensor import Tensor, tensor
+from ...tracing.trace import untraced
 
 
 def fitted(name: str, value: Any, param: Tensor) -> Tensor:

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
+from ...base.errors import DeviceError, OutOfMemoryError, in_bytes
+from ...base.forks import fork_safe_lock
 from ...codegen.cuda import nvrtc
 from ...codegen.cuda.binary import GpuBinary
-from ...dsl.dtypes import DType
-from ...dsl.errors import DeviceError, OutOfMemoryError, in_bytes
-from ...dsl.forks import fork_safe_lock
-from ...dsl.primitives import Array
-from ...dsl.values import Shape
+from ...dsl.ir.dtypes import DType
+from ...dsl.ir.primitives import Array
+from ...dsl.ir.values import Shape
 from ...schedules.machine import LEAST_CAPABILITY, Gpu
 from ..devices import Device, address_of
 from .driver import STREAM, api, call

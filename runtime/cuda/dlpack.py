@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from ...dsl import affine
-from ...dsl.dtypes import DType
-from ...dsl.errors import DTypeError
-from ...dsl.values import Shape
+from ...base.errors import DTypeError
+from ...dsl.ir import affine
+from ...dsl.ir.dtypes import DType
+from ...dsl.ir.values import Shape
+from ...dsl.views import IndexMap
 from ...schedules.cuda.builder import VECTOR_BYTES
 from ..storage import DLPACK_CUDA, Cell
-from ..views import IndexMap
 from .device import CudaDevice, cuda_device
 from .driver import STREAM
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
+from ...base.errors import DeviceError, OutOfMemoryError
+from ...base.forks import delaying_forks
 from ...codegen.cuda.nvrtc import INSTALL_HINT
-from ...dsl.errors import DeviceError, OutOfMemoryError
-from ...dsl.forks import delaying_forks
 
 # The legacy default stream, which PyTorch and CuPy use too unless they are told otherwise.
 STREAM = 0

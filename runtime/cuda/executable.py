@@ -14,7 +14,7 @@ import numpy as np
 
 from ...codegen.cache import on_all_cores
 from ...codegen.cuda.binary import GpuBinary
-from ...dsl.dtypes import INT64
+from ...dsl.ir.dtypes import INT64
 from ..executable import POINTER, Executable, Launch, Observer
 from ..layout import Layout, LoopLayout
 from .device import CudaDevice, Graph

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...dsl.dtypes import INT64
-from ...dsl.errors import Error
-from ...dsl.forks import fork_safe_lock
-from ...dsl.origin import Origin
-from ...dsl.values import Check
+from ...base.errors import Error
+from ...base.forks import fork_safe_lock
+from ...base.origin import Origin
+from ...dsl.ir.dtypes import INT64
+from ...dsl.ir.values import Check
 from ..storage import Cell
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _Fault = tuple[type[Error], str, Origin]
 
 
 class Faults:
-    """A word of `n` stands for `known[n - 1]`. See `graph/faults.py` for the other half."""
+    """A word of `n` stands for `known[n - 1]`. See `graph/passes/faults.py` for the other half."""
 
     def __init__(self, device: CudaDevice) -> None:
         self._device, self._lock = device, fork_safe_lock()

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ...dsl import algebra
-from ...dsl.kernel import Kernel
-from ...dsl.values import Scatter
+from ...dsl.ir import algebra
+from ...dsl.ir.kernel import Kernel
+from ...dsl.ir.values import Scatter
 from ..choices import Choices
 from ..loops import Loops
 from ..machine import Machine

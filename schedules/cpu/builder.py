@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ...dsl import affine, algebra
-from ...dsl.dtypes import DType
-from ...dsl.expr import ZERO, Expr
+from ...dsl.ir import affine, algebra
+from ...dsl.ir.dtypes import DType
+from ...dsl.ir.expr import ZERO, Expr
 from ..loops import (
     CACHE_LINE,
     Area,

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...dsl import affine, algebra
-from ...dsl.expr import Expr, make
+from ...dsl.ir import affine, algebra
+from ...dsl.ir.expr import Expr, make
 from ..loops import Area, Assign, Block, lane, loop
 from ..nest import loads
 from ..ranges import Span, tiles

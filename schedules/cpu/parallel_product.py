@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from ...dsl import affine
-from ...dsl.expr import ZERO, Expr
-from ...dsl.kernel import Step
-from ...dsl.values import Value
+from ...dsl.ir import affine
+from ...dsl.ir.expr import ZERO, Expr
+from ...dsl.ir.kernel import Step
+from ...dsl.ir.values import Value
 from ..loops import Block, let, share
 from ..nest import Place, nest_of
 from ..ranges import Span

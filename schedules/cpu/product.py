@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ...dsl import affine, algebra
-from ...dsl.contraction import Contraction
-from ...dsl.expr import TRUE, Expr, make, walk
-from ...dsl.guards import bound_on
-from ...dsl.primitives import COST
-from ...dsl.values import identity_of
+from ...dsl.ir import affine, algebra
+from ...dsl.ir.conditions import bound_on
+from ...dsl.ir.contraction import Contraction
+from ...dsl.ir.expr import TRUE, Expr, make, walk
+from ...dsl.ir.primitives import COST
+from ...dsl.ir.values import identity_of
 from ..loops import Area, Block, flattened, stride
 from ..nest import Nest, loads
 from ..ranges import Span, blocks, span_of, tiles

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...dsl import affine, algebra
-from ...dsl.dtypes import BOOL
-from ...dsl.expr import TRUE, ZERO, Expr, make
-from ...dsl.values import identity_of
+from ...dsl.ir import affine, algebra
+from ...dsl.ir.dtypes import BOOL
+from ...dsl.ir.expr import TRUE, ZERO, Expr, make
+from ...dsl.ir.values import identity_of
 from ..loops import Area, Assign, Block, lane, loop, when
 from ..nest import Nest, combined, loads
 from ..ranges import Span, span_of, strengthened

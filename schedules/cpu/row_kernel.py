@@ -10,10 +10,10 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from ...dsl import affine
-from ...dsl.expr import TRUE, ZERO, Expr
-from ...dsl.kernel import Kernel, Step
-from ...dsl.values import Value, identity_of
+from ...dsl.ir import affine
+from ...dsl.ir.expr import TRUE, ZERO, Expr
+from ...dsl.ir.kernel import Kernel, Step
+from ...dsl.ir.values import Value, identity_of
 from ..loops import Block, Buffer, flattened, let
 from ..nest import Nest, Place, accumulator_type, box_of, filling, finishing, loads, nest_of
 from ..ranges import Span, nested

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ...dsl import affine, algebra
-from ...dsl.expr import ZERO, Expr
-from ...dsl.values import Scatter, Value
+from ...dsl.ir import affine, algebra
+from ...dsl.ir.expr import ZERO, Expr
+from ...dsl.ir.values import Scatter, Value
 from ..loops import Assign, Block, lane, share, stride, when
 from ..nest import Place, combined, with_loads
 from ..ranges import Span, nested, tiles

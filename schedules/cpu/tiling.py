@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ...dsl.kernel import Kernel
+from ...dsl.ir.kernel import Kernel
 from ..tiling import (
     Axis,
     Tiling,

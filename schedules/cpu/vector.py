@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from ...dsl import affine, algebra
-from ...dsl.expr import ZERO, Expr
-from ...dsl.values import identity_of
+from ...dsl.ir import affine, algebra
+from ...dsl.ir.expr import ZERO, Expr
+from ...dsl.ir.values import identity_of
 from ..loops import Area, Assign, Block, lane, stride
 from ..nest import Nest, accumulator_type, coalesced, combined, loads
 from ..ranges import nested, span_of, tiles

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ...dsl.kernel import Kernel, Step
-from ...dsl.values import Scatter
+from ...dsl.ir.kernel import Kernel, Step
+from ...dsl.ir.values import Scatter
 from ..choices import Choices
 from ..machine import Gpu
 from ..nest import argument_places, nest_of

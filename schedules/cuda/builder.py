@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from ...dsl.dtypes import DType
-from ...dsl.expr import Expr
+from ...dsl.ir.dtypes import DType
+from ...dsl.ir.expr import Expr
 from ..loops import Area, Block, Buffer, Builder, Call, Statement, rounded_up
 from ..machine import Gpu
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
-from ...dsl import affine, algebra
-from ...dsl.algebra import apply, bitcast, cast
-from ...dsl.dtypes import FLOAT32, INT32, DType
-from ...dsl.expr import ZERO, Expr
-from ...dsl.values import identity_of
+from ...dsl.ir import affine, algebra
+from ...dsl.ir.algebra import apply, bitcast, cast
+from ...dsl.ir.dtypes import FLOAT32, INT32, DType
+from ...dsl.ir.expr import ZERO, Expr
+from ...dsl.ir.values import identity_of
 from ..loops import Area, Assign, Block, Call, loop, unrolled, when
 from ..nest import Nest, Place, combined
 from .builder import WARP, GpuBuilder

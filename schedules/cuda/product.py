@@ -8,11 +8,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from ...dsl import affine, algebra
-from ...dsl.contraction import Contraction
-from ...dsl.dtypes import BOOL
-from ...dsl.expr import TRUE, ZERO, Expr, make, walk
-from ...dsl.values import identity_of
+from ...dsl.ir import affine, algebra
+from ...dsl.ir.contraction import Contraction
+from ...dsl.ir.dtypes import BOOL
+from ...dsl.ir.expr import TRUE, ZERO, Expr, make, walk
+from ...dsl.ir.values import identity_of
 from ..loops import Assign, Block, flattened, let, loop, when
 from ..nest import Nest, Place, combined, loads
 from ..ranges import relaxed, span_of

@@ -11,10 +11,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ...dsl import affine
-from ...dsl.expr import ZERO
-from ...dsl.kernel import Kernel, Step
-from ...dsl.values import Value, identity_of
+from ...dsl.ir import affine
+from ...dsl.ir.expr import ZERO
+from ...dsl.ir.kernel import Kernel, Step
+from ...dsl.ir.values import Value, identity_of
 from ..loops import Area, Block, flattened, let, loop
 from ..nest import Nest, Place, accumulator_type, box_of, filling, finishing, nest_of
 from ..tiling import (

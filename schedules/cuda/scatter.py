@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ...dsl import affine, algebra
-from ...dsl.values import Scatter, Value
+from ...dsl.ir import affine, algebra
+from ...dsl.ir.values import Scatter, Value
 from ..loops import Area, Call, flattened, let, loop, when
 from ..nest import Place, with_loads
 from .builder import MOST_BLOCKS, GpuBuilder, Grid

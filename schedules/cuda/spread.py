@@ -10,9 +10,9 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from ...dsl import affine, algebra
-from ...dsl.expr import TRUE, ZERO, Expr, make
-from ...dsl.values import identity_of
+from ...dsl.ir import affine, algebra
+from ...dsl.ir.expr import TRUE, ZERO, Expr, make
+from ...dsl.ir.values import identity_of
 from ..loops import Area, Assign, Block, flattened, lane, loop, unrolled, when
 from ..nest import Nest, accumulator_type, coalesced, combined
 from ..ranges import nested, relaxed, span_of

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...dsl import affine, algebra
-from ...dsl.expr import ZERO, Expr
+from ...dsl.ir import affine, algebra
+from ...dsl.ir.expr import ZERO, Expr
 from ..loops import Area, Assign, Block, lane, unrolled, when
 from .builder import GpuBuilder
 from .vectors import accesses_of, contiguity, vector_width

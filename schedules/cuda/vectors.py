@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from ...dsl import affine, algebra
-from ...dsl.expr import Expr
+from ...dsl.ir import affine, algebra
+from ...dsl.ir.expr import Expr
 from ..loops import Buffer, Builder, lane, lane_of, stride
 from ..nest import loads
 from .builder import VECTOR_BYTES

@@ -16,9 +16,9 @@ from eingrad import nn, optim
 from eingrad.cli import main
 from eingrad.cli.runs import Run
 from eingrad.nn import checkpoint
-from eingrad.runtime import saving
 from eingrad.schedules import records
 from eingrad.schedules.machine import host
+from eingrad.tracing import saving
 
 FORMATS = Path(__file__).parents[1] / "formats"
 

@@ -14,9 +14,9 @@ import pytest
 import safetensors.numpy
 
 import eingrad as eg
+from eingrad.base.files import write_atomically
 from eingrad.cli import main, runs
 from eingrad.cli.runs import Run
-from eingrad.dsl.files import write_atomically
 from eingrad.nn.training import Trainer
 from eingrad.schedules import records
 from eingrad.schedules.machine import host
@@ -210,7 +210,7 @@ def test_a_run_goes_on_with_its_text_as_it_was_first_read(capsys):
 @pytest.mark.parametrize("name", ["metrics.jsonl", "model.safetensors"])
 def test_what_a_kill_leaves_is_removed(name):
     code = (
-        "import os, sys, pathlib, eingrad.dsl.files as files; "
+        "import os, sys, pathlib, eingrad.base.files as files; "
         "os.fsync = lambda _: os.kill(os.getpid(), 9); "
         "files.write_atomically(pathlib.Path(sys.argv[1]), b'new')"
     )

@@ -10,7 +10,7 @@ from support import assert_same, check_against_torch, with_gradients
 import eingrad as eg
 import eingrad.nn.functional as F
 from eingrad import nn, optim
-from eingrad.runtime.trace import use_device
+from eingrad.tracing.trace import use_device
 
 pytestmark = [
     pytest.mark.usefixtures("either_order"),

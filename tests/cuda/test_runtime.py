@@ -19,10 +19,10 @@ import eingrad as eg
 import eingrad.nn.functional as F
 from eingrad import nn, optim
 from eingrad.cli import main
-from eingrad.runtime import tuning
 from eingrad.runtime.cuda import dlpack
 from eingrad.runtime.devices import as_device
 from eingrad.schedules import records
+from eingrad.tools import tuning
 
 pytestmark = pytest.mark.usefixtures("gpu")
 

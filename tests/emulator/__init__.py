@@ -14,9 +14,9 @@ import uuid
 from functools import cache
 from pathlib import Path
 
+from eingrad.base.files import cache_directory
 from eingrad.codegen.cuda import nvrtc
-from eingrad.dsl.files import cache_directory
-from eingrad.runtime.tuning.bench import Bench
+from eingrad.tools.tuning.bench import Bench
 
 HERE = Path(__file__).parent
 SANITIZERS = [

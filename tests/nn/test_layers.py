@@ -7,7 +7,7 @@ from support import assert_close
 
 import eingrad as eg
 from eingrad import nn
-from eingrad.runtime.trees import leaves_of, map_leaves
+from eingrad.tracing.trees import leaves_of, map_leaves
 
 IMAGE, SEQUENCE, SOURCE = (3, 4, 7, 8), (5, 3, 8), (6, 3, 8)
 PADDING = np.arange(6) >= np.array([[6], [2], [4]])

@@ -9,7 +9,7 @@ from support import assert_close, check_against_torch
 
 import eingrad as eg
 from eingrad import ops
-from eingrad.runtime.trees import leaves_of
+from eingrad.tracing.trees import leaves_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 REFUSALS = (RuntimeError, ValueError, IndexError, TypeError, AssertionError, NotImplementedError)

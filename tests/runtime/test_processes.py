@@ -18,7 +18,7 @@ from support import run_python
 import eingrad as eg
 from eingrad.codegen import portable
 from eingrad.codegen.cache import compiled
-from eingrad.dsl.kernel import Kernel
+from eingrad.dsl.ir.kernel import Kernel
 from eingrad.schedules.machine import Machine
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -6,9 +6,9 @@ import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ....dsl.errors import ArgumentError
-from ....runtime.floats import runtime_float
-from ....runtime.tensor import Tensor
+from ....base.errors import ArgumentError
+from ....tracing.floats import runtime_float
+from ....tracing.tensor import Tensor
 from ..optimizer import Optimizer, require_outside_jit
 
 

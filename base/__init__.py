@@ -1,0 +1,1 @@
+"""What every other folder stands on: errors, origins, files, resource limits and plots."""

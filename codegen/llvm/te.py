@@ -1,0 +1,129 @@
+"""A kernel's stages as TVM tensor expressions, for the schedules of TVM's stock search space.
+
+TVM gets to see the loops, the subscripts and the reductions. All other arithmetic is `Opaque`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tvm import te, tirx
+
+from ...dsl.ir import affine, algebra
+from ...dsl.ir.dtypes import INT64
+from ...dsl.ir.expr import Expr
+from ...dsl.ir.kernel import Kernel
+from ...dsl.ir.values import Stage, Value, identity_of
+from ...schedules.nest import accumulator_type_for
+from ..tir_expressions import Tir, constant, index
+from .opaque import Opaque
+
+_MOST_STEPS = 4  # the stock space grows exponentially with them
+
+
+def _extreme(is_better: Callable[[Tir, Tir], Tir]) -> Callable[[Tir, Tir], Tir]:
+    def pick(a: Tir, b: Tir) -> Tir:
+        wins = is_better(a, b)
+        return tirx.Select(
+            tirx.Or(wins, tirx.isnan(a)) if "float" in str(a.ty.dtype) else wins, a, b
+        )
+
+    return pick
+
+
+_COMBINERS = {"sum": tirx.Add, "prod": tirx.Mul, "max": _extreme(tirx.GT), "min": _extreme(tirx.LT)}
+_INDEX_OPERATIONS = {
+    "floordiv": tirx.floordiv,
+    "mod": tirx.floormod,
+    "min": tirx.Min,
+    "max": tirx.Max,
+}
+
+
+def has_te_form(kernel: Kernel) -> bool:
+    """TE has no scatter, and TVM's passes would change the results of half types."""
+    return (
+        len(kernel.steps) <= _MOST_STEPS
+        and all(isinstance(s, Stage) and s.work and s.dtype.itemsize > 1 for s in kernel.stages)
+        and all(s.reads for s in kernel.stages if s.reducer)  # TVM takes another for a constant
+        and all(value.dtype.working is value.dtype for value in (*kernel.inputs, *kernel.stages))
+    )
+
+
+def te_function(kernel: Kernel, opaque: Opaque | None = None) -> Tir:
+    """An unscheduled PrimFunc that takes the kernel's arguments. To build it, keep `opaque`."""
+    opaque = opaque or Opaque()
+    tensors: dict[Value, Any] = {
+        value: te.placeholder(list(map(index, value.shape)), str(value.dtype), f"input{k}")
+        for k, value in enumerate(kernel.inputs)
+    }
+    for k, stage in enumerate(kernel.stages):
+        assert isinstance(stage, Stage)
+        tensors[stage] = _computed(stage, tensors, opaque, f"stage{k}")
+    return te.create_prim_func([tensors[value] for value in kernel.arguments])
+
+
+def _computed(stage: Stage, tensors: Mapping[Value, Any], opaque: Opaque, name: str) -> Any:
+    term = stage.body
+    if stage.reducer:
+        term = algebra.select(stage.where, term, identity_of(stage.reducer, stage.dtype))
+        # Tiling keeps a contraction's totals short, and nothing does so for another sum.
+        if not (stage.reducer == "sum" and stage.body.op == "mul"):
+            terms = stage.work // stage.size
+            term = algebra.cast(term, accumulator_type_for(stage.reducer, stage.body, terms))
+    term = algebra.rewrite(term, _kept_inside)
+
+    def element(*indices: Tir) -> Tir:
+        axes = [te.reduce_axis((index(0), index(n)), f"k{k}") for k, n in enumerate(stage.extents)]
+        variables = dict(zip(stage.variables, (*indices, *(a.var for a in axes)), strict=True))
+        lower = _Lowering(variables, tensors, opaque)
+        if not stage.reducer:
+            return lower(term)
+        identity = constant(identity_of(stage.reducer, term.dtype).value, term.dtype)
+        reducer = te.comm_reducer(lambda a, b: _COMBINERS[stage.reducer](a, b), lambda _: identity)
+        fuses = stage.reducer == "sum" and term.op == "mul" and term.dtype.is_floating_point
+        return reducer(tirx.Mul(*map(lower, term.args)) if fuses else lower(term), axis=axes)
+
+    shape = list(map(index, stage.shape))
+    result = te.compute(shape, element, name)
+    if term.dtype is stage.dtype:
+        return result
+    return te.compute(shape, lambda *i: tirx.Cast(str(stage.dtype), result(*i)), f"{name}_rounded")
+
+
+def _kept_inside(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
+    """Zero outside the tensor, with no branch: LLVM would make its own masked loads of those."""
+    if node.op != "read":
+        return None
+    shape = node.value.shape
+    nearest = [
+        affine.smaller(affine.larger(subscript, affine.integer(0)), affine.integer(size - 1))
+        for subscript, size in zip(args, shape, strict=True)
+    ]
+    return algebra.masked(algebra.inside(args, shape), algebra.read(node.value, nearest))
+
+
+class _Lowering:
+    def __init__(
+        self, variables: Mapping[Expr, Tir], tensors: Mapping[Value, Any], opaque: Opaque
+    ) -> None:
+        self._done, self._tensors, self._opaque = dict(variables), tensors, opaque
+
+    def __call__(self, node: Expr) -> Tir:
+        if node not in self._done:
+            self._done[node] = self._lower(node)
+        return self._done[node]
+
+    def _lower(self, node: Expr) -> Tir:
+        match node.op:
+            case "read":
+                return self._tensors[node.value](*map(self, node.args))
+            case "const" if node.dtype is INT64:
+                return index(node.value)
+            case "linear" if affine.is_safe(node):
+                terms, offset = affine.split(node)
+                return sum((self(term) * index(c) for term, c in terms.items()), index(offset))
+            case op if affine.is_division(node) or (op in ("min", "max") and node.dtype is INT64):
+                return _INDEX_OPERATIONS[op](*map(self, node.args))
+        return self._opaque.call(node, self)

@@ -1,0 +1,55 @@
+"""The pool of threads that kernels run on.
+
+It is not TVM's. That one is set up by the process's environment, which a user's own TVM code reads
+too, moves threads onto CPUs that the process may not use, and hangs in a forked child.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Callable
+from importlib.resources import files
+from typing import Any
+
+import tvm
+
+from ...base.forks import fork_safe_lock
+from ...base.resources import setting
+from ...schedules.machine import host, thread_count
+from .files import parsed
+
+_DEFAULT_SPINS = 300_000
+
+
+def _pool_module() -> Any:
+    # An empty module has the lines that say which machine the code is for.
+    empty = tvm.get_global_func("codegen.LLVMModuleCreate")(str(host().tvm_target()), "pool")
+    code = files(__package__).joinpath("pool.ll").read_bytes()
+    return parsed(str(empty.inspect_source("ll")).encode() + code)
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._lock, self._is_child, self._launcher = fork_safe_lock(), False, 0
+        self._forget_workers: Callable[[], None] = lambda: None
+        os.register_at_fork(after_in_child=self._in_child)
+
+    def launcher(self) -> int:
+        """The address of the function that starts a parallel loop. The first call makes the threads."""
+        with self._lock:
+            if not self._launcher:
+                spins = setting("TVM_THREAD_POOL_SPIN_COUNT", _DEFAULT_SPINS)
+                module = _pool_module()
+                # Never freed: the workers are still in its code while Python shuts down.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(module))
+                self._forget_workers = module["forget_workers"]
+                self._launcher = module["start"](1 if self._is_child else thread_count(), spins)
+            return self._launcher
+
+    def _in_child(self) -> None:
+        self._is_child = True
+        self._forget_workers()
+
+
+launcher = _Pool().launcher

@@ -1,0 +1,1 @@
+"""The derivative of one stage, as further stages."""

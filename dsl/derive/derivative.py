@@ -1,0 +1,293 @@
+"""The derivative of one stage, as further stages. So it can be differentiated again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ...base.origin import Origin
+from ..ir import affine
+from ..ir.algebra import (
+    all_of,
+    apply,
+    both,
+    cast,
+    conjuncts,
+    const,
+    masked,
+    negation,
+    read,
+    substitute,
+)
+from ..ir.conditions import is_affine, pruned, simplified
+from ..ir.expr import FALSE, TRUE, Expr, in_order, reads, walk
+from ..ir.hoisting import Hoister
+from ..ir.solver import Preimage, solve
+from ..ir.values import Computed, Scatter, Stage, Value, filled, stage_over
+from .partials import Adjoint, adjoints_of_reads, differentiable_reads, element_at
+
+# A gather may do this many times the forward's work before a scatter is the cheaper form.
+_GATHER_OVERHEAD = 3
+_PRODUCT_BLOCK = 16
+_SPARE_SLOT = 1 << 8
+
+
+@dataclass(frozen=True)
+class Cotangent:
+    """A gradient, or a share of one. It is zero outside `support`, a condition on its axes."""
+
+    value: Value
+    support: Expr = TRUE
+
+
+def gradient_operands(value: Computed) -> list[Value]:
+    """The operands that a gradient can flow to."""
+    if not value.dtype.is_floating_point:
+        return []
+    base = [value.base] if isinstance(value, Scatter) else []
+    return base + [node.value for node in differentiable_reads(value.body)]
+
+
+def pull_back(
+    value: Computed, cotangent: Cotangent, wanted: Callable[[Value], bool]
+) -> Iterator[tuple[Value, Cotangent]]:
+    """The shares that the operands of `value` get of its cotangent."""
+    origin = replace(value.origin, backward=True)
+    hoister = Hoister(origin, dict(zip(value.variables, value.index_names, strict=False)))
+    stored = None
+    if isinstance(value, Scatter):
+        if wanted(value.base):
+            yield value.base, cotangent
+        support = substitute(cotangent.support, dict(zip(value.axes, value.indices, strict=True)))
+        remaining = both(value.where, support)
+        seed = Adjoint(remaining, element_at(cotangent.value, value.indices))
+    else:
+        assert isinstance(value, Stage)
+        remaining = both(value.where, cotangent.support)
+        seed = _term_adjoint(value, cotangent, hoister)
+        if not value.reducer and value.dtype is value.dtype.working:
+            stored = value.element
+    for access, adjoint in adjoints_of_reads(value.body, seed, wanted, stored).items():
+        if share := _transpose(access, adjoint, value, hoister):
+            yield access.value, Cotangent(share, _support(access, adjoint.guard, remaining))
+
+
+def total(target: Value, shares: Sequence[Cotangent]) -> Cotangent:
+    """The sum of a value's shares, in its own type."""
+    origin = shares[0].value.origin
+    scatters = [s.value for s in shares if _scatters_into_zeros(s.value)]
+    dense = [s.value for s in shares if not _scatters_into_zeros(s.value)]
+    hints = target.index_names or (dense[0].index_names if dense else ())
+    names = dict(zip(target.axes, hints, strict=False))
+
+    def stage(body: Expr) -> Value:
+        return stage_over(target.axes, body, names=names, origin=origin)
+
+    result = dense[0] if dense else scatters.pop(0)
+    for value in dense[1:]:
+        result = stage(
+            apply("add", element_at(result, target.axes), element_at(value, target.axes))
+        )
+    # Scatters land on the running sum, so a tied embedding needs no second table of zeros.
+    for scatter in scatters:
+        assert isinstance(scatter, Scatter)
+        if result.dtype is not scatter.dtype:
+            result = stage(element_at(result, target.axes))
+        result = replace(scatter, base=result).renewed()
+    if result.dtype is not target.dtype:
+        result = stage(cast(result.element, target.dtype))
+    if target.name and not result.name:
+        result.name = f"d{target.name}"
+    common = set.intersection(*(set(conjuncts(share.support)) for share in shares))
+    return Cotangent(result, all_of(common))
+
+
+def _scatters_into_zeros(value: Value) -> bool:
+    if not (isinstance(value, Scatter) and isinstance(value.base, Stage)):
+        return False
+    return not value.base.reducer and value.base.body is const(0, value.dtype)
+
+
+def _support(access: Expr, guard: Expr, remaining: Expr) -> Expr:
+    """A condition on the axes of the tensor that is read, outside which the read gives it nothing.
+
+    It keeps conditions on position, and those that removed terms. A choice by value, such as a
+    ReLU's, is left out: carrying that would put a mask in every contraction upstream.
+    """
+    target: Value = access.value
+    preimage = solve(in_order(access.free), access.args, target.axes)
+    kept = (
+        substitute(term, preimage.values)
+        for term in conjuncts(guard)
+        if term.free <= access.free
+        and (is_affine(term) or not reads(term) or term in conjuncts(remaining))
+    )
+    terms = conjuncts(all_of((preimage.guard, *kept)))
+    return pruned(all_of(term for term in terms if term.free.isdisjoint(preimage.free)))
+
+
+def _term_adjoint(stage: Stage, cotangent: Cotangent, hoister: Hoister) -> Adjoint:
+    """The adjoint of one term of the stage's reduction."""
+    guard = both(stage.where, cotangent.support)
+    g = element_at(cotangent.value, stage.axes)
+    match stage.reducer:
+        case "max" | "min":
+            # Terms that tie share the gradient. A NaN result is beaten by no term, and passes to all.
+            pair = (stage.body, stage.element)
+            wins = negation(apply("lt", *(pair if stage.reducer == "max" else pair[::-1])))
+            one = const(1, g.dtype)
+            ties = hoister.stage(
+                stage.axes, masked(wins, one), "sum", stage.reduce_axes, stage.where
+            )
+            count = apply(
+                "select",
+                _is_nan(stage.element),
+                const(math.nan, g.dtype),
+                apply("max", ties.element, one),
+            )
+            share = stage_over(
+                stage.axes, apply("div", g, count), names=hoister.names, origin=hoister.origin
+            )
+            return Adjoint(both(guard, wins), share.element)
+        case "logsumexp":
+            weight = apply("exp", apply("sub", stage.body, stage.element))
+            return Adjoint(guard, apply("mul", g, weight))
+        case "prod":
+            return Adjoint(guard, apply("mul", g, _other_factors(stage, hoister.origin)))
+    return Adjoint(guard, g)
+
+
+def _is_nan(e: Expr) -> Expr:
+    return negation(apply("eq", e, e))
+
+
+def _other_factors(stage: Stage, origin: Origin) -> Expr:
+    """The product of all terms but the current one, with no division: exact at zeros, to any order.
+
+    Terms are grouped into blocks, and those into blocks again, which keeps the work linear.
+    """
+    axes, count = stage.axes, stage.work // stage.size
+    position = affine.flat_index(stage.reduce_axes, stage.extents)
+    term = affine.variable(_SPARE_SLOT, count)
+    digits = dict(zip(stage.reduce_axes, affine.unflatten(term, stage.extents), strict=True))
+    factor = apply("select", stage.where, stage.body, const(1, stage.dtype))
+    level = stage_over((*axes, term), substitute(factor, digits), origin=origin)
+    result = const(1, stage.dtype)
+    while level.shape[-1] > 1:
+        siblings, level = _block_products(level)
+        result = apply("mul", result, read(siblings, (*axes, position)))
+        position = affine.floordiv(position, _PRODUCT_BLOCK)
+    return result
+
+
+def _block_products(factors: Stage) -> tuple[Stage, Stage]:
+    """Along the last axis: the product of each factor's siblings, and that of each whole block."""
+    *axes, own = factors.axes
+    offset = affine.variable(_SPARE_SLOT, min(own.extent, _PRODUCT_BLOCK))
+
+    def product(axis: Expr, block: Expr, keep: Expr) -> Stage:
+        member = affine.combine((_PRODUCT_BLOCK, block), (1, offset))
+        where = both(keep, affine.less(member, affine.integer(own.extent)))
+        body = read(factors, (*axes, member))
+        return stage_over((*axes, axis), body, "prod", [offset], where, origin=factors.origin)
+
+    itself = affine.is_zero(affine.minus(offset, affine.mod(own, _PRODUCT_BLOCK)))
+    block = affine.variable(_SPARE_SLOT + 1, -(-own.extent // _PRODUCT_BLOCK))
+    siblings = product(own, affine.floordiv(own, _PRODUCT_BLOCK), negation(itself))
+    return siblings, product(block, block, TRUE)
+
+
+def _transpose(access: Expr, adjoint: Adjoint, source: Computed, hoister: Hoister) -> Value | None:
+    """The tensor `dX[subscripts] += adjoint`, for a read `X[subscripts]`."""
+    target: Value = access.value
+    guard = pruned(adjoint.guard)
+    if guard is FALSE or not source.work:
+        return None
+    placing = [var for var in source.variables if var in access.free]
+    summed = [var for var in source.variables if var not in access.free and var.op == "var"]
+    preimage = solve(placing, access.args, target.axes)
+    if not preimage.free:
+        return _placed(access, Adjoint(guard, adjoint.value), placing, summed, preimage, hoister)
+    overlap = math.prod(var.extent for var in (*preimage.free, *summed))
+    if preimage.searched or target.size * overlap > _GATHER_OVERHEAD * source.work:
+        zeros = filled(target.shape, 0, adjoint.value.dtype, origin=hoister.origin)
+        return Scatter(
+            shape=target.shape,
+            dtype=zeros.dtype,
+            origin=hoister.origin,
+            index_names=source.index_names,
+            base=zeros,
+            extents=tuple(var.extent for var in source.variables),
+            indices=access.args,
+            body=adjoint.value,
+            where=guard,
+            reducer="sum",
+        )
+    return _gathered(access, Adjoint(guard, adjoint.value), summed, preimage, hoister)
+
+
+def _placed(
+    access: Expr,
+    adjoint: Adjoint,
+    placing: list[Expr],
+    summed: list[Expr],
+    preimage: Preimage,
+    hoister: Hoister,
+) -> Value:
+    """No two points of `placing` share an element: sum first, then move each sum into place."""
+    target: Value = access.value
+    whole = set(access.args) <= {*placing, affine.integer(0)} and preimage.guard is TRUE
+    if whole and tuple(index.extent for index in access.args) == target.shape:
+        return hoister.stage(access.args, adjoint.value, "sum", summed, adjoint.guard)
+    if summed:
+        sums = hoister.stage(placing, adjoint.value, "sum", summed, adjoint.guard)
+        element = read(sums, placing)
+    else:
+        element = masked(*adjoint)
+    body = simplified(masked(preimage.guard, substitute(element, preimage.values)))
+    return stage_over(target.axes, body, names=_axis_names(access, hoister), origin=hoister.origin)
+
+
+def _gathered(
+    access: Expr, adjoint: Adjoint, summed: list[Expr], preimage: Preimage, hoister: Hoister
+) -> Value:
+    """Several points land on one element, as in a convolution: sum over them."""
+    target: Value = access.value
+    # The solution speaks of the target's axes, whose slots the summed variables may hold now.
+    moved = {var: affine.variable(_SPARE_SLOT + k, var.extent) for k, var in enumerate(summed)}
+    body, guard = (substitute(e, preimage.values | moved) for e in (adjoint.value, adjoint.guard))
+    guard = both(guard, preimage.guard)
+    names = _axis_names(access, hoister) | {moved[v]: hoister.names.get(v, "") for v in summed}
+
+    # Behind a stride, an axis `j` appears as `j // s` and `j % s`. With an axis for each, the sum
+    # is a plain contraction again, and a view interleaves its phases.
+    phases, positions, split = [], list(target.axes), {}
+    phase_indices, position_indices = [], list(target.axes)
+    for k, axis in enumerate(target.axes):
+        shifted = next((n for n in walk(body, guard) if _divides(n, axis)), None)
+        if shifted is not None:
+            x, stride = shifted.args[0], shifted.args[1].value
+            phases.append(affine.variable(2 * _SPARE_SLOT + k, stride))
+            positions[k] = affine.variable(3 * _SPARE_SLOT + k, x.hi // stride + 1)
+            split[axis] = affine.combine((stride, positions[k]), (1, phases[-1]), constant=-x.lo)
+            phase_indices.append(affine.mod(x, stride))
+            position_indices[k] = affine.floordiv(x, stride)
+    body, guard = substitute(body, split), substitute(guard, split)
+    stage = Hoister(hoister.origin, names).stage(
+        (*phases, *positions), body, "sum", (*moved.values(), *preimage.free), guard
+    )
+    if phases:
+        element = read(stage, (*phase_indices, *position_indices))
+        stage = stage_over(target.axes, element, names=names, origin=hoister.origin)
+    return stage
+
+
+def _divides(node: Expr, axis: Expr) -> bool:
+    return affine.is_division(node) and affine.split(node.args[0])[0] == {axis: 1}
+
+
+def _axis_names(access: Expr, hoister: Hoister) -> dict[Expr, str]:
+    target: Value = access.value
+    pairs = zip(target.axes, access.args, strict=True)
+    return {axis: hoister.names.get(index, "") for axis, index in pairs}

@@ -1,0 +1,1 @@
+"""The intermediate representation: expressions, stages and kernels, and what reads them."""

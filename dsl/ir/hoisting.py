@@ -1,0 +1,112 @@
+"""Moves parts of an expression into stages of their own, over only the indices that they use.
+
+Nested reductions must move, since a stage holds at most one. Arithmetic that ignores some index
+moves too: it is then done once, and a contraction, and its backward, stay plain contractions.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ...base.origin import Origin
+from . import algebra
+from .conditions import eliminate, guards_of, pruned, simplified
+from .dtypes import BOOL
+from .expr import TRUE, Expr, in_order, reads, walk
+from .values import Stage, stage_over
+
+
+def _is_reduction(node: Expr) -> bool:
+    return node.op == "reduce"
+
+
+def _points(variables: Sequence[Expr] | frozenset[Expr]) -> int:
+    return math.prod(var.extent for var in variables)
+
+
+@dataclass
+class Hoister:
+    """Builds stages from expressions whose extents are known."""
+
+    origin: Origin
+    names: Mapping[Expr, str] = field(default_factory=dict)
+    _moved: dict[tuple[Expr, Expr], Expr] = field(default_factory=dict)
+
+    def stage(
+        self,
+        axes: Sequence[Expr],
+        body: Expr,
+        reducer: str = "",
+        reduce_axes: Sequence[Expr] = (),
+        where: Expr = TRUE,
+    ) -> Stage:
+        if not reducer and _is_reduction(body):
+            (reducer, reduce_axes), (body, where) = body.value, body.args
+        loops = [var for var in (*axes, *reduce_axes) if var.op == "var"]
+        where = pruned(self.without_reductions(where, TRUE, loops))
+        body = simplified(self.without_reductions(body, where, loops), where)
+        body = self._without_invariants(body, where, loops, _points(axes))
+        return stage_over(axes, body, reducer, reduce_axes, where, self.names, origin=self.origin)
+
+    def without_reductions(self, e: Expr, where: Expr, loops: Sequence[Expr]) -> Expr:
+        """`e` with a read of a new stage in place of each reduction."""
+        if not any(map(_is_reduction, walk(e, stop=_is_reduction))):
+            return e
+        done: dict[Expr, Expr] = {}
+        for node, guard in guards_of(e, where, stop=_is_reduction).items():
+            if _is_reduction(node):
+                done[node] = self._move(node, _known_part(guard, done), loops)
+        return algebra.replace(e, done)
+
+    def _without_invariants(self, e: Expr, where: Expr, loops: list[Expr], outputs: int) -> Expr:
+        # Never make a stage larger than any tensor that is there already.
+        largest = max([outputs, *(node.value.size for node in reads(e))])
+        points = _points(loops)
+
+        def is_invariant(node: Expr) -> bool:
+            if node.op == "read" or not (node.dtype.is_floating_point and node.free):
+                return False
+            size = _points(node.free)
+            return size < points and size <= largest and not algebra.is_movement(node)
+
+        def stop(node: Expr) -> bool:
+            return not node.dtype.is_floating_point or node.op == "read" or is_invariant(node)
+
+        movable = dict.fromkeys(
+            node
+            for node in walk(e, stop=stop)
+            if is_invariant(node) and (reads(node) or algebra.cost(node) > 8)
+        )
+        if not movable:
+            return e
+        # Conditions and subscripts will read the new stage too, so their uses count in its guard.
+        guards = guards_of(e, where, stop=movable.__contains__)
+        moved = {node: self._move(node, guards[node], loops) for node in movable}
+        return algebra.replace(e, moved)
+
+    def _move(self, node: Expr, guard: Expr, loops: Sequence[Expr]) -> Expr:
+        """A read of a stage that holds `node` wherever the guard can hold."""
+        axes = [var for var in loops if var in node.free]
+        guard, stuck = eliminate(guard, guard.free - node.free)
+        if stuck is not TRUE:
+            kept = [var for var in axes if var in stuck.free]
+            gone = in_order(stuck.free - node.free)
+            possible = stage_over(kept, stuck, "max", gone, origin=self.origin)
+            assert possible.dtype is BOOL
+            guard = algebra.both(guard, algebra.read(possible, kept))
+        if (node, guard) not in self._moved:
+            if _is_reduction(node):
+                (reducer, reduce_axes), (body, where) = node.value, node.args
+                stage = self.stage(axes, body, reducer, reduce_axes, algebra.both(where, guard))
+            else:
+                stage = self.stage(axes, algebra.masked(guard, node))
+            self._moved[node, guard] = algebra.read(stage, axes)
+        return self._moved[node, guard]
+
+
+def _known_part(guard: Expr, done: Mapping[Expr, Expr]) -> Expr:
+    """The conjuncts that need no reduction besides those already moved."""
+    terms = (algebra.replace(term, done) for term in algebra.conjuncts(guard))
+    return algebra.all_of(t for t in terms if not any(map(_is_reduction, walk(t))))

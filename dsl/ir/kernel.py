@@ -1,0 +1,134 @@
+"""A kernel: stages that run together, tile by tile, so that what they pass on stays in cache."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from ...base.origin import Origin
+from . import algebra
+from .contraction import Contraction, find_contraction
+from .expr import Expr, walk
+from .fingerprint import fingerprint
+from .interpreter import density
+from .values import Computed, Input, Scatter, Stage, Value
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One loop nest: at most one reduction, then stages of the same shape.
+
+    Its stages read each other only at their own position, so those values stay in registers.
+    """
+
+    stages: tuple[Computed, ...]
+
+    @property
+    def leader(self) -> Computed:
+        """The stage whose loops the step runs: the reduction, if there is one."""
+        return self.stages[0]
+
+    @cached_property
+    def contraction(self) -> Contraction | None:
+        leader = self.leader
+        if not isinstance(leader, Stage):
+            return None
+        return find_contraction(leader.axes, leader.reduce_axes, leader.reads)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Steps in order. Of their stages, only `outputs` are seen from outside.
+
+    Each of `shared_axes` gives one variable of each step. The steps can be run for one value of it
+    at a time, since no stage reads another at a different value. Where the variable is one that
+    its step reduces over, no later step reads that step.
+    """
+
+    steps: tuple[Step, ...]
+    outputs: tuple[Computed, ...]
+    shared_axes: tuple[tuple[Expr, ...], ...]
+
+    @cached_property
+    def stages(self) -> tuple[Computed, ...]:
+        return tuple(stage for step in self.steps for stage in step.stages)
+
+    @cached_property
+    def inputs(self) -> tuple[Value, ...]:
+        own = set(self.stages)
+        return tuple(dict.fromkeys(v for s in self.stages for v in s.operands if v not in own))
+
+    @cached_property
+    def passed(self) -> frozenset[Value]:
+        """The stages that another step reads."""
+        read = {
+            v
+            for step in self.steps
+            for s in step.stages
+            for v in s.operands
+            if v not in step.stages
+        }
+        return frozenset(read.intersection(self.stages))
+
+    @property
+    def arguments(self) -> tuple[Value, ...]:
+        return self.inputs + self.outputs
+
+    @property
+    def origin(self) -> Origin:
+        return max(self.stages, key=lambda stage: stage.work).origin
+
+    @property
+    def name(self) -> str:
+        heaviest_first = sorted(self.stages, key=lambda stage: -stage.work)
+        return "+".join(list(dict.fromkeys(stage.origin.label for stage in heaviest_first))[:3])
+
+    @property
+    def flops(self) -> int:
+        """Two for each term of a contraction that its conditions let through; nothing else counts."""
+        leaders = (step.leader for step in self.steps if step.contraction)
+        return sum(round(2 * s.work * density(algebra.all_of(s.expressions[1:]))) for s in leaders)
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for kernels that do the same to their arguments, whatever those are called."""
+        steps = [len(step.stages) for step in self.steps]
+        outputs = [self.stages.index(output) for output in self.outputs]
+        axes = [[var.value for var in axis] for axis in self.shared_axes]
+        return fingerprint(self.inputs, self.stages, (steps, outputs, axes))
+
+    def detached(self) -> Kernel:
+        """The same kernel on placeholders, which does not drag the rest of its program along."""
+        new: dict[Value, Any] = {v: Input(shape=v.shape, dtype=v.dtype) for v in self.inputs}
+        for stage in self.stages:
+            new[stage] = replace(stage.with_operands(new.__getitem__))
+        steps = tuple(Step(tuple(map(new.__getitem__, step.stages))) for step in self.steps)
+        return Kernel(steps, tuple(map(new.__getitem__, self.outputs)), self.shared_axes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # With every node listed before its users, pickle never recurses far.
+        nodes = list(walk(*(e for stage in self.stages for e in stage.expressions)))
+        return _unpickled, (nodes, self.steps, self.outputs, self.shared_axes)
+
+    def may_overwrite(self, output: Value, operand: Value) -> bool:
+        """Whether `output` may live in the memory of `operand`, which nothing needs afterwards."""
+        if isinstance(output, Scatter) or (output.shape, output.dtype) != (
+            operand.shape,
+            operand.dtype,
+        ):
+            return False
+        step = next(step for step in self.steps if output in step.stages)
+        readers = [(s, e) for s in self.stages for e in s.reads if e.value is operand]
+        # A step loads all that it needs for an element before it stores any of its results.
+        return all(
+            isinstance(stage, Stage)
+            and stage in step.stages
+            and not stage.reducer
+            and access.args == stage.axes
+            for stage, access in readers
+        )
+
+
+def _unpickled(_: list[Expr], *fields: Any) -> Kernel:
+    return Kernel(*fields)

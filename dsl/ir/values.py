@@ -1,0 +1,378 @@
+"""The nodes of a program. Each stands for one immutable tensor.
+
+A stage's variables are numbered by position, output axes first, so two stages that compute the
+same thing from the same operands have the same expressions.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+from ...base.errors import Error, ShapeError
+from ...base.origin import Origin
+from . import affine, algebra
+from .dtypes import BOOL, DType
+from .expr import FALSE, TRUE, UNKNOWN_EXTENT, Expr, reads
+
+Shape = tuple[int, ...]
+MAX_ELEMENTS = 1 << 48
+_serials = itertools.count()
+
+
+def _require_reachable(extents: Shape) -> None:
+    """Subscripts are simplified and clamped on the assumption that no axis is longer."""
+    if (longest := max(extents, default=0)) > UNKNOWN_EXTENT:
+        raise ShapeError(f"an axis may be at most 2**36 long, not {longest:,}; split it in two")
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Value:
+    shape: Shape
+    dtype: DType
+    origin: Origin = field(default_factory=Origin)
+    name: str = ""  # for people only, as are the names of indices
+    index_names: tuple[str, ...] = ()
+    # Creation order. A rewritten value keeps it, so kernels run in the order of the source.
+    serial: int = field(default_factory=_serials.__next__)
+
+    def __post_init__(self) -> None:
+        if self.size > MAX_ELEMENTS:
+            raise ShapeError(
+                f"a tensor may have at most 2**48 elements, and one of shape {self.shape} has more"
+            )
+        _require_reachable(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @cached_property
+    def axes(self) -> tuple[Expr, ...]:
+        return affine.variables(self.shape)
+
+    @property
+    def element(self) -> Expr:
+        """This value, read at its own axes."""
+        return algebra.read(self, self.axes)
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return ()
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for two values that are bound to hold the same elements."""
+        return self
+
+    def with_operands(self, new: Callable[[Value], Value]) -> Value:
+        return self
+
+    def renewed(self) -> Self:
+        """The same computation, as if it had been written just now."""
+        return replace(self, serial=next(_serials))
+
+    def __repr__(self) -> str:
+        label = self.name or self.origin.label
+        return f"<{type(self).__name__} {label} {self.dtype}{list(self.shape)}>"
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Input(Value):
+    """A tensor that is given when the program runs."""
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Computed(Value):
+    """A value that one loop nest computes from expressions."""
+
+    body: Expr
+    reducer: str = ""  # "sum", "prod", "max", "min" or "logsumexp"; empty for none
+    extents: Shape = ()
+    where: Expr = TRUE
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_reachable(self.extents)
+
+    @property
+    def variables(self) -> tuple[Expr, ...]:
+        raise NotImplementedError
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.body, self.where
+
+    @property
+    def work(self) -> int:
+        """How many times the body is evaluated."""
+        return math.prod(var.extent for var in self.variables)
+
+    @cached_property
+    def reads(self) -> list[Expr]:
+        return reads(*self.expressions)
+
+    @cached_property
+    def operands(self) -> tuple[Value, ...]:
+        return tuple(dict.fromkeys(node.value for node in self.reads))
+
+    def rewritten(self, rule: algebra.Rule) -> Self:
+        raise NotImplementedError
+
+    def with_operands(self, new: Callable[[Value], Value]) -> Self:
+        def redirect(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
+            return algebra.read(new(node.value), args) if node.op == "read" else None
+
+        return self.rewritten(redirect) if any(new(v) is not v for v in self.operands) else self
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Stage(Computed):
+    """`out[axes] = reducer over reduce_axes, where ..., of body`, or just `out[axes] = body`."""
+
+    domain: Expr = TRUE  # nobody looks at the elements outside it, so they may hold anything
+    copy: int = 0  # tells a deliberate recomputation from the original
+
+    @cached_property
+    def reduce_axes(self) -> tuple[Expr, ...]:
+        return affine.variables(self.extents, len(self.shape))
+
+    @property
+    def variables(self) -> tuple[Expr, ...]:
+        return self.axes + self.reduce_axes
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.body, self.where, self.domain
+
+    @property
+    def identity(self) -> Hashable:
+        return self.shape, self.extents, self.reducer, self.copy, *self.expressions
+
+    def rewritten(self, rule: algebra.Rule) -> Self:
+        body, where, domain = algebra.rewrite_all(self.expressions, rule)
+        return replace(self, body=body, where=where, domain=domain)
+
+    def at(self, indices: Sequence[Expr]) -> Expr:
+        """The body of a stage with no reduction, at the given subscripts."""
+        return algebra.substitute(self.body, dict(zip(self.axes, indices, strict=True)))
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Scatter(Computed):
+    """`base`, with `body` reduced into the element at `indices` at each point of `extents`."""
+
+    base: Value
+    indices: tuple[Expr, ...]
+
+    @cached_property
+    def variables(self) -> tuple[Expr, ...]:
+        return affine.variables(self.extents)
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.body, self.where, *self.indices
+
+    @cached_property
+    def operands(self) -> tuple[Value, ...]:
+        return tuple(dict.fromkeys((self.base, *(node.value for node in self.reads))))
+
+    @property
+    def identity(self) -> Hashable:
+        return self.base, self.extents, self.reducer, *self.expressions
+
+    def rewritten(self, rule: algebra.Rule) -> Self:
+        body, where, *indices = algebra.rewrite_all(self.expressions, rule)
+        return replace(self, body=body, where=where, indices=tuple(indices))
+
+    def with_operands(self, new: Callable[[Value], Value]) -> Self:
+        result = super().with_operands(new)
+        return result if result is self else replace(result, base=new(self.base))
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Bundle(Value):
+    """A node with several results. It holds nothing itself: each is taken out by a `Part`."""
+
+    shape: Shape = ()
+    dtype: DType = BOOL
+    inputs: tuple[Value, ...]
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return self.inputs
+
+    @property
+    def layouts(self) -> list[tuple[Shape, DType]]:
+        raise NotImplementedError
+
+    def with_operands(self, new: Callable[[Value], Value]) -> Self:
+        inputs = tuple(map(new, self.inputs))
+        return self if inputs == self.inputs else replace(self, inputs=inputs)
+
+    def parts(self) -> list[Value]:
+        return [
+            Part(shape=shape, dtype=dtype, origin=self.origin, bundle=self, position=position)
+            for position, (shape, dtype) in enumerate(self.layouts)
+        ]
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Part(Value):
+    bundle: Value
+    position: int
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        return (self.bundle,)
+
+    @property
+    def identity(self) -> Hashable:
+        return self.bundle, self.position
+
+    def with_operands(self, new: Callable[[Value], Value]) -> Value:
+        return self if new(self.bundle) is self.bundle else replace(self, bundle=new(self.bundle))
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Scan(Bundle):
+    """Runs the graph from `params` to `results` once per step.
+
+    `inputs` and `params` line up: the carries, then the sequences (a step sees one slice of each),
+    then values that every step sees whole. The results, and the parts, are the carries and then
+    the outputs, which are stacked.
+    """
+
+    params: tuple[Input, ...]
+    results: tuple[Value, ...]
+    carries: int
+    sequences: int
+    length: int
+    reverse: bool = False
+
+    @property
+    def layouts(self) -> list[tuple[Shape, DType]]:
+        return [
+            (
+                result.shape if position < self.carries else (self.length, *result.shape),
+                result.dtype,
+            )
+            for position, result in enumerate(self.results)
+        ]
+
+
+# (arguments, results, their cotangents, which arguments need one) -> a gradient, or None, for each
+GradientRule = Callable[
+    [Sequence[Value], Sequence[Value], Sequence[Value], Sequence[bool]], Sequence[Value | None]
+]
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Custom(Bundle):
+    """Results with a gradient of the user's.
+
+    `inputs` holds the arguments, then whatever else the operator read, and then the results.
+    """
+
+    arguments: int
+    hidden: int
+    rule: GradientRule
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        return self.inputs[self.arguments + self.hidden :]
+
+    @property
+    def layouts(self) -> list[tuple[Shape, DType]]:
+        return [(result.shape, result.dtype) for result in self.results]
+
+
+@dataclass(frozen=True)
+class Check:
+    """A fault that only the data can reveal: `flag` is a 0-d bool, true if it occurred."""
+
+    flag: Value
+    error: type[Error]
+    message: str
+    origin: Origin
+
+
+def identity_of(reducer: str, dtype: DType) -> Expr:
+    """The result of a reduction over no terms."""
+    if reducer in ("sum", "prod"):
+        return algebra.const(int(reducer == "prod"), dtype)
+    least, greatest = (-math.inf, math.inf) if dtype.is_floating_point else dtype.limits
+    return algebra.const(greatest if reducer == "min" else least, dtype)
+
+
+def stage_over(
+    axes: Sequence[Expr],
+    body: Expr,
+    reducer: str = "",
+    reduce_axes: Sequence[Expr] = (),
+    where: Expr = TRUE,
+    names: Mapping[Expr, str] | None = None,
+    **details: Any,
+) -> Stage:
+    """A stage from expressions in any variables."""
+    reduce_axes = [var for var in reduce_axes if var.extent != 1]
+    if any(var.extent == 0 for var in axes):
+        body, reducer = algebra.const(0, body.dtype), ""
+    elif reducer and (where is FALSE or any(var.extent == 0 for var in reduce_axes)):
+        body, reducer = identity_of(reducer, body.dtype), ""
+    elif reducer and not reduce_axes:
+        body, reducer = algebra.select(where, body, identity_of(reducer, body.dtype)), ""
+    if not reducer:
+        reduce_axes, where = [], TRUE
+    old = (*axes, *reduce_axes)
+    numbered = dict(zip(old, affine.variables(var.extent for var in old), strict=True))
+    return Stage(
+        shape=tuple(var.extent for var in axes),
+        dtype=body.dtype,
+        body=algebra.substitute(body, numbered),
+        reducer=reducer,
+        extents=tuple(var.extent for var in reduce_axes),
+        where=algebra.substitute(where, numbered),
+        index_names=tuple((names or {}).get(var, "") for var in old),
+        **details,
+    )
+
+
+def filled(shape: Shape, number: float, dtype: DType, **details: Any) -> Stage:
+    return Stage(shape=shape, dtype=dtype, body=algebra.const(number, dtype), **details)
+
+
+def mapped(like: Value, body: Expr) -> Stage:
+    """The stage that holds `body`, an expression in the axes of `like`."""
+    return Stage(
+        shape=like.shape,
+        dtype=body.dtype,
+        body=body,
+        origin=like.origin,
+        index_names=like.index_names[: len(like.shape)],
+    )
+
+
+def topological(roots: Iterable[Value], stop: Callable[[Value], bool] | None = None) -> list[Value]:
+    """Everything that `roots` need, operands first. What `stop` holds for is not entered."""
+    order: list[Value] = []
+    seen: set[Value] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        value, finished = stack.pop()
+        if finished:
+            order.append(value)
+        elif value not in seen:
+            seen.add(value)
+            stack.append((value, True))
+            if not (stop and stop(value)):
+                stack.extend((operand, False) for operand in reversed(value.operands))
+    return order

@@ -1,0 +1,1 @@
+"""Passes, each of which turns a graph of values into a better one with the same results."""

@@ -1,0 +1,74 @@
+"""Finds the part of each stage that is ever read, such as the lower triangle of causal scores."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ...dsl.ir import algebra
+from ...dsl.ir.conditions import eliminate, guards_of, implies, is_affine
+from ...dsl.ir.expr import FALSE, TRUE, Expr, reads
+from ...dsl.ir.values import Computed, Scatter, Stage, Value, topological
+
+
+def with_domains(roots: Sequence[Value]) -> list[Value]:
+    """Give each stage, as its domain, the affine conditions that all of its reads are under."""
+    order = topological(roots)
+    position = {value: k for k, value in enumerate(order)}
+    demands: dict[Value, list[Expr]] = defaultdict(list, {root: [TRUE] for root in roots})
+    limited: dict[Value, Value] = {}
+    for value in reversed(order):
+        if isinstance(value, Stage) and (domain := _common_part(demands[value])) is not TRUE:
+            # A bound from data must be known before the stage runs.
+            terms = [
+                t
+                for t in algebra.conjuncts(domain)
+                if all(position[r.value] < position[value] for r in reads(t))
+            ]
+            limited[value] = replace(value, domain=algebra.all_of(terms))
+        for operand, demand in _demands_of(limited.get(value, value)):
+            demands[operand].append(demand)
+
+    new: dict[Value, Value] = {}
+    for value in order:
+        new[value] = limited.get(value, value).with_operands(new.__getitem__)
+    return [new[root] for root in roots]
+
+
+def _demands_of(value: Value) -> Iterator[tuple[Value, Expr]]:
+    if not isinstance(value, Computed):
+        yield from ((operand, TRUE) for operand in value.operands)
+        return
+    if isinstance(value, Scatter):
+        yield value.base, TRUE
+    # Conditions and addresses may become loop bounds, which are evaluated outside any guard.
+    yield from ((access.value, TRUE) for access in reads(*value.expressions[1:]))
+    outer = algebra.both(value.where, value.domain if isinstance(value, Stage) else TRUE)
+    for node, guard in guards_of(value.body, outer).items():
+        if node.op == "read":
+            yield node.value, _on_own_axes(node, guard)
+
+
+def _on_own_axes(access: Expr, guard: Expr) -> Expr:
+    """What the guard of a read says about the position that is read."""
+    if guard is TRUE or guard is FALSE or not isinstance(access.value, Stage):
+        return TRUE
+    axis_of = {
+        i: axis for i, axis in zip(access.args, access.value.axes, strict=True) if i.op == "var"
+    }
+    guard = algebra.all_of(filter(is_affine, algebra.conjuncts(guard)))
+    projected, _ = eliminate(guard, guard.free - axis_of.keys())
+    # A variable shorter than its axis has had conditions settled that the axis would not settle.
+    usable = {var for var, axis in axis_of.items() if var.extent == axis.extent}
+    terms = (
+        term for term in algebra.conjuncts(projected) if term.free <= usable and is_affine(term)
+    )
+    return algebra.substitute(algebra.all_of(terms), axis_of)
+
+
+def _common_part(conditions: Sequence[Expr]) -> Expr:
+    if TRUE in conditions:
+        return TRUE
+    candidates = {term for condition in conditions for term in algebra.conjuncts(condition)}
+    return algebra.all_of(t for t in candidates if all(implies(c, t) for c in set(conditions)))

@@ -1,0 +1,61 @@
+"""Has the backward pass recompute what is far larger than its ingredients, such as attention scores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...dsl.ir.expr import walk
+from ...dsl.ir.values import Computed, Stage, Value, topological
+from ..network import rebuilt
+
+_EXPANSION = 8  # how many times larger than each ingredient
+_LEAST_BYTES = 1 << 18  # anything smaller stays in cache anyway
+_LONGEST_REDUCTION = 256
+
+
+def with_recomputation(roots: Sequence[Value]) -> list[Value]:
+    bulky: set[Value] = set()
+    copies: dict[Value, Value] = {}
+
+    def recomputed(value: Value, serial: int) -> Value:
+        for source in topological([value], stop=lambda v: v not in bulky or v in copies):
+            if source in bulky and source not in copies:
+                assert isinstance(source, Stage)
+                redirected = source.with_operands(lambda v: copies.get(v, v))
+                copies[source] = replace(redirected, copy=1, serial=serial)
+        return copies.get(value, value)
+
+    def visit(_: Value, value: Value) -> Value:
+        if not isinstance(value, Computed):
+            return value
+        if value.origin.backward:
+            return (
+                value
+                if _looks_for_winners(value)
+                else value.with_operands(lambda v: recomputed(v, value.serial))
+            )
+        if isinstance(value, Stage) and _is_bulky(value, bulky):
+            bulky.add(value)
+        return value
+
+    return rebuilt(roots, visit)
+
+
+def _is_bulky(stage: Stage, bulky: set[Value]) -> bool:
+    if stage.nbytes < _LEAST_BYTES or math.prod(stage.extents) > _LONGEST_REDUCTION:
+        return False
+    # Only the first link of a chain may be a reduction, or a whole network could qualify.
+    return all(
+        operand.size * _EXPANSION <= stage.size or (operand in bulky and not stage.reducer)
+        for operand in stage.operands
+    )
+
+
+def _looks_for_winners(value: Computed) -> bool:
+    """Finding the term that won a max needs the very same bits, and a sum done again may round otherwise."""
+    compared = (arg for node in walk(*value.expressions) if node.op == "lt" for arg in node.args)
+    return any(
+        e.op == "read" and getattr(e.value, "reducer", "") in ("max", "min") for e in compared
+    )

@@ -1,0 +1,106 @@
+"""Prepares a traced graph for fusion: nothing dead, nothing repeated, and no needless stage."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from ...dsl.ir import algebra
+from ...dsl.ir.algebra import apply
+from ...dsl.ir.conditions import pruned, simplified
+from ...dsl.ir.expr import Expr, walk
+from ...dsl.ir.values import Computed, Custom, Part, Scan, Stage, Value, identity_of, mapped
+from ..network import rebuilt
+from .demand import with_domains
+from .inlining import inline_arithmetic, inline_views
+from .recompute import with_recomputation
+
+
+def simplify(roots: Sequence[Value]) -> list[Value]:
+    """Values equal to `roots` that are cheaper to compute. They cannot be differentiated."""
+    roots = rebuilt(roots, lambda _, value: _without_gradient_forms(value))
+    roots = _merged(with_recomputation(_share_scans(roots)))
+    roots = _merged(inline_views(roots))
+    roots = with_domains(inline_arithmetic(roots))
+    return rebuilt(roots, lambda _, value: _settled(value))
+
+
+def tidied(roots: Sequence[Value]) -> list[Value]:
+    """The stages much as they were written, less copies, views and repeats: for people to read."""
+    return rebuilt(_merged(inline_views(roots)), lambda _, value: _settled(value))
+
+
+def _without_gradient_forms(value: Value) -> Value:
+    """Drop what only mattered to differentiation."""
+    if isinstance(value, Part) and isinstance(value.bundle, Custom):
+        return value.bundle.results[value.position]
+    if isinstance(value, Computed) and any(e.op == "detach" for e in walk(*value.expressions)):
+        value = value.rewritten(lambda node, args: args[0] if node.op == "detach" else None)
+    if isinstance(value, Stage) and value.reducer == "logsumexp":
+        return _shifted_logsumexp(value)
+    return value
+
+
+def _shifted_logsumexp(stage: Stage) -> Value:
+    def derived(body: Expr) -> Stage:
+        return replace(mapped(stage, body), serial=stage.serial)
+
+    peak = replace(stage, reducer="max", name="")
+    # An infinite peak would turn into inf - inf.
+    shift = derived(algebra.masked(apply("lt", apply("abs", peak.element), math.inf), peak.element))
+    weight = apply("exp", apply("sub", stage.body, shift.element))
+    total = replace(stage, reducer="sum", body=weight, name="")
+    return replace(
+        derived(apply("add", apply("log", total.element), shift.element)), name=stage.name
+    )
+
+
+def _share_scans(roots: Sequence[Value]) -> list[Value]:
+    """A gradient runs its scan again with more outputs. Let that run serve the original too."""
+    widest: dict[Hashable, Scan] = {}
+
+    def note(_: Value, value: Value) -> Value:
+        if isinstance(value, Scan):
+            widest[value.serial] = max(
+                value, widest.get(value.serial, value), key=lambda s: len(s.results)
+            )
+        return value
+
+    shared: dict[Hashable, Value] = {}
+
+    def share(_: Value, value: Value) -> Value:
+        if not isinstance(value, Scan):
+            return value
+        results = widest[value.serial].results
+        if results[: len(value.results)] != value.results:
+            return value
+        return shared.setdefault((value.serial, value.inputs), replace(value, results=results))
+
+    return rebuilt(rebuilt(roots, note), share)
+
+
+def _merged(roots: Sequence[Value]) -> list[Value]:
+    """Compute equal values once."""
+    first: dict[Hashable, Value] = {}
+    return rebuilt(roots, lambda _, value: first.setdefault(value.identity, value))
+
+
+def _settled(value: Value) -> Value:
+    """Make the choices that the stage's domain and `where` decide, and turn masks into `where`."""
+    if not isinstance(value, Stage):
+        return value
+    body, where = value.body, value.where
+    if (
+        value.reducer
+        and body.op == "select"
+        and body.args[2] is identity_of(value.reducer, value.dtype)
+    ):
+        body, where = body.args[1], algebra.both(where, body.args[0])
+    where = pruned(where, value.domain)
+    body = simplified(body, algebra.both(where, value.domain))
+    return (
+        value
+        if (body, where) == (value.body, value.where)
+        else replace(value, body=body, where=where)
+    )

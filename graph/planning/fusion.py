@@ -1,0 +1,240 @@
+"""Groups stages into steps that share a loop nest, and steps into kernels that share tiles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from ...dsl.ir.expr import Expr, walk
+from ...dsl.ir.kernel import Kernel, Step
+from ...dsl.ir.values import Computed, Scan, Stage, Value
+from ..network import Graph, in_source_order
+from .groups import Groups
+
+_MOST_STEP_NODES = 600
+_MOST_GATHERED = 8
+_MOST_STEPS = 24
+_MOST_KERNEL_NODES = 2000
+_EXPANSION = 8
+_LEAST_STREAMED_BYTES = 1 << 16
+
+# A shared axis: its variable in each step.
+_Axis = dict[Step, Expr]
+Task = Kernel | Scan
+
+
+@dataclass(frozen=True)
+class Limits:
+    """When steps are better left apart. A row is one value of their shared axes. These suit a CPU."""
+
+    row_bytes: int = 96 << 10  # the most that a row may pass between steps
+    plenty_of_rows: float = 4096  # with so many, even longer rows are a small part of the whole
+    least_rows: int = 8  # to keep the machine busy
+    small_work: int = 1 << 14  # a kernel with no more than this could not keep it busy anyway
+    columns_at_once: int = 1  # rows that lie side by side in memory only count in groups of so many
+    reread_bytes: float = math.inf  # of a contraction's operand that every tile goes through
+    step_stages: float = math.inf  # each holds registers until the step has stored them all
+
+
+def fuse(graph: Graph, roots: Collection[Value], limits: Limits) -> list[Task]:
+    """The kernels and scans that compute `graph`, each after those that it needs."""
+    steps = _steps(graph, limits)
+    step_of: dict[Value, Step] = {
+        stage: step for step in steps if isinstance(step, Step) for stage in step.stages
+    }
+
+    def unit(value: Value) -> Step | Value:
+        return step_of.get(value, value)
+
+    groups: Groups[Step | Value] = Groups(
+        steps, {(unit(a), unit(b)): None for a, b in graph.edges if unit(a) is not unit(b)}
+    )
+    axes: dict[Step | Value, list[_Axis]] = {
+        step: [{step: var} for var in step.leader.variables if var.op == "var"]
+        for step in step_of.values()
+    }
+    # The largest values go first: they gain most by staying in cache.
+    edges = [(a, b) for a, b in graph.edges if a in step_of and b in step_of]
+    for value, reader in sorted(edges, key=lambda e: (-e[0].nbytes, e[1].serial, e[0].serial)):
+        first, second = groups.group_of[step_of[value]], groups.group_of[step_of[reader]]
+        if first is second or not _may_join(value, reader):
+            continue
+        members = [step for step in groups.joined(first, second) if isinstance(step, Step)]
+        shared = _shared_axes(members, axes[first], axes[second])
+        if _is_worthwhile(members, shared, limits) and groups.merge(first, second):
+            axes[first] = shared
+
+    tasks: list[Task] = []
+    for group in groups.in_order():
+        if isinstance(group, Scan):
+            tasks.append(group)
+        elif isinstance(group, Step):
+            members = [step for step in groups.members[group] if isinstance(step, Step)]
+            tasks.append(_kernel(members, axes[group], graph, roots))
+    return tasks
+
+
+def _may_join(earlier: Value, later: Value) -> bool:
+    if not (isinstance(earlier, Stage) and isinstance(later, Stage)):
+        return False
+    # A recomputation is there to run late, and a stage that gathers many values would delay its partner.
+    is_recomputation = later.copy and not earlier.copy
+    return (
+        not is_recomputation
+        and sum(v.shape == later.shape for v in later.operands) <= _MOST_GATHERED
+    )
+
+
+def _steps(graph: Graph, limits: Limits) -> list[Step | Value]:
+    """Every value in order, with stages that can share a loop nest made into one step."""
+    order = in_source_order(graph)
+    groups: Groups[Value] = Groups(order, graph.edges)
+    nodes: dict[Value, int] = {
+        v: sum(1 for _ in walk(*v.expressions)) for v in order if isinstance(v, Stage)
+    }
+
+    def join(earlier: Value, later: Value) -> None:
+        first, second = groups.in_order_of(groups.group_of[earlier], groups.group_of[later])
+        if first is second or earlier.shape != later.shape or not _may_join(earlier, later):
+            return
+        is_small = (
+            nodes[first] + nodes[second] <= _MOST_STEP_NODES
+            and len(groups.members[first]) + len(groups.members[second]) <= limits.step_stages
+        )
+        if (
+            is_small
+            and _can_share_loops(groups.joined(first, second))
+            and groups.merge(first, second)
+        ):
+            nodes[first] += nodes[second]
+
+    maps = [value for value in order if isinstance(value, Stage) and not value.reducer]
+    for reader in maps:
+        for operand in sorted(reader.operands, key=lambda value: -value.serial):
+            join(operand, reader)
+    # Neighbours that stream the same tensor, such as two gradients of one product, then load it once.
+    last_reader: dict[Expr, Stage] = {}
+    for reader in maps:
+        if any(
+            getattr(member, "reducer", "") for member in groups.members[groups.group_of[reader]]
+        ):
+            continue
+        for access in reader.reads:
+            if access.args == reader.axes and access.value.nbytes >= _LEAST_STREAMED_BYTES:
+                if (other := last_reader.get(access)) and other.domain is reader.domain:
+                    join(other, reader)
+                last_reader[access] = reader
+
+    def as_step(members: list[Value]) -> Step | Value:
+        stages = [value for value in members if isinstance(value, Computed)]
+        return Step(tuple(sorted(stages, key=lambda s: not s.reducer))) if stages else members[0]
+
+    return [as_step(groups.members[group]) for group in groups.in_order()]
+
+
+def _can_share_loops(members: Sequence[Value]) -> bool:
+    stages = [value for value in members if isinstance(value, Stage)]
+    return sum(bool(stage.reducer) for stage in stages) <= 1 and all(
+        not stage.reducer and access.args == stage.axes and access not in walk(stage.domain)
+        for stage in stages
+        for access in stage.reads
+        if access.value in members
+    )
+
+
+def _links(steps: Sequence[Step]) -> Iterator[tuple[Step, Step, Expr]]:
+    """`(producer, consumer, read)` for each read of one step by another."""
+    step_of = {stage: step for step in steps for stage in step.stages}
+    for stage, consumer in step_of.items():
+        for access in stage.reads:
+            producer = step_of.get(access.value, consumer)
+            if producer is not consumer:
+                yield producer, consumer, access
+
+
+def _shared_axes(steps: Sequence[Step], first: list[_Axis], second: list[_Axis]) -> list[_Axis]:
+    """The pairs of axes along which every read stays at its own position."""
+    if len(steps) > _MOST_STEPS or not (first and second):
+        return []
+    links = list(_links(steps))
+
+    def is_aligned(axis: _Axis) -> bool:
+        for producer, consumer, access in links:
+            slot, extent = axis[producer].value
+            if slot >= len(access.args) or access.args[slot] is not axis[consumer]:
+                return False
+            if extent != axis[consumer].extent:
+                return False
+        return True
+
+    shared: list[_Axis] = []
+    for axis in (a | b for a in first for b in second):
+        if is_aligned(axis) and not any(axis.items() & other.items() for other in shared):
+            shared.append(axis)
+    return shared
+
+
+def _is_worthwhile(steps: Sequence[Step], shared: Sequence[_Axis], limits: Limits) -> bool:
+    stages = [stage for step in steps for stage in step.stages]
+    if not shared or sum(1 for s in stages for _ in walk(*s.expressions)) > _MOST_KERNEL_NODES:
+        return False
+    rows = math.prod(axis[steps[0]].extent for axis in shared)
+    passed = {access.value for _, _, access in _links(steps)}
+    if (
+        sum(value.nbytes for value in passed) > rows * limits.row_bytes
+        and rows < limits.plenty_of_rows
+    ):
+        return False
+    work = max(step.leader.work for step in steps)
+    if any(
+        _are_columns(s.leader, {axis[s] for axis in shared}) for s in steps if s.leader.work == work
+    ):
+        rows //= limits.columns_at_once
+    if rows < limits.least_rows and work > limits.small_work:
+        return False
+    return all(
+        _keeps_reuse(step, {axis[step] for axis in shared}, passed, limits) for step in steps
+    )
+
+
+def _are_columns(stage: Computed, shared: set[Expr]) -> bool:
+    streamed = (access for access in stage.reads if access.value.size >= stage.work)
+    return any(
+        not shared.isdisjoint(index.free) for access in streamed for index in access.args[-1:]
+    )
+
+
+def _keeps_reuse(step: Step, shared: set[Expr], passed: set[Value], limits: Limits) -> bool:
+    """A contraction has tiles of its own, and shares others' only if that costs it little."""
+    leader = step.leader
+    if not step.contraction:
+        # A matrix times a vector: cutting its rows short would cost more than passing the vector on.
+        is_cut = shared.isdisjoint(leader.axes) and _are_columns(leader, shared)
+        return (
+            not is_cut
+            or leader.size < _EXPANSION
+            or _EXPANSION * sum(v.size for v in passed) > leader.work
+        )
+    operands = [access for access in leader.reads if len(access.free) > 1]
+    if any(
+        all(var in access.free for access in operands) for var in shared.intersection(leader.axes)
+    ):
+        return True  # a batch of independent products
+    tensors = {leader, *leader.operands}
+    inside = [t.size for t in tensors if t in passed or (t is leader and passed & set(step.stages))]
+    reread = sorted(tensors, key=lambda tensor: tensor.size)[-2]
+    return (
+        max(inside, default=0) >= _EXPANSION * reread.size and reread.nbytes <= limits.reread_bytes
+    )
+
+
+def _kernel(
+    steps: Sequence[Step], axes: Sequence[_Axis], graph: Graph, roots: Collection[Value]
+) -> Kernel:
+    stages = [stage for step in steps for stage in step.stages]
+    own: set[Value] = set(stages)
+    outputs = (s for s in stages if s in roots or not own.issuperset(graph.successors(s)))
+    return Kernel(
+        tuple(steps), tuple(outputs), tuple(tuple(axis[step] for step in steps) for axis in axes)
+    )

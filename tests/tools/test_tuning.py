@@ -1,0 +1,175 @@
+"""Each test starts from a schedule that is certain to be slow, so that there is something to find."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+from faulty_bench import FAULTS, FaultyBench
+from support import assert_close, run_python
+
+import eingrad as eg
+from eingrad import nn, optim
+from eingrad.cli import main
+from eingrad.schedules import records
+from eingrad.schedules.machine import host
+from eingrad.schedules.records import Record, Variant
+from eingrad.tools import tuning
+
+SLOW = Variant((("tile_rows", 2), ("tile_vectors", 1), ("unroll", 1)))
+A = np.random.default_rng(0).standard_normal((96, 96), "f")
+SETUP = "import numpy as np, eingrad as eg; a = np.ones((96, 96), 'f'); "
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("EINGRAD_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("EINGRAD_NUM_THREADS", str(host().threads))
+
+
+@pytest.fixture
+def key():
+    """Of the matrix product, which is now recorded with the slow schedule."""
+    (kernel,) = eg.matmul.compile(A, A).kernels
+    records.append(records.own_log(), [Record.of(kernel.key, host(), SLOW, 1.0)])
+    return kernel.key
+
+
+def test_a_winner_is_found_within_the_budget_and_used_from_then_on(key, tmp_path):
+    report = eg.tune(eg.matmul, A, A, seconds=10)
+    assert report.seconds < 10 + 5 and report.after < report.before
+    winner = records.winners(host())[key]
+    assert winner == report.kernels[0].variant != SLOW
+    assert_close(eg.matmul(A, A), A @ A)
+    code = SETUP + "print(eg.matmul.compile(a, a).kernels[0].request.variant)"
+    assert run_python("-c", code) == f"{winner}\n"
+    assert "GFLOP/s" in str(report)
+    report.plot(tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").stat().st_size > 1000
+
+
+def test_a_training_step_is_tuned_on_valid_indices_and_its_state_is_left_alone():
+    model = nn.Sequential(nn.Embedding(50, 64), nn.Dropout(0.1), nn.Linear(64, 50))
+    opt, ids = optim.SGD(model.parameters(), momentum=0.9), np.arange(512) % 50
+
+    @eg.jit
+    def step(ids):
+        opt.step(eg.gradients(nn.functional.cross_entropy(model(ids), ids), opt.params))
+
+    step(ids)
+    moments = [x for state in opt.state.values() for x in state.values()]
+    state = [*model.parameters(), *moments, eg.manual_seed(1).state]
+    before = [x.tolist() for x in state]
+    report = eg.tune(step, ids, seconds=12)
+    assert [x.tolist() for x in state] == before
+    assert sum(kernel.trials for kernel in report.kernels) > 0
+    assert [(k.name, k.failures, k.error) for k in report.kernels if k.failures or k.error] == []
+
+
+def test_candidates_that_hang_crash_or_are_wrong_are_skipped(monkeypatch, tmp_path):
+    monkeypatch.setattr(tuning, "Bench", FaultyBench)
+    monkeypatch.setenv("ALL_CANDIDATES_FAIL", "1")
+    report = eg.tune(eg.matmul, A, A, seconds=20)
+    (kernel,) = report.kernels
+    tried = {repr(r.variant.decisions): r.seconds for r in records.trials(kernel.key, host())}
+    assert [tried[os.readlink(tmp_path / fault)] for fault in FAULTS] == [None] * len(FAULTS)
+    assert len(kernel.failures) == kernel.trials and report.seconds < 20 + 5
+    assert kernel.key not in records.winners(host()) and not psutil.Process().children()
+    assert_close(eg.matmul(A, A), A @ A)
+
+
+def start_tuner(seconds):
+    code = SETUP + f"eg.tune(eg.matmul, a, a, seconds={seconds})"
+    # A job that a shell put in the background would inherit an ignored Ctrl-C.
+    code = f"import signal; signal.signal(signal.SIGINT, signal.default_int_handler); {code}"
+    return subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE)
+
+
+def test_ctrl_c_keeps_what_was_found_and_the_next_run_goes_on(key):
+    tuner, deadline = start_tuner(600), time.monotonic() + 120
+    while len(records.trials(key, host())) < 8 and time.monotonic() < deadline:
+        time.sleep(0.1)
+    workers = psutil.Process(tuner.pid).children()
+    tuner.send_signal(signal.SIGINT)
+    assert b"KeyboardInterrupt" in tuner.communicate(timeout=60)[1]
+    assert not any(worker.is_running() for worker in workers)
+    assert records.winners(host())[key] != SLOW
+
+    first = records.trials(key, host())
+    eg.tune(eg.matmul, A, A, seconds=8)
+    later = records.trials(key, host())[len(first) :]
+    assert later and {r.variant for r in first} & {r.variant for r in later} <= {records.DEFAULT}
+
+
+def test_two_tuners_at_once_lose_nothing(key):
+    tuners = [start_tuner(20), start_tuner(20)]
+    assert [(tuner.communicate(timeout=120), tuner.returncode)[1] for tuner in tuners] == [0, 0]
+    for log in (records.own_log(), records.trial_log(key)):
+        assert len(records.read_log(log)) == len(log.read_text().splitlines()) > 1
+    assert records.read_log(records.own_log())[0].variant == SLOW
+
+
+def test_a_schedule_from_tvms_stock_space_can_be_found_and_replayed():
+    def f(a, b):
+        return eg.compute(
+            lambda i, j: eg.sum(lambda k: a[i, k] * b[k, j], where=lambda k: k <= i) + 1
+        )
+
+    function = eg.jit(f)
+    (kernel,) = eg.tune(function, A, A, seconds=20, space="stock").kernels
+    assert not kernel.error
+    measured = [r for r in records.trials(kernel.key, host()) if r.seconds and r.variant.trace]
+    records.append(records.own_log(), measured[:1])
+    assert function.compile(A, A).kernels[0].family == "stock"
+    unaligned = np.zeros(A.size + 1, "f")[1:].reshape(A.shape)
+    unaligned[...] = A
+    assert_close(function(unaligned, A), np.tril(A) @ A + 1)
+
+
+def test_the_command_line_tunes_exports_and_imports(key, tmp_path, monkeypatch, capsys):
+    (tmp_path / "mine.py").write_text(SETUP + "\ndef work(): return eg.matmul, (a, a)")
+    log = str(tmp_path / "shared.jsonl")
+    assert main(["tune", f"{tmp_path}/mine.py:work", "--seconds", "8", "--export", log]) == 0
+    winner = records.winners(host())[key]
+    monkeypatch.setenv("EINGRAD_CACHE_DIR", str(tmp_path / "elsewhere"))
+    assert key not in records.winners(host())
+    assert main(["tune", "--seconds", "0", "--import", log]) == main(["info"]) == 0
+    assert records.winners(host())[key] == winner != SLOW
+    output = capsys.readouterr().out
+    assert all(
+        part in output for part in ("per call", "Imported 1 records", host().name, "elsewhere")
+    )
+    assert main(["tune", "--seconds", "0", "--export", str(tmp_path / "mine.py")]) == 1
+
+
+@pytest.mark.parametrize("options", [{"seconds": 0}, {"seconds": float("nan")}, {"space": "other"}])
+def test_bad_options(options):
+    with pytest.raises(eg.ArgumentError):
+        eg.tune(eg.matmul, A, A, **options)
+
+
+UNUSABLE = [Variant(trace="not a trace"), Variant((("tile_rows", 12345), ("unknown", 1)))]
+
+
+def test_a_record_that_cannot_be_built_is_reported_as_the_default(key):
+    default = eg.matmul.compile(A, A).kernels[0].request
+    for variant in UNUSABLE:
+        records.append(records.own_log(), [Record.of(key, host(), variant, 1.0)])
+        program = eg.matmul.compile(A, A)
+        (kernel,) = program.kernels
+        assert not kernel.tuned and kernel.request.key == replace(default, variant=Variant()).key
+        assert_close(program(A, A), A @ A)
+    code = SETUP + "print(eg.matmul.compile(a, a).kernels[0].tuned)"
+    assert run_python("-c", code) == "False\n"
+
+
+@pytest.mark.slow
+def test_tuning_goes_on_from_the_default_if_the_record_cannot_be_built(key):
+    records.append(records.own_log(), [Record.of(key, host(), UNUSABLE[0], 1.0)])
+    (kernel,) = eg.tune(eg.matmul, A, A, seconds=15).kernels
+    assert kernel.variant != UNUSABLE[0] and kernel.trials and not kernel.error

@@ -1,0 +1,1 @@
+"""Tools for looking at a program and improving it: `explain`, `profile`, `gradcheck`, `tune`."""

@@ -1,0 +1,141 @@
+"""Runs a call again and again, on copies of the state that it would change, to measure it."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..dsl.ir.dtypes import INT64
+from ..dsl.ir.kernel import Kernel
+from ..dsl.ir.primitives import Array
+from ..graph.planning.plan import Plan
+from ..runtime.building import Loaded, build, plan_for
+from ..runtime.devices import CPU
+from ..runtime.executable import Launch, Observer
+from ..runtime.layout import kernel_jobs
+from ..schedules.records import Variant
+from ..tracing.function import as_function
+
+_LEAST_SECONDS = 0.3
+_MOST_COPIED_FLOAT_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Built:
+    plan: Plan
+    executable: Loaded
+
+    @property
+    def kernels(self) -> dict[int, Kernel]:
+        """By the numbers of their launches."""
+        return {number: kernel for number, (_, _, kernel) in enumerate(kernel_jobs(self.plan))}
+
+
+@dataclass(frozen=True)
+class Timings:
+    """Medians, in seconds per call. A kernel inside a scan is launched many times."""
+
+    total: float
+    by_launch: dict[int, float]
+    counts: Counter[int]
+    kernels: dict[int, Kernel]
+
+    @cached_property
+    def by_kernel(self) -> dict[str, float]:
+        seconds: dict[str, float] = defaultdict(float)
+        for number, kernel in self.kernels.items():
+            seconds[kernel.key] += self.by_launch.get(number, 0.0)
+        return seconds
+
+    @cached_property
+    def launches(self) -> Counter[str]:
+        return Counter(self.kernels[number].key for number in self.counts.elements())
+
+
+class Rehearsal:
+    def __init__(
+        self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self._traced, arguments = as_function(f).traced(args, kwargs)
+        originals = self._traced.input_cells(arguments)
+        self._inputs = self._traced.with_state_copied(originals)
+        self.device = self._traced.device
+        self._state = [(self._inputs[k], originals[k]) for k in self._traced.written]
+        self._outputs = self._traced.new_outputs()
+
+    def build(self, variants: Mapping[str, Variant]) -> Built:
+        plan = plan_for(self._traced.computation, self.device.machine, variants)
+        return Built(plan, build(plan, self.device, variants))
+
+    def run(self, built: Built, observer: Observer | None) -> float:
+        """One call, from the state as it was given. Returns the seconds that it took."""
+        for copy, original in self._state:
+            self.device.copy(copy.address, original.address, copy.nbytes)
+        seconds = self.device.seconds(
+            lambda: self._traced.launch(built.executable, self._inputs, self._outputs, observer)
+        )
+        self.device.synchronize()
+        return seconds
+
+    def results(self, built: Built) -> list[Array]:
+        self.run(built, None)
+        return [np.array(cell.read()) for cell in self._outputs]
+
+    def _timed_run(self, built: Built) -> tuple[float, dict[int, float], Counter[int]]:
+        seconds: dict[int, float] = defaultdict(float)
+        counts: Counter[int] = Counter()
+
+        def timed(launch: Launch, entries: int) -> None:
+            seconds[launch.number] += self.device.seconds(lambda: launch.run(entries))
+            counts[launch.number] += 1
+
+        total = self.run(built, timed)
+        # Waiting for each kernel stalls a GPU, so the whole is timed by itself there.
+        return total if self.device is CPU else self.run(built, None), seconds, counts
+
+    def timings(self, built: Built, runs: int = 2) -> Timings:
+        self._timed_run(built)  # the first run pays for touching the arena
+        return self.timings_in_turns([built], _LEAST_SECONDS, runs)[0]
+
+    def timings_in_turns(
+        self, programs: Sequence[Built], seconds: float, runs: int
+    ) -> list[Timings]:
+        """Run each program at least `runs` times, and all of them for `seconds`."""
+        rounds: list[list[tuple[float, dict[int, float], Counter[int]]]] = []
+        deadline = time.perf_counter() + seconds
+        while len(rounds) < runs or time.perf_counter() < deadline:
+            rounds.append([self._timed_run(built) for built in programs])
+        results = []
+        for built, own in zip(programs, zip(*rounds, strict=True), strict=True):
+            totals, seconds_by_launch, counts = zip(*own, strict=True)
+            medians = {k: statistics.median(run[k] for run in seconds_by_launch) for k in counts[0]}
+            results.append(Timings(statistics.median(totals), medians, counts[0], built.kernels))
+        return results
+
+    def kernel_inputs(self, built: Built, keys: Collection[str]) -> dict[str, dict[int, Array]]:
+        """What some kernels are given at their first launch, leaving out floats if those are large."""
+        found: dict[str, dict[int, Array]] = {key: {} for key in keys}
+        waiting, kernels = set(keys), built.kernels
+
+        def copy_inputs(launch: Launch, entries: int) -> None:
+            kernel = kernels[launch.number]
+            if kernel.key in waiting:
+                waiting.remove(kernel.key)
+                addresses = self.device.read(entries, (len(kernel.inputs),), INT64).tolist()
+                is_small = sum(value.nbytes for value in kernel.inputs) <= _MOST_COPIED_FLOAT_BYTES
+                for k, value in enumerate(kernel.inputs):
+                    if is_small or not value.dtype.is_floating_point:
+                        found[kernel.key][k] = self.device.read(
+                            addresses[k], value.shape, value.dtype
+                        )
+            launch.run(entries)
+
+        self.run(built, copy_inputs)
+        return found

@@ -1,0 +1,187 @@
+"""`tune`: searches for faster schedules of a program's kernels, within a time budget."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ...base.errors import ArgumentError
+from ...codegen.cache import Request, as_built
+from ...runtime.devices import CPU
+from ...runtime.layout import requests_for
+from ...schedules import records
+from ...schedules.records import OURS, STOCK, Record, Variant
+from ..rehearsal import Built, Rehearsal, Timings
+from ..reports import timed_progress
+from .bench import Bench
+from .kernel_search import KernelSearch
+from .process import Worker
+from .proposer import Proposer
+from .report import TunedKernel, Tuning
+
+_SHORTEST_VISIT = 1.0  # seconds; a kernel whose share comes to less leaves it to the others
+_GRACE_SECONDS = 1.5  # for a batch that was begun in time
+_FINAL_SHARE = 0.05  # of the budget, for the last comparison
+_FINAL_TURNS = 3
+
+
+def tune(
+    f: Callable[..., Any], *args: Any, seconds: float = 20, space: str = OURS, **kwargs: Any
+) -> Tuning:
+    """Spend `seconds` on making `f(*args, **kwargs)` faster. No state changes.
+
+    Later calls, in any process, use what was found, and a later `tune` goes on from it.
+    `space="stock"` searches TVM's own schedules instead of ours.
+    """
+    if not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
+        raise ArgumentError(f"seconds must be a positive number, not {seconds!r}")
+    if space not in (OURS, STOCK):
+        raise ArgumentError(f"space must be {OURS!r} or {STOCK!r}, not {space!r}")
+    if not records.is_enabled():
+        raise ArgumentError(
+            "EINGRAD_TUNING is off, so nothing would use the results; unset it to tune"
+        )
+    start = time.monotonic()
+    with timed_progress("tuning", seconds) as show, _workers() as (bench, proposer):
+        rehearsal = Rehearsal(f, args, kwargs)
+        if space == STOCK and rehearsal.device is not CPU:
+            raise ArgumentError("TVM's stock space is only searched on the CPU")
+        session = _Session(rehearsal, start, seconds, show)
+        session.search(bench, proposer, space)
+    return session.conclude()
+
+
+@contextmanager
+def _workers() -> Iterator[tuple[Worker, Worker]]:
+    workers = Worker(Bench), Worker(Proposer)
+    try:
+        for worker in workers:
+            worker.start()
+        yield workers
+    finally:
+        for worker in workers:
+            worker.stop()
+
+
+class _Session:
+    def __init__(
+        self, rehearsal: Rehearsal, start: float, seconds: float, show: Callable[[str], None]
+    ) -> None:
+        self._rehearsal, self._start, self._seconds, self._show = rehearsal, start, seconds, show
+        self._machine = rehearsal.device.machine
+        self._variants = records.winners(self._machine)
+        self._original = rehearsal.build(self._variants)
+        self._requests = self._requests_of(self._original, self._variants)
+        timings = rehearsal.timings(self._original)
+        self._rows = self._table(timings)
+        self._history = [(0.0, timings.total)]
+        self._call_seconds = timings.total
+
+    def _requests_of(self, built: Built, variants: Mapping[str, Variant]) -> dict[str, Request]:
+        requests = requests_for(built.plan, self._machine, variants)
+        return {request.kernel.key: as_built(request) for request in requests}
+
+    def _table(self, timings: Timings) -> list[TunedKernel]:
+        rows = []
+        for key, request in self._requests.items():
+            kernel, seconds = request.kernel, timings.by_kernel[key]
+            shape = max(kernel.outputs, key=lambda value: value.size).shape
+            flops = kernel.flops * timings.launches[key]
+            rows.append(
+                TunedKernel(
+                    kernel.name,
+                    key,
+                    shape,
+                    request.variant,
+                    flops,
+                    seconds / timings.total,
+                    seconds,
+                    seconds,
+                )
+            )
+        return sorted(rows, key=lambda row: -row.share)
+
+    def search(self, bench: Worker, proposer: Worker, space: str) -> None:
+        reserve = max(_FINAL_SHARE * self._seconds, (2 * _FINAL_TURNS + 2) * self._call_seconds)
+        end = self._start + self._seconds - reserve
+        rows = _worth_a_visit(self._rows, end - time.monotonic())
+        inputs = (
+            self._rehearsal.kernel_inputs(self._original, {row.key for row in rows}) if rows else {}
+        )
+        for position, row in enumerate(rows):
+            now = time.monotonic()
+            if now >= end:
+                break
+            self._show(row.name)
+            until = now + (end - now) * row.share / sum(other.share for other in rows[position:])
+            request = self._requests[row.key]
+            # TVM's schedules may use an output as scratch, so they cannot work in place.
+            request = replace(
+                request,
+                kernel=request.kernel.detached(),
+                aliases=request.aliases if space == OURS else (),
+            )
+            search = KernelSearch(
+                bench,
+                proposer,
+                request,
+                self._rehearsal.device.name,
+                inputs[row.key],
+                row,
+                end + _GRACE_SECONDS,
+                partial(self._note_win, row),
+            )
+            search.run(space, until)
+
+    def _note_win(self, row: TunedKernel, ratio: float) -> None:
+        saved = row.after * (1 - ratio)
+        row.after -= saved
+        self._history.append((time.monotonic() - self._start, self._history[-1][1] - saved))
+
+    def conclude(self) -> Tuning:
+        """Time the old and the new program in turns.
+
+        A winner that is no faster in there, or that does not build there, is withdrawn.
+        """
+        changed = [row for row in self._rows if row.variant != self._requests[row.key].variant]
+        variants = self._variants | {row.key: row.variant for row in changed}
+        tuned = self._rehearsal.build(variants)
+        built = self._requests_of(tuned, variants)
+        old, new = self._compare(tuned, _FINAL_TURNS if changed else 1)
+        after = old.total
+        for row in self._rows:
+            row.before = row.after = old.by_kernel[row.key]
+            if (
+                row in changed
+                and built[row.key].variant == row.variant
+                and new.by_kernel[row.key] < row.before
+            ):
+                row.after = new.by_kernel[row.key]
+                after -= row.before - row.after
+            elif row in changed:
+                row.variant = self._requests[row.key].variant
+                seconds = row.before / old.launches[row.key]
+                records.append(
+                    records.own_log(), [Record.of(row.key, self._machine, row.variant, seconds)]
+                )
+        return Tuning(old.total, after, self._rows, time.monotonic() - self._start, self._history)
+
+    def _compare(self, tuned: Built, turns: int) -> tuple[Timings, Timings]:
+        left = min(self._start + self._seconds - time.monotonic(), 2 * _FINAL_SHARE * self._seconds)
+        old, new = self._rehearsal.timings_in_turns((self._original, tuned), max(left, 0.3), turns)
+        return old, new
+
+
+def _worth_a_visit(rows: list[TunedKernel], seconds: float) -> list[TunedKernel]:
+    """The largest kernels: as many as each get a useful stretch of time."""
+    count = len(rows)
+    while count > 1 and seconds * rows[count - 1].share < _SHORTEST_VISIT * sum(
+        row.share for row in rows[:count]
+    ):
+        count -= 1
+    return rows[:count] if seconds > 0 else []

@@ -1,0 +1,117 @@
+"""Takes a call's arguments apart into arrays, floats, and the rest, which selects the trace."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..dsl.ir.dtypes import as_dtype
+from ..runtime.devices import CPU, address_of
+from ..runtime.storage import Cell, as_array, is_array, is_on_gpu
+from .autocast import half_type
+from .state.objects import is_plain_object
+from .tensor import Tensor, from_dlpack, memory_of, tensor
+from .trees import flatten, subtrees_of
+
+_PLAIN = frozenset({int, bool, str, type(None)})
+
+
+class Same:
+    """Equal only for one and the same object, which it keeps alive."""
+
+    __slots__ = ("target",)
+
+    def __init__(self, target: object) -> None:
+        self.target = target
+
+    def __hash__(self) -> int:
+        return id(self.target)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.target is self.target
+
+
+class Arguments:
+    """`cells` and `floats` hold the run-time values in order; `kinds` says which leaf is which.
+
+    Once a trace is found to fit, `state` and `captured` have the objects and the cells that it needs.
+    """
+
+    __slots__ = (
+        *("_marks", "_subtrees", "_tree", "arrays", "captured", "cells", "floats", "kinds"),
+        *("leaves", "objects", "signature", "state", "structure"),
+    )
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._tree = args, kwargs
+        self._subtrees: list[Any] | None = None
+        self._marks: list[Any] = []
+        self.leaves: list[Any] = []
+        self.structure = flatten(self._tree, self.leaves)
+        self.arrays: list[Any] = []
+        self.cells: list[Cell] = []
+        self.floats: list[float] = []
+        self.objects: list[Any] = []  # the leaves that may have state inside
+        self.kinds: list[Hashable] = list(map(self._kind, self.leaves))
+        self.signature = (self.structure, half_type.get(), *self.kinds)
+        self.state: Sequence[Any] = ()
+        self.captured: list[Cell] | None = None
+
+    @property
+    def key(self) -> Hashable:
+        """The signature, with what only matters to gradients and optimizers."""
+        return (self.signature, *self._marks) if self._marks else self.signature
+
+    @property
+    def subtrees(self) -> list[Any]:
+        if self._subtrees is None:
+            self._subtrees = subtrees_of(self._tree, [])
+        return self._subtrees
+
+    def _kind(self, leaf: Any) -> Any:
+        if type(leaf) in _PLAIN:
+            return type(leaf), leaf
+        if isinstance(leaf, Tensor):
+            cell = _cell_of(leaf)
+            if type(leaf) is not Tensor or leaf.cell.is_unreached:
+                self._marks.append(
+                    (len(self.cells), type(leaf), leaf.is_frozen, leaf.cell.is_unreached)
+                )
+        elif isinstance(leaf, float | np.floating):
+            self.floats.append(float(leaf))
+            return float
+        elif is_array(leaf) and not isinstance(leaf, type):
+            is_host = type(leaf) is np.ndarray or not is_on_gpu(leaf)
+            cell = _borrowed(as_array(leaf)) if is_host else _cell_of(from_dlpack(leaf))
+            cell.is_portable = is_host
+        else:
+            self.objects.append(leaf)
+            if is_plain_object(leaf):  # the snapshot tells these apart, by what is read of them
+                return type(leaf)
+            return (type(leaf), leaf) if _is_hashable(leaf) else Same(leaf)
+        self.arrays.append(leaf)
+        self.cells.append(cell)
+        return Tensor, cell.shape, cell.dtype, cell.is_portable or cell.device
+
+
+def _is_hashable(x: object) -> bool:
+    try:
+        hash(x)
+    except TypeError:
+        return False
+    return True
+
+
+def _cell_of(x: Tensor) -> Cell:
+    if x.view_ is None and x.cell.memory is not None:
+        return x.cell
+    return _borrowed(memory_of(x)) if x.cell.device is CPU else tensor(x).cell
+
+
+def _borrowed(array: Any) -> Cell:
+    """The array's own memory if kernels can use it, and otherwise a copy."""
+    if array.flags.c_contiguous and array.flags.aligned:
+        return Cell(array.shape, as_dtype(array.dtype), array, address_of(array))
+    return Cell.holding(array)

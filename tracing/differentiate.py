@@ -1,0 +1,284 @@
+"""`gradients`, and the transformations built on it: `grad`, `value_and_grad` and `vjp`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..base.errors import ArgumentError, DTypeError, GradientError, ShapeError, TraceError
+from ..base.origin import here
+from ..dsl.ir.values import Value, filled, topological
+from ..graph import autodiff
+from ..graph.planning.plan import Computation
+from ..graph.unreached import reached_from, still_unreached
+from ..runtime.storage import Cell, is_array
+from .arguments import Arguments
+from .function import Function, jit
+from .tensor import Tensor, as_tensor, portable, route_of, tensor, traced, value_of
+from .trace import current_trace
+from .tracer import name_arguments, trace_call
+from .trees import leaves_like, leaves_of, like, map_leaves, unflatten
+
+
+def _require_float(x: Any, role: str) -> Tensor:
+    if not isinstance(x, Tensor):
+        raise DTypeError(f"{role} must be a tensor, not a {type(x).__name__}")
+    if not x.dtype.is_floating_point:
+        raise DTypeError(
+            f"{role} has dtype {x.dtype}, and only floats have gradients; convert it with .float()"
+        )
+    return x
+
+
+def gradients(y: Any, xs: Tensor | Iterable[Tensor], dy: Any = None) -> list[Tensor]:
+    """Inside `jit`: the gradient of `y` for each of `xs`, or zeros where `y` does not depend on it.
+
+    `y` is one number, unless `dy` gives a cotangent of its shape. Both may be tuples.
+    """
+    if (trace := current_trace()) is None:
+        raise TraceError(
+            "eg.gradients works inside a function under @eg.jit; elsewhere use eg.grad(f)"
+        )
+    outputs = [
+        value_of(_require_float(leaf, "the value to differentiate")) for leaf in leaves_of(y)
+    ]
+    xs = [xs] if isinstance(xs, Tensor) else list(xs)
+    used = set(topological(outputs))
+    targets = [_version_in(used, _require_float(x, "what a gradient is taken for")) for x in xs]
+    trace.differentiated.update(x.cell for x in xs)
+    if dy is None:
+        for output in outputs:
+            if output.size != 1:
+                raise ShapeError(
+                    f"a gradient needs one number, not shape {output.shape}; "
+                    "reduce it, as with .sum(), or pass dy="
+                )
+        cotangents: list[Value] = [
+            filled(v.shape, 1, v.dtype, origin=replace(here(), backward=True)) for v in outputs
+        ]
+    else:
+        cotangents = [value_of(as_tensor(leaf)) for leaf in leaves_like(y, dy, "dy")]
+        shapes = [[value.shape for value in values] for values in (cotangents, outputs)]
+        if shapes[0] != shapes[1]:
+            raise ShapeError(
+                f"the cotangents have shapes {shapes[0]}, but the values have {shapes[1]}"
+            )
+        cotangents = [
+            value_of(tensor(traced(c), v.dtype)) for c, v in zip(cotangents, outputs, strict=True)
+        ]
+    found = autodiff.gradients(outputs, cotangents, targets)
+    if constants := [pair for pair in zip(targets, found, strict=True) if not pair[1].operands]:
+        reached = reached_from(outputs)
+        trace.unreached.update(zeros for target, zeros in constants if target not in reached)
+    return list(map(traced, found))
+
+
+def unreached_among(grads: Sequence[Any]) -> list[int]:
+    """The positions of the gradients that PyTorch would give as None, as the loss has no use for them."""
+    tensors = {k: grad for k, grad in enumerate(grads) if isinstance(grad, Tensor)}
+    if (trace := current_trace()) is None:
+        return [k for k, grad in tensors.items() if grad.cell.is_unreached]
+    values, positions = list(map(value_of, tensors.values())), list(tensors)
+    return [positions[k] for k in still_unreached(values, trace.unreached)]
+
+
+def with_unreached(grads: Sequence[Tensor], positions: Collection[int]) -> list[Tensor]:
+    """Mark these gradients so again, after they were kept in tensors of their own."""
+    for k in positions:
+        if trace := current_trace():
+            trace.unreached.add(value_of(grads[k]))
+        else:
+            grads[k].cell.is_unreached = True
+    return list(grads)
+
+
+def _version_in(used: set[Value], x: Tensor) -> Value:
+    """The handle's latest value among those that were used, as it may have been assigned to since."""
+    trace, current = current_trace(), value_of(x)
+    assert trace is not None
+    # A parameter that is frozen now may have been read before it was.
+    thawed = [value_of(Tensor(x.cell, x.view_))] * x.is_frozen
+    own, routed = (trace.earlier.get(key or x.cell, ()) for key in (x.view_, route_of(x)))
+    versions = (*own, *thawed, *routed, current)
+    return next((value for value in reversed(versions) if value in used), current)
+
+
+def _independent(tree: Any) -> Any:
+    """Copies that nothing else has read, so that only paths through the argument count."""
+
+    def copy(leaf: Any) -> Tensor:
+        result = _require_float(tensor(leaf), "an argument to differentiate for")
+        if isinstance(leaf, Tensor):
+            value_of(result).name = value_of(leaf).name
+        return result
+
+    return map_leaves(copy, tree)
+
+
+def _called(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    name_arguments(f, args, kwargs)
+    return f(*args, **kwargs)
+
+
+def _require_one_route(given: Any, copies: Any, others: Any, result: Any) -> None:
+    """Only what is read through the argument counts, as in JAX. That must not pass for PyTorch's.
+
+    The two differ where the function reaches the argument as a module's parameter, or only so.
+    """
+    trace = current_trace()
+    assert trace is not None
+    pairs = [
+        (x, copy)
+        for x, copy in zip(leaves_of(given), leaves_of(copies), strict=True)
+        if isinstance(x, Tensor) and not x.is_traced
+    ]
+    if not pairs:
+        return
+    trace.differentiated.update(x.cell for x, _ in pairs)
+    starts = {value_of(copy) for _, copy in pairs}
+    outputs = [value_of(y) for y in leaves_of(result) if is_smooth(y)]
+    reached = reached_from(outputs, stop=starts)
+    passed = {x.cell for x in leaves_of(others) if isinstance(x, Tensor)}
+    for x, copy in pairs:
+        is_only_route = value_of(copy) not in reached and x.cell not in passed
+        is_parameter = x.cell.has_parameter and x.cell not in passed
+        if (is_only_route or is_parameter) and value_of(x) in reached:
+            raise GradientError(
+                f"the function reads its argument of shape {x.shape} through a module or a closure, "
+                "and eg.grad only follows what is read through the argument; under eg.jit, use "
+                "eg.gradients(loss, params), or pass a .clone() to hold the other route constant"
+            )
+
+
+def _pinned(tree: Any) -> Any:
+    """Handles on the values as they are now, whatever is assigned to the tensors later."""
+    return map_leaves(lambda x: traced(value_of(x)), tree)
+
+
+def value_and_grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Function[Any]:
+    """A function that returns `f`'s value and its gradient for the arguments at `argnums`.
+
+    With `has_aux`, `f` returns a pair, of which only the first is differentiated.
+    """
+    # A partial, and not a closure, so that a deep copy follows a method to its object's copy.
+    with_gradient = functools.partial(_value_and_gradient, f, argnums, has_aux)
+    return jit(functools.update_wrapper(with_gradient, f, updated=()))
+
+
+def _value_and_gradient(
+    f: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    positions = [argnums] if isinstance(argnums, int) else list(argnums)
+    if not all(-len(args) <= k < len(args) for k in positions):
+        raise ArgumentError(
+            f"argnums is {argnums}, but the call has {len(args)} positional arguments"
+        )
+    positions = [k % len(args) for k in positions]
+    chosen = {k: _independent(args[k]) for k in positions}
+    targets = _pinned([chosen[k] for k in positions])
+    result = _called(f, [chosen.get(k, arg) for k, arg in enumerate(args)], kwargs)
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise ArgumentError("with has_aux=True, the function must return a pair (value, aux)")
+    value = _require_float(result[0] if has_aux else result, "the value to differentiate")
+    others = [arg for k, arg in enumerate(args) if k not in chosen], kwargs
+    _require_one_route([args[k] for k in positions], targets, others, value)
+    found = like(targets, gradients(value, leaves_of(targets)))
+    return result, found[0] if isinstance(argnums, int) else tuple(found)
+
+
+def grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Function[Any]:
+    """A function that returns `f`'s gradient for the arguments at `argnums`. It nests."""
+    gradient = functools.partial(_gradient, f, argnums, has_aux)
+    return jit(functools.update_wrapper(gradient, f, updated=()))
+
+
+def _gradient(
+    f: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    result, found = _value_and_gradient(f, argnums, has_aux, *args, **kwargs)
+    return (found, result[1]) if has_aux else found
+
+
+def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+    """`f(*primals)`, and a function from its cotangent to a tuple of the primals' cotangents."""
+    if current_trace() is None:
+        return _vjp_at_once(f, primals)
+    copies = _independent(primals)
+    targets = _pinned(copies)
+    result = _called(f, copies, {})
+    _require_one_route(primals, targets, (), result)
+    outputs = map_leaves(lambda y: traced(value_of(y)) if is_smooth(y) else None, result)
+
+    def pull_back(cotangent: Any) -> tuple[Any, ...]:
+        pairs = [(y, dy) for y, dy in _paired(outputs, cotangent) if y is not None]
+        found = gradients([y for y, _ in pairs], leaves_of(targets), [dy for _, dy in pairs])
+        return tuple(like(targets, found))
+
+    return result, pull_back
+
+
+def is_smooth(x: object) -> bool:
+    return isinstance(x, Tensor) and x.dtype.is_floating_point
+
+
+def _paired(result: Any, cotangent: Any) -> list[tuple[Any, Any]]:
+    return list(
+        zip(leaves_of(result), leaves_like(result, cotangent, "the cotangent"), strict=True)
+    )
+
+
+def _vjp_at_once(
+    f: Callable[..., Any], primals: tuple[Any, ...]
+) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+    """The backward pass runs later, on a snapshot of all that `f` read, random state included."""
+    seeds: list[Tensor] = []
+
+    def both(*primals: Any) -> Any:
+        result, pull_back = vjp(f, *primals)
+        cotangent = map_leaves(
+            lambda y: portable(Tensor(Cell.empty(y.shape, y.dtype))) if is_smooth(y) else None,
+            result,
+        )
+        seeds.extend(filter(is_smooth, leaves_of(cotangent)))
+        return result, pull_back(cotangent)
+
+    arguments = Arguments(map_leaves(lambda x: x if is_array(x) else tensor(x), primals), {})
+    whole = trace_call(both, arguments)
+    (forward_structure, backward_structure), computation = (
+        whole.result_structure[2],
+        whole.computation,
+    )
+    results, stored = whole.results, computation.outputs[len(whole.results) :]
+    count = len(results) - len(arguments.cells)
+    cells = whole.input_cells(arguments)
+    snapshot = [cell.copy() for cell in cells]
+    forward = replace(
+        whole,
+        computation=replace(computation, outputs=[*results[:count], *stored]),
+        result_structure=forward_structure,
+        unreached=(),
+    )
+    backward = replace(whole, computation=Computation(computation.inputs, results[count:]))
+    result = forward(arguments)
+
+    def pull_back(cotangent: Any) -> tuple[Any, ...]:
+        given = list(snapshot)
+        for seed, dy in zip(
+            seeds, (dy for y, dy in _paired(result, cotangent) if is_smooth(y)), strict=True
+        ):
+            dy = tensor(dy, seed.dtype, whole.device)
+            if dy.shape != seed.shape:
+                raise ShapeError(
+                    f"a cotangent has shape {dy.shape}, but its value has {seed.shape}"
+                )
+            if seed.cell in cells:
+                given[cells.index(seed.cell)] = dy.cell
+        return tuple(unflatten(backward_structure, map(Tensor, backward.run(given))))
+
+    return result, pull_back

@@ -1,0 +1,196 @@
+"""`jit` and `op`: functions that are traced once for each kind of call, and then run compiled."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
+
+from ..base.errors import ArgumentError, TraceError
+from ..base.forks import fork_safe_lock
+from ..base.origin import inside_operator
+from ..runtime.storage import is_array
+from .arguments import Arguments
+from .autocast import Precision, in_precision
+from .custom import with_custom_gradient
+from .guards import is_built_in
+from .recompiles import Recompiles
+from .tensor import Tensor, tensor
+from .trace import current_trace
+from .traced import Traced
+from .tracer import name_arguments, run_at_once, trace_call
+from .trees import converted
+
+if TYPE_CHECKING:
+    from .program import Program
+
+Params = ParamSpec("Params")
+Result = TypeVar("Result")
+
+_MOST_SIGNATURES = 128
+_MOST_TRACES_PER_SIGNATURE = 32
+_LONGEST_CYCLE = 8  # of the values of a count
+
+
+class Function(Generic[Result]):
+    """What `jit` returns. Inside another traced function it simply becomes part of that one."""
+
+    __name__: str
+    _gradient: Callable[..., Any] | None = None
+
+    def __init__(self, f: Callable[..., Result]) -> None:
+        if not callable(f):
+            raise ArgumentError(f"expected a function, but got a {type(f).__name__}")
+        functools.update_wrapper(self, f, updated=())
+        self.__name__ = getattr(f, "__name__", type(f).__name__)
+        self._f = f
+        self._traces: OrderedDict[Hashable, list[Traced]] = OrderedDict()
+        self._lock = fork_safe_lock()
+        self._recompiles = (
+            None if is_built_in(getattr(f, "func", f)) else Recompiles(f, self.__name__)
+        )
+
+    def __repr__(self) -> str:
+        return f"<eingrad {type(self).__name__.lower()} {self.__name__}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Function[Result]:
+        """As for what it wraps: a plain function is shared, and a method moves to its object's copy."""
+        if (f := copy.deepcopy(self._f, memo)) is self._f:
+            return self
+        made = copy.copy(self)
+        Function.__init__(made, f)
+        return made
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Result:
+        result: Result
+        if current_trace() is None:
+            traced, arguments = self.traced(args, kwargs)
+            result = traced(arguments)
+        else:
+            with converted(_as_tensor_if_array, (args, kwargs)) as (args, kwargs):
+                result = self._inline(*args, **kwargs)
+        return result
+
+    def _inline(self, *args: Any, **kwargs: Any) -> Result:
+        name_arguments(self._f, args, kwargs)
+        return self._f(*args, **kwargs)
+
+    def traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Traced, Arguments]:
+        """The trace that fits this call, made now if there is none."""
+        arguments = Arguments(args, kwargs)
+        key = arguments.key
+        with self._lock:
+            candidates = self._traces.setdefault(key, [])
+            self._traces.move_to_end(key)
+            for position, traced in enumerate(candidates):
+                if traced.fits(arguments):
+                    if position:
+                        candidates.insert(0, candidates.pop(position))
+                    return traced, arguments
+            if len(self._traces) > _MOST_SIGNATURES:
+                self._traces.popitem(last=False)
+            traced = trace_call(self._inline, arguments, (self._f, self._gradient))
+            _refuse_counting([traced, *candidates])
+            if self._recompiles:
+                self._recompiles.note(arguments, candidates[0].changed if candidates else None)
+            if traced.is_reusable:
+                candidates[:] = traced, *candidates[: _MOST_TRACES_PER_SIGNATURE - 1]
+            return traced, arguments
+
+    def compile(self, *args: Any, target: Any = None, **kwargs: Any) -> Program:
+        """The program for arguments like these, not yet run, for this machine or any TVM target."""
+        from .program import Program
+
+        return Program(*self.traced(args, kwargs), target)
+
+
+class Operator(Function[Result]):
+    """What `op` returns."""
+
+    def __init__(self, f: Callable[..., Result], autocast: Precision | None = None) -> None:
+        if autocast not in (None, "half", "float32"):
+            raise ArgumentError(f"autocast must be 'half' or 'float32', not {autocast!r}")
+        super().__init__(f)
+        self._precision = autocast
+
+    def gradient(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        """Decorates `rule(dy, y, *args, **kwargs)`, which replaces the derived gradient.
+
+        It returns a gradient, or None, for each tensor among the arguments. If the operator returns
+        a tuple, `dy` and `y` are tuples too.
+        """
+        self._gradient = rule
+        self._traces.clear()
+        return rule
+
+    def _inline(self, *args: Any, **kwargs: Any) -> Result:
+        with (
+            inside_operator(self.__name__),
+            in_precision(self._precision, (args, kwargs)) as (args, kwargs),
+        ):
+            if self._gradient is None:
+                return super()._inline(*args, **kwargs)
+            result: Result = with_custom_gradient(super()._inline, self._gradient, args, kwargs)
+            return result
+
+
+def _refuse_counting(traces: list[Traced]) -> None:
+    """A short cycle of values is fine, as each has its trace. One that never ends would only compile."""
+    for key, origin in traces[0].counts:
+        values = {traced.counts.get((key, origin)) for traced in traces} - {None}
+        if len(values) > _LONGEST_CYCLE:
+            what = repr(key) if isinstance(key, str) else "a list or an array"
+            raise TraceError(
+                f"this function reads {what} and changes it, so each call would be compiled anew; "
+                "keep it in a tensor, as with `count = eg.tensor(0)` outside and `count += 1` "
+                "inside, or change it outside the function",
+                origin,
+            )
+
+
+def _as_tensor_if_array(leaf: Any) -> Any:
+    return tensor(leaf) if not isinstance(leaf, Tensor | type) and is_array(leaf) else leaf
+
+
+def jit(f: Callable[..., Result]) -> Function[Result]:
+    """Trace `f` once for each signature into one graph, and compile that as one program."""
+    return Function(f)
+
+
+class _Decorator(Protocol):
+    def __call__(self, f: Callable[..., Result]) -> Operator[Result]: ...
+
+
+@overload
+def op(f: Callable[..., Result], *, autocast: Precision | None = None) -> Operator[Result]: ...
+@overload
+def op(*, autocast: Precision) -> _Decorator: ...
+def op(f: Callable[..., Any] | None = None, *, autocast: Precision | None = None) -> Any:
+    """Name an operator, for errors and profiles, and compile it when it is called alone.
+
+    `@op(autocast="half")` or `"float32"` says what its floats become under `eg.autocast`.
+    """
+    return functools.partial(Operator, autocast=autocast) if f is None else Operator(f, autocast)
+
+
+def as_function(f: Callable[..., Any]) -> Function[Any]:
+    return f if isinstance(f, Function) else Function(f)
+
+
+def needs_trace(f: Callable[Params, Result]) -> Callable[Params, Result]:
+    """For what takes lambdas: outside `jit`, each call is traced afresh and runs at once."""
+
+    @functools.wraps(f)
+    def wrapper(*args: Params.args, **kwargs: Params.kwargs) -> Result:
+        result: Result = (
+            f(*args, **kwargs) if current_trace() else run_at_once(lambda: f(*args, **kwargs))
+        )
+        return result
+
+    return wrapper

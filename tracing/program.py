@@ -1,0 +1,207 @@
+"""`Program`: a function compiled for one signature, open to inspection."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import networkx as nx
+
+from ..base.errors import ArgumentError, DeviceError
+from ..base.origin import Origin
+from ..codegen.cache import AnyBinary, Request, as_built, compiled
+from ..codegen.cuda.binary import GpuBinary, translation_unit
+from ..dsl.ir.kernel import Kernel
+from ..dsl.ir.printing import Printer
+from ..dsl.ir.values import Computed
+from ..graph.drawing import draw
+from ..graph.planning.plan import Plan
+from ..runtime.building import Code, Loaded, plan_for
+from ..runtime.layout import requests_for
+from ..schedules import records
+from ..schedules.machine import Gpu, Target, machine_for
+from ..schedules.records import DEFAULT, winners
+from . import saving
+from .arguments import Arguments
+from .autocast import half_type
+from .traced import Traced
+
+
+@dataclass(frozen=True)
+class CompiledKernel:
+    """One launch of a program. Launches with equal keys run the same code."""
+
+    request: Request
+    binary: AnyBinary
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.request.kernel
+
+    @property
+    def tuned(self) -> bool:
+        """Whether a tuning record chose its schedule."""
+        return self.request.variant != DEFAULT
+
+    @property
+    def name(self) -> str:
+        return self.kernel.name
+
+    @property
+    def key(self) -> str:
+        return self.kernel.key
+
+    @property
+    def family(self) -> str:
+        return self.binary.family
+
+    @property
+    def origin(self) -> Origin:
+        return self.kernel.origin
+
+    @property
+    def stages(self) -> tuple[Computed, ...]:
+        return self.kernel.stages
+
+    def source(self) -> str:
+        """Its LLVM IR, or its CUDA source."""
+        return compiled(self.request).source()
+
+    def __repr__(self) -> str:
+        shapes = ", ".join(str(list(output.shape)) for output in self.kernel.outputs)
+        return f"<{self.family} kernel {self.name} -> {shapes}>"
+
+
+class _Build:
+    """A program's kernels, under the tuning records of one moment."""
+
+    def __init__(self, traced: Traced, machine: Target) -> None:
+        self._device, self.moment, variants = traced.device, records.changes(), winners(machine)
+        self.plan = plan_for(traced.computation, machine, variants)
+        self.code = Code.of(self.plan, machine, variants)
+        requests = map(as_built, requests_for(self.plan, machine, variants))
+        self.kernels = list(map(CompiledKernel, requests, self.code.binaries))
+
+    @cached_property
+    def loaded(self) -> Loaded:
+        return Loaded(self.code, self._device)
+
+    @cached_property
+    def graph(self) -> nx.DiGraph[str]:
+        printer = Printer(self.plan.computation.inputs)
+        kernel_of = {stage: k for k, kernel in enumerate(self.kernels) for stage in kernel.stages}
+        graph: nx.DiGraph[str] = nx.DiGraph()
+        for value in self.plan.graph:
+            graph.add_node(
+                printer.name(value),
+                shape=value.shape,
+                dtype=str(value.dtype),
+                equation="\n".join(printer.lines([value])),
+                operator=value.origin.label,
+                kernel=kernel_of.get(value) if isinstance(value, Computed) else None,
+            )
+        graph.add_edges_from((printer.name(a), printer.name(b)) for a, b in self.plan.graph.edges)
+        return graph
+
+
+class Program:
+    """What `f.compile(*args)` returns. Call it with arguments like those.
+
+    What it runs, shows and saves is the same code. After tuning, that is the new code.
+    """
+
+    def __init__(self, traced: Traced, arguments: Arguments, target: Any = None) -> None:
+        self._traced, self._arguments, self._signature = traced, arguments, arguments.signature
+        self.machine = traced.device.machine if target is None else machine_for(target)
+        self._autocast = half_type.get()
+        self._latest = _Build(traced, self.machine)
+
+    @property
+    def _build(self) -> _Build:
+        if self._latest.moment != records.changes():
+            self._latest = _Build(self._traced, self.machine)
+        return self._latest
+
+    @property
+    def plan(self) -> Plan:
+        return self._build.plan
+
+    @property
+    def kernels(self) -> list[CompiledKernel]:
+        return self._build.kernels
+
+    @property
+    def memory_bytes(self) -> int:
+        """What a call needs besides its inputs and outputs."""
+        return self._build.code.layout.arena_bytes
+
+    @property
+    def graph(self) -> nx.DiGraph[str]:
+        """The stages after simplification, by name, with an edge from each operand to its reader.
+
+        A node has the attributes `shape`, `dtype`, `equation`, `operator` and `kernel` (its place
+        in `kernels`, or None).
+        """
+        return self._build.graph
+
+    def draw(self, path: str | os.PathLike[str]) -> None:
+        """Write a picture of `graph`, as PNG, SVG or PDF."""
+        draw(self.graph, path)
+
+    def source(self) -> str:
+        """Each distinct kernel: as LLVM IR, or for a GPU as one file that nvcc compiles as it is."""
+        distinct = {kernel.binary: kernel for kernel in self.kernels}
+        if isinstance(self.machine, Gpu):
+            return translation_unit(
+                f"// {k.name!a}\n{binary.functions}"
+                for binary, k in distinct.items()
+                if isinstance(binary, GpuBinary)
+            )
+        return "\n".join(f"; {k.family} kernel {k.name!a}\n{k.source()}" for k in distinct.values())
+
+    def save(self, path: str | os.PathLike[str], model: Any = None) -> None:
+        """Write its code, and the present values of all the state that it uses, for `eg.load`.
+
+        Given the model, the loaded program has a `state_dict` with that one's names.
+        """
+        self._require_current(self._arguments)
+        traced = self._traced.self_contained()
+        build = self._build if traced is self._traced else _Build(traced, self.machine)
+        named = {} if model is None else model.state_dict()
+        saving.save(path, traced, self._arguments, build.code, self.machine, named, self._autocast)
+
+    def _require_current(self, arguments: Arguments) -> None:
+        traced = self._traced
+        if traced.effects and not traced.effects.is_repeatable:
+            raise ArgumentError(
+                "this function stores or returns a new Python object at each call, which only a trace can "
+                "make; call the function itself"
+            )
+        if not traced.fits(arguments):
+            raise ArgumentError(
+                "a module, variable or float that selected this program has changed, or its "
+                "arguments share memory in another way; compile it again"
+            )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.machine != self._traced.device.machine:
+            raise DeviceError(
+                f"this program is for {self.machine.name}, and its tensors are on "
+                f"{self._traced.device.machine.name}; it can only be inspected"
+            )
+        arguments = Arguments(args, kwargs)
+        if arguments.signature != self._signature:
+            raise ArgumentError(
+                "these arguments differ in shape or type from those that the program was compiled for"
+            )
+        self._require_current(arguments)
+        self._traced.executable = self._build.loaded
+        return self._traced(arguments)
+
+    def __repr__(self) -> str:
+        distinct = len({kernel.key for kernel in self.kernels})
+        return (
+            f"<Program for {self.machine.name}: {len(self.kernels)} kernels, {distinct} distinct>"
+        )

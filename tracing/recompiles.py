@@ -1,0 +1,73 @@
+"""Warns, once, about a function that is traced again and again."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from ..base.origin import here
+from .arguments import Arguments
+from .guards import positional_names
+from .tensor import Tensor
+from .trees import flatten, unflatten
+
+_PATIENCE = 16  # traces
+_NO_ARGUMENT = ""
+
+
+class RecompileWarning(UserWarning):
+    pass
+
+
+class Recompiles:
+    def __init__(self, f: Callable[..., Any], name: str) -> None:
+        self._f, self._name, self._count = f, name, 0
+        self._state = ""
+        self._last: dict[str, Hashable] = {}
+        self._changes: Counter[str] = Counter()
+
+    def note(self, arguments: Arguments, state: object) -> None:
+        """Call this for each new trace, with the name of the `state` that has changed, if any has."""
+        self._count += 1
+        self._state = f" ({state})" if isinstance(state, str) else ""
+        if self._count > _PATIENCE:
+            return
+        now = dict(self._by_name(arguments))
+        if self._count > 1:
+            changed = [name for name in now | self._last if now.get(name) != self._last.get(name)]
+            self._changes.update(changed or [_NO_ARGUMENT])
+        self._last = now
+        if self._count == _PATIENCE:
+            self._last, origin = {}, here()
+            message = f"{self._name} has been compiled {_PATIENCE} times: {self._cause(now)}"
+            warnings.warn_explicit(message, RecompileWarning, origin.file, origin.line)
+
+    def _by_name(self, arguments: Arguments) -> Iterator[tuple[str, Hashable]]:
+        args, kwargs = unflatten(arguments.structure, map(_Kind, arguments.kinds))
+        names = positional_names(self._f)
+        for k, argument in (*enumerate(args), *kwargs.items()):
+            kinds: list[_Kind] = []
+            structure = flatten(argument, kinds)
+            name = k if isinstance(k, str) else names[k] if k < len(names) else f"number {k + 1}"
+            yield name, (structure, *(kind.value for kind in kinds))
+
+    def _cause(self, now: dict[str, Any]) -> str:
+        ((name, _),) = self._changes.most_common(1)
+        if name == _NO_ARGUMENT:
+            return (
+                "its Python depends on the value of a float argument, or on a global, closure variable or "
+                f"attribute{self._state} that keeps changing; pass it as an argument, and use it "
+                "only in tensor code"
+            )
+        if all(isinstance(kind, tuple) and kind[0] is Tensor for kind in now.get(name, ())[1:]):
+            return f"the shape or type of its argument {name} keeps changing; pad it to a few sizes"
+        return f"its argument {name} keeps changing; pass a number that varies as a float or a 0-d tensor"
+
+
+class _Kind:
+    """Keeps a kind, which may be a tuple, one leaf."""
+
+    def __init__(self, value: Hashable) -> None:
+        self.value = value

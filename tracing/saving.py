@@ -1,0 +1,330 @@
+"""A compiled program and its state as one file, which runs with no source and no compiling."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..base import errors
+from ..base.errors import ArgumentError, DeviceError, TraceError
+from ..base.forks import fork_safe_lock
+from ..base.origin import Origin
+from ..codegen import portable
+from ..dsl.ir import affine
+from ..dsl.ir.dtypes import BOOL, DType
+from ..dsl.ir.primitives import Array
+from ..dsl.ir.values import Check, Input
+from ..dsl.views import IndexMap
+from ..runtime.building import Code, Loaded
+from ..runtime.devices import CPU, Device, as_device
+from ..runtime.layout import Layout
+from ..runtime.storage import Cell
+from ..runtime.tensor_files import Format, PathLike
+from ..schedules.machine import Target
+from .arguments import Arguments
+from .autocast import half_type
+from .floats import Evaluate
+from .invocation import Invocation
+from .overlaps import overlapping
+from .tensor import Tensor, viewed
+from .trace import current_trace
+from .traced import Traced
+from .trees import flatten, unflatten
+
+FORMAT_VERSION = 1
+_FORMAT = Format("program", "eingrad-program", FORMAT_VERSION)
+
+
+def _encoded(tree: Any) -> Any:
+    """Arguments or results as JSON: each node is a pair of its kind and its content."""
+    if isinstance(tree, dict):
+        return ["dict", [[_encoded(key), _encoded(item)] for key, item in tree.items()]]
+    if isinstance(tree, tuple | list):
+        return ["tuple" if isinstance(tree, tuple) else "list", list(map(_encoded, tree))]
+    if tree is Tensor or tree is float:
+        return [tree.__name__, None]
+    if tree is None or isinstance(tree, bool | int | float | str):
+        return ["constant", tree]
+    raise ArgumentError(
+        f"a saved program cannot take or return a {type(tree).__name__}, which another process would "
+        "not have; let the function reach it through a closure instead"
+    )
+
+
+def _decoded(node: Any) -> Any:
+    kind, content = node
+    if kind == "dict":
+        return {_decoded(key): _decoded(item) for key, item in content}
+    if kind in ("tuple", "list"):
+        return (tuple if kind == "tuple" else list)(map(_decoded, content))
+    return {"Tensor": Tensor, "float": float}.get(kind, content)
+
+
+def _call_form(arguments: Arguments) -> Any:
+    """The call, with a class in the place of each value that is given at run time."""
+    leaves = (
+        kind if kind is float else Tensor if isinstance(kind, tuple) and kind[0] is Tensor else leaf
+        for leaf, kind in zip(arguments.leaves, arguments.kinds, strict=True)
+    )
+    return _encoded(unflatten(arguments.structure, leaves))
+
+
+def _classes(tree: Any) -> list[str]:
+    """What `_encoded` loses: named tuples and enums, which pass for the plain kind."""
+    if isinstance(tree, Enum):
+        return [f"{type(tree).__name__}.{tree.name}"]
+    items = (
+        tree.items() if isinstance(tree, dict) else tree if isinstance(tree, tuple | list) else ()
+    )
+    own = [f"a tuple of {', '.join(tree._fields)}"] if hasattr(type(tree), "_fields") else []
+    return own + [name for item in items for name in _classes(item)]
+
+
+def _place(origin: Origin) -> dict[str, Any]:
+    return {name: getattr(origin, name) for name in ("file", "line", "operator", "backward")}
+
+
+class _Watcher(list[float]):
+    """A call's floats. It notes which of them are looked at."""
+
+    def __init__(self, floats: Sequence[float]) -> None:
+        super().__init__(floats)
+        self.seen: set[int] = set()
+
+    def __getitem__(self, position: Any) -> Any:
+        self.seen.add(position)
+        return super().__getitem__(position)
+
+
+def save(
+    path: PathLike,
+    traced: Traced,
+    arguments: Arguments,
+    code: Code,
+    machine: Target,
+    named: Mapping[str, Tensor],
+    autocast: DType | None,
+) -> None:
+    state, first = arguments.captured or [], len(arguments.cells)
+    # The file has a copy of each tensor, and a write to one copy would not show in another.
+    if any(overlapping(state, [k - first for k in traced.written])):
+        raise ArgumentError(
+            "this program assigns to memory that two of its tensors share through DLPack, "
+            "which a saved one could not; make one a view of the other"
+        )
+
+    def source(evaluate: Evaluate) -> dict[str, Any]:
+        floats = _Watcher(arguments.floats)
+        value = evaluate(floats)
+        return {"argument": floats.seen.pop()} if floats.seen else {"value": value}
+
+    decisive = _Watcher(arguments.floats)
+    for evaluate, _ in traced.assumptions:
+        evaluate(decisive)
+    distinct = {
+        binary: k
+        for k, binary in enumerate(dict.fromkeys((*code.binaries, *code.copiers.values())))
+    }
+    packed = [portable.pack(binary, machine) for binary in distinct]
+    computation, places = traced.computation, {cell: k for k, cell in enumerate(state)}
+    header = {
+        "target": portable.requirements(machine),
+        "call": _call_form(arguments),
+        "arguments": [(cell.shape, cell.dtype) for cell in arguments.cells],
+        "fixed_floats": [(k, arguments.floats[k]) for k in sorted(decisive.seen)],
+        "classes": _classes(unflatten(arguments.structure, arguments.leaves)),
+        "autocast": autocast,
+        "floats": list(map(source, traced.floats)),
+        "written": traced.written,
+        "accesses": traced.accesses,
+        "differentiated": traced.differentiated,
+        "unreached": traced.unreached,
+        "outputs": [(value.shape, value.dtype) for value in computation.outputs],
+        "result": _encoded(unflatten(traced.result_structure, traced.result_leaves)),
+        "checks": [
+            (check.error.__name__, check.message, _place(check.origin))
+            for check in computation.checks
+        ],
+        "layout": asdict(code.layout),
+        "kernels": [distinct[binary] for binary in code.binaries],
+        "copiers": [(size, distinct[binary]) for size, binary in code.copiers.items()],
+        "code": [details for _, details in packed],
+        "state": len(state),
+        "names": {
+            name: places[x.cell] for name, x in named.items() if x.cell in places and not x.view_
+        },
+        "views": {
+            name: (places[x.cell], x.shape, *x.view_.to_cell.strided)
+            for name, x in named.items()
+            if x.cell in places and x.view_ and x.view_.to_cell.strided
+        },
+    }
+    _write(path, header, [content for content, _ in packed], state)
+
+
+def _write(path: PathLike, header: Any, code: Sequence[bytes], state: Sequence[Cell]) -> None:
+    arrays = {f"code.{k}": np.frombuffer(content, np.uint8) for k, content in enumerate(code)}
+    arrays |= {f"state.{k}": cell.read() for k, cell in enumerate(state)}
+    # The author's folders are nobody else's business.
+    checks = [
+        (kind, text, place | {"file": Path(place["file"]).name})
+        for kind, text, place in header["checks"]
+    ]
+    _FORMAT.write(path, header | {"checks": checks}, arrays)
+
+
+def load(path: PathLike) -> SavedProgram:
+    """What `Program.save` wrote. It is machine code, so load only files that you trust."""
+    with _FORMAT.opened(path) as contents:
+        header, arrays = contents.header, {name: contents.array(name) for name in contents.names}
+    instructions = header["target"].get("instructions", ())
+    if "accesses" not in header and "avx" in instructions and "avx512f" not in instructions:
+        warnings.warn(
+            f"{path} was compiled for AVX2 by eingrad 0.1.0, whose kernels for slices, pads and cat "
+            "could give wrong elements there; compile and save it again",
+            stacklevel=2,
+        )
+    try:
+        return SavedProgram(header, arrays)
+    except DeviceError as error:
+        raise type(error)(f"{path} cannot run here: {error.message}") from error
+
+
+class _Restored(Invocation):
+    def __init__(
+        self, header: dict[str, Any], state: list[Cell], loaded: Loaded, device: Device
+    ) -> None:
+        def source(where: dict[str, Any]) -> Evaluate:
+            return lambda given: given[where["argument"]] if "argument" in where else where["value"]
+
+        leaves: list[Any] = []
+        structure, flag = flatten(_decoded(header["result"]), leaves), Input(shape=(), dtype=BOOL)
+        super().__init__(device, state, list(map(source, header["floats"])), structure, leaves)
+        self.written, self._loaded = header["written"], loaded
+        self.accesses, self.differentiated, self.unreached = (
+            header.get(key, ()) for key in ("accesses", "differentiated", "unreached")
+        )
+        self.outputs = [(tuple(shape), DType(dtype)) for shape, dtype in header["outputs"]]
+        self.checks = [
+            Check(flag, getattr(errors, kind), text, Origin(**origin, has_source=False))
+            for kind, text, origin in header["checks"]
+        ]
+
+    @property
+    def executable(self) -> Loaded:
+        return self._loaded
+
+    def require_separate(self, arguments: Arguments) -> None:
+        """With no source, there is no tracing again for a tensor that comes by two routes."""
+        owners = [x.cell if isinstance(x, Tensor) else None for x in arguments.arrays]
+        owners += self.captured
+        counts = Counter(owners)
+        if any(owners[k] and counts[owners[k]] > 1 for k in (*self.written, *self.differentiated)):
+            raise ArgumentError(
+                "this program assigns to a tensor that it was given twice, or takes its gradient; "
+                "pass a .clone()"
+            )
+
+
+def _strided(cell: Cell, shape: Sequence[int], offset: int, strides: Sequence[int]) -> Tensor:
+    axes = affine.variables(tuple(shape))
+    position = affine.combine(*zip(strides, axes, strict=True), constant=offset)
+    subscripts = tuple(affine.unflatten(position, cell.shape))
+    return viewed(Tensor(cell), IndexMap(tuple(shape), subscripts, cell.shape))
+
+
+class SavedProgram:
+    """Call it as the function was called. It has its own copy of the state, which `save` writes again."""
+
+    def __init__(self, header: dict[str, Any], arrays: dict[str, Array]) -> None:
+        device = as_device("cuda") if "capability" in header["target"] else CPU
+        portable.require_met(header["target"], device.machine)
+        self._header = header
+        self._code = [arrays[f"code.{k}"].tobytes() for k in range(len(header["code"]))]
+        binaries = list(map(portable.unpack, self._code, header["code"]))
+        code = Code(
+            Layout.from_dict(header["layout"]),
+            [binaries[k] for k in header["kernels"]],
+            {size: binaries[k] for size, k in header["copiers"]},
+        )
+        state = [Cell.holding(arrays.pop(f"state.{k}"), device) for k in range(header["state"])]
+        self._invocation = _Restored(header, state, Loaded(code, device), device)
+        self._accepted: set[Any] = set()
+        # Its callers cannot keep out of each other's state, such as that of its random numbers.
+        self._turn = fork_safe_lock() if header["written"] else nullcontext()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if current_trace():
+            raise TraceError(
+                "a loaded program has no graph, so it cannot be part of a jit function"
+            )
+        arguments = Arguments(args, kwargs)
+        if arguments.signature not in self._accepted:
+            self._check(arguments)
+            self._accepted.add(arguments.signature)
+        for position, value in self._header["fixed_floats"]:
+            if repr(arguments.floats[position]) != repr(
+                value
+            ):  # NaN is itself, and -0.0 is not 0.0
+                raise ArgumentError(
+                    f"this program's Python looked at a float argument, which must stay {value}"
+                )
+        if self._invocation.written or self._invocation.differentiated:
+            self._invocation.require_separate(arguments)
+        with self._turn:
+            return self._invocation(arguments)
+
+    def _check(self, arguments: Arguments) -> None:
+        header, device = self._header, self._invocation.device
+        given = [[list(cell.shape), cell.dtype] for cell in arguments.cells]
+        # As text, in which True is not 1.
+        if (
+            json.dumps(_call_form(arguments)) != json.dumps(header["call"])
+            or given != header["arguments"]
+        ):
+            described = iter(f"{dtype}{shape}" for shape, dtype in header["arguments"])
+            leaves: list[Any] = []
+            structure = flatten(_decoded(header["call"]), leaves)
+            args, kwargs = unflatten(
+                structure,
+                (next(described) if x is Tensor else "float" if x is float else x for x in leaves),
+            )
+            raise ArgumentError(
+                f"this program was saved for the arguments {args}{f' and {kwargs}' * bool(kwargs)}"
+            )
+        classes = _classes(unflatten(arguments.structure, arguments.leaves))
+        if classes != header.get("classes", classes):
+            raise ArgumentError(
+                f"this program was saved for arguments with {header['classes']} as their named "
+                f"tuples and enums, not {classes}"
+            )
+        if (half := half_type.get()) and half != header.get("autocast", half):
+            raise ArgumentError(
+                f"this program was not saved under eg.autocast({str(half)!r}); "
+                "call it outside that, or compile it inside"
+            )
+        if any(cell.device is not device and not cell.is_portable for cell in arguments.cells):
+            raise DeviceError(f"this program runs on {device.name}; move its arguments there")
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The tensors themselves, of the model that was named when the program was saved."""
+        state = self._invocation.captured
+        whole = {name: Tensor(state[k]) for name, k in self._header["names"].items()}
+        return whole | {
+            name: _strided(state[k], *layout)
+            for name, (k, *layout) in self._header.get("views", {}).items()
+        }
+
+    def save(self, path: PathLike) -> None:
+        """The program with its state as that is now."""
+        with self._turn:
+            _write(path, self._header, self._code, self._invocation.captured)

@@ -1,0 +1,425 @@
+"""`Tensor`: a handle on a value. Assignment points the handle, and all its views, at a new one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from ..base.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from ..base.origin import here
+from ..dsl import capture
+from ..dsl.ir import affine, algebra, primitives
+from ..dsl.ir.dtypes import FLOAT32, DType, as_dtype
+from ..dsl.ir.primitives import Array
+from ..dsl.ir.values import Shape, Stage, Value
+from ..dsl.scalar import Scalar, as_scalar
+from ..dsl.views import IndexMap, broadcast_indices
+from ..runtime.cuda import dlpack
+from ..runtime.cuda.device import CudaDevice
+from ..runtime.devices import CPU, Device, address_of, as_device
+from ..runtime.storage import DLPACK_CPU, DLPACK_CUDA, Cell, as_array, is_array, is_on_gpu
+from .floats import RuntimeFloat
+from .methods import Methods
+from .trace import Trace, current_trace, escaped, untraced, use_device
+
+_MOST_PARENTS = 32  # outside a trace, where a loop of `x = x[1:]` would keep them all
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """`to_cell` maps to the memory. In a trace it reads its parent, for its gradient's sake."""
+
+    to_cell: IndexMap
+    parent: View | None = None
+    to_parent: IndexMap | None = None
+    depth: int = 0
+
+
+class Tensor(Methods):
+    """An array. Make one with `eg.tensor`, or get one from any operator."""
+
+    __slots__ = ("__weakref__", "cell", "view_")
+    __array_priority__ = 1000  # so that `numpy_array + tensor` comes to us
+    is_frozen = False  # no gradient passes to it
+
+    def __init__(self, cell: Cell, view: View | None = None) -> None:
+        if not isinstance(cell, Cell):
+            raise DTypeError("make a tensor with eg.tensor(data), not eg.Tensor(data)")
+        self.cell, self.view_ = cell, view
+
+    def on_cell(self, cell: Cell) -> Tensor:
+        """A tensor that a trace treats as it would this one, with other elements."""
+        return Tensor(cell)
+
+    @property
+    def shape(self) -> Shape:
+        return self.view_.to_cell.shape if self.view_ else self.cell.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.cell.dtype
+
+    @property
+    def device(self) -> str:
+        trace = self.cell.trace or (self.cell.is_portable and current_trace())
+        return (trace.device if trace else self.cell.device).name
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device != "cpu"
+
+    def cpu(self) -> Tensor:
+        return self.to("cpu")  # type: ignore[no-any-return]
+
+    def cuda(self) -> Tensor:
+        return self.to("cuda")  # type: ignore[no-any-return]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether it was made inside a traced function, and so has no elements to look at."""
+        return self.cell.trace is not None
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def is_contiguous(self) -> bool:
+        return self.view_ is None or self.view_.to_cell.is_contiguous
+
+    def numpy(self) -> Array:
+        """A copy of the elements as they are now."""
+        return np.array(memory_of(self), order="C")
+
+    def tolist(self) -> Any:
+        memory = memory_of(self)
+        return (memory.astype(np.float32) if self.dtype is DType.bfloat16 else memory).tolist()
+
+    def item(self) -> Any:
+        if self.numel() != 1:
+            raise ShapeError(
+                f"a tensor of shape {self.shape} is not one number; reduce or index it first"
+            )
+        element = memory_of(self).reshape(())
+        return float(element) if self.dtype.is_floating_point else element.item()
+
+    def assign(self, value: Any) -> Self:
+        """Replace the elements, broadcasting and converting `value`. Views see the change."""
+        value = value if isinstance(value, Tensor) else _as_element_of(self, value)
+        if not _broadcasts_to(value.shape, self.shape):
+            raise ShapeError(
+                f"cannot assign a tensor of shape {value.shape} to one of shape {self.shape}"
+            )
+        if (trace := current_trace()) is None:
+            _assign_now(self, value)
+            return self
+        # A node of its own, so that the two handles can be told apart when gradients are asked for.
+        axes = affine.variables(self.shape)
+        indices = [
+            affine.integer(k) if isinstance(k, int) else k
+            for k in broadcast_indices(axes, value.shape)
+        ]
+        body = algebra.cast(algebra.read(value_of(value), indices), self.dtype)
+        stage: Value = Stage(shape=self.shape, dtype=self.dtype, body=body, origin=here())
+        if self.view_:
+            stage = self.view_.to_cell.written_value(trace.read(self.cell), stage)
+        trace.write(self.cell, stage)
+        return self
+
+    def backward(self, *_: object, **__: object) -> NoReturn:
+        raise TraceError(
+            "eingrad keeps no tape, so there is no backward(); put the step in a jit function:\n"
+            "    @eg.jit\n"
+            "    def step(x, y):\n"
+            "        loss = loss_function(model(x), y)\n"
+            "        opt.step(eg.gradients(loss, opt.params))\n"
+            "        return loss"
+        )
+
+    def as_element(self) -> Scalar:
+        """A 0-d tensor as a number in index notation."""
+        return capture.element(value_of(self), (), self)
+
+    def __getitem__(self, key: Any) -> Any:
+        """In index notation, an element. Otherwise, NumPy's indexing."""
+        parts = key if isinstance(key, tuple) else (key,)
+        is_single = all(
+            isinstance(k, int | np.integer) or getattr(k, "shape", None) == () for k in parts
+        )
+        if any(isinstance(k, Scalar) for k in parts) or (is_single and capture.current()):
+            return capture.element(value_of(self), parts, self)
+        return self._index(key)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise DTypeError("a 0-d tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self._index(k) for k in range(len(self)))
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __index__(self) -> int:
+        if self.dtype.is_floating_point:
+            raise DTypeError(f"a tensor of {self.dtype} cannot serve as an integer")
+        return int(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self.numpy() if dtype is None else self.numpy().astype(dtype)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        cell = self.cell
+        cell.is_exported, cell.is_unreached = True, False
+        own, wanted = self.__dlpack_device__(), options.get("dl_device")
+        if wanted not in (None, own, (DLPACK_CPU, 0)):
+            raise BufferError(f"this tensor is on {self.device}; move it with .to(device) first")
+        is_moved = wanted not in (None, own)
+        is_scattered = bool(self.view_ and self.numel() and not self.view_.to_cell.strided)
+        if is_moved or is_scattered or options.get("copy"):
+            if options.get("copy") is False:
+                raise BufferError("only a copy of this tensor can be exported in that form")
+            copy = tensor(self, device="cpu" if is_moved else None)
+            return copy.__dlpack__(**options | {"copy": None})
+        if cell.device is CPU and self.dtype is not DType.bfloat16:
+            return memory_of(self).__dlpack__(**options)
+        layout = (self.view_ and self.view_.to_cell.strided) or (0, affine.strides_of(self.shape))
+        return dlpack.exported(cell, self.shape, *layout, options.get("stream"))
+
+    def __dlpack_device__(self) -> Any:
+        _require_elements(self)
+        device = self.cell.device
+        return (DLPACK_CUDA, device.index) if isinstance(device, CudaDevice) else (DLPACK_CPU, 0)
+
+    def __reduce__(self) -> Any:
+        return tensor, (self.numpy(), None, self.device)
+
+    def __repr__(self) -> str:
+        if self.cell.memory is None or current_trace():
+            return f"tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
+        elements = np.array2string(memory_of(self), separator=", ", prefix="tensor(", precision=4)
+        details = [f", device={self.device!r}"] * self.is_cuda + [f", dtype={self.dtype}"] * (
+            self.dtype is not FLOAT32
+        )
+        return f"tensor({elements}{''.join(details)})"
+
+
+def _broadcasts_to(shape: Shape, target: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
+def _as_element_of(like: Tensor, value: Any) -> Tensor:
+    return tensor(value, None if is_array(value) else like.dtype)
+
+
+def _at_once(f: Callable[[], Any]) -> Any:
+    from .tracer import run_at_once
+
+    return run_at_once(f)
+
+
+def _assign_now(target: Tensor, value: Tensor) -> None:
+    _require_elements(target)
+    cell, device = target.cell, target.cell.device
+    cell.is_unreached = False
+    if device is not CPU and (target.view_ or value.cell.device is device):
+        source = value if value.cell.device is device else tensor(value, device=device)
+        _at_once(lambda: target.assign(source) is None)
+        return
+    new = memory_of(value)
+    if value.dtype is not target.dtype:
+        new = primitives.evaluate("cast", [new], target.dtype)
+    if target.view_:
+        target.view_.to_cell.write_array(cell.read(), np.broadcast_to(new, target.shape))
+    else:
+        cell.write(new)
+
+
+def _require_elements(x: Tensor) -> None:
+    trace = current_trace()
+    is_stale_view = trace is None and x.view_ and x.view_.to_cell.uses_traced_values
+    if x.cell.trace not in (None, trace) or is_stale_view:
+        raise escaped("tensor")
+    if trace is not None or x.cell.memory is None:
+        raise TraceError(
+            "a tensor's elements are not known while a jit function or an operator is traced, so "
+            "Python's `if`, .item(), math and NumPy cannot use them; use eg.where and eingrad's own "
+            "functions, or return the tensor and look at it outside"
+        )
+
+
+def memory_of(x: Tensor) -> Array:
+    """The elements on the host, with no copy if that can be helped. In a trace there are none."""
+    _require_elements(x)
+    return x.view_.to_cell.read_array(x.cell.read()) if x.view_ else x.cell.read()
+
+
+def value_of(x: Tensor) -> Value:
+    """The node of the current trace that the handle points at."""
+    if (trace := current_trace()) is None:
+        raise TraceError("an index was used outside the eg.compute or reduction that made it")
+    value, chain, view = trace.read(x.cell), [], route_of(x)
+    while view:
+        chain.append(view)
+        view = view.parent
+    for view in reversed(chain):
+        if view not in trace.views or trace.views[view][0] is not value:
+            trace.earlier.setdefault(view, []).extend(trace.views.get(view, ())[1:])
+            trace.views[view] = value, (view.to_parent or view.to_cell).read_value(value)
+        value = trace.views[view][1]
+    return value
+
+
+def traced(value: Value, trace: Trace | None = None) -> Tensor:
+    """A new handle on a node of the current trace."""
+    if trace := trace or current_trace():
+        trace.count_tensor()
+    return Tensor(Cell(value.shape, value.dtype, trace=trace, value=value))
+
+
+def detaching(x: Tensor) -> View:
+    """The view of all of `x` that passes no gradient on to it."""
+    whole = IndexMap(x.shape, affine.variables(x.shape), x.shape, detaches=True)
+    return _view_of(x.view_, whole)
+
+
+def route_of(x: Tensor) -> View | None:
+    """The view through which `x` is read just now."""
+    if not x.is_frozen:
+        return x.view_
+    known = trace.frozen if (trace := current_trace()) else {}
+    if (x.cell, x.view_) not in known:
+        known[x.cell, x.view_] = detaching(x)
+    view: View = known[x.cell, x.view_]
+    return view
+
+
+def _view_of(parent: View | None, index_map: IndexMap) -> View:
+    if parent is None:
+        return View(index_map)
+    to_cell = index_map.after(parent.to_cell)
+    if parent.depth >= _MOST_PARENTS and not current_trace():
+        return View(to_cell)
+    return View(to_cell, parent, index_map, parent.depth + 1)
+
+
+def viewed(x: Tensor, index_map: IndexMap) -> Tensor:
+    """The view of `x` through the map."""
+    return Tensor(x.cell, _view_of(route_of(x), index_map))
+
+
+def tensor(data: Any, dtype: object = None, device: object = None) -> Tensor:
+    """A tensor with a copy of `data`. Python floats become float32; arrays keep their dtype and device."""
+    use_device(device)
+    wanted = None if dtype is None else as_dtype(dtype)
+    trace = current_trace()
+    if trace and (isinstance(data, Tensor) or type(data) is RuntimeFloat):
+        if isinstance(data, Tensor):
+            source = value_of(data)
+            shape, body = source.shape, algebra.cast(source.element, wanted or source.dtype)
+        else:
+            shape, body = (), algebra.cast(as_scalar(data).expr, wanted or FLOAT32)
+        return traced(Stage(shape=shape, dtype=body.dtype, body=body, origin=here()))
+    with untraced():
+        cell = _copied(data, wanted, None if device is None else as_device(device))
+    if trace is None:
+        return Tensor(cell)
+    # In a trace the data is a constant: assigning to the result must not change the next call's.
+    cell.is_portable = cell.device is CPU
+    return traced(trace.read(cell))
+
+
+def _copied(source: Any, dtype: DType | None, device: Device | None) -> Cell:
+    if not isinstance(source, Tensor) and is_on_gpu(source):
+        shared = from_dlpack(source)
+        copy = _copied(shared, dtype, device)
+        assert isinstance(shared.cell.device, CudaDevice)
+        dlpack.give_back(source, shared.cell.device)
+        return copy
+    if (
+        isinstance(source, Tensor)
+        and source.cell.device is not CPU
+        and device in (None, source.cell.device)
+    ):
+        _require_elements(source)
+        layout = source.view_.to_cell.strided if source.view_ else (0, ())
+        if layout and source.is_contiguous() and dtype in (None, source.dtype):
+            # No kernel, which would be another one for each offset.
+            start = source.cell.address + layout[0] * source.dtype.itemsize
+            return replace(source.cell, shape=source.shape, address=start).copy()
+        cell: Cell = _at_once(lambda: tensor(source, dtype, source.cell.device)).cell
+        return cell
+    array = memory_of(source) if isinstance(source, Tensor) else _array_from(source, dtype)
+    if dtype is not None and array.dtype != dtype.numpy:
+        array = primitives.evaluate("cast", [array], dtype)
+    return Cell.holding(array, device or CPU)
+
+
+def from_dlpack(array: Any) -> Tensor:
+    """A tensor that shares the memory of another library's array, on the CPU or on a GPU."""
+    if is_on_gpu(array):
+        cell, view = dlpack.imported(array)
+        return Tensor(cell, View(view) if view else None)
+    memory = as_array(array)
+    if not (memory.flags.c_contiguous and memory.flags.aligned and memory.flags.writeable):
+        raise ArgumentError(
+            "on the CPU, only a contiguous, aligned and writable array can be shared; eg.tensor makes a copy"
+        )
+    return Tensor(
+        Cell(memory.shape, as_dtype(memory.dtype), memory, address_of(memory), is_exported=True)
+    )
+
+
+def portable(x: Tensor) -> Tensor:
+    """Let `x` move to the device of any program that uses it: for small state, such as a counter."""
+    x.cell.is_portable = True
+    return x
+
+
+def _array_from(data: Any, wanted: DType | None) -> Array:
+    if is_array(data):
+        return as_array(data)
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ShapeError("cannot make a tensor of lists that differ in length") from error
+    if array.dtype.kind not in "biuf" and not isinstance(data, np.generic):
+        raise DTypeError(
+            f"cannot make a tensor of {type(data).__name__} data with dtype {array.dtype}"
+        )
+    is_python_float = array.dtype == np.float64 and not isinstance(data, np.generic)
+    return (
+        primitives.evaluate("cast", [array], FLOAT32)
+        if is_python_float and wanted is None
+        else array
+    )
+
+
+def as_tensor(x: Any) -> Tensor:
+    return x if isinstance(x, Tensor) else tensor(x)

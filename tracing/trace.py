@@ -1,0 +1,145 @@
+"""The record of one traced call: what it reads, what it writes, and what it assumes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from ..base.errors import DeviceError, TraceError
+from ..base.origin import here
+from ..dsl.capture import capturing
+from ..dsl.ir.dtypes import FLOAT64, Strength
+from ..dsl.ir.values import Check, Input, Value
+from ..dsl.scalar import Scalar
+from ..runtime.devices import CPU, Device, as_device
+from ..runtime.storage import Cell
+from .floats import Evaluate, RuntimeFloat
+from .guards import Listener, listener
+
+MAX_TENSORS = 100_000
+
+_current: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+def current_trace() -> Trace | None:
+    return _current.get()
+
+
+def escaped(what: str) -> TraceError:
+    return TraceError(
+        f"this {what} was made inside a jit function, an operator or a scan step, and is used outside "
+        "it; return it instead, or store it in a tensor made outside with .assign(value)"
+    )
+
+
+@contextmanager
+def tracing(trace: Trace | None) -> Iterator[None]:
+    """Record into `trace`. With None, operations run at once again."""
+    tokens = _current.set(trace), listener.set(trace.listener if trace else None)
+    try:
+        with capturing(None):
+            yield
+    finally:
+        _current.reset(tokens[0])
+        listener.reset(tokens[1])
+
+
+class Trace:
+    def __init__(self, floats: Sequence[float] = ()) -> None:
+        self.listener: Listener | None = None
+        self.device = CPU  # until it meets a tensor on a GPU, or is asked for one
+        self.checks: list[Check] = []
+        self.initial: dict[Cell, Input] = {}  # of the cells that exist outside the trace
+        self.latest: dict[Cell, Value] = {}
+        self.earlier: dict[Hashable, list[Value]] = {}  # what each cell or view held before
+        self.first_write: dict[Cell, int] = {}  # when, by a count of accesses
+        self.last_read: dict[Cell, int] = {}
+        self.differentiated: set[Cell] = set()  # those that a gradient was asked for
+        self.unreached: set[Value] = set()  # gradients of what the loss did not use
+        self.frozen: dict[Hashable, Any] = {}  # the views through which frozen parameters are read
+        self.float_inputs: dict[Hashable, tuple[Input, Evaluate]] = {}
+        self.assumptions: list[tuple[Evaluate, Any]] = []
+        self.views: dict[Any, tuple[Value, Value]] = {}  # a view -> (its source's value, its own)
+        self.finishers: dict[
+            Hashable, Callable[[], object]
+        ] = {}  # run when the function has returned
+        self.draws: dict[Hashable, int] = {}  # how many each random generator has made
+        self.steps: list[Value] = []  # the step number of each scan that is being traced
+        self._floats = floats
+        self._tensors = self._accesses = 0
+
+    def count_tensor(self) -> None:
+        self._tensors += 1
+        if self._tensors > MAX_TENSORS:
+            raise TraceError(
+                f"one program may make at most {MAX_TENSORS:,} tensors, and a Python loop is written out "
+                "in full; use eg.scan, or call the jit function from the loop"
+            )
+
+    def require_active(self, what: str) -> None:
+        if self is not _current.get():
+            raise escaped(what)
+
+    def read(self, cell: Cell) -> Value:
+        if cell.trace is not None:
+            cell.trace.require_active("tensor")
+            assert cell.value is not None
+            return cell.value
+        if cell not in self.latest:
+            if self.device is CPU and not cell.is_portable:
+                self.device = cell.device
+            self.latest[cell] = self.initial[cell] = Input(
+                shape=cell.shape, dtype=cell.dtype, origin=here()
+            )
+            if cell.is_unreached:
+                self.unreached.add(self.initial[cell])
+        self.last_read[cell] = self._accesses = self._accesses + 1
+        return self.latest[cell]
+
+    def run_on(self, device: Device) -> None:
+        if self.device not in (CPU, device):
+            raise DeviceError(
+                f"this function runs on {self.device.name}, and cannot put a tensor on {device.name}: "
+                "a program has one device; move its result outside it"
+            )
+        self.device = device
+
+    def write(self, cell: Cell, value: Value) -> None:
+        old = self.read(cell)
+        if self.steps and (cell.trace is None or old.serial < self.steps[-1].serial):
+            raise TraceError(
+                "a scan step cannot assign to a tensor from outside it; make that tensor part of the carry"
+            )
+        self.earlier.setdefault(cell, []).append(old)
+        if cell.trace is None:
+            self.latest[cell] = value
+            self.first_write.setdefault(cell, self._accesses)
+        else:
+            cell.value = value
+
+    def float_from(self, key: Hashable, evaluate: Evaluate) -> RuntimeFloat:
+        if key not in self.float_inputs:
+            self.float_inputs[key] = Input(shape=(), dtype=FLOAT64, origin=here()), evaluate
+        source, evaluate = self.float_inputs[key]
+        return RuntimeFloat(self, Scalar(source.element, FLOAT64, Strength.NUMBER), evaluate)
+
+    def assume(self, evaluate: Evaluate) -> Any:
+        """The outcome for this call's floats. The trace serves only calls that have the same one."""
+        self.require_active("float")
+        outcome = evaluate(self._floats)
+        self.assumptions.append((evaluate, outcome))
+        return outcome
+
+
+def untraced() -> AbstractContextManager[None]:
+    """Inside `jit`, run at once: for state that is made on first use, and must outlive the trace."""
+    return tracing(None)
+
+
+def use_device(spec: object) -> None:
+    """For a `device=` argument: in a trace, the whole program then runs there."""
+    device = None if spec is None else as_device(spec)
+    if device and (trace := current_trace()):
+        trace.run_on(device)

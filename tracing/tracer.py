@@ -1,0 +1,261 @@
+"""Runs a function on stand-ins, and makes a `Traced` of all that it did."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from ..base.errors import ArgumentError, DeviceError
+from ..base.origin import Origin
+from ..dsl.ir.expr import collector_paused
+from ..dsl.ir.values import Input, Value, topological
+from ..dsl.scalar import Scalar
+from ..graph.planning.plan import Computation
+from ..graph.unreached import still_unreached
+from ..runtime.devices import CPU
+from ..runtime.storage import Cell, is_array
+from .arguments import Arguments
+from .floats import RuntimeFloat
+from .guards import is_built_in, positional_names
+from .overlaps import overlapping
+from .stand_ins import StandIns
+from .state.conditions import Conditions, given_in, owner_of
+from .state.effects import Effects, Make, is_made_anew, rebound_tensors
+from .state.paths import Action
+from .state.recorder import Recorder, unheard
+from .state.slots import ELEMENTS, Change, is_atom
+from .state.walk import Walk
+from .tensor import Tensor, tensor, value_of
+from .trace import Trace, escaped, tracing
+from .traced import Traced
+from .trees import flatten, flatten_result, leaves_of
+
+
+@collector_paused()
+def trace_call(
+    f: Callable[..., Any], arguments: Arguments, sources: Sequence[Any] | None = None
+) -> Traced:
+    """`sources` has the functions whose state it depends on; the first takes the arguments."""
+    as_is: list[int] = []
+    while True:
+        attempt = _Attempt(arguments, as_is)
+        try:
+            traced = attempt.run(f, sources or [f])
+        except Exception:
+            # A stand-in may be at fault, as when it is looked up in a dict.
+            if not (more := attempt.met_otherwise()):
+                raise
+        else:
+            conditions = traced.conditions
+            assert conditions
+            if not (more := conditions.shared(arguments, conditions.snapshot.latest)):
+                conditions.bind(arguments, conditions.snapshot.latest)
+                return traced
+        as_is = sorted({*as_is, *more})
+
+
+@collector_paused()
+def run_at_once(f: Callable[[], Any]) -> Any:
+    """Trace `f`, compile it unless its graph has been seen before, and run it."""
+    arguments = Arguments((), {})
+    return _Attempt(arguments, ()).run(f, ())(arguments)
+
+
+class _Attempt:
+    def __init__(self, arguments: Arguments, as_is: Collection[int]) -> None:
+        self._arguments, self._trace = arguments, Trace(arguments.floats)
+        self._stand_ins = StandIns(self._trace, arguments, as_is)
+        self._recorder: Recorder | None = None
+
+    def met_otherwise(self) -> list[int]:
+        """The arguments that the function has reached by another route too."""
+        met = {
+            *map(id, self._trace.initial),
+            *(self._recorder.identities() if self._recorder else ()),
+        }
+        subtrees = self._arguments.subtrees
+        return [
+            k
+            for k in self._stand_ins.replaced
+            if id(owner_of(subtrees[k])) in met or id(subtrees[k]) in met
+        ]
+
+    def run(self, f: Callable[..., Any], sources: Sequence[Any]) -> Traced:
+        trace, stand_ins = self._trace, self._stand_ins
+        if sources:
+            given = given_in(self._arguments, stand_ins.kept)
+            trace.listener = self._recorder = Recorder(sources, stand_ins, given)
+        with tracing(trace):
+            try:
+                name_arguments(f, stand_ins.args, stand_ins.kwargs)
+                trace.last_read.clear()
+                leaves: list[Any] = []
+                result = f(*stand_ins.args, **stand_ins.kwargs)
+                structure = (flatten_result if sources else flatten)(result, leaves)
+                leaves = [tensor(leaf) if type(leaf) is RuntimeFloat else leaf for leaf in leaves]
+                outputs = [value_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+                for finish in list(trace.finishers.values()):
+                    finish()
+                if any(isinstance(leaf, Scalar) for leaf in leaves):
+                    raise escaped("index")
+            finally:
+                changes = self._recorder.undo() if self._recorder else []
+            results = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+            with unheard():
+                return self._concluded(structure, results, outputs, changes)
+
+    def _concluded(
+        self,
+        structure: Any,
+        results: list[Any],
+        outputs: list[Value],
+        changes: Sequence[tuple[Change, Origin | None]],
+    ) -> Traced:
+        trace, recorder = self._trace, self._recorder
+        walk = recorder.walk_again() if recorder else Walk()
+        returned = list(filter(is_made_anew, results)) if recorder else []
+        places = self._places(walk) if changes or returned else {}
+        effects = Effects([change for change, _ in changes], returned, places)
+        computation, captured, floats = self._computation([*outputs, *effects.outputs])
+        traced = Traced(
+            trace.device, captured, floats, structure, results, computation, trace.assumptions
+        )
+        cells = [*self._stand_ins.cells, *captured]
+        traced.accesses = [(trace.first_write.get(c), trace.last_read.get(c)) for c in cells]
+        traced.differentiated = [k for k, cell in enumerate(cells) if cell in trace.differentiated]
+        traced.unreached = still_unreached(computation.outputs, trace.unreached)
+        if recorder:
+            traced.conditions = self._conditions(walk, captured, changes)
+            traced.effects = effects
+            traced.is_reusable = effects.is_repeatable and not recorder.is_one_off
+            self._require_no_shared_arrays(walk, changes)
+            read = [(change, origin) for change, origin in changes if walk.depends_on(change)]
+            traced.counts = {
+                (c.slot.key, origin): hash(repr(c.old)) for c, origin in read if _is_count(c)
+            }
+            traced.rebound = rebound_tensors([change for change, _ in read], walk, trace.initial)
+        return traced
+
+    def _require_no_shared_arrays(
+        self, walk: Walk, changes: Sequence[tuple[Change, Origin | None]]
+    ) -> None:
+        """The trace took another library's array as a constant, and not as a tensor's own memory."""
+        trace, given = self._trace, zip(self._stand_ins.cells, self._arguments.arrays, strict=True)
+        real = {cell: x.cell for cell, x in given if isinstance(x, Tensor)}
+        cells = [cell for cell in trace.initial if real.get(cell, cell).is_exported]
+        arrays = [
+            node.value
+            for node in (walk.found if cells else ())
+            if is_array(node.value) and any(slot.kind is ELEMENTS for slot in node.edges)
+        ]
+        changed = {id(change.holder) for change, _ in changes}
+        written = [k for k, cell in enumerate(cells) if cell in trace.first_write]
+        written += (len(cells) + k for k, array in enumerate(arrays) if id(array) in changed)
+        pairs = overlapping([*(real.get(cell, cell) for cell in cells), *arrays], written)
+        if arrays and any(max(pair) >= len(cells) > min(pair) for pair in pairs):
+            raise ArgumentError(
+                "this function uses an array and a tensor that shares its memory through DLPack, "
+                "and writes to one of them; use the tensor for both"
+            )
+
+    def _places(self, walk: Walk) -> dict[int, Make]:
+        """Where a call finds each object that the trace did not make."""
+        assert self._recorder
+        places: dict[int, Make] = {
+            key: lambda _, x=x: x  # type: ignore[misc]
+            for key, x in self._recorder.old_objects().items()
+        }
+        for number, key in enumerate(walk.nodes):
+            places[key] = lambda call, k=number: call.objects[k]  # type: ignore[misc]
+        for position, x in self._stand_ins.replaced.items():
+            if type(x) is not RuntimeFloat:
+                for key in {id(x), id(owner_of(x))} - {id(None)}:
+                    places[key] = lambda call, k=position: call.arguments[k]  # type: ignore[misc]
+        return places
+
+    def _computation(self, outputs: list[Value]) -> tuple[Computation, list[Cell], list[Any]]:
+        trace = self._trace
+        updates: dict[Value, Value] = {
+            old: new
+            for cell, old in trace.initial.items()
+            if (new := trace.latest[cell]) is not old
+        }
+        roots = Computation((), outputs, updates, trace.checks).roots
+        needed = {value for value in topological(roots) if isinstance(value, Input)} | set(updates)
+        captured = {
+            cell: value
+            for cell, value in trace.initial.items()
+            if value in needed and cell.memory is not None
+        }
+        floats = {value: get for value, get in trace.float_inputs.values() if value in needed}
+        inputs = [*self._stand_ins.inputs, *captured.values(), *floats]
+        if not needed.issubset(inputs):
+            raise escaped("tensor")
+        _require_one_device(trace, needed)
+        computation = Computation(inputs, outputs, updates, trace.checks)
+        return computation, list(captured), list(floats.values())
+
+    def _conditions(
+        self,
+        walk: Walk,
+        captured: list[Cell],
+        changes: Sequence[tuple[Change, Origin | None]],
+    ) -> Conditions:
+        trace, recorder = self._trace, self._recorder
+        assert recorder
+        touchy = {*trace.first_write, *trace.differentiated}
+        real = [cell for cell in {*captured, *touchy} if cell.memory is not None]
+        snapshot = recorder.snapshot(walk, real)
+        ids = {*map(id, touchy), *(id(change.holder) for change, _ in changes)}
+        return Conditions(
+            snapshot,
+            recorder.expectations,
+            self._stand_ins.kept,
+            [
+                position
+                for position, x in self._stand_ins.replaced.items()
+                if id(owner_of(x)) in ids or (Action.IS in walk.endings and isinstance(x, Tensor))
+            ],
+            [*snapshot.keys, *(snapshot.numbers[key] for key in ids & snapshot.numbers.keys())],
+            [snapshot.numbers[id(cell)] for cell in captured],
+        )
+
+
+def _is_count(change: Change) -> bool:
+    """Whether it gives a new plain value, or a list of them, in place of another."""
+    return all(
+        is_atom(x) or type(x) is RuntimeFloat or (type(x) is list and all(map(is_atom, x)))
+        for x in (change.old, change.new)
+    )
+
+
+def _require_one_device(trace: Trace, needed: set[Value]) -> None:
+    for cell, value in trace.initial.items():
+        # As in PyTorch, a single number on the CPU may be read anywhere.
+        is_number = cell.device is CPU and not cell.shape and trace.latest[cell] is value
+        if (
+            value in needed
+            and cell.device is not trace.device
+            and not (cell.is_portable or is_number)
+        ):
+            what = repr(value.name) if value.name else "a tensor"
+            raise DeviceError(
+                f"{what} of shape {cell.shape} is on {cell.device.name}, but the rest of this program is on "
+                f"{trace.device.name}; move it with .to({trace.device.name!r})",
+                value.origin,
+            )
+
+
+def name_arguments(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Give the values of arguments the names of their parameters, for messages and printouts."""
+    names = positional_names(f)
+    for name, argument in (*zip(names, args, strict=False), *kwargs.items()):
+        for leaf in leaves_of(argument):
+            value = None
+            if isinstance(leaf, Tensor):
+                value = value_of(leaf)
+            elif type(leaf) is RuntimeFloat and leaf.as_element().expr.op == "read":
+                value = leaf.as_element().expr.value
+            # Our own operators call everything "input", which says nothing about an intermediate.
+            if value and not value.name and (isinstance(value, Input) or not is_built_in(f)):
+                value.name = name
