@@ -1,4 +1,4 @@
-"""Where eingrad keeps its files, and how it writes them."""
+"""Writes files so that a crash or a full disk leaves the old content whole."""
 
 from __future__ import annotations
 
@@ -8,12 +8,7 @@ import os
 import uuid
 from pathlib import Path
 
-import platformdirs
 import psutil
-
-
-def cache_directory() -> Path:
-    return Path(os.environ.get("EINGRAD_CACHE_DIR") or platformdirs.user_cache_path("eingrad"))
 
 
 def partial_files(path: Path) -> list[Path]:

@@ -11,19 +11,10 @@ from pathlib import Path
 
 import psutil
 
-from .errors import ArgumentError, OutOfMemoryError, in_bytes
+from .errors import OutOfMemoryError, in_bytes
 
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _CHECK_EVERY_BYTES = 128 << 20  # asking costs more than a small kernel
-
-
-def setting(variable: str, default: int, least: int = 0) -> int:
-    """A whole number from the environment."""
-    if not (text := os.environ.get(variable)):
-        return default
-    if not text.isdecimal() or int(text) < least:
-        raise ArgumentError(f"{variable} must be a whole number from {least} up, not {text!r}")
-    return int(text)
 
 
 def _groups(controller: str) -> Iterator[Path]:

@@ -1,12 +1,7 @@
 """Rewrites every operation whose meaning in TVM or LLVM differs from ours into ones that agree.
 
 This is the one place where NaN in `max`, integer division, half types and the like are put right,
-for every operator at once. It adds these operations:
-
-    truncdiv, truncmod  C's division, with a divisor that is safe
-    saturate            float to int64, clamped, with NaN as 0
-    libm                value: the name of a C math function
-    branch              like select, on one condition for all lanes; may skip the side not taken
+for every operator at once.
 """
 
 from __future__ import annotations
@@ -28,10 +23,11 @@ from ..dsl.ir.algebra import (
 )
 from ..dsl.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from ..dsl.ir.expr import Expr, make
+from ..dsl.ir.operations import Op
 from . import vector_math
 
 _FROM_LIBM = frozenset(
-    {"exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "pow", "atan2"}
+    {Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.TANH, Op.ERF, Op.SIN, Op.COS, Op.POW, Op.ATAN2}
 )
 
 
@@ -42,65 +38,65 @@ def legalize(roots: Sequence[Expr], native: bool = False) -> list[Expr]:
 
 def _rule(native: bool, node: Expr, args: tuple[Expr, ...]) -> Expr | None:
     op, dtype = node.op, node.dtype
-    if op == "cast" and native and dtype is DType.bfloat16:
+    if op is Op.CAST and native and dtype is DType.bfloat16:
         return cast(_converted(args[0], FLOAT32), dtype)
-    if op == "cast":
+    if op is Op.CAST:
         return _converted(args[0], dtype)
-    if op in ("floordiv", "mod") and not (affine.is_division(node) and affine.is_safe(args[0])):
+    if op in (Op.FLOORDIV, Op.MOD) and not (affine.is_division(node) and affine.is_safe(args[0])):
         quotient, remainder = (_float_division if dtype.is_floating_point else _integer_division)(
             *args
         )
-        return quotient if op == "floordiv" else remainder
-    if op == "abs" and dtype.is_integer:
-        return select(apply("lt", args[0], 0), apply("neg", args[0]), args[0])
-    if op in ("shl", "shr", "lshr") and not 0 <= args[1].lo <= args[1].hi < 8 * dtype.itemsize:
+        return quotient if op is Op.FLOORDIV else remainder
+    if op is Op.ABS and dtype.is_integer:
+        return select(apply(Op.LT, args[0], 0), apply(Op.NEG, args[0]), args[0])
+    if op in (Op.SHL, Op.SHR, Op.LSHR) and not 0 <= args[1].lo <= args[1].hi < 8 * dtype.itemsize:
         return _shifted(op, *args)
     if not dtype.is_floating_point:
         return None
     if not native and dtype is FLOAT32 and op in vector_math.FUNCTIONS:
         return vector_math.FUNCTIONS[op](args[0])
     if op in _FROM_LIBM:
-        return make("libm", args, dtype, op)
-    if op == "rsqrt":
-        return apply("div", 1, apply("sqrt", args[0]))
-    if op == "sigmoid":
-        return vector_math.logistic(args[0], lambda x: make("libm", (x,), dtype, "exp"))
-    if op in ("max", "min"):
+        return make(Op.LIBM, args, dtype, str(op))
+    if op is Op.RSQRT:
+        return apply(Op.DIV, 1, apply(Op.SQRT, args[0]))
+    if op is Op.SIGMOID:
+        return vector_math.logistic(args[0], lambda x: make(Op.LIBM, (x,), dtype, "exp"))
+    if op in (Op.MAX, Op.MIN):
         a, b = args
         # This form is one instruction, which keeps `a` if either is NaN; `b` needs a test of its own.
-        winner = select(apply("lt", a, b) if op == "max" else apply("lt", b, a), b, a)
+        winner = select(apply(Op.LT, a, b) if op is Op.MAX else apply(Op.LT, b, a), b, a)
         return select(_is_nan(b), b, winner)
     return None
 
 
 def _is_nan(x: Expr) -> Expr:
-    return negation(apply("eq", x, x))
+    return negation(apply(Op.EQ, x, x))
 
 
 def _differ(a: Expr, b: Expr) -> Expr:
-    return negation(apply("eq", a, b))
+    return negation(apply(Op.EQ, a, b))
 
 
 def _converted(x: Expr, dtype: DType) -> Expr:
-    if x.op == "const" or x.dtype is dtype:
+    if x.op is Op.CONST or x.dtype is dtype:
         return cast(x, dtype)
     if x.dtype is DType.bfloat16:
-        bits = apply("shl", cast(bitcast(x, DType.int16), INT32), 16)
+        bits = apply(Op.SHL, cast(bitcast(x, DType.int16), INT32), 16)
         return _converted(bitcast(bits, FLOAT32), dtype)
     if dtype is DType.bfloat16:
         return _to_bfloat16(_converted(x, FLOAT32))
     if DType.float16 in (x.dtype, dtype) and FLOAT32 not in (x.dtype, dtype):
         return _converted(_converted(x, FLOAT32), dtype)
     if x.dtype.is_floating_point and dtype.is_integer:
-        return cast(make("saturate", (x,), INT64), dtype)
-    return make("cast", (x,), dtype)
+        return cast(make(Op.SATURATE, (x,), INT64), dtype)
+    return make(Op.CAST, (x,), dtype)
 
 
 def _to_bfloat16(x: Expr) -> Expr:
     """Round to nearest, ties to even. Rounding the bits of a NaN could carry it over to zero."""
     bits = bitcast(x, INT32)
-    odd = apply("bitand", apply("lshr", bits, 16), 1)
-    rounded = apply("lshr", apply("add", bits, apply("add", odd, 0x7FFF)), 16)
+    odd = apply(Op.BITAND, apply(Op.LSHR, bits, 16), 1)
+    rounded = apply(Op.LSHR, apply(Op.ADD, bits, apply(Op.ADD, odd, 0x7FFF)), 16)
     return bitcast(
         cast(select(_is_nan(x), const(0x7FC0, INT32), rounded), DType.int16), DType.bfloat16
     )
@@ -108,34 +104,36 @@ def _to_bfloat16(x: Expr) -> Expr:
 
 def _integer_division(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """Python's `//` and `%`. The processor traps on a zero divisor, and on the least integer over -1."""
-    is_minus_one = apply("eq", b, -1) if a.dtype.limits[0] else const(False, BOOL)
-    divisor = select(either(apply("eq", b, 0), is_minus_one), const(1, b.dtype), b)
-    quotient, remainder = (make(op, (a, divisor), a.dtype) for op in ("truncdiv", "truncmod"))
+    is_minus_one = apply(Op.EQ, b, -1) if a.dtype.limits[0] else const(False, BOOL)
+    divisor = select(either(apply(Op.EQ, b, 0), is_minus_one), const(1, b.dtype), b)
+    quotient, remainder = (make(op, (a, divisor), a.dtype) for op in (Op.TRUNCDIV, Op.TRUNCMOD))
     overshot = both(
-        _differ(remainder, const(0, a.dtype)), _differ(apply("lt", remainder, 0), apply("lt", b, 0))
+        _differ(remainder, const(0, a.dtype)),
+        _differ(apply(Op.LT, remainder, 0), apply(Op.LT, b, 0)),
     )
-    quotient = select(overshot, apply("sub", quotient, 1), quotient)
-    return select(is_minus_one, apply("neg", a), quotient), select(
-        overshot, apply("add", remainder, b), remainder
+    quotient = select(overshot, apply(Op.SUB, quotient, 1), quotient)
+    return select(is_minus_one, apply(Op.NEG, a), quotient), select(
+        overshot, apply(Op.ADD, remainder, b), remainder
     )
 
 
 def _float_division(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """Python's again. The quotient comes from the exact remainder, as `floor(a / b)` may round up."""
-    remainder = make("libm", (a, b), a.dtype, "fmod")
+    remainder = make(Op.LIBM, (a, b), a.dtype, "fmod")
     overshot = both(
-        _differ(remainder, const(0, a.dtype)), _differ(apply("lt", remainder, 0), apply("lt", b, 0))
+        _differ(remainder, const(0, a.dtype)),
+        _differ(apply(Op.LT, remainder, 0), apply(Op.LT, b, 0)),
     )
-    quotient = apply("round", apply("div", apply("sub", a, remainder), b))
-    quotient = select(overshot, apply("sub", quotient, 1), quotient)
-    return select(apply("eq", b, 0), apply("div", a, b), quotient), select(
-        overshot, apply("add", remainder, b), remainder
+    quotient = apply(Op.ROUND, apply(Op.DIV, apply(Op.SUB, a, remainder), b))
+    quotient = select(overshot, apply(Op.SUB, quotient, 1), quotient)
+    return select(apply(Op.EQ, b, 0), apply(Op.DIV, a, b), quotient), select(
+        overshot, apply(Op.ADD, remainder, b), remainder
     )
 
 
-def _shifted(op: str, a: Expr, count: Expr) -> Expr:
+def _shifted(op: Op, a: Expr, count: Expr) -> Expr:
     """A shift by the width or more is undefined in LLVM; we shift everything out."""
     bits = 8 * a.dtype.itemsize
-    in_range = both(apply("le", 0, count), apply("lt", count, bits))
-    beyond = apply("shr", a, bits - 1) if op == "shr" and a.dtype.limits[0] else const(0, a.dtype)
-    return select(in_range, apply(op, a, apply("bitand", count, bits - 1)), beyond)
+    in_range = both(apply(Op.LE, 0, count), apply(Op.LT, count, bits))
+    beyond = apply(Op.SHR, a, bits - 1) if op is Op.SHR and a.dtype.limits[0] else const(0, a.dtype)
+    return select(in_range, apply(op, a, apply(Op.BITAND, count, bits - 1)), beyond)

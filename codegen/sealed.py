@@ -9,8 +9,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..base.files import cache_directory, write_atomically
-from ..base.resources import setting
+from ..base.files import write_atomically
+from ..base.settings import cache_directory, setting
 
 _TRAILER = b"\n; eingrad "  # a comment to LLVM, and past the end to a linker
 _DEFAULT_MIB = 512

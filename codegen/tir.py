@@ -12,6 +12,7 @@ from ..dsl.ir import affine
 from ..dsl.ir.dtypes import BOOL
 from ..dsl.ir.expr import TRUE, Expr, walk
 from ..dsl.ir.interpreter import evaluate
+from ..dsl.ir.operations import Op
 from ..schedules.loops import (
     Assign,
     Buffer,
@@ -222,7 +223,7 @@ class _Function(LocalsWriter):
     def _loop(self, loop: For) -> None:
         bounds = (loop.start, affine.minus(loop.stop, loop.start))
         start, count = (
-            x if e.op == "const" else self._share(x)
+            x if e.op is Op.CONST else self._share(x)
             for e, x in zip(bounds, self._lowered(*bounds), strict=True)
         )
         var = self._variables[loop.var] = tirx.Var("i", "int64")
@@ -262,7 +263,7 @@ class _Function(LocalsWriter):
         return tirx.Ramp(start if step == 1 else self._share(start), index(step), lane.extent)
 
     def _leaf(self, node: Expr, lower: Expressions) -> Tir:
-        if node.op == "var":
+        if node.op is Op.VAR:
             return self._variables[node]
         value = self._load(node.value, affine.without_mod(node.args[0]), node.args[1], lower)
         return converted(value, "bool") if node.dtype is BOOL else value
@@ -317,4 +318,4 @@ def _pattern(address: Expr, lane: Expr | None) -> tuple[Expr, list[int] | None]:
 
 
 def _is_index_arithmetic(e: Expr) -> bool:
-    return e.op in ("const", "var", "linear", "min", "max") or affine.is_division(e)
+    return e.op in (Op.CONST, Op.VAR, Op.LINEAR, Op.MIN, Op.MAX) or affine.is_division(e)

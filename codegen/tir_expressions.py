@@ -10,42 +10,44 @@ import numpy as np
 import tvm
 from tvm import tirx
 
+from ..base.integers import ceil_div
 from ..dsl.ir import affine
 from ..dsl.ir.dtypes import BOOL, INT32, INT64, DType
 from ..dsl.ir.expr import Expr, walk
+from ..dsl.ir.operations import Op
 from ..schedules.loops import lane_of
 
 Tir = Any  # TVM ships no type information
 
 _DEEPEST_TREE = 32  # TVM's passes recurse
 BINARY = {
-    "add": tirx.Add,
-    "sub": tirx.Sub,
-    "mul": tirx.Mul,
-    "div": tirx.Div,
-    "truncdiv": tirx.Div,
-    "truncmod": tirx.Mod,
-    "min": tirx.Min,
-    "max": tirx.Max,
-    "lt": tirx.LT,
-    "le": tirx.LE,
-    "eq": tirx.EQ,
-    "and": tirx.And,
-    "or": tirx.Or,
-    "bitand": tirx.BitwiseAnd,
-    "bitor": tirx.BitwiseOr,
-    "bitxor": tirx.BitwiseXor,
-    "shl": tirx.LShift,
-    "shr": tirx.RShift,
+    Op.ADD: tirx.Add,
+    Op.SUB: tirx.Sub,
+    Op.MUL: tirx.Mul,
+    Op.DIV: tirx.Div,
+    Op.TRUNCDIV: tirx.Div,
+    Op.TRUNCMOD: tirx.Mod,
+    Op.MIN: tirx.Min,
+    Op.MAX: tirx.Max,
+    Op.LT: tirx.LT,
+    Op.LE: tirx.LE,
+    Op.EQ: tirx.EQ,
+    Op.AND: tirx.And,
+    Op.OR: tirx.Or,
+    Op.BITAND: tirx.BitwiseAnd,
+    Op.BITOR: tirx.BitwiseOr,
+    Op.BITXOR: tirx.BitwiseXor,
+    Op.SHL: tirx.LShift,
+    Op.SHR: tirx.RShift,
 }
 _INTRINSICS = {
-    "fma": "llvm.fmuladd",
-    "abs": "llvm.fabs",
-    "sqrt": "llvm.sqrt",
-    "floor": "llvm.floor",
-    "ceil": "llvm.ceil",
-    "trunc": "llvm.trunc",
-    "round": "llvm.nearbyint",
+    Op.FMA: "llvm.fmuladd",
+    Op.ABS: "llvm.fabs",
+    Op.SQRT: "llvm.sqrt",
+    Op.FLOOR: "llvm.floor",
+    Op.CEIL: "llvm.ceil",
+    Op.TRUNC: "llvm.trunc",
+    Op.ROUND: "llvm.nearbyint",
 }
 
 
@@ -91,7 +93,9 @@ def converted(x: Tir, name: str) -> Tir:
 
 
 def shuffle(vectors: Sequence[Tir], picks: Sequence[int]) -> Tir:
-    repeats = -(-len(picks) // sum(map(lanes_of, vectors)))  # TVM wants no more picks than lanes
+    repeats = ceil_div(
+        len(picks), sum(map(lanes_of, vectors))
+    )  # TVM wants no more picks than lanes
     return tirx.Shuffle(list(vectors) * repeats, [tirx.IntImm("int32", pick) for pick in picks])
 
 
@@ -128,7 +132,7 @@ class Expressions:
 
     def __call__(self, root: Expr) -> Tir:
         for node in walk(
-            root, stop=lambda e: e in self._done or e.op in ("load", "linear", "nonnegative")
+            root, stop=lambda e: e in self._done or e.op in (Op.LOAD, Op.LINEAR, Op.NONNEGATIVE)
         ):
             if node in self._done:
                 continue
@@ -144,62 +148,64 @@ class Expressions:
     def _lower(self, node: Expr) -> Tir:
         op, dtype = node.op, node.dtype
         match op:
-            case "const":
+            case Op.CONST:
                 return constant(node.value, dtype)
-            case "var" if lane_of(node):
+            case Op.VAR if lane_of(node):
                 return tirx.Ramp(index(0), index(1), node.extent)
-            case "var" | "load" | "read":
+            case Op.VAR | Op.LOAD | Op.READ:
                 return self._leaf(node, self)
-            case "linear":
+            case Op.LINEAR:
                 return self._linear(node)
-            case "nonnegative" | "zero":
+            case Op.NONNEGATIVE | Op.ZERO:
                 narrow = self._narrow(node.args[0])
                 value = self(node.args[0]) if narrow is None else narrow
                 zero = tirx.IntImm(str(value.ty.dtype).partition("x")[0], 0)
-                return (tirx.EQ if op == "zero" else tirx.GE)(*alike(value, zero))
-            case "floordiv" | "mod":
+                return (tirx.EQ if op is Op.ZERO else tirx.GE)(*alike(value, zero))
+            case Op.FLOORDIV | Op.MOD:
                 return self._division(node)
-            case "branch":
+            case Op.BRANCH:
                 condition, *sides = map(self, node.args)
                 sides = alike(*sides)
                 return tirx.call_intrin(sides[0].ty, "prim.if_then_else", condition, *sides)
         args = alike(*map(self, node.args))
         name = type_name(dtype, lanes_of(args[0]))
         match op:
-            case "select":
+            case Op.SELECT:
                 return tirx.Select(*args)
-            case "not":
+            case Op.NOT:
                 return tirx.Not(args[0])
-            case "cast":
+            case Op.CAST:
                 return tirx.Cast(name, args[0])
-            case "bitcast":
+            case Op.BITCAST:
                 return args[0] if str(args[0].ty.dtype) == name else tirx.reinterpret(name, args[0])
-            case "saturate":
+            case Op.SATURATE:
                 return intrinsic("llvm.fptosi.sat", name, args[0])
-            case "shuffle":
+            case Op.SHUFFLE:
                 return shuffle([widened(arg, len(node.value)) for arg in args], node.value)
-            case "any":
+            case Op.ANY:
                 return (
                     args[0]
                     if lanes_of(args[0]) == 1
                     else intrinsic("llvm.vector.reduce.or", "bool", args[0])
                 )
-            case "libm":
+            case Op.LIBM:
                 return self._libm(node.value, dtype, args)
-            case "neg" if dtype.is_floating_point:
+            case Op.NEG if dtype.is_floating_point:
                 return tirx.Sub(*alike(constant(-0.0, dtype), args[0]))
-            case "neg":
+            case Op.NEG:
                 return _wrapping(tirx.Sub, *alike(constant(0, dtype), args[0]), dtype)  # type: ignore[call-arg]
-            case "lshr":
+            case Op.LSHR:
                 unsigned = f"uint{8 * dtype.itemsize}"
                 return tirx.Cast(name, tirx.RShift(*(converted(arg, unsigned) for arg in args)))
-            case "add" | "sub" | "mul" if dtype.is_integer and (node.lo, node.hi) == dtype.limits:
+            case Op.ADD | Op.SUB | Op.MUL if (
+                dtype.is_integer and (node.lo, node.hi) == dtype.limits
+            ):
                 return _wrapping(BINARY[op], args[0], args[1], dtype)
-            case "mul" if dtype.is_floating_point:
+            case Op.MUL if dtype.is_floating_point:
                 # LLVM would fuse it into an add in some kernels and not in others. The gradient of
                 # a max computes its terms again, and must get the very same bits.
                 return intrinsic("llvm.arithmetic.fence", name, tirx.Mul(*args))
-            case "eq" if node.args[0].dtype is BOOL:
+            case Op.EQ if node.args[0].dtype is BOOL:
                 return tirx.EQ(*(converted(arg, "int32") for arg in args))
             case _ if op in _INTRINSICS:
                 return intrinsic(_INTRINSICS[op], name, *args)
@@ -245,7 +251,7 @@ class Expressions:
         name = "uint32" if x.hi + shift * divisor < 1 << 32 and divisor < 1 << 32 else "uint64"
         dividend = self(x) if not shift else tirx.Add(*alike(self(x), index(shift * divisor)))
         operands = alike(converted(dividend, name), tirx.IntImm(name, divisor))
-        if e.op == "mod":
+        if e.op is Op.MOD:
             return converted(tirx.Mod(*operands), "int64")
         quotient = converted(tirx.Div(*operands), "int64")
         return tirx.Sub(*alike(quotient, index(shift))) if shift else quotient

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from ..dsl.ir.algebra import apply, bitcast, cast, const, select
 from ..dsl.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
 from ..dsl.ir.expr import Expr, make
+from ..dsl.ir.operations import Op
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # n * high is exact
@@ -40,54 +41,56 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     """Lowest power first."""
     result = const(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
-        result = apply("fma", result, x, coefficient)
+        result = apply(Op.FMA, result, x, coefficient)
     return result
 
 
 def _at_most(x: Expr, limit: float) -> Expr:
     """NaN passes through."""
-    return select(apply("lt", limit, x), const(limit, x.dtype), x)
+    return select(apply(Op.LT, limit, x), const(limit, x.dtype), x)
 
 
 def _at_least(x: Expr, limit: float) -> Expr:
-    return select(apply("lt", x, limit), const(limit, x.dtype), x)
+    return select(apply(Op.LT, x, limit), const(limit, x.dtype), x)
 
 
 def _with_sign_of(magnitude: Expr, x: Expr) -> Expr:
-    sign = apply("bitand", bitcast(x, INT32), _SIGN)
-    return bitcast(apply("bitor", bitcast(magnitude, INT32), sign), FLOAT32)
+    sign = apply(Op.BITAND, bitcast(x, INT32), _SIGN)
+    return bitcast(apply(Op.BITOR, bitcast(magnitude, INT32), sign), FLOAT32)
 
 
 def _power_of_two(biased: Expr) -> Expr:
-    return bitcast(apply("shl", biased, 23), FLOAT32)
+    return bitcast(apply(Op.SHL, biased, 23), FLOAT32)
 
 
 def _reduced(x: Expr, bias: int) -> tuple[Expr, Expr]:
     """`(m, e)` with `exp(x) = 2**n * (1 + e)`, where the low bits of `m` hold `n + bias`."""
-    shifted = apply("fma", x, 1 / math.log(2), _ROUNDER + bias)
-    n = apply("sub", shifted, _ROUNDER + bias)
-    r = apply("fma", n, -_LN2_LOW, apply("fma", n, -_LN2_HIGH, x))
-    return bitcast(shifted, INT32), apply("fma", apply("mul", r, r), _polynomial(r, _EXP), r)
+    shifted = apply(Op.FMA, x, 1 / math.log(2), _ROUNDER + bias)
+    n = apply(Op.SUB, shifted, _ROUNDER + bias)
+    r = apply(Op.FMA, n, -_LN2_LOW, apply(Op.FMA, n, -_LN2_HIGH, x))
+    return bitcast(shifted, INT32), apply(Op.FMA, apply(Op.MUL, r, r), _polynomial(r, _EXP), r)
 
 
 def exp(x: Expr) -> Expr:
     # Scaling in two steps reaches the subnormals and infinity with one rounding.
     biased, e = _reduced(_at_least(_at_most(x, 89), -104), 254)
-    half = apply("lshr", biased, 1)
+    half = apply(Op.LSHR, biased, 1)
     scale = _power_of_two(half)
-    return apply("mul", apply("fma", e, scale, scale), _power_of_two(apply("sub", biased, half)))
+    return apply(Op.MUL, apply(Op.FMA, e, scale, scale), _power_of_two(apply(Op.SUB, biased, half)))
 
 
 def expm1(x: Expr) -> Expr:
     biased, e = _reduced(_at_least(_at_most(x, 89), -20), 126)
     half_scale = _power_of_two(biased)  # 2**128 is not a float, but its half is
-    result = apply("mul", apply("fma", e, half_scale, apply("sub", half_scale, 0.5)), 2)
-    return select(apply("lt", apply("abs", x), 2**-25), x, result)
+    result = apply(Op.MUL, apply(Op.FMA, e, half_scale, apply(Op.SUB, half_scale, 0.5)), 2)
+    return select(apply(Op.LT, apply(Op.ABS, x), 2**-25), x, result)
 
 
 def logistic(x: Expr, exp: Callable[[Expr], Expr]) -> Expr:
-    small = exp(apply("neg", apply("abs", x)))
-    return apply("div", select(apply("lt", x, 0), small, const(1, x.dtype)), apply("add", small, 1))
+    small = exp(apply(Op.NEG, apply(Op.ABS, x)))
+    return apply(
+        Op.DIV, select(apply(Op.LT, x, 0), small, const(1, x.dtype)), apply(Op.ADD, small, 1)
+    )
 
 
 def sigmoid(x: Expr) -> Expr:
@@ -98,56 +101,58 @@ def _small_expm1(x: Expr) -> Expr:
     """For |x| below 87, where no step overflows."""
     biased, e = _reduced(x, 127)
     scale = _power_of_two(biased)
-    return apply("fma", e, scale, apply("sub", scale, 1))
+    return apply(Op.FMA, e, scale, apply(Op.SUB, scale, 1))
 
 
 def tanh(x: Expr) -> Expr:
-    growth = _small_expm1(apply("mul", _at_most(apply("abs", x), 10), 2))
-    return _with_sign_of(apply("div", growth, apply("add", growth, 2)), x)
+    growth = _small_expm1(apply(Op.MUL, _at_most(apply(Op.ABS, x), 10), 2))
+    return _with_sign_of(apply(Op.DIV, growth, apply(Op.ADD, growth, 2)), x)
 
 
 def erf(x: Expr) -> Expr:
-    size = _at_most(apply("abs", x), _ERF_LIMIT)
-    below_zero = _small_expm1(apply("mul", size, _polynomial(size, _ERF)))
-    return _with_sign_of(apply("abs", below_zero), x)
+    size = _at_most(apply(Op.ABS, x), _ERF_LIMIT)
+    below_zero = _small_expm1(apply(Op.MUL, size, _polynomial(size, _ERF)))
+    return _with_sign_of(apply(Op.ABS, below_zero), x)
 
 
 def log(x: Expr) -> Expr:
-    is_subnormal = apply("lt", x, 2**-126)
-    bits = bitcast(select(is_subnormal, apply("mul", x, 2**24), x), INT32)
+    is_subnormal = apply(Op.LT, x, 2**-126)
+    bits = bitcast(select(is_subnormal, apply(Op.MUL, x, 2**24), x), INT32)
     # x = 2**n * (1 + f), with 1 + f between the roots of a half and of two.
-    n = apply("shr", apply("sub", bits, bitcast(const(0.5**0.5, FLOAT32), INT32)), 23)
-    f = apply("sub", bitcast(apply("sub", bits, apply("shl", n, 23)), FLOAT32), 1)
+    n = apply(Op.SHR, apply(Op.SUB, bits, bitcast(const(0.5**0.5, FLOAT32), INT32)), 23)
+    f = apply(Op.SUB, bitcast(apply(Op.SUB, bits, apply(Op.SHL, n, 23)), FLOAT32), 1)
     exponent = apply(
-        "sub", cast(n, FLOAT32), select(is_subnormal, const(24, FLOAT32), const(0, FLOAT32))
+        Op.SUB, cast(n, FLOAT32), select(is_subnormal, const(24, FLOAT32), const(0, FLOAT32))
     )
-    tail = apply("fma", apply("mul", f, f), _polynomial(f, _LOG), apply("mul", exponent, _LN2_LOW))
-    result = apply("fma", exponent, _LN2_HIGH, apply("add", f, tail))
-    outside = select(apply("eq", x, 0), const(-math.inf, FLOAT32), const(math.nan, FLOAT32))
-    return select(apply("lt", 0, x), select(apply("lt", x, math.inf), result, x), outside)
+    tail = apply(
+        Op.FMA, apply(Op.MUL, f, f), _polynomial(f, _LOG), apply(Op.MUL, exponent, _LN2_LOW)
+    )
+    result = apply(Op.FMA, exponent, _LN2_HIGH, apply(Op.ADD, f, tail))
+    outside = select(apply(Op.EQ, x, 0), const(-math.inf, FLOAT32), const(math.nan, FLOAT32))
+    return select(apply(Op.LT, 0, x), select(apply(Op.LT, x, math.inf), result, x), outside)
 
 
 def log1p(x: Expr) -> Expr:
-    rounded = apply("add", x, 1)
-    lost = apply("div", apply("sub", x, apply("sub", rounded, 1)), rounded)
-    is_ordinary = apply("lt", apply("abs", lost), 1)
-    result = select(is_ordinary, apply("add", log(rounded), lost), log(rounded))
-    return select(apply("eq", x, 0), x, result)  # keeps the sign of zero
+    rounded = apply(Op.ADD, x, 1)
+    lost = apply(Op.DIV, apply(Op.SUB, x, apply(Op.SUB, rounded, 1)), rounded)
+    is_ordinary = apply(Op.LT, apply(Op.ABS, lost), 1)
+    result = select(is_ordinary, apply(Op.ADD, log(rounded), lost), log(rounded))
+    return select(apply(Op.EQ, x, 0), x, result)  # keeps the sign of zero
 
 
 def _sine(name: str, x: Expr, phase: float) -> Expr:
     """`sin(x + phase * pi)`. The angle is reduced in float64; a huge one is left to libm."""
     wide, rounder = cast(x, FLOAT64), 1.5 * 2**52
-    shifted = apply("add", apply("fma", wide, 1 / math.pi, phase or -0.0), rounder)
-    turns = apply("sub", apply("sub", shifted, rounder), phase)
-    r = cast(apply("fma", turns, -_PI_LOW, apply("fma", turns, -_PI_HIGH, wide)), FLOAT32)
-    square = apply("mul", r, r)
-    value = apply("mul", r, apply("fma", square, _polynomial(square, _SIN), 1))
-    flip = apply("shl", cast(bitcast(shifted, INT64), INT32), 31)
-    value = bitcast(apply("bitxor", bitcast(value, INT32), flip), FLOAT32)
-    is_huge = apply("lt", _LARGEST_REDUCED_ANGLE, apply("abs", x))
-    exact = select(is_huge, make("libm", (x,), FLOAT32, name), value)
-    return make("branch", (make("any", (is_huge,), BOOL), exact, value), FLOAT32)
+    shifted = apply(Op.ADD, apply(Op.FMA, wide, 1 / math.pi, phase or -0.0), rounder)
+    turns = apply(Op.SUB, apply(Op.SUB, shifted, rounder), phase)
+    r = cast(apply(Op.FMA, turns, -_PI_LOW, apply(Op.FMA, turns, -_PI_HIGH, wide)), FLOAT32)
+    square = apply(Op.MUL, r, r)
+    value = apply(Op.MUL, r, apply(Op.FMA, square, _polynomial(square, _SIN), 1))
+    flip = apply(Op.SHL, cast(bitcast(shifted, INT64), INT32), 31)
+    value = bitcast(apply(Op.BITXOR, bitcast(value, INT32), flip), FLOAT32)
+    is_huge = apply(Op.LT, _LARGEST_REDUCED_ANGLE, apply(Op.ABS, x))
+    exact = select(is_huge, make(Op.LIBM, (x,), FLOAT32, name), value)
+    return make(Op.BRANCH, (make(Op.ANY, (is_huge,), BOOL), exact, value), FLOAT32)
 
 
 def sin(x: Expr) -> Expr:
@@ -158,7 +163,7 @@ def cos(x: Expr) -> Expr:
     return _sine("cos", x, 0.5)
 
 
-FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
-    function.__name__: function
+FUNCTIONS: dict[Op, Callable[[Expr], Expr]] = {
+    Op(function.__name__): function
     for function in (exp, expm1, sigmoid, tanh, erf, log, log1p, sin, cos)
 }

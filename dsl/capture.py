@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 
 from ..base.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from ..base.origin import Origin, here
-from .ir import algebra
+from .ir import affine, algebra
 from .ir.dtypes import INT64, Strength
-from .ir.expr import TRUE, UNKNOWN_EXTENT, Expr, make
+from .ir.expr import TRUE, UNKNOWN_EXTENT, Expr, Role, make
+from .ir.operations import Op, Reducer
 from .ir.values import Value
 from .scalar import Scalar, as_condition, as_scalar, call
 
@@ -24,7 +25,7 @@ MAX_NESTING = 32
 ShapeHint = int | Sequence[int | None] | None
 Result = TypeVar("Result")
 
-_slots = itertools.count(1 << 20)
+_slots = itertools.count()
 
 
 @dataclass(eq=False)
@@ -195,7 +196,7 @@ def _new_indices(
         )
     origin, indices = here(), []
     for name, extent in zip(names, extents or [None] * len(names), strict=True):
-        var = make("var", (), INT64, (next(_slots), UNKNOWN_EXTENT))
+        var = affine.variable(next(_slots), UNKNOWN_EXTENT, Role.PARAMETER)
         capture.indices[var] = Index(var, name, origin, extent)
         indices.append(Scalar(var, INT64, Strength.NUMBER))
     return indices
@@ -257,7 +258,7 @@ def element(tensor: Value, key: Sequence[Any], handle: object = None) -> Scalar:
             f"{describe(tensor)} needs {len(tensor.shape)} subscripts, but got {len(indices)}; "
             "give one for each axis, or use *b for the leading ones"
         )
-    node = make("read", indices, tensor.dtype, tensor)
+    node = make(Op.READ, indices, tensor.dtype, tensor)
     if indices and node not in capture.sites:
         capture.sites[node] = here()
     strength = Strength.TENSOR if indices else Strength.ZERO_DIM
@@ -283,7 +284,7 @@ def _settle_packs(capture: Capture, indices: tuple[Expr, ...], rank: int) -> Non
 
 def extent_of(var: Expr) -> Scalar:
     """The number of values that an index takes, as soon as that is known."""
-    return Scalar(make("extent", (), INT64, var), INT64, Strength.NUMBER)
+    return Scalar(make(Op.EXTENT, (), INT64, var), INT64, Strength.NUMBER)
 
 
 def position(variables: Sequence[Expr] | None = None) -> Scalar:
@@ -303,8 +304,8 @@ def reduction(
     if term.strength is Strength.NUMBER:
         term = term.to(term.stored().dtype)
 
-    def reduce(reducer: str, term: Scalar, condition: Expr = condition) -> Scalar:
-        node = make("reduce", (term.expr, condition), term.expr.dtype, (reducer, variables))
+    def reduce(reducer: Reducer, term: Scalar, condition: Expr = condition) -> Scalar:
+        node = make(Op.REDUCE, (term.expr, condition), term.expr.dtype, (reducer, variables))
         _active().sites.setdefault(node, here())
         return Scalar(node, term.dtype, Strength.TENSOR)
 
@@ -316,10 +317,10 @@ def reduction(
         count = as_scalar(1)
         for var in variables if where is None else ():
             count = count * extent_of(var)
-        return reduce("sum", term) / (count if where is None else reduce("sum", count))
+        return reduce(Reducer.SUM, term) / (count if where is None else reduce(Reducer.SUM, count))
     if kind in ("argmax", "argmin"):
-        best = reduce(kind.removeprefix("arg"), call("detach", term))
+        best = reduce(Reducer(kind.removeprefix("arg")), call(Op.DETACH, term))
         wins = (term == best) | (term != term)
-        first = reduce("min", call("select", wins, position(variables), INT64.limits[1]))
-        return call("select", first == INT64.limits[1], 0, first)
-    return reduce(kind, term)
+        first = reduce(Reducer.MIN, call(Op.SELECT, wins, position(variables), INT64.limits[1]))
+        return call(Op.SELECT, first == INT64.limits[1], 0, first)
+    return reduce(Reducer(kind), term)

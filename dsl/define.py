@@ -14,6 +14,7 @@ from .ir import affine, algebra
 from .ir.dtypes import INT64, DType
 from .ir.expr import TRUE, Expr, walk
 from .ir.hoisting import Hoister
+from .ir.operations import Op, Reducer
 from .ir.values import Check, Input, Scatter, Shape, Value, mapped, stage_over
 from .safety import Safety, require_terms
 from .scalar import as_scalar
@@ -53,7 +54,7 @@ def _resolve(
             safety.inspect(root, where)
     # Now that they have been judged, reads of empty tensors can go.
     where, *roots = algebra.rewrite_all(
-        [where, *roots], lambda e, args: algebra.read(e.value, args) if e.op == "read" else None
+        [where, *roots], lambda e, args: algebra.read(e.value, args) if e.op is Op.READ else None
     )
     return _Resolved([sized_variable(v, extents[v]) for v in axes], roots, where, hoister, safety)
 
@@ -75,7 +76,7 @@ def define_scatter(
     f: Callable[..., Any],
     shape: ShapeHint,
     where: Callable[..., Any] | None,
-    reducer: str,
+    reducer: Reducer,
 ) -> Definition:
     """`base`, with each value that `f` gives reduced into the element that it names."""
     capture = Capture(here())
@@ -145,7 +146,7 @@ def define_subscripts(
         access = element(stand_in, key if isinstance(key, tuple | list) else (key,)).expr
     resolved = _resolve(capture, axes, [access], TRUE)
     stage = stage_over(resolved.axes, resolved.roots[0])
-    if any(e.op == "reduce" or (e.op == "read" and e.free) for e in walk(*stage.body.args)):
+    if any(e.op is Op.REDUCE or (e.op is Op.READ and e.free) for e in walk(*stage.body.args)):
         raise ArgumentError("a view cannot look its subscripts up; use eg.compute for that")
     subscripts = stage.body.args or (affine.integer(0),) * len(source)
     return stage.shape, subscripts, resolved.safety.checks

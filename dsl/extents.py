@@ -9,6 +9,7 @@ from ..base.errors import BoundsError, ShapeError
 from .capture import Capture, describe
 from .ir import affine, algebra
 from .ir.expr import UNKNOWN_EXTENT, Expr, in_order, make, walk
+from .ir.operations import Op
 from .ir.printing import format_expr
 
 
@@ -31,30 +32,30 @@ def with_extents(roots: Sequence[Expr], extents: Mapping[Expr, int]) -> list[Exp
     sized = {var: sized_variable(var, extent) for var, extent in extents.items()}
 
     def rule(node: Expr, args: tuple[Expr, ...]) -> Expr:
-        if node.op == "var":
+        if node.op is Op.VAR:
             return sized.get(node, node)
-        if node.op == "extent" and node.value in extents:
+        if node.op is Op.EXTENT and node.value in extents:
             return affine.integer(extents[node.value])
-        if node.op == "read":
+        if node.op is Op.READ:
             # Kept even if the tensor is empty, for the bounds proof to find.
-            return make("read", tuple(map(affine.saturated, args)), node.dtype, node.value)
-        if node.op == "reduce":
+            return make(Op.READ, tuple(map(affine.saturated, args)), node.dtype, node.value)
+        if node.op is Op.REDUCE:
             variables = tuple(sized.get(var, var) for var in node.value[1])
-            return make("reduce", args, node.dtype, (node.value[0], variables))
+            return make(Op.REDUCE, args, node.dtype, (node.value[0], variables))
         return algebra.rebuild(node, args)
 
     return algebra.rewrite_all(roots, rule)
 
 
 def sized_variable(var: Expr, extent: int) -> Expr:
-    return affine.variable(var.value[0], extent)
+    return affine.variable(var.value.slot, extent, var.value.role)
 
 
 def infer_extents(
     capture: Capture, roots: Sequence[Expr], axes: Sequence[Expr], conditions: Sequence[Expr] = ()
 ) -> dict[Expr, int]:
     """The extent of each index in `axes`, and of each that a reduction in `roots` binds."""
-    bound = (v for node in walk(*roots, *conditions) if node.op == "reduce" for v in node.value[1])
+    bound = (v for node in walk(*roots, *conditions) if node.op is Op.REDUCE for v in node.value[1])
     wanted = list(dict.fromkeys((*axes, *bound)))
     given = {v: extent for v in wanted if (extent := capture.indices[v].extent) is not None}
     extents = dict(given)
@@ -88,12 +89,12 @@ def _uses(roots: Sequence[Expr]) -> Iterator[_Use]:
         if item in seen:
             continue
         seen.add(item)
-        if node.op == "read":
+        if node.op is Op.READ:
             for axis, subscript in enumerate(with_extents(node.args, {})):
                 yield _Use(node, axis, subscript, in_branch)
-        args = node.args[:1] if node.op == "reduce" else node.args
+        args = node.args[:1] if node.op is Op.REDUCE else node.args
         for position, arg in reversed(list(enumerate(args))):
-            stack.append((arg, in_branch or (node.op == "select" and position > 0)))
+            stack.append((arg, in_branch or (node.op is Op.SELECT and position > 0)))
 
 
 def _agreed_size(capture: Capture, var: Expr, uses: Sequence[_Use]) -> int:
@@ -123,7 +124,7 @@ def _sizes_in_branches(
 
 
 def _from_data(subscript: Expr) -> bool:
-    return any(node.op in ("read", "reduce", "extent") for node in walk(subscript))
+    return any(node.op in (Op.READ, Op.REDUCE, Op.EXTENT) for node in walk(subscript))
 
 
 def _largest_ranges(
@@ -159,7 +160,7 @@ def _largest_ranges(
 
 def _wraps(subscript: Expr, var: Expr) -> bool:
     """Whether `var` appears only under `%`, which sets no extent."""
-    return var not in walk(subscript, stop=lambda node: node.op == "mod")
+    return var not in walk(subscript, stop=lambda node: node.op is Op.MOD)
 
 
 def _fits(use: _Use, extents: Mapping[Expr, int]) -> bool:

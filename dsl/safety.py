@@ -16,6 +16,7 @@ from .ir.dtypes import BOOL
 from .ir.expr import FALSE, TRUE, Expr, in_order, make, walk
 from .ir.hoisting import Hoister
 from .ir.interpreter import evaluate
+from .ir.operations import Op, Reducer
 from .ir.printing import format_expr
 from .ir.values import Check, Value
 
@@ -23,7 +24,7 @@ _MOST_POINTS_TO_TRY = 1 << 24
 
 
 def _is_static(e: Expr) -> bool:
-    return not any(node.op in ("read", "reduce") for node in walk(e))
+    return not any(node.op in (Op.READ, Op.REDUCE) for node in walk(e))
 
 
 class Safety:
@@ -38,18 +39,18 @@ class Safety:
         return list(self._faults.values())
 
     def inspect(self, root: Expr, outer: Expr = TRUE) -> None:
-        for node, guard in guards_of(root, outer, stop=lambda e: e.op == "reduce").items():
+        for node, guard in guards_of(root, outer, stop=lambda e: e.op is Op.REDUCE).items():
             if guard is FALSE:
                 continue
             origin = self._sites.get(node, self._hoister.origin)
-            if node.op == "read":
+            if node.op is Op.READ:
                 self.require_inside(node.value, node.args, guard, origin)
-            elif node.op == "reduce":
+            elif node.op is Op.REDUCE:
                 self._inspect_reduction(node, guard)
-            elif node.op in ("floordiv", "mod") and node.dtype.is_integer:
+            elif node.op in (Op.FLOORDIV, Op.MOD) and node.dtype.is_integer:
                 divisor = node.args[1]
                 if divisor.lo <= 0 <= divisor.hi:
-                    fault = algebra.both(guard, algebra.apply("eq", divisor, 0))
+                    fault = algebra.both(guard, algebra.apply(Op.EQ, divisor, 0))
                     self._check(fault, DivisionError, "integer division by zero", origin)
 
     def _inspect_reduction(self, node: Expr, guard: Expr) -> None:
@@ -99,13 +100,15 @@ class Safety:
 
     def _check(self, fault: Expr, error: type[Error], message: str, origin: Origin) -> None:
         if fault is not FALSE and fault not in self._faults:
-            anywhere = make("reduce", (fault, TRUE), BOOL, ("max", tuple(in_order(fault.free))))
+            anywhere = make(
+                Op.REDUCE, (fault, TRUE), BOOL, (Reducer.MAX, tuple(in_order(fault.free)))
+            )
             self._faults[fault] = Check(self._hoister.stage((), anywhere), error, message, origin)
 
 
 def require_terms(roots: Sequence[Expr], origin: Origin) -> None:
     """The largest element of an empty axis does not exist. (`where=` may still leave no terms.)"""
     for node in walk(*roots):
-        extreme = node.op == "reduce" and node.value[0] in ("max", "min")
+        extreme = node.op is Op.REDUCE and node.value[0] in (Reducer.MAX, Reducer.MIN)
         if extreme and any(var.extent == 0 for var in node.value[1]):
             raise ShapeError(f"cannot take the {node.value[0]} over an axis of size 0", origin)

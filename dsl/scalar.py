@@ -15,14 +15,24 @@ from ..base.errors import ArgumentError, DTypeError, TraceError
 from .ir.algebra import cast, const
 from .ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, Strength, as_dtype, result_type
 from .ir.expr import Expr, make
+from .ir.operations import Op
+from .ir.printing import format_expr
 
 _FLOAT_ONLY = frozenset(
-    {"div", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "tanh", "sigmoid", "erf"}
-    | {"sin", "cos", "atan2"}
+    {Op.DIV, Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.SQRT, Op.RSQRT, Op.TANH, Op.SIGMOID, Op.ERF}
+    | {Op.SIN, Op.COS, Op.ATAN2}
 )
-_ROUNDING = frozenset({"floor", "ceil", "round", "trunc"})
-_BITWISE = frozenset({"bitand", "bitor", "bitxor", "shl", "shr", "lshr", "invert"})
-_ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and", "bitand": "and", "bitor": "or"}
+_ROUNDING = frozenset({Op.FLOOR, Op.CEIL, Op.ROUND, Op.TRUNC})
+_BITWISE = frozenset({Op.BITAND, Op.BITOR, Op.BITXOR, Op.SHL, Op.SHR, Op.LSHR})
+_ON_BOOLS = {
+    Op.ADD: Op.OR,
+    Op.MAX: Op.OR,
+    Op.MUL: Op.AND,
+    Op.MIN: Op.AND,
+    Op.BITAND: Op.AND,
+    Op.BITOR: Op.OR,
+}
+_METHODS = {str(op): op for op in (*_FLOAT_ONLY, *_ROUNDING, Op.ABS, Op.DETACH)}
 _LARGEST_UNROLLED_POWER = 4
 
 
@@ -36,7 +46,7 @@ class Scalar:
         self.expr, self.dtype, self.strength = expr, dtype, strength
 
     def __repr__(self) -> str:
-        return f"<element {self.expr}>"
+        return f"<element {format_expr(self.expr)}>"
 
     def to(self, dtype: object) -> Scalar:
         """This number, rounded to another type."""
@@ -75,11 +85,11 @@ class Scalar:
 
     def __getattr__(self, name: str) -> Callable[[], Scalar]:
         """`x[i].exp()`, as on a tensor."""
-        if name not in _FLOAT_ONLY | _ROUNDING | {"abs", "detach"}:
+        if name not in _METHODS:
             raise AttributeError(
                 f"an element has no attribute {name!r}; try the function eg.{name}"
             )
-        return lambda *others: call(name, self, *others)
+        return lambda *others: call(_METHODS[name], self, *others)
 
     def __hash__(self) -> int:
         return id(self)
@@ -88,33 +98,38 @@ class Scalar:
         return self
 
     def __neg__(self) -> Scalar:
-        return call("neg", self)
+        return call(Op.NEG, self)
 
     def __abs__(self) -> Scalar:
-        return call("abs", self)
+        return call(Op.ABS, self)
 
     def __invert__(self) -> Scalar:
-        return call("invert", self)
+        if self.dtype is BOOL:
+            return Scalar(make(Op.NOT, (self.expr,), BOOL), BOOL, self.strength)
+        return self ^ Scalar(const(-1, self.dtype), self.dtype, self.strength)
 
     @staticmethod
-    def _operator(op: str, swapped: bool = False) -> Callable[[Scalar, Any], Scalar]:
+    def _operator(op: Op, swapped: bool = False) -> Callable[[Scalar, Any], Scalar]:
         return lambda self, other: call(op, other, self) if swapped else call(op, self, other)
 
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
-    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
-    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
-    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
-    __and__, __rand__ = _operator("bitand"), _operator("bitand", True)
-    __or__, __ror__ = _operator("bitor"), _operator("bitor", True)
-    __xor__, __rxor__ = _operator("bitxor"), _operator("bitxor", True)
-    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
-    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
-    __lt__, __gt__ = _operator("lt"), _operator("lt", True)
-    __le__, __ge__ = _operator("le"), _operator("le", True)
-    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, True)
+    __sub__, __rsub__ = _operator(Op.SUB), _operator(Op.SUB, True)
+    __mul__, __rmul__ = _operator(Op.MUL), _operator(Op.MUL, True)
+    __truediv__, __rtruediv__ = _operator(Op.DIV), _operator(Op.DIV, True)
+    __floordiv__, __rfloordiv__ = _operator(Op.FLOORDIV), _operator(Op.FLOORDIV, True)
+    __mod__, __rmod__ = _operator(Op.MOD), _operator(Op.MOD, True)
+    __pow__, __rpow__ = _operator(Op.POW), _operator(Op.POW, True)
+    __and__, __rand__ = _operator(Op.BITAND), _operator(Op.BITAND, True)
+    __or__, __ror__ = _operator(Op.BITOR), _operator(Op.BITOR, True)
+    __xor__, __rxor__ = _operator(Op.BITXOR), _operator(Op.BITXOR, True)
+    __lshift__, __rlshift__ = _operator(Op.SHL), _operator(Op.SHL, True)
+    __rshift__, __rrshift__ = _operator(Op.SHR), _operator(Op.SHR, True)
+    __lt__, __gt__ = _operator(Op.LT), _operator(Op.LT, True)
+    __le__, __ge__ = _operator(Op.LE), _operator(Op.LE, True)
+    __eq__ = _operator(Op.EQ)  # type: ignore[assignment]
+
+    def __ne__(self, other: object) -> Scalar:  # type: ignore[override]
+        return ~call(Op.EQ, self, other)
 
 
 def as_scalar(x: Any) -> Scalar:
@@ -144,17 +159,15 @@ def _unified(operands: list[Scalar], floating: bool = False) -> tuple[list[Expr]
     return [cast(x.expr, dtype.working) for x in operands], dtype, strength
 
 
-def call(op: str, *operands: Any) -> Scalar:
+def call(op: Op, *operands: Any) -> Scalar:
     """Apply an elementwise operation, with PyTorch's type promotion."""
     scalars = [as_scalar(x) for x in operands]
     match op:
-        case "select":
+        case Op.SELECT:
             return _select(*scalars)
-        case "pow":
+        case Op.POW:
             return _power(*scalars)
-        case "ne":
-            return call("invert", call("eq", *scalars))
-        case "lt" | "le" | "eq":
+        case Op.LT | Op.LE | Op.EQ:
             return _compare(op, scalars)
     args, dtype, strength = _unified(scalars, floating=op in _FLOAT_ONLY)
     if dtype.is_floating_point and op in _BITWISE:
@@ -166,18 +179,14 @@ def call(op: str, *operands: Any) -> Scalar:
         return scalars[0]
     if dtype is BOOL:
         return Scalar(_on_bools(op, args), BOOL, strength)
-    if op == "invert":
-        op, args = "bitxor", [args[0], const(-1, dtype)]
     return Scalar(make(op, tuple(args), dtype.working), dtype, strength)
 
 
-def _on_bools(op: str, args: list[Expr]) -> Expr:
-    if op in ("abs", "detach"):
+def _on_bools(op: Op, args: list[Expr]) -> Expr:
+    if op in (Op.ABS, Op.DETACH):
         return args[0]
-    if op == "invert":
-        return make("not", (args[0],), BOOL)
-    if op == "bitxor":
-        return make("not", (make("eq", tuple(args), BOOL),), BOOL)
+    if op is Op.BITXOR:
+        return make(Op.NOT, (make(Op.EQ, tuple(args), BOOL),), BOOL)
     if op not in _ON_BOOLS:
         raise DTypeError(
             f"{op} is not defined for bools; convert with .to(eg.int64), or use ~ or ^"
@@ -185,11 +194,11 @@ def _on_bools(op: str, args: list[Expr]) -> Expr:
     return make(_ON_BOOLS[op], tuple(args), BOOL)
 
 
-def _compare(op: str, operands: list[Scalar]) -> Scalar:
+def _compare(op: Op, operands: list[Scalar]) -> Scalar:
     args, dtype, strength = _unified(operands)
     if dtype.is_floating_point:
         args = [cast(cast(arg, dtype), dtype.working) for arg in args]
-    elif op != "eq" or dtype is not BOOL:
+    elif op is not Op.EQ or dtype is not BOOL:
         # An index or a Python integer must not wrap around to fit a narrow type.
         narrow = all(x.strength > Strength.NUMBER or _fits(x.expr, dtype) for x in operands)
         if dtype is BOOL or not narrow:
@@ -198,7 +207,7 @@ def _compare(op: str, operands: list[Scalar]) -> Scalar:
 
 
 def _fits(e: Expr, dtype: DType) -> bool:
-    return e.op == "const" and bool(dtype.limits[0] <= e.value <= dtype.limits[1])
+    return e.op is Op.CONST and bool(dtype.limits[0] <= e.value <= dtype.limits[1])
 
 
 def as_condition(x: Any) -> Expr:
@@ -212,28 +221,28 @@ def as_condition(x: Any) -> Expr:
 
 def _select(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
     args, dtype, strength = _unified([a, b])
-    return Scalar(make("select", (as_condition(condition), *args), dtype.working), dtype, strength)
+    return Scalar(make(Op.SELECT, (as_condition(condition), *args), dtype.working), dtype, strength)
 
 
 def _power(base: Scalar, exponent: Scalar) -> Scalar:
     args, dtype, strength = _unified([base, exponent])
     x = Scalar(args[0], dtype, strength)
-    power = exponent.expr.value if exponent.expr.op == "const" else None
+    power = exponent.expr.value if exponent.expr.op is Op.CONST else None
     if not dtype.is_floating_point:
         if power is not None and power < 0:
             raise ArgumentError("an integer cannot be raised to a negative power; convert it first")
         return _integer_power(x, exponent)
     if power in (0.5, -0.5):
-        return call("sqrt" if power > 0 else "rsqrt", x)
+        return call(Op.SQRT if power > 0 else Op.RSQRT, x)
     if power in range(-_LARGEST_UNROLLED_POWER, _LARGEST_UNROLLED_POWER + 1) and power:
         product = _integer_power(x, as_scalar(abs(int(power))))
         return product if power > 0 else 1 / product
-    return Scalar(make("pow", tuple(args), dtype.working), dtype, strength)
+    return Scalar(make(Op.POW, tuple(args), dtype.working), dtype, strength)
 
 
 def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
     """By squaring. An exponent from data is unrolled over all its bits."""
-    if exponent.expr.op == "const":
+    if exponent.expr.op is Op.CONST:
         power = int(exponent.expr.value)
         if power <= 1:
             return base if power else base * 0 + 1
@@ -242,7 +251,7 @@ def _integer_power(base: Scalar, exponent: Scalar) -> Scalar:
     result, square = as_scalar(1), base
     for bit in range(exponent.dtype.limits[1].bit_length()):
         result, square = (
-            call("select", (exponent >> bit) & 1 == 1, result * square, result),
+            call(Op.SELECT, (exponent >> bit) & 1 == 1, result * square, result),
             square * square,
         )
-    return call("select", (exponent < 0) & (abs(base) != 1), 0, result)
+    return call(Op.SELECT, (exponent < 0) & (abs(base) != 1), 0, result)

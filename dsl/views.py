@@ -16,6 +16,7 @@ from .ir import affine, algebra
 from .ir.dtypes import INT64
 from .ir.expr import ZERO, Expr, reads
 from .ir.interpreter import evaluate
+from .ir.operations import Op, Reducer
 from .ir.primitives import Array
 from .ir.solver import Preimage, solve
 from .ir.values import Scatter, Shape, Stage, Value, filled
@@ -86,7 +87,7 @@ class IndexMap:
     @property
     def is_affine(self) -> bool:
         """Whether it has strides, even if its offset is only known at run time."""
-        return all(term.op == "var" or not term.free for term in affine.split(self._position)[0])
+        return all(term.op is Op.VAR or not term.free for term in affine.split(self._position)[0])
 
     @cached_property
     def uses_traced_values(self) -> bool:
@@ -130,7 +131,7 @@ class IndexMap:
             if 0 in self.shape
             else algebra.read(source, self.subscripts)
         )
-        body = algebra.apply("detach", body) if self.detaches else body
+        body = algebra.apply(Op.DETACH, body) if self.detaches else body
         return Stage(shape=self.shape, dtype=source.dtype, body=body, origin=here())
 
     def written_value(self, source: Value, new: Value) -> Value:
@@ -153,7 +154,7 @@ class IndexMap:
             extents=self.shape,
             indices=self.subscripts,
             body=affine.flat_index(self.axes, self.shape),
-            reducer="max",
+            reducer=Reducer.MAX,
         )
         position = affine.saturated(table.element)
         values = dict(zip(self.axes, affine.unflatten(position, self.shape), strict=True))

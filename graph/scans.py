@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ..base.origin import Origin
 from ..dsl.ir.algebra import apply, cast
+from ..dsl.ir.operations import Op
 from ..dsl.ir.values import Computed, Input, Scan, Value, filled, mapped, topological
 
 Differentiate = Callable[[Sequence[Value], Sequence[Value], Sequence[Value]], list[Value]]
@@ -114,7 +115,7 @@ def scan_gradients(
     sums = {placeholder(start): start for start in (zeros(scan.params[k]) for k in summed)}
     for k, so_far in zip(summed, sums, strict=True):
         term = cast(by_input[k].element, so_far.dtype)
-        by_input[k] = mapped(by_input[k], apply("add", so_far.element, term))
+        by_input[k] = mapped(by_input[k], apply(Op.ADD, so_far.element, term))
     order = carried + summed + per_step
     parts = make_scan(
         carries | sums,

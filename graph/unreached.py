@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 from ..dsl.ir import algebra
 from ..dsl.ir.expr import Expr, reads, walk
+from ..dsl.ir.operations import Op
 from ..dsl.ir.values import Bundle, Computed, Input, Scatter, Stage, Value, topological
 
 
@@ -17,8 +18,8 @@ def reached_from(outputs: Sequence[Value], stop: Collection[Value] = ()) -> set[
         if value not in reached or value in stop or not is_smooth:
             continue
         if isinstance(value, Computed):
-            nodes = walk(value.body, stop=lambda e: e.op == "detach")
-            reached.update(node.value for node in nodes if node.op == "read")
+            nodes = walk(value.body, stop=lambda e: e.op is Op.DETACH)
+            reached.update(node.value for node in nodes if node.op is Op.READ)
             reached.update([value.base] if isinstance(value, Scatter) else [])
         else:
             reached.update(value.operands)
@@ -36,16 +37,16 @@ def still_unreached(values: Sequence[Value], unreached: Collection[Value]) -> li
 
     def follows(e: Expr) -> bool:
         match e.op:
-            case "read":
+            case Op.READ:
                 return e.value in found
-            case "mul":
+            case Op.MUL:
                 return any(map(follows, e.args))
-            case "div" | "cast" | "neg" | "detach":
+            case Op.DIV | Op.CAST | Op.NEG | Op.DETACH:
                 return follows(e.args[0])
-            case "add" | "sub":
+            case Op.ADD | Op.SUB:
                 sides = [side for side in e.args if not algebra.is_const(side, 0)]
                 return bool(sides) and all(map(follows, sides))
-            case "select" | "min" | "max":
+            case Op.SELECT | Op.MIN | Op.MAX:
                 sides = [side for side in e.args[-2:] if not _is_limit(side)]
                 return bool(sides) and all(map(follows, sides))
         return False
@@ -55,6 +56,6 @@ def still_unreached(values: Sequence[Value], unreached: Collection[Value]) -> li
         if has_any and isinstance(value, Stage) and not value.reducer and follows(value.body):
             zeros = {e: algebra.const(0, e.dtype) for e in value.reads if e.value in found}
             body = algebra.replace(value.body, zeros)
-            if body.op != "const" or not body.value:
+            if body.op is not Op.CONST or not body.value:
                 found.add(value)
     return [k for k, value in enumerate(values) if value in found]

@@ -11,6 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from ..base.errors import ArgumentError, FileError
+from ..base.integers import ceil_div
 from ..base.resources import require_memory
 from ..dsl.ir.primitives import Array
 
@@ -174,7 +175,7 @@ class Corpus:
         """Batches that predict every token once; or at most `most` of them, evenly spread."""
         last = len(self.validation) - 1
         starts = np.arange(0, last, self.context)
-        starts = starts[:: -(-len(starts) // (most * size)) if most else 1]
+        starts = starts[:: ceil_div(len(starts), most * size) if most else 1]
         starts = np.pad(starts, (0, -len(starts) % size), constant_values=last)
         for group in starts.reshape(-1, size, 1):
             positions = group + np.arange(self.context)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..base.integers import ceil_div
 from ..tracing.function import op
 from ..tracing.notation import compute, reduce
 from ..tracing.tensor import Tensor
@@ -16,7 +17,7 @@ _BLOCK = 16
 def _running(kind: str, x: Tensor, axis: int) -> Any:
     """Within blocks, and then over the blocks' totals, which keeps the work linear."""
     length = x.shape[axis]
-    size, blocks = min(length, _BLOCK), -(-length // _BLOCK)
+    size, blocks = min(length, _BLOCK), ceil_div(length, _BLOCK)
 
     def within(*i: Any, last: Any) -> Any:
         def place(k: Any) -> Any:

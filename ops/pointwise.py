@@ -11,6 +11,7 @@ from typing import Any
 from ..base.errors import ArgumentError, DTypeError, ShapeError
 from ..dsl import capture
 from ..dsl.ir.dtypes import BOOL, DType, as_dtype, promote
+from ..dsl.ir.operations import Op
 from ..dsl.scalar import Scalar, as_scalar, call
 from ..runtime.devices import as_device, names_device
 from ..runtime.storage import is_array
@@ -72,7 +73,7 @@ def store(target: Tensor, result: Tensor) -> Tensor:
 
 def _primitive(name: str, primitive: str = "") -> Callable[..., Any]:
     def unary(input: Any) -> Scalar:
-        return call(primitive or name, input)
+        return call(Op(primitive or name), input)
 
     unary.__name__ = unary.__qualname__ = name
     unary.__doc__ = f"Elementwise {name}."
@@ -81,7 +82,7 @@ def _primitive(name: str, primitive: str = "") -> Callable[..., Any]:
 
 def _binary(name: str, primitive: str = "", swapped: bool = False) -> Callable[..., Any]:
     def binary(input: Any, other: Any) -> Scalar:
-        return call(primitive or name, *((other, input) if swapped else (input, other)))
+        return call(Op(primitive or name), *((other, input) if swapped else (input, other)))
 
     binary.__name__ = binary.__qualname__ = name
     binary.__doc__ = f"Elementwise {name}."
@@ -103,11 +104,10 @@ tanh, sigmoid, sin, cos = (
     _primitive("cos"),
 )
 floor, ceil, trunc = _primitive("floor"), _primitive("ceil"), _primitive("trunc")
-bitwise_not = _primitive("bitwise_not", "invert")
 mul, pow, atan2 = _binary("mul"), _binary("pow"), _binary("atan2")
 floor_divide, remainder = _binary("floor_divide", "floordiv"), _binary("remainder", "mod")
 maximum, minimum = _binary("maximum", "max"), _binary("minimum", "min")
-lt, le, eq, ne = _binary("lt"), _binary("le"), _binary("eq"), _binary("ne")
+lt, le, eq = _binary("lt"), _binary("le"), _binary("eq")
 gt, ge = _binary("gt", "lt", swapped=True), _binary("ge", "le", swapped=True)
 bitwise_and, bitwise_or = _binary("bitwise_and", "bitand"), _binary("bitwise_or", "bitor")
 bitwise_xor = _binary("bitwise_xor", "bitxor")
@@ -118,26 +118,36 @@ bitwise_left_shift, bitwise_right_shift = (
 
 
 @elementwise
+def bitwise_not(input: Any) -> Scalar:
+    return ~as_scalar(input)
+
+
+@elementwise
+def ne(input: Any, other: Any) -> Scalar:
+    return ~call(Op.EQ, input, other)
+
+
+@elementwise
 def round(input: Any, *, decimals: int = 0) -> Any:
     """Halves go to the even neighbour."""
     x, power = as_scalar(input), 10.0 ** builtins.abs(decimals)
     if decimals and not x.dtype.is_floating_point:
         raise DTypeError(f"rounding to decimals needs floats, not {x.dtype}; convert with .float()")
     if decimals < 0:
-        return call("round", x / power) * power
-    return call("round", x * power) / power if decimals else call("round", x)
+        return call(Op.ROUND, x / power) * power
+    return call(Op.ROUND, x * power) / power if decimals else call(Op.ROUND, x)
 
 
 @elementwise
 def add(input: Any, other: Any, *, alpha: Any = None) -> Scalar:
     """`input + alpha * other`."""
-    return call("add", input, other if alpha is None else call("mul", other, alpha))
+    return call(Op.ADD, input, other if alpha is None else call(Op.MUL, other, alpha))
 
 
 @elementwise
 def sub(input: Any, other: Any, *, alpha: Any = None) -> Scalar:
     """`input - alpha * other`."""
-    return call("sub", input, other if alpha is None else call("mul", other, alpha))
+    return call(Op.SUB, input, other if alpha is None else call(Op.MUL, other, alpha))
 
 
 @elementwise
@@ -158,7 +168,7 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
 @elementwise
 def where(condition: Any, input: Any, other: Any) -> Scalar:
     """In a lambda, the branch that is not taken cannot fault, and adds exactly zero to the gradient."""
-    return call("select", condition, input, other)
+    return call(Op.SELECT, condition, input, other)
 
 
 @elementwise
@@ -262,7 +272,7 @@ def _convert(input: Any, dtype: DType) -> Any:
 
 def detach(input: Any) -> Any:
     """The same value, with no gradient. A detached tensor is a view, as in PyTorch."""
-    return detached(as_tensor(input)) if is_array(input) else call("detach", input)
+    return detached(as_tensor(input)) if is_array(input) else call(Op.DETACH, input)
 
 
 def to(input: Any, *args: Any, dtype: object = None, device: object = None) -> Any:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..base.errors import ArgumentError, ShapeError
+from ..base.integers import ceil_div
 from ..tracing.notation import compute
 from ..tracing.tensor import Tensor
 from .axes import Sizes, per_axis, ranked
@@ -86,7 +87,7 @@ def _sliding(
 def _adaptive(x: Tensor, rank: int, output_size: int | Sequence[int | None]) -> list[_Windows]:
     def windows(size: int, count: int | None) -> _Windows:
         n = size if count is None else count
-        taps = max(-(-(t + 1) * size // n) - t * size // n for t in range(n))
+        taps = max(ceil_div((t + 1) * size, n) - t * size // n for t in range(n))
         return _Windows(
             size, n, taps, lambda t, k: t * size // n + k, lambda t: ((t + 1) * size + n - 1) // n
         )

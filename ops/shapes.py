@@ -9,6 +9,7 @@ from functools import reduce
 from typing import Any
 
 from ..base.errors import ArgumentError, BoundsError, DTypeError, ShapeError
+from ..base.integers import ceil_div
 from ..dsl.ir.affine import strides_of
 from ..dsl.ir.dtypes import promote
 from ..dsl.ir.values import Shape
@@ -182,7 +183,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     if chunks <= 0:
         raise ArgumentError(f"chunk needs a positive number of chunks, not {chunks}")
     total = size(input, dim)
-    return split(input, -(-total // chunks) if total else [0] * chunks, dim)
+    return split(input, ceil_div(total, chunks) if total else [0] * chunks, dim)
 
 
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..base.forks import fork_safe_lock
+from ..base.settings import uses_tuning_logs
 from ..codegen.cache import Request, binaries
 from ..dsl.ir.dtypes import DType
 from ..dsl.ir.fingerprint import graph_fingerprint
@@ -100,7 +101,7 @@ def executable_for(computation: Computation, device: Device) -> Loaded:
         replaced,
         device.name,
         records.changes(),
-        records.is_enabled(),
+        uses_tuning_logs(),
     )
     key = graph_fingerprint(computation.inputs, computation.roots, layout)
     with _executables_lock:

@@ -1,12 +1,5 @@
 """The loop program that a schedule produces, and that code generation hands to TVM.
 
-Its expressions are the language's own, with these additions:
-
-    load     value: a `Buffer`; arguments: (address, valid). Zero where it is not valid.
-    shuffle  value: lane numbers; picks them from its two arguments, laid end to end
-    any      whether its argument holds in some lane
-    call     value: the name of a function in the CUDA prelude
-
 An expression that uses `lane(n)` is a vector of `n` values.
 """
 
@@ -18,13 +11,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ..base.integers import rounded_up
 from ..dsl.ir import affine, algebra
 from ..dsl.ir.dtypes import DType
-from ..dsl.ir.expr import FALSE, TRUE, ZERO, Expr, make
+from ..dsl.ir.expr import FALSE, TRUE, ZERO, Expr, Role, make
+from ..dsl.ir.operations import Op
 from .choices import Choices
 
-_LANE_SLOT = -1
-_FIRST_SLOT = 1 << 12
 CACHE_LINE = 64
 
 
@@ -39,15 +32,15 @@ class Buffer:
 
 
 def lane(width: int) -> Expr:
-    return affine.variable(_LANE_SLOT, width)
+    return affine.variable(0, width, Role.LANE)
 
 
 def lane_of(e: Expr) -> Expr | None:
-    return next((var for var in e.free if var.value[0] == _LANE_SLOT), None)
+    return next((var for var in e.free if var.value.role is Role.LANE), None)
 
 
 def load(buffer: Buffer, address: Expr, valid: Expr = TRUE) -> Expr:
-    return make("load", (address, valid), buffer.dtype, buffer)
+    return make(Op.LOAD, (address, valid), buffer.dtype, buffer)
 
 
 def stride(address: Expr, var: Expr) -> int | None:
@@ -177,10 +170,10 @@ class Builder:
     choices: Choices
     label: str = field(default="", init=False)  # tells apart the choices of a kernel's steps
     workspace_bytes: int = field(default=0, init=False)
-    _slots: Iterator[int] = field(default_factory=lambda: itertools.count(_FIRST_SLOT), init=False)
+    _slots: Iterator[int] = field(default_factory=itertools.count, init=False)
 
     def var(self, extent: int) -> Expr:
-        return affine.variable(next(self._slots), extent)
+        return affine.variable(next(self._slots), extent, Role.LOOP)
 
     def pick(self, name: str, default: int, others: Iterable[int]) -> int:
         return self.choices.pick(self.label + name, default, others)
@@ -194,10 +187,6 @@ class Builder:
         buffer = Buffer(dtype, size, "workspace", self.workspace_bytes)
         self.workspace_bytes += rounded_up(size * dtype.itemsize, CACHE_LINE)
         return buffer
-
-
-def rounded_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple
 
 
 def flattened(builder: Builder, variables: Sequence[Expr]) -> tuple[Expr, dict[Expr, Expr]]:

@@ -8,7 +8,8 @@ from typing import Any
 
 from ..base.errors import DeviceError
 from ..base.forks import delaying_forks
-from ..base.resources import setting, usable_cpus
+from ..base.resources import usable_cpus
+from ..base.settings import setting
 from ..dsl.ir.dtypes import DType
 
 

@@ -11,6 +11,8 @@ from ..dsl.ir.contraction import Contraction, find_contraction
 from ..dsl.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from ..dsl.ir.expr import TRUE, ZERO, Expr, make, walk
 from ..dsl.ir.kernel import Kernel, Step
+from ..dsl.ir.operations import Op, Reducer
+from ..dsl.ir.primitives import COMBINES
 from ..dsl.ir.values import Shape, Stage, Value
 from .loops import Area, Assign, Block, Buffer, Builder, Store, load
 from .ranges import relaxed
@@ -57,7 +59,7 @@ class Nest:
     axes: tuple[Expr, ...]
     stores: tuple[Store, ...]
     domain: Expr = TRUE  # outside it, the stores may be skipped
-    reducer: str = ""
+    reducer: Reducer = Reducer.NONE
     reduce_axes: tuple[Expr, ...] = ()
     body: Expr = ZERO
     where: Expr = TRUE
@@ -104,7 +106,7 @@ class Nest:
 
 
 def loads(*roots: Expr) -> list[Expr]:
-    return [node for node in walk(*roots) if node.op == "load"]
+    return [node for node in walk(*roots) if node.op is Op.LOAD]
 
 
 def argument_places(kernel: Kernel, aliases: Mapping[int, int]) -> dict[Value, Place]:
@@ -126,25 +128,25 @@ def accumulator_type(nest: Nest, terms_in_a_row: int) -> DType:
     return accumulator_type_for(nest.reducer, nest.body, terms_in_a_row)
 
 
-def accumulator_type_for(reducer: str, term: Expr, terms_in_a_row: int) -> DType:
-    limit = _LONGEST_NARROW_DOT if term.op == "mul" else _LONGEST_NARROW_SUM
-    is_long = reducer == "sum" and term.dtype is FLOAT32 and terms_in_a_row > limit
+def accumulator_type_for(reducer: Reducer, term: Expr, terms_in_a_row: int) -> DType:
+    limit = _LONGEST_NARROW_DOT if term.op is Op.MUL else _LONGEST_NARROW_SUM
+    is_long = reducer is Reducer.SUM and term.dtype is FLOAT32 and terms_in_a_row > limit
     return FLOAT64 if is_long else term.dtype
 
 
-def combined(reducer: str, total: Expr, term: Expr, where: Expr = TRUE) -> Expr:
+def combined(reducer: Reducer, total: Expr, term: Expr, where: Expr = TRUE) -> Expr:
     """`total` with one more term reduced into it, if `where` holds."""
     if total.dtype is BOOL:
-        result = algebra.apply("or" if reducer == "max" else "and", total, term)
+        result = algebra.apply(Op.OR if reducer is Reducer.MAX else Op.AND, total, term)
     elif (
-        reducer == "sum"
-        and term.op == "mul"
+        reducer is Reducer.SUM
+        and term.op is Op.MUL
         and term.dtype is total.dtype
         and term.dtype.is_floating_point
     ):
-        result = algebra.apply("fma", *term.args, total)
+        result = algebra.apply(Op.FMA, *term.args, total)
     else:
-        op = {"sum": "add", "prod": "mul"}.get(reducer, reducer)
+        op = COMBINES[reducer]
         result = algebra.apply(op, total, algebra.cast(term, total.dtype))
     return algebra.select(where, result, total)
 
@@ -153,9 +155,13 @@ def with_loads(
     roots: Sequence[Expr], places: Mapping[Value, Place], in_registers: Mapping[Value, Expr]
 ) -> list[Expr]:
     def rule(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
-        if node.op == "read":
+        if node.op is Op.READ:
             return in_registers.get(node.value) or places[node.value].load(args)
-        if node.op == "select" and args[1].op == "load" and args[2] is algebra.const(0, node.dtype):
+        if (
+            node.op is Op.SELECT
+            and args[1].op is Op.LOAD
+            and args[2] is algebra.const(0, node.dtype)
+        ):
             # Padding: the load's own mask does the work of the choice.
             address, valid = args[1].args
             if valid is not TRUE:
@@ -195,7 +201,7 @@ def nest_of(
         domains.append(set(algebra.conjuncts(domain)))
         values[stage] = body
         if stage.reducer:
-            values[stage] = result = make("result", (), stage.dtype)
+            values[stage] = result = make(Op.RESULT, (), stage.dtype)
             reduce_axes = tuple(var for var in own[rank:] if var is not ZERO)
             nest = replace(
                 nest,
@@ -256,7 +262,7 @@ def coalesced(builder: Builder, nest: Nest) -> Nest:
 
 def _coefficients(nest: Nest, outer: Expr, inner: Expr) -> Iterator[tuple[int, int]]:
     """The coefficients of two variables in every index that uses either."""
-    users = [node for node in walk(*nest.expressions) if node.op != "linear"]
+    users = [node for node in walk(*nest.expressions) if node.op is not Op.LINEAR]
     for index in (*nest.expressions, *(arg for node in users for arg in node.args)):
-        if index.op in ("linear", "var"):
+        if index.op in (Op.LINEAR, Op.VAR):
             yield affine.coefficient(index, outer), affine.coefficient(index, inner)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+from ..base.integers import ceil_div
 from ..dsl.ir import affine, algebra
 from ..dsl.ir.conditions import bound_on, is_affine
 from ..dsl.ir.expr import FALSE, TRUE, ZERO, Expr
+from ..dsl.ir.operations import Op
 from .loops import Block, Builder, lane_of, loop, when
 
 
@@ -31,7 +33,7 @@ class Span:
 def _inequalities(condition: Expr) -> Iterator[Expr]:
     """Expressions that are not negative where an affine condition holds."""
     yield condition.args[0]
-    if condition.op == "zero":
+    if condition.op is Op.ZERO:
         yield affine.times(condition.args[0], -1)
 
 
@@ -123,7 +125,7 @@ def blocks(builder: Builder, span: Span, size: int, body: Callable[[Span], Block
     """`body` for each stretch of at most `size` values of the span."""
     if span.most <= size:
         return body(span)
-    block = builder.var(-(-span.most // size))
+    block = builder.var(ceil_div(span.most, size))
     start = affine.combine((1, span.start), (size, block))
     stretch = Span(start, affine.smaller(affine.plus(start, size), span.stop), size)
     return loop(

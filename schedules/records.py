@@ -16,8 +16,9 @@ from filelock import FileLock
 
 from .. import tuning_logs
 from ..base.errors import FileError
-from ..base.files import cache_directory, write_atomically
+from ..base.files import write_atomically
 from ..base.forks import delaying_forks
+from ..base.settings import cache_directory, uses_tuning_logs
 from .choices import SPACE_VERSION
 from .machine import Target
 
@@ -139,10 +140,6 @@ def shipped_logs() -> list[Path]:
     return sorted(Path(tuning_logs.__file__).parent.glob("*.jsonl"))
 
 
-def is_enabled() -> bool:
-    return os.environ.get("EINGRAD_TUNING", "").lower() != "off"
-
-
 def changes() -> int:
     """Grows whenever this process adds a winner, after which its programs must be built again."""
     return _Changes.count
@@ -161,7 +158,7 @@ def _winner_tables() -> Iterator[dict[tuple[str, str, int], Record]]:
     if _Changes.pinned is not None:
         yield _latest(_Changes.pinned)
         return
-    for path in (own_log(), *shipped_logs()) if is_enabled() else ():
+    for path in (own_log(), *shipped_logs()) if uses_tuning_logs() else ():
         try:
             status = path.stat()
         except OSError:
@@ -202,7 +199,7 @@ def trials(kernel: str, machine: Target) -> list[Record]:
     key = kernel, machine.name, machine.threads
     return (
         [r for r in read_log(trial_log(kernel)) if r.key == key and r.is_current]
-        if is_enabled()
+        if uses_tuning_logs()
         else []
     )
 

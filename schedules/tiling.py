@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from ..base.integers import ceil_div, rounded_up
 from ..dsl.ir import affine
 from ..dsl.ir.expr import TRUE, Expr
 from ..dsl.ir.kernel import Kernel, Step
@@ -34,7 +35,7 @@ class Tiling:
 
     @property
     def blocks(self) -> int:
-        return -(-self.blocked[0].extent // self.block) if self.blocked else 1
+        return ceil_div(self.blocked[0].extent, self.block) if self.blocked else 1
 
     @property
     def serial_tiles(self) -> int:
@@ -80,9 +81,7 @@ def block_size(extent: int, wanted: int, granule: int) -> int:
         return extent
     nearby = range(max(wanted * 2 // 3 // granule, 1) * granule, wanted * 3 // 2 + 1, granule)
     dividing = [size for size in nearby if extent % size == 0]
-    return min(
-        dividing, key=lambda size: abs(size - wanted), default=-(-wanted // granule) * granule
-    )
+    return min(dividing, key=lambda size: abs(size - wanted), default=rounded_up(wanted, granule))
 
 
 def is_uneven(kernel: Kernel) -> bool:
@@ -129,7 +128,7 @@ class Tiles:
         body = let(dict(zip(variables, digits, strict=True)), body)
         if not tiling.interleaved:
             return loop(tile, body, *share(count, self.chunk, tiling.chunks))
-        turn = builder.var(-(-count // tiling.chunks))
+        turn = builder.var(ceil_div(count, tiling.chunks))
         body = let({tile: affine.combine((tiling.chunks, turn), (1, self.chunk))}, body)
         left = affine.minus(affine.integer(count), self.chunk)
         return loop(turn, body, stop=affine.ceildiv(left, tiling.chunks))

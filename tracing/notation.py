@@ -9,6 +9,7 @@ from ..base.errors import ArgumentError
 from ..dsl import capture
 from ..dsl.capture import ShapeHint
 from ..dsl.define import Definition, define, define_scatter, define_subscripts
+from ..dsl.ir.operations import Reducer
 from ..dsl.views import IndexMap
 from .function import needs_trace
 from .tensor import Tensor, as_tensor, detaching, traced, value_of, viewed
@@ -50,7 +51,9 @@ def scatter_add(
 
     A histogram is `scatter_add(zeros(n), lambda t: (ids[t], 1))`.
     """
-    result: Tensor = _recorded(define_scatter(value_of(as_tensor(base)), f, shape, where, "sum"))
+    result: Tensor = _recorded(
+        define_scatter(value_of(as_tensor(base)), f, shape, where, Reducer.SUM)
+    )
     return result
 
 
@@ -64,7 +67,7 @@ def scatter_max(
         raise ArgumentError(
             "scatter_max has no gradient, so it takes no floats; scatter positions, and read at those"
         )
-    result: Tensor = _recorded(define_scatter(value_of(base), f, shape, where, "max"))
+    result: Tensor = _recorded(define_scatter(value_of(base), f, shape, where, Reducer.MAX))
     return result
 
 

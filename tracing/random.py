@@ -12,6 +12,7 @@ import numpy as np
 from ..base.errors import ArgumentError, TraceError
 from ..dsl import capture
 from ..dsl.ir.dtypes import FLOAT32, INT32, INT64
+from ..dsl.ir.operations import Op
 from ..dsl.scalar import Scalar, call
 from ..runtime.storage import Cell
 from .notation import compute
@@ -29,16 +30,16 @@ def _signed(number: int, bits: int) -> int:
 
 def _mix64(x: Scalar) -> Scalar:
     """The finaliser of Steele, Lea and Flood's SplitMix64."""
-    x = (x ^ call("lshr", x, 30)) * _signed(0xBF58476D1CE4E5B9, 64)
-    x = (x ^ call("lshr", x, 27)) * _signed(0x94D049BB133111EB, 64)
-    return x ^ call("lshr", x, 31)
+    x = (x ^ call(Op.LSHR, x, 30)) * _signed(0xBF58476D1CE4E5B9, 64)
+    x = (x ^ call(Op.LSHR, x, 27)) * _signed(0x94D049BB133111EB, 64)
+    return x ^ call(Op.LSHR, x, 31)
 
 
 def _mix32(x: Scalar, key: Scalar) -> Scalar:
     """Two rounds of multiplying and folding, with the constants of Chris Wellons's lowbias32."""
     x = x ^ key
-    x = (x ^ call("lshr", x, 16)) * _signed(0x7FEB352D, 32)
-    return (x ^ call("lshr", x, 15)) * _signed(0x846CA68B, 32)
+    x = (x ^ call(Op.LSHR, x, 16)) * _signed(0x7FEB352D, 32)
+    return (x ^ call(Op.LSHR, x, 15)) * _signed(0x846CA68B, 32)
 
 
 class Generator:
@@ -79,11 +80,11 @@ class Generator:
             key = _mix64(key + traced(step).as_element())
         # The second term is zero, and is folded away, below 2**32 elements.
         counter = position.to(INT32) + (position // _WORD * 0x632BE5AB).to(INT32)
-        return _mix32(_mix32(counter, key.to(INT32)), call("lshr", key, 32).to(INT32))
+        return _mix32(_mix32(counter, key.to(INT32)), call(Op.LSHR, key, 32).to(INT32))
 
     def uniform(self) -> Scalar:
         """Inside a lambda: a float32 from 0 up to, but not including, 1."""
-        return call("lshr", self.bits(), 8).to(FLOAT32) * 2.0**-24
+        return call(Op.LSHR, self.bits(), 8).to(FLOAT32) * 2.0**-24
 
     def _advance(self) -> None:
         trace = current_trace()

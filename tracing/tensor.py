@@ -14,6 +14,7 @@ from ..base.origin import here
 from ..dsl import capture
 from ..dsl.ir import affine, algebra, primitives
 from ..dsl.ir.dtypes import FLOAT32, DType, as_dtype
+from ..dsl.ir.operations import Op
 from ..dsl.ir.primitives import Array
 from ..dsl.ir.values import Shape, Stage, Value
 from ..dsl.scalar import Scalar, as_scalar
@@ -254,7 +255,7 @@ def _assign_now(target: Tensor, value: Tensor) -> None:
         return
     new = memory_of(value)
     if value.dtype is not target.dtype:
-        new = primitives.evaluate("cast", [new], target.dtype)
+        new = primitives.evaluate(Op.CAST, [new], target.dtype)
     if target.view_:
         target.view_.to_cell.write_array(cell.read(), np.broadcast_to(new, target.shape))
     else:
@@ -377,7 +378,7 @@ def _copied(source: Any, dtype: DType | None, device: Device | None) -> Cell:
         return cell
     array = memory_of(source) if isinstance(source, Tensor) else _array_from(source, dtype)
     if dtype is not None and array.dtype != dtype.numpy:
-        array = primitives.evaluate("cast", [array], dtype)
+        array = primitives.evaluate(Op.CAST, [array], dtype)
     return Cell.holding(array, device or CPU)
 
 
@@ -415,7 +416,7 @@ def _array_from(data: Any, wanted: DType | None) -> Array:
         )
     is_python_float = array.dtype == np.float64 and not isinstance(data, np.generic)
     return (
-        primitives.evaluate("cast", [array], FLOAT32)
+        primitives.evaluate(Op.CAST, [array], FLOAT32)
         if is_python_float and wanted is None
         else array
     )

@@ -8,6 +8,7 @@ from typing import Any
 from ..base.errors import ArgumentError, DeviceError
 from ..base.origin import Origin
 from ..dsl.ir.expr import collector_paused
+from ..dsl.ir.operations import Op
 from ..dsl.ir.values import Input, Value, topological
 from ..dsl.scalar import Scalar
 from ..graph.planning.plan import Computation
@@ -254,7 +255,7 @@ def name_arguments(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str,
             value = None
             if isinstance(leaf, Tensor):
                 value = value_of(leaf)
-            elif type(leaf) is RuntimeFloat and leaf.as_element().expr.op == "read":
+            elif type(leaf) is RuntimeFloat and leaf.as_element().expr.op is Op.READ:
                 value = leaf.as_element().expr.value
             # Our own operators call everything "input", which says nothing about an intermediate.
             if value and not value.name and (isinstance(value, Input) or not is_built_in(f)):

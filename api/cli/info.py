@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from ..base.errors import DeviceError
+from ..base.settings import uses_tuning_logs
 from ..codegen.sealed import kernel_directory
 from ..runtime.cuda.device import cuda_device
 from ..schedules import records
@@ -37,9 +38,7 @@ def info() -> None:
         ),
         (
             "tuning",
-            f"{len(records.winners(machine))} records apply here"
-            if records.is_enabled()
-            else "off",
+            f"{len(records.winners(machine))} records apply here" if uses_tuning_logs() else "off",
         ),
         ("your log", _described(records.own_log())),
         *(("shipped log", _described(path)) for path in records.shipped_logs()),

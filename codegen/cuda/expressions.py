@@ -11,6 +11,7 @@ from tvm import tirx
 from ...dsl.ir import affine
 from ...dsl.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from ...dsl.ir.expr import TRUE, Expr, walk
+from ...dsl.ir.operations import Op
 from ...schedules.loops import Buffer
 from ..tir_expressions import BINARY, Tir
 
@@ -23,8 +24,8 @@ C_TYPES = {
     "float32": "float",
     "float64": "double",
 }
-_MATH = {"fma": "fma", "abs": "fabs", "round": "rint"} | {
-    n: n for n in ("sqrt", "floor", "ceil", "trunc")
+_MATH = {Op.ABS: "fabs", Op.ROUND: "rint"} | {
+    op: str(op) for op in (Op.FMA, Op.SQRT, Op.FLOOR, Op.CEIL, Op.TRUNC)
 }
 
 
@@ -94,45 +95,45 @@ class Expressions:
     def _lower(self, node: Expr, args: list[Tir]) -> Tir:
         op, dtype, name = node.op, node.dtype, type_of(node)
         match op:
-            case "const":
+            case Op.CONST:
                 return _constant(node)
-            case "var":
+            case Op.VAR:
                 return self._variables[node]
-            case "load":
+            case Op.LOAD:
                 value = converted(tirx.BufferLoad(self._buffer(node.value), [args[0]]), name)
                 zero = converted(tirx.IntImm("int32", 0), name)
                 return value if node.args[1] is TRUE else tirx.Select(args[1], value, zero)
-            case "linear":
+            case Op.LINEAR:
                 return _linear(node, args)
-            case "nonnegative" | "zero":
-                return (tirx.EQ if op == "zero" else tirx.GE)(
+            case Op.NONNEGATIVE | Op.ZERO:
+                return (tirx.EQ if op is Op.ZERO else tirx.GE)(
                     args[0], tirx.IntImm(type_of(node.args[0]), 0)
                 )
-            case "floordiv" | "mod":
+            case Op.FLOORDIV | Op.MOD:
                 return _division(node, args[0])
-            case "select":
+            case Op.SELECT:
                 return tirx.Select(args[0], *(converted(side, name) for side in args[1:]))
-            case "not":
+            case Op.NOT:
                 return tirx.Not(args[0])
-            case "cast" if dtype.working is not dtype:
+            case Op.CAST if dtype.working is not dtype:
                 return tirx.call_pure_extern(name, f"eg_to_{dtype}", *args)
-            case "cast" if node.args[0].dtype is DType.float16:
+            case Op.CAST if node.args[0].dtype is DType.float16:
                 return tirx.call_pure_extern(name, "eg_from_float16", *args)
-            case "cast":
+            case Op.CAST:
                 return args[0]
-            case "bitcast":
+            case Op.BITCAST:
                 source = converted(args[0], stored_type(node.args[0].dtype))
                 return _bitcast(source, stored_type(dtype))
-            case "saturate":
+            case Op.SATURATE:
                 return tirx.call_pure_extern("int64", "eg_saturate", *args)
-            case "call":
+            case Op.CALL:
                 return tirx.call_extern(name, node.value, *args)
         if node.args[0].dtype.is_floating_point:
             return _float_operation(node, args)
         if (
             any(str(arg.ty.dtype) == "int64" for arg in args)
             or name == "int64"
-            or (dtype is INT64 and op == "lshr")
+            or (dtype is INT64 and op is Op.LSHR)
         ):
             args = [converted(arg, "int64") for arg in args]
         return _integer_operation(node, args)
@@ -141,12 +142,12 @@ class Expressions:
 def _float_operation(node: Expr, args: list[Tir]) -> Tir:
     name, suffix = str(node.dtype), "" if node.dtype is FLOAT64 else "f"
     match node.op:
-        case "neg":
+        case Op.NEG:
             return tirx.Sub(tirx.FloatImm(name, -0.0), args[0])
-        case "mul":
+        case Op.MUL:
             # These are never fused into an add, so an expression has the same bits in every kernel.
             return tirx.call_pure_extern(name, "__fmul_rn" if suffix else "__dmul_rn", *args)
-        case "libm":
+        case Op.LIBM:
             return tirx.call_pure_extern(name, node.value + suffix, *args)
         case op if op in _MATH:
             return tirx.call_pure_extern(name, _MATH[op] + suffix, *args)
@@ -156,17 +157,17 @@ def _float_operation(node: Expr, args: list[Tir]) -> Tir:
 def _integer_operation(node: Expr, args: list[Tir]) -> Tir:
     op, name = node.op, str(args[0].ty.dtype)
     match op:
-        case "neg":
+        case Op.NEG:
             return _wrapping(tirx.Sub, tirx.IntImm(name, 0), args[0], name)
-        case "add" | "sub" | "mul" | "shl":
+        case Op.ADD | Op.SUB | Op.MUL | Op.SHL:
             return _wrapping(BINARY[op], args[0], args[1], name)
-        case "lshr":
+        case Op.LSHR:
             unsigned = f"uint{8 * node.dtype.itemsize}"
             return tirx.RShift(*(converted(arg, unsigned) for arg in args))
-        case "shr" if node.dtype is INT64:
+        case Op.SHR if node.dtype is INT64:
             return tirx.RShift(*(converted(arg, "int64") for arg in args))
-        case "min" | "max":
-            return tirx.Select((tirx.LT if op == "min" else tirx.GT)(*args), *args)
+        case Op.MIN | Op.MAX:
+            return tirx.Select((tirx.LT if op is Op.MIN else tirx.GT)(*args), *args)
     result = args[0]
     for arg in args[1:]:
         result = BINARY[op](result, arg)
@@ -203,7 +204,7 @@ def _division(e: Expr, dividend: Tir) -> Tir:
     if shift:
         dividend = tirx.Add(dividend, tirx.IntImm(name, shift * divisor))
     operands = tirx.Cast(f"u{name}", dividend), tirx.IntImm(f"u{name}", divisor)
-    if e.op == "mod":
+    if e.op is Op.MOD:
         return tirx.Mod(*operands)
     quotient = tirx.Cast(name, tirx.Div(*operands))
     return tirx.Sub(quotient, tirx.IntImm(name, shift)) if shift else quotient

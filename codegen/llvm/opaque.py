@@ -16,6 +16,7 @@ from tvm import tirx
 
 from ...dsl.ir import algebra
 from ...dsl.ir.expr import Expr, make, walk
+from ...dsl.ir.operations import Op
 from ..legalize import legalize
 from ..tir import LocalsWriter, sequence
 from ..tir_expressions import Expressions, Tir, converted, lanes_of, type_name, widened
@@ -27,7 +28,7 @@ tvm.ir.register_op_attr(_OPERATOR, "TScriptPrinterName", "opaque")
 
 
 def _is_operand(e: Expr) -> bool:
-    return e.op in ("read", "var")
+    return e.op in (Op.READ, Op.VAR)
 
 
 class Opaque:
@@ -72,7 +73,9 @@ class _Store(LocalsWriter):
         number = number.value if isinstance(number, tirx.Broadcast) else number
         e, operands = self._expressions[int(number)]
         # Without their subscripts, which TVM has lowered.
-        loads = {x: make("load", (), x.dtype, k) for k, x in enumerate(operands) if x.op == "read"}
+        loads = {
+            x: make(Op.LOAD, (), x.dtype, k) for k, x in enumerate(operands) if x.op is Op.READ
+        }
         leaves = {
             loads.get(x, x): self._share(converted(arg, type_name(x.dtype)))  # it narrows indices
             for x, arg in zip(operands, args, strict=True)

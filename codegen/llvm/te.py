@@ -14,6 +14,7 @@ from ...dsl.ir import affine, algebra
 from ...dsl.ir.dtypes import INT64
 from ...dsl.ir.expr import Expr
 from ...dsl.ir.kernel import Kernel
+from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import Stage, Value, identity_of
 from ...schedules.nest import accumulator_type_for
 from ..tir_expressions import Tir, constant, index
@@ -32,12 +33,17 @@ def _extreme(is_better: Callable[[Tir, Tir], Tir]) -> Callable[[Tir, Tir], Tir]:
     return pick
 
 
-_COMBINERS = {"sum": tirx.Add, "prod": tirx.Mul, "max": _extreme(tirx.GT), "min": _extreme(tirx.LT)}
+_COMBINERS = {
+    Reducer.SUM: tirx.Add,
+    Reducer.PROD: tirx.Mul,
+    Reducer.MAX: _extreme(tirx.GT),
+    Reducer.MIN: _extreme(tirx.LT),
+}
 _INDEX_OPERATIONS = {
-    "floordiv": tirx.floordiv,
-    "mod": tirx.floormod,
-    "min": tirx.Min,
-    "max": tirx.Max,
+    Op.FLOORDIV: tirx.floordiv,
+    Op.MOD: tirx.floormod,
+    Op.MIN: tirx.Min,
+    Op.MAX: tirx.Max,
 }
 
 
@@ -69,7 +75,7 @@ def _computed(stage: Stage, tensors: Mapping[Value, Any], opaque: Opaque, name: 
     if stage.reducer:
         term = algebra.select(stage.where, term, identity_of(stage.reducer, stage.dtype))
         # Tiling keeps a contraction's totals short, and nothing does so for another sum.
-        if not (stage.reducer == "sum" and stage.body.op == "mul"):
+        if not (stage.reducer is Reducer.SUM and stage.body.op is Op.MUL):
             terms = stage.work // stage.size
             term = algebra.cast(term, accumulator_type_for(stage.reducer, stage.body, terms))
     term = algebra.rewrite(term, _kept_inside)
@@ -82,7 +88,7 @@ def _computed(stage: Stage, tensors: Mapping[Value, Any], opaque: Opaque, name: 
             return lower(term)
         identity = constant(identity_of(stage.reducer, term.dtype).value, term.dtype)
         reducer = te.comm_reducer(lambda a, b: _COMBINERS[stage.reducer](a, b), lambda _: identity)
-        fuses = stage.reducer == "sum" and term.op == "mul" and term.dtype.is_floating_point
+        fuses = stage.reducer is Reducer.SUM and term.op is Op.MUL and term.dtype.is_floating_point
         return reducer(tirx.Mul(*map(lower, term.args)) if fuses else lower(term), axis=axes)
 
     shape = list(map(index, stage.shape))
@@ -94,7 +100,7 @@ def _computed(stage: Stage, tensors: Mapping[Value, Any], opaque: Opaque, name: 
 
 def _kept_inside(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
     """Zero outside the tensor, with no branch: LLVM would make its own masked loads of those."""
-    if node.op != "read":
+    if node.op is not Op.READ:
         return None
     shape = node.value.shape
     nearest = [
@@ -117,13 +123,13 @@ class _Lowering:
 
     def _lower(self, node: Expr) -> Tir:
         match node.op:
-            case "read":
+            case Op.READ:
                 return self._tensors[node.value](*map(self, node.args))
-            case "const" if node.dtype is INT64:
+            case Op.CONST if node.dtype is INT64:
                 return index(node.value)
-            case "linear" if affine.is_safe(node):
+            case Op.LINEAR if affine.is_safe(node):
                 terms, offset = affine.split(node)
                 return sum((self(term) * index(c) for term, c in terms.items()), index(offset))
-            case op if affine.is_division(node) or (op in ("min", "max") and node.dtype is INT64):
+            case op if affine.is_division(node) or (op in (Op.MIN, Op.MAX) and node.dtype is INT64):
                 return _INDEX_OPERATIONS[op](*map(self, node.args))
         return self._opaque.call(node, self)

@@ -15,7 +15,7 @@ from typing import Any
 import tvm
 
 from ...base.forks import fork_safe_lock
-from ...base.resources import setting
+from ...base.settings import setting
 from ...schedules.machine import host, thread_count
 from .files import parsed
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from ...base.integers import ceil_div
 from ...base.origin import Origin
 from ..ir import affine
 from ..ir.algebra import (
@@ -21,8 +22,9 @@ from ..ir.algebra import (
     substitute,
 )
 from ..ir.conditions import is_affine, pruned, simplified
-from ..ir.expr import FALSE, TRUE, Expr, in_order, reads, walk
+from ..ir.expr import FALSE, TRUE, Expr, Role, in_order, reads, walk
 from ..ir.hoisting import Hoister
+from ..ir.operations import Op, Reducer
 from ..ir.solver import Preimage, solve
 from ..ir.values import Computed, Scatter, Stage, Value, filled, stage_over
 from .partials import Adjoint, adjoints_of_reads, differentiable_reads, element_at
@@ -30,7 +32,6 @@ from .partials import Adjoint, adjoints_of_reads, differentiable_reads, element_
 # A gather may do this many times the forward's work before a scatter is the cheaper form.
 _GATHER_OVERHEAD = 3
 _PRODUCT_BLOCK = 16
-_SPARE_SLOT = 1 << 8
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def total(target: Value, shares: Sequence[Cotangent]) -> Cotangent:
     result = dense[0] if dense else scatters.pop(0)
     for value in dense[1:]:
         result = stage(
-            apply("add", element_at(result, target.axes), element_at(value, target.axes))
+            apply(Op.ADD, element_at(result, target.axes), element_at(value, target.axes))
         )
     # Scatters land on the running sum, so a tied embedding needs no second table of zeros.
     for scatter in scatters:
@@ -132,34 +133,38 @@ def _term_adjoint(stage: Stage, cotangent: Cotangent, hoister: Hoister) -> Adjoi
     guard = both(stage.where, cotangent.support)
     g = element_at(cotangent.value, stage.axes)
     match stage.reducer:
-        case "max" | "min":
+        case Reducer.MAX | Reducer.MIN:
             # Terms that tie share the gradient. A NaN result is beaten by no term, and passes to all.
             pair = (stage.body, stage.element)
-            wins = negation(apply("lt", *(pair if stage.reducer == "max" else pair[::-1])))
+            wins = negation(apply(Op.LT, *(pair if stage.reducer is Reducer.MAX else pair[::-1])))
             one = const(1, g.dtype)
             ties = hoister.stage(
-                stage.axes, masked(wins, one), "sum", stage.reduce_axes, stage.where
+                stage.axes, masked(wins, one), Reducer.SUM, stage.reduce_axes, stage.where
             )
             count = apply(
-                "select",
+                Op.SELECT,
                 _is_nan(stage.element),
                 const(math.nan, g.dtype),
-                apply("max", ties.element, one),
+                apply(Op.MAX, ties.element, one),
             )
             share = stage_over(
-                stage.axes, apply("div", g, count), names=hoister.names, origin=hoister.origin
+                stage.axes, apply(Op.DIV, g, count), names=hoister.names, origin=hoister.origin
             )
             return Adjoint(both(guard, wins), share.element)
-        case "logsumexp":
-            weight = apply("exp", apply("sub", stage.body, stage.element))
-            return Adjoint(guard, apply("mul", g, weight))
-        case "prod":
-            return Adjoint(guard, apply("mul", g, _other_factors(stage, hoister.origin)))
+        case Reducer.LOGSUMEXP:
+            weight = apply(Op.EXP, apply(Op.SUB, stage.body, stage.element))
+            return Adjoint(guard, apply(Op.MUL, g, weight))
+        case Reducer.PROD:
+            return Adjoint(guard, apply(Op.MUL, g, _other_factors(stage, hoister.origin)))
     return Adjoint(guard, g)
 
 
+def _spare(slot: int, extent: int) -> Expr:
+    return affine.variable(slot, extent, Role.SPARE)
+
+
 def _is_nan(e: Expr) -> Expr:
-    return negation(apply("eq", e, e))
+    return negation(apply(Op.EQ, e, e))
 
 
 def _other_factors(stage: Stage, origin: Origin) -> Expr:
@@ -169,14 +174,14 @@ def _other_factors(stage: Stage, origin: Origin) -> Expr:
     """
     axes, count = stage.axes, stage.work // stage.size
     position = affine.flat_index(stage.reduce_axes, stage.extents)
-    term = affine.variable(_SPARE_SLOT, count)
+    term = _spare(0, count)
     digits = dict(zip(stage.reduce_axes, affine.unflatten(term, stage.extents), strict=True))
-    factor = apply("select", stage.where, stage.body, const(1, stage.dtype))
+    factor = apply(Op.SELECT, stage.where, stage.body, const(1, stage.dtype))
     level = stage_over((*axes, term), substitute(factor, digits), origin=origin)
     result = const(1, stage.dtype)
     while level.shape[-1] > 1:
         siblings, level = _block_products(level)
-        result = apply("mul", result, read(siblings, (*axes, position)))
+        result = apply(Op.MUL, result, read(siblings, (*axes, position)))
         position = affine.floordiv(position, _PRODUCT_BLOCK)
     return result
 
@@ -184,16 +189,16 @@ def _other_factors(stage: Stage, origin: Origin) -> Expr:
 def _block_products(factors: Stage) -> tuple[Stage, Stage]:
     """Along the last axis: the product of each factor's siblings, and that of each whole block."""
     *axes, own = factors.axes
-    offset = affine.variable(_SPARE_SLOT, min(own.extent, _PRODUCT_BLOCK))
+    offset = _spare(0, min(own.extent, _PRODUCT_BLOCK))
 
     def product(axis: Expr, block: Expr, keep: Expr) -> Stage:
         member = affine.combine((_PRODUCT_BLOCK, block), (1, offset))
         where = both(keep, affine.less(member, affine.integer(own.extent)))
         body = read(factors, (*axes, member))
-        return stage_over((*axes, axis), body, "prod", [offset], where, origin=factors.origin)
+        return stage_over((*axes, axis), body, Reducer.PROD, [offset], where, origin=factors.origin)
 
     itself = affine.is_zero(affine.minus(offset, affine.mod(own, _PRODUCT_BLOCK)))
-    block = affine.variable(_SPARE_SLOT + 1, -(-own.extent // _PRODUCT_BLOCK))
+    block = _spare(1, ceil_div(own.extent, _PRODUCT_BLOCK))
     siblings = product(own, affine.floordiv(own, _PRODUCT_BLOCK), negation(itself))
     return siblings, product(block, block, TRUE)
 
@@ -205,7 +210,7 @@ def _transpose(access: Expr, adjoint: Adjoint, source: Computed, hoister: Hoiste
     if guard is FALSE or not source.work:
         return None
     placing = [var for var in source.variables if var in access.free]
-    summed = [var for var in source.variables if var not in access.free and var.op == "var"]
+    summed = [var for var in source.variables if var not in access.free and var.op is Op.VAR]
     preimage = solve(placing, access.args, target.axes)
     if not preimage.free:
         return _placed(access, Adjoint(guard, adjoint.value), placing, summed, preimage, hoister)
@@ -222,7 +227,7 @@ def _transpose(access: Expr, adjoint: Adjoint, source: Computed, hoister: Hoiste
             indices=access.args,
             body=adjoint.value,
             where=guard,
-            reducer="sum",
+            reducer=Reducer.SUM,
         )
     return _gathered(access, Adjoint(guard, adjoint.value), summed, preimage, hoister)
 
@@ -239,9 +244,9 @@ def _placed(
     target: Value = access.value
     whole = set(access.args) <= {*placing, affine.integer(0)} and preimage.guard is TRUE
     if whole and tuple(index.extent for index in access.args) == target.shape:
-        return hoister.stage(access.args, adjoint.value, "sum", summed, adjoint.guard)
+        return hoister.stage(access.args, adjoint.value, Reducer.SUM, summed, adjoint.guard)
     if summed:
-        sums = hoister.stage(placing, adjoint.value, "sum", summed, adjoint.guard)
+        sums = hoister.stage(placing, adjoint.value, Reducer.SUM, summed, adjoint.guard)
         element = read(sums, placing)
     else:
         element = masked(*adjoint)
@@ -255,7 +260,7 @@ def _gathered(
     """Several points land on one element, as in a convolution: sum over them."""
     target: Value = access.value
     # The solution speaks of the target's axes, whose slots the summed variables may hold now.
-    moved = {var: affine.variable(_SPARE_SLOT + k, var.extent) for k, var in enumerate(summed)}
+    moved = {var: _spare(k, var.extent) for k, var in enumerate(summed)}
     body, guard = (substitute(e, preimage.values | moved) for e in (adjoint.value, adjoint.guard))
     guard = both(guard, preimage.guard)
     names = _axis_names(access, hoister) | {moved[v]: hoister.names.get(v, "") for v in summed}
@@ -268,14 +273,14 @@ def _gathered(
         shifted = next((n for n in walk(body, guard) if _divides(n, axis)), None)
         if shifted is not None:
             x, stride = shifted.args[0], shifted.args[1].value
-            phases.append(affine.variable(2 * _SPARE_SLOT + k, stride))
-            positions[k] = affine.variable(3 * _SPARE_SLOT + k, x.hi // stride + 1)
+            phases.append(_spare(len(summed) + k, stride))
+            positions[k] = _spare(len(summed) + len(positions) + k, x.hi // stride + 1)
             split[axis] = affine.combine((stride, positions[k]), (1, phases[-1]), constant=-x.lo)
             phase_indices.append(affine.mod(x, stride))
             position_indices[k] = affine.floordiv(x, stride)
     body, guard = substitute(body, split), substitute(guard, split)
     stage = Hoister(hoister.origin, names).stage(
-        (*phases, *positions), body, "sum", (*moved.values(), *preimage.free), guard
+        (*phases, *positions), body, Reducer.SUM, (*moved.values(), *preimage.free), guard
     )
     if phases:
         element = read(stage, (*phase_indices, *position_indices))

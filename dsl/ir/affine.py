@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from .dtypes import BOOL, INT64
-from .expr import FALSE, TRUE, ZERO, Expr, in_order, make
+from .expr import FALSE, TRUE, ZERO, Expr, Role, Variable, in_order, make
+from .operations import Op
 
 Terms = dict[Expr, int]
 
@@ -21,12 +22,12 @@ def _wrapped(number: int) -> int:
 
 
 def integer(number: int) -> Expr:
-    return make("const", (), INT64, _wrapped(int(number)))
+    return make(Op.CONST, (), INT64, _wrapped(int(number)))
 
 
-def variable(slot: int, extent: int) -> Expr:
+def variable(slot: int, extent: int, role: Role = Role.AXIS) -> Expr:
     """A loop variable. A loop of one step needs none."""
-    return ZERO if extent == 1 else make("var", (), INT64, (slot, extent))
+    return ZERO if extent == 1 else make(Op.VAR, (), INT64, Variable(slot, extent, role))
 
 
 def variables(extents: Iterable[int], first_slot: int = 0) -> tuple[Expr, ...]:
@@ -39,16 +40,16 @@ def is_safe(e: Expr) -> bool:
 
 def is_division(e: Expr) -> bool:
     """Whether `e` is an index `//` or `%` a positive constant."""
-    if e.op not in ("floordiv", "mod") or e.dtype is not INT64:
+    if e.op not in (Op.FLOORDIV, Op.MOD) or e.dtype is not INT64:
         return False
-    return e.args[1].op == "const" and e.args[1].value > 0 and is_safe(e.args[0])
+    return e.args[1].op is Op.CONST and e.args[1].value > 0 and is_safe(e.args[0])
 
 
 def split(e: Expr) -> tuple[Terms, int]:
     """`e` as coefficients of its terms, and a constant."""
-    if e.op == "const":
+    if e.op is Op.CONST:
         return {}, e.value
-    if e.op == "linear":
+    if e.op is Op.LINEAR:
         return dict(zip(e.args, e.value[0], strict=True)), e.value[1]
     return {e: 1}, 0
 
@@ -77,7 +78,7 @@ def linear(terms: Mapping[Expr, int], constant: int = 0) -> Expr:
     args = tuple(in_order(kept))
     if len(args) == 1 and kept[args[0]] == 1 and constant == 0:
         return args[0]
-    return make("linear", args, INT64, (tuple(kept[arg] for arg in args), _wrapped(constant)))
+    return make(Op.LINEAR, args, INT64, (tuple(kept[arg] for arg in args), _wrapped(constant)))
 
 
 def _join_digits(terms: Terms, constant: int) -> Expr | None:
@@ -85,7 +86,7 @@ def _join_digits(terms: Terms, constant: int) -> Expr | None:
     if len(terms) < 2:
         return None
     for low, c in terms.items():
-        if low.op != "mod" or not is_division(low):
+        if low.op is not Op.MOD or not is_division(low):
             continue
         x, radix = low.args[0], low.args[1].value
         quotient = floordiv(x, radix)
@@ -94,7 +95,7 @@ def _join_digits(terms: Terms, constant: int) -> Expr | None:
                 continue
             if high is quotient:
                 whole = x
-            elif high.op == "mod" and is_division(high) and high.args[0] is quotient:
+            elif high.op is Op.MOD and is_division(high) and high.args[0] is quotient:
                 whole = mod(x, radix * high.args[1].value)
             else:
                 continue
@@ -142,7 +143,7 @@ def floordiv(e: Expr, divisor: int) -> Expr:
     if divisor == 1:
         return e
     if not is_safe(e):
-        return make("floordiv", (e, integer(divisor)), INT64)
+        return make(Op.FLOORDIV, (e, integer(divisor)), INT64)
     q, r = _multiples_and_rest(e, divisor)
     if r.lo // divisor == r.hi // divisor:
         return plus(q, r.lo // divisor)
@@ -150,11 +151,11 @@ def floordiv(e: Expr, divisor: int) -> Expr:
         return plus(q, floordiv(digits[1], divisor // digits[0]))
     if is_division(r):
         x, inner = r.args[0], r.args[1].value
-        if r.op == "floordiv":
+        if r.op is Op.FLOORDIV:
             return plus(q, floordiv(x, inner * divisor))
         if inner % divisor == 0:
             return plus(q, mod(floordiv(x, divisor), inner // divisor))
-    return plus(q, make("floordiv", (r, integer(divisor)), INT64))
+    return plus(q, make(Op.FLOORDIV, (r, integer(divisor)), INT64))
 
 
 def ceildiv(e: Expr, divisor: int) -> Expr:
@@ -166,17 +167,17 @@ def mod(e: Expr, divisor: int) -> Expr:
     if divisor == 1:
         return ZERO
     if not is_safe(e):
-        return make("mod", (e, integer(divisor)), INT64)
+        return make(Op.MOD, (e, integer(divisor)), INT64)
     _, r = _multiples_and_rest(e, divisor)
     if r.lo // divisor == r.hi // divisor:
         return plus(r, -(r.lo // divisor) * divisor)
     for term, c in split(r)[0].items():
-        if term.op == "mod" and is_division(term) and c * term.args[1].value % divisor == 0:
+        if term.op is Op.MOD and is_division(term) and c * term.args[1].value % divisor == 0:
             return mod(combine((1, r), (-c, term), (c, term.args[0])), divisor)
     if digits := split_digits(r, divisor):
         radix, high, low = digits
         return combine((radix, mod(high, divisor // radix)), (1, low))
-    return make("mod", (r, integer(divisor)), INT64)
+    return make(Op.MOD, (r, integer(divisor)), INT64)
 
 
 def without_mod(e: Expr) -> Expr:
@@ -184,7 +185,7 @@ def without_mod(e: Expr) -> Expr:
     terms, constant = split(e)
     parts = []
     for term, c in terms.items():
-        if term.op == "mod" and is_division(term):
+        if term.op is Op.MOD and is_division(term):
             x, radix = term.args[0], term.args[1].value
             parts += [(c, without_mod(x)), (-c * radix, without_mod(floordiv(x, radix)))]
         else:
@@ -197,12 +198,12 @@ def smaller(a: Expr, b: Expr) -> Expr:
         gap = minus(b, a)
         if gap.lo >= 0 or gap.hi <= 0:
             return a if gap.lo >= 0 else b
-    return make("min", tuple(in_order((a, b))), INT64)
+    return make(Op.MIN, tuple(in_order((a, b))), INT64)
 
 
 def larger(a: Expr, b: Expr) -> Expr:
     least = smaller(a, b)
-    return b if least is a else a if least is b else make("max", least.args, INT64)
+    return b if least is a else a if least is b else make(Op.MAX, least.args, INT64)
 
 
 def saturated(e: Expr) -> Expr:
@@ -210,7 +211,7 @@ def saturated(e: Expr) -> Expr:
     if is_safe(e):
         return e
     terms, constant = split(e)
-    index = linear({t: c for t, c in terms.items() if t.op == "var" or is_division(t)}, constant)
+    index = linear({t: c for t, c in terms.items() if t.op is Op.VAR or is_division(t)}, constant)
     if max(-index.lo, index.hi) >= _SATURATION // 2:
         index = ZERO
     data = larger(smaller(minus(e, index), integer(_SATURATION)), integer(-_SATURATION))
@@ -219,7 +220,7 @@ def saturated(e: Expr) -> Expr:
 
 def unsaturated(e: Expr) -> Expr | None:
     """The data that `e` clamps, if `saturated` made it."""
-    for op, limit in (("max", -_SATURATION), ("min", _SATURATION)):
+    for op, limit in ((Op.MAX, -_SATURATION), (Op.MIN, _SATURATION)):
         if e.op != op or integer(limit) not in e.args:
             return None
         e = e.args[e.args[0] is integer(limit)]
@@ -235,11 +236,11 @@ def nonnegative(e: Expr) -> Expr:
     terms, constant = split(e)
     if len(terms) == 1:
         ((term, sign),) = terms.items()
-        if term.op == "floordiv" and is_division(term):
+        if term.op is Op.FLOORDIV and is_division(term):
             x, divisor = term.args[0], term.args[1].value
             offset = constant * divisor + (divisor - 1 if sign < 0 else 0)
             return nonnegative(combine((sign, x), constant=offset))
-    return make("nonnegative", (e,), BOOL)
+    return make(Op.NONNEGATIVE, (e,), BOOL)
 
 
 def is_zero(e: Expr) -> Expr:
@@ -253,7 +254,7 @@ def is_zero(e: Expr) -> Expr:
     if next(iter(terms.values())) < 0:
         divisor = -divisor
     e = linear({term: c // divisor for term, c in terms.items()}, constant // divisor)
-    return make("zero", (e,), BOOL)
+    return make(Op.ZERO, (e,), BOOL)
 
 
 def less(a: Expr, b: Expr) -> Expr:

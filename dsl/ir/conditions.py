@@ -9,6 +9,7 @@ from functools import lru_cache
 from . import affine
 from .algebra import all_of, both, conjuncts, either, negation, rewrite, select
 from .expr import FALSE, TRUE, Expr, in_order, walk
+from .operations import Op
 
 # A row states that `sum(coefficient * term) + constant >= 0`.
 _Row = tuple[frozenset[tuple[Expr, int]], int]
@@ -17,7 +18,7 @@ _MOST_CASE_SPLITS = 3
 
 
 def is_affine(condition: Expr) -> bool:
-    return condition.op in ("nonnegative", "zero")
+    return condition.op in (Op.NONNEGATIVE, Op.ZERO)
 
 
 def guards_of(
@@ -33,7 +34,7 @@ def guards_of(
         guard = guards[node]
         for position, arg in enumerate(node.args):
             reached = guard
-            if node.op == "select" and position:
+            if node.op is Op.SELECT and position:
                 reached = both(guard, node.args[0] if position == 1 else negation(node.args[0]))
             if guards[arg] is not reached:
                 guards[arg] = either(guards[arg], reached)
@@ -85,11 +86,11 @@ def _row(terms: affine.Terms, constant: int) -> _Row:
 
 def _cases(condition: Expr) -> list[Expr]:
     """The alternatives of a disjunction; nothing for any other condition."""
-    if condition.op == "or":
+    if condition.op is Op.OR:
         return list(condition.args)
-    if condition.op == "not" and condition.args[0].op == "and":
+    if condition.op is Op.NOT and condition.args[0].op is Op.AND:
         return [negation(term) for term in condition.args[0].args]
-    if condition.op == "not" and condition.args[0].op == "zero":
+    if condition.op is Op.NOT and condition.args[0].op is Op.ZERO:
         e = condition.args[0].args[0]
         return [affine.nonnegative(affine.combine((sign, e), constant=-1)) for sign in (1, -1)]
     return []
@@ -134,7 +135,7 @@ def _rows_of(conditions: Iterable[Expr]) -> frozenset[_Row]:
                 add(tie, offset, equality=True)
 
     for condition in conditions:
-        add(*affine.split(condition.args[0]), equality=condition.op == "zero")
+        add(*affine.split(condition.args[0]), equality=condition.op is Op.ZERO)
     return frozenset(rows)
 
 
@@ -151,12 +152,12 @@ def pruned(condition: Expr, facts: Expr = TRUE) -> Expr:
 
 def simplified(e: Expr, facts: Expr = TRUE) -> Expr:
     """`e`, for use only where the facts hold, with every choice that they settle made."""
-    if not any(node.op == "select" for node in walk(e)):
+    if not any(node.op is Op.SELECT for node in walk(e)):
         return e
     guards = guards_of(e, facts)
 
     def settle(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
-        if node.op != "select":
+        if node.op is not Op.SELECT:
             return None
         return select(pruned(args[0], guards[node]), args[1], args[2])
 
@@ -178,9 +179,9 @@ def eliminate(condition: Expr, gone: Collection[Expr]) -> tuple[Expr, Expr]:
         lower, upper = [affine.integer(0)], [affine.integer(var.extent - 1)]
         for term, (sign, rest) in zip(involved, filter(None, bounds), strict=True):
             limit = affine.times(rest, -sign)
-            if sign > 0 or term.op == "zero":
+            if sign > 0 or term.op is Op.ZERO:
                 lower.append(limit)
-            if sign < 0 or term.op == "zero":
+            if sign < 0 or term.op is Op.ZERO:
                 upper.append(limit)
         met = all_of(affine.nonnegative(affine.minus(b, a)) for a in lower for b in upper)
         terms = (terms - involved) | set(conjuncts(met))

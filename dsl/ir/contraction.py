@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .expr import Expr
+from .operations import Op
 
 _LEAST_REUSE = 4
 
@@ -24,7 +25,7 @@ def find_contraction(
     axes: Sequence[Expr], reduce_axes: Sequence[Expr], accesses: Sequence[Expr]
 ) -> Contraction | None:
     """The roles of `axes`, if a tile of outputs could reuse each element that it reads."""
-    axes = [axis for axis in axes if axis.op == "var"]
+    axes = [axis for axis in axes if axis.op is Op.VAR]
     streamed = [access for access in accesses if not access.free.isdisjoint(reduce_axes)]
     if len(axes) < 2:
         return None

@@ -1,14 +1,6 @@
 """The expression node, and walks over it.
 
-Nodes are interned, so equal expressions are one object. Besides the primitives, there are:
-
-    const   value: the number
-    var     value: (slot, extent); a loop variable that runs from 0 to its extent
-    linear  value: (coefficients, constant); an int64 sum of multiples of its arguments
-    read    value: the tensor; its arguments are the subscripts
-    reduce  value: (reducer, variables); arguments: (body, where). Gone once normalised.
-    extent  value: a variable, whose extent it is. Gone once extents are inferred.
-
+Nodes are interned, so equal expressions are one object.
 Build nodes with `algebra`, which keeps them in normal form.
 """
 
@@ -22,45 +14,66 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 from ...base.forks import fork_safe_lock
 from .dtypes import BOOL, INT64, DType
+from .operations import Op
 
 UNKNOWN_EXTENT = 1 << 36
 _NO_VARIABLES: frozenset[Expr] = frozenset()
+
+
+class Role(IntEnum):
+    """Who made a variable. Each numbers its own slots, so the variables of two can never be confused."""
+
+    LANE = -1  # of a vector
+    AXIS = 0  # of a stage or a view, numbered by position
+    SPARE = 1  # stands in for an axis while a new stage is put together
+    UNKNOWN = 2  # of the solver
+    LOOP = 3  # of a schedule
+    PARAMETER = 4  # of a user's lambda
+
+
+class Variable(NamedTuple):
+    """It runs from 0 up to its extent."""
+
+    slot: int
+    extent: int
+    role: Role
 
 
 class Expr:
     """An immutable node. `lo` and `hi` bound an integer; `free` holds the variables it uses."""
 
     __slots__ = ("__weakref__", "_free", "args", "dtype", "hi", "lo", "op", "order", "value")
-    op: str
+    op: Op
     args: tuple[Expr, ...]
     dtype: DType
     value: Any
     lo: int
     hi: int
     order: tuple[int, int, int]
-    _free: frozenset[Expr]
+    _free: frozenset[Expr] | None
 
     @property
     def free(self) -> frozenset[Expr]:
         # A variable does not store itself: that cycle would keep it alive.
-        return frozenset((self,)) if self.op == "var" else self._free
+        return frozenset((self,)) if self._free is None else self._free
 
     @property
     def extent(self) -> int:
         """How many values a loop variable takes. The constant 0 stands for a loop of one."""
-        return int(self.value[1]) if self.op == "var" else 1
+        return int(self.value.extent) if self._free is None else 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return make, (self.op, self.args, self.dtype, self.value)
 
     def __repr__(self) -> str:
-        from .printing import format_expr
-
-        return format_expr(self)
+        """One level only, as an expression can be huge. `printing.format_expr` writes it all."""
+        detail = "" if self.value is None else f" {self.value}"
+        return f"<{self.op}{detail}: {self.dtype} of {', '.join(str(a.op) for a in self.args) or 'nothing'}>"
 
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
@@ -68,11 +81,11 @@ _interning = fork_safe_lock()
 _serials = itertools.count()
 
 
-def make(op: str, args: tuple[Expr, ...], dtype: DType, value: Any = None) -> Expr:
+def make(op: Op, args: tuple[Expr, ...], dtype: DType, value: Any = None) -> Expr:
     """The node exactly as given, with no simplification."""
     # Hex tells 0.0 from -0.0, and lets NaN equal itself. The key holds ids, not objects, so that
     # the table keeps nothing alive and a long chain is freed without recursion.
-    identity = value.hex() if isinstance(value, float) else id(value) if op == "read" else value
+    identity = value.hex() if isinstance(value, float) else id(value) if op is Op.READ else value
     key = (op, dtype, identity, *map(id, args))
     with _interning:
         node = _interned.get(key)
@@ -81,20 +94,21 @@ def make(op: str, args: tuple[Expr, ...], dtype: DType, value: Any = None) -> Ex
     return node
 
 
-def _new(op: str, args: tuple[Expr, ...], dtype: DType, value: Any) -> Expr:
+def _new(op: Op, args: tuple[Expr, ...], dtype: DType, value: Any) -> Expr:
     node = Expr()
     node.op, node.args, node.dtype, node.value = op, args, dtype, value
     free = _NO_VARIABLES
     for arg in args:
         used = arg.free
         free = used if free <= used else free | used
-    node._free = free.difference(value[1]) if op == "reduce" else free
+    node._free = free.difference(value[1]) if op is Op.REDUCE else free
     node.lo, node.hi = _bounds(node) if dtype.is_integer else (0, 1)
     # Terms are sorted by structure rather than by age, so that every process builds the same sum.
-    if op == "var":
-        node.order = (0, value[0], next(_serials))
+    if op is Op.VAR:
+        node._free = None
+        node.order = (0, (value.role << 40) + value.slot, next(_serials))
     else:
-        detail = value if op in ("const", "linear") else None
+        detail = value if op in (Op.CONST, Op.LINEAR) else None
         text = f"{op}{detail}{[arg.order[:2] for arg in args]}"
         node.order = (1, zlib.crc32(text.encode()), next(_serials))
     return node
@@ -109,38 +123,38 @@ def _bounds(node: Expr) -> tuple[int, int]:
 def _unwrapped_bounds(node: Expr) -> tuple[int, int] | None:
     args = node.args
     match node.op:
-        case "const":
+        case Op.CONST:
             return node.value, node.value
-        case "var":
-            return 0, max(node.value[1] - 1, 0)
-        case "linear":
+        case Op.VAR:
+            return 0, max(node.value.extent - 1, 0)
+        case Op.LINEAR:
             coefficients, constant = node.value
             ends = [(c * a.lo, c * a.hi) for c, a in zip(coefficients, args, strict=True)]
             return constant + sum(map(min, ends)), constant + sum(map(max, ends))
-        case "mul":
+        case Op.MUL:
             corners = [a * b for a in (args[0].lo, args[0].hi) for b in (args[1].lo, args[1].hi)]
             return min(corners), max(corners)
-        case "floordiv" if args[1].lo > 0:
+        case Op.FLOORDIV if args[1].lo > 0:
             corners = [a // b for a in (args[0].lo, args[0].hi) for b in (args[1].lo, args[1].hi)]
             return min(corners), max(corners)
-        case "mod" if args[1].lo > 0:
+        case Op.MOD if args[1].lo > 0:
             return 0, args[1].hi - 1
-        case "min":
+        case Op.MIN:
             return min(args[0].lo, args[1].lo), min(args[0].hi, args[1].hi)
-        case "max":
+        case Op.MAX:
             return max(args[0].lo, args[1].lo), max(args[0].hi, args[1].hi)
-        case "abs" if args[0].lo > node.dtype.limits[0]:
+        case Op.ABS if args[0].lo > node.dtype.limits[0]:
             return 0, max(-args[0].lo, args[0].hi)
-        case "select":
+        case Op.SELECT:
             return min(args[1].lo, args[2].lo), max(args[1].hi, args[2].hi)
-        case "cast" | "detach" if not args[0].dtype.is_floating_point:
+        case Op.CAST | Op.DETACH if not args[0].dtype.is_floating_point:
             return args[0].lo, args[0].hi
     return None
 
 
-TRUE = make("const", (), BOOL, True)
-FALSE = make("const", (), BOOL, False)
-ZERO = make("const", (), INT64, 0)
+TRUE = make(Op.CONST, (), BOOL, True)
+FALSE = make(Op.CONST, (), BOOL, False)
+ZERO = make(Op.CONST, (), INT64, 0)
 
 
 def walk(*roots: Expr, stop: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
@@ -159,7 +173,7 @@ def walk(*roots: Expr, stop: Callable[[Expr], bool] | None = None) -> Iterator[E
 
 
 def reads(*roots: Expr) -> list[Expr]:
-    return [node for node in walk(*roots) if node.op == "read"]
+    return [node for node in walk(*roots) if node.op is Op.READ]
 
 
 def in_order(nodes: Iterable[Expr]) -> list[Expr]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from .expr import walk
+from .operations import Op
 from .values import Bundle, Computed, Custom, Part, Scan, Scatter, Value, topological
 
 
@@ -30,7 +32,8 @@ def _lines(given: Sequence[Value], computed: Sequence[Value]) -> Iterator[str]:
     roots = [e for value in computed if isinstance(value, Computed) for e in value.expressions]
     nodes = {node: k for k, node in enumerate(walk(*roots))}
     for node in nodes:
-        detail = number[node.value] if node.op == "read" else node.value
+        detail: Any = number[node.value] if node.op is Op.READ else node.value
+        detail = detail[:2] if node.op is Op.VAR else detail  # all have one role
         yield f"{node.op} {node.dtype} {detail} {[nodes[arg] for arg in node.args]}"
     for value in number:
         yield f"{value.dtype} {value.shape}"

@@ -15,11 +15,12 @@ from . import algebra
 from .conditions import eliminate, guards_of, pruned, simplified
 from .dtypes import BOOL
 from .expr import TRUE, Expr, in_order, reads, walk
+from .operations import Op, Reducer
 from .values import Stage, stage_over
 
 
 def _is_reduction(node: Expr) -> bool:
-    return node.op == "reduce"
+    return node.op is Op.REDUCE
 
 
 def _points(variables: Sequence[Expr] | frozenset[Expr]) -> int:
@@ -38,13 +39,13 @@ class Hoister:
         self,
         axes: Sequence[Expr],
         body: Expr,
-        reducer: str = "",
+        reducer: Reducer = Reducer.NONE,
         reduce_axes: Sequence[Expr] = (),
         where: Expr = TRUE,
     ) -> Stage:
         if not reducer and _is_reduction(body):
             (reducer, reduce_axes), (body, where) = body.value, body.args
-        loops = [var for var in (*axes, *reduce_axes) if var.op == "var"]
+        loops = [var for var in (*axes, *reduce_axes) if var.op is Op.VAR]
         where = pruned(self.without_reductions(where, TRUE, loops))
         body = simplified(self.without_reductions(body, where, loops), where)
         body = self._without_invariants(body, where, loops, _points(axes))
@@ -66,13 +67,13 @@ class Hoister:
         points = _points(loops)
 
         def is_invariant(node: Expr) -> bool:
-            if node.op == "read" or not (node.dtype.is_floating_point and node.free):
+            if node.op is Op.READ or not (node.dtype.is_floating_point and node.free):
                 return False
             size = _points(node.free)
             return size < points and size <= largest and not algebra.is_movement(node)
 
         def stop(node: Expr) -> bool:
-            return not node.dtype.is_floating_point or node.op == "read" or is_invariant(node)
+            return not node.dtype.is_floating_point or node.op is Op.READ or is_invariant(node)
 
         movable = dict.fromkeys(
             node
@@ -93,7 +94,7 @@ class Hoister:
         if stuck is not TRUE:
             kept = [var for var in axes if var in stuck.free]
             gone = in_order(stuck.free - node.free)
-            possible = stage_over(kept, stuck, "max", gone, origin=self.origin)
+            possible = stage_over(kept, stuck, Reducer.MAX, gone, origin=self.origin)
             assert possible.dtype is BOOL
             guard = algebra.both(guard, algebra.read(possible, kept))
         if (node, guard) not in self._moved:

@@ -10,16 +10,17 @@ import numpy as np
 from . import primitives
 from .algebra import all_of, conjuncts
 from .expr import Expr, in_order, reads, walk
+from .operations import Op, Reducer
 from .primitives import Array
 from .values import Custom, Part, Scan, Scatter, Stage, Value, identity_of, topological
 
 _MOST_COUNTED_POINTS = 1 << 24
 _COMBINE = {
-    "sum": np.add,
-    "prod": np.multiply,
-    "max": np.maximum,
-    "min": np.minimum,
-    "logsumexp": np.logaddexp,
+    Reducer.SUM: np.add,
+    Reducer.PROD: np.multiply,
+    Reducer.MAX: np.maximum,
+    Reducer.MIN: np.minimum,
+    Reducer.LOGSUMEXP: np.logaddexp,
 }
 
 
@@ -51,17 +52,17 @@ def evaluate(
     """Each root at every point of the variables, which become the axes of the results."""
     shape = tuple(var.extent for var in variables)
     grids = np.indices(shape, dtype=np.int64, sparse=True)
-    done = {var: grid for var, grid in zip(variables, grids, strict=True) if var.op == "var"}
+    done = {var: grid for var, grid in zip(variables, grids, strict=True) if var.op is Op.VAR}
     for node in walk(*roots):
         args = [done[arg] for arg in node.args]
-        if node.op == "const":
+        if node.op is Op.CONST:
             done[node] = np.asarray(node.value, node.dtype.numpy)
-        elif node.op == "linear":
+        elif node.op is Op.LINEAR:
             terms = (np.multiply(c, arg) for c, arg in zip(node.value[0], args, strict=True))
             done[node] = np.asarray(sum(terms, np.asarray(node.value[1])))
-        elif node.op == "read":
+        elif node.op is Op.READ:
             done[node] = _read(tensors[node.value], args)
-        elif node.op != "var":
+        elif node.op is not Op.VAR:
             done[node] = primitives.evaluate(node.op, args, node.dtype)
     return [np.broadcast_to(done[root], shape) for root in roots]
 

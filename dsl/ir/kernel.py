@@ -95,7 +95,7 @@ class Kernel:
         """Equal for kernels that do the same to their arguments, whatever those are called."""
         steps = [len(step.stages) for step in self.steps]
         outputs = [self.stages.index(output) for output in self.outputs]
-        axes = [[var.value for var in axis] for axis in self.shared_axes]
+        axes = [[(var.value.slot, var.extent) for var in axis] for axis in self.shared_axes]
         return fingerprint(self.inputs, self.stages, (steps, outputs, axes))
 
     def detached(self) -> Kernel:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .dtypes import BOOL, DType
+from .operations import Op, Reducer
 
 Array = np.ndarray[Any, np.dtype[Any]]
 
@@ -33,62 +34,64 @@ def _power(a: Array, b: Array) -> Array:
     return np.asarray(np.power(a, b))
 
 
-MEANING: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "fma": lambda a, b, c: a.astype(np.float64) * b + c,
-    "neg": np.negative,
-    "abs": np.abs,
-    "floordiv": lambda a, b: np.floor_divide(a, _divisor(b)),
-    "mod": lambda a, b: np.mod(a, _divisor(b)),
-    "max": np.maximum,
-    "min": np.minimum,
-    "pow": _power,
-    "exp": np.exp,
-    "expm1": np.expm1,
-    "log": np.log,
-    "log1p": np.log1p,
-    "sqrt": np.sqrt,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "tanh": np.tanh,
-    "sigmoid": _sigmoid,
-    "erf": np.vectorize(math.erf, otypes=[np.float64]),
-    "sin": np.sin,
-    "cos": np.cos,
-    "atan2": np.arctan2,
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round": np.rint,
-    "trunc": np.trunc,
-    "lt": np.less,
-    "le": np.less_equal,
-    "eq": np.equal,
-    "nonnegative": lambda x: x >= 0,
-    "zero": lambda x: x == 0,
-    "and": lambda *terms: reduce(np.logical_and, terms),
-    "or": lambda *terms: reduce(np.logical_or, terms),
-    "not": np.logical_not,
-    "bitand": np.bitwise_and,
-    "bitor": np.bitwise_or,
-    "bitxor": np.bitwise_xor,
-    "shl": np.left_shift,
-    "shr": np.right_shift,
-    "lshr": _logical_shift_right,
-    "select": np.where,
-    "detach": lambda x: x,
+MEANING: dict[Op, Callable[..., Any]] = {
+    Op.ADD: np.add,
+    Op.SUB: np.subtract,
+    Op.MUL: np.multiply,
+    Op.DIV: np.divide,
+    Op.FMA: lambda a, b, c: a.astype(np.float64) * b + c,
+    Op.NEG: np.negative,
+    Op.ABS: np.abs,
+    Op.FLOORDIV: lambda a, b: np.floor_divide(a, _divisor(b)),
+    Op.MOD: lambda a, b: np.mod(a, _divisor(b)),
+    Op.MAX: np.maximum,
+    Op.MIN: np.minimum,
+    Op.POW: _power,
+    Op.EXP: np.exp,
+    Op.EXPM1: np.expm1,
+    Op.LOG: np.log,
+    Op.LOG1P: np.log1p,
+    Op.SQRT: np.sqrt,
+    Op.RSQRT: lambda x: 1 / np.sqrt(x),
+    Op.TANH: np.tanh,
+    Op.SIGMOID: _sigmoid,
+    Op.ERF: np.vectorize(math.erf, otypes=[np.float64]),
+    Op.SIN: np.sin,
+    Op.COS: np.cos,
+    Op.ATAN2: np.arctan2,
+    Op.FLOOR: np.floor,
+    Op.CEIL: np.ceil,
+    Op.ROUND: np.rint,
+    Op.TRUNC: np.trunc,
+    Op.LT: np.less,
+    Op.LE: np.less_equal,
+    Op.EQ: np.equal,
+    Op.NONNEGATIVE: lambda x: x >= 0,
+    Op.ZERO: lambda x: x == 0,
+    Op.AND: lambda *terms: reduce(np.logical_and, terms),
+    Op.OR: lambda *terms: reduce(np.logical_or, terms),
+    Op.NOT: np.logical_not,
+    Op.BITAND: np.bitwise_and,
+    Op.BITOR: np.bitwise_or,
+    Op.BITXOR: np.bitwise_xor,
+    Op.SHL: np.left_shift,
+    Op.SHR: np.right_shift,
+    Op.LSHR: _logical_shift_right,
+    Op.SELECT: np.where,
+    Op.DETACH: lambda x: x,
 }
 
-PREDICATES = frozenset({"lt", "le", "eq", "nonnegative", "zero", "and", "or", "not"})
+COMBINES = {Reducer.SUM: Op.ADD, Reducer.PROD: Op.MUL, Reducer.MAX: Op.MAX, Reducer.MIN: Op.MIN}
+
+PREDICATES = frozenset({Op.LT, Op.LE, Op.EQ, Op.NONNEGATIVE, Op.ZERO, Op.AND, Op.OR, Op.NOT})
 
 # In vector instructions; what is not listed costs one.
 COST = {
-    **dict.fromkeys(("const", "var", "read", "load", "detach"), 0),
-    **dict.fromkeys(("div", "sqrt"), 6),
-    **dict.fromkeys(("rsqrt", "exp", "log"), 14),
-    **dict.fromkeys(("expm1", "log1p", "tanh", "sigmoid", "erf", "sin", "cos"), 24),
-    **dict.fromkeys(("pow", "atan2"), 100),
+    **dict.fromkeys((Op.CONST, Op.VAR, Op.READ, Op.LOAD, Op.DETACH), 0),
+    **dict.fromkeys((Op.DIV, Op.SQRT), 6),
+    **dict.fromkeys((Op.RSQRT, Op.EXP, Op.LOG), 14),
+    **dict.fromkeys((Op.EXPM1, Op.LOG1P, Op.TANH, Op.SIGMOID, Op.ERF, Op.SIN, Op.COS), 24),
+    **dict.fromkeys((Op.POW, Op.ATAN2), 100),
 }
 
 
@@ -100,11 +103,11 @@ def cast(x: Array, dtype: DType) -> Array:
     return np.asarray(x != 0) if dtype is BOOL else x.astype(dtype.numpy)
 
 
-def evaluate(op: str, args: list[Array], dtype: DType) -> Array:
+def evaluate(op: Op, args: list[Array], dtype: DType) -> Array:
     """Apply the primitive `op` to arrays."""
     with np.errstate(all="ignore"):
-        if op == "cast":
+        if op is Op.CAST:
             return cast(args[0], dtype)
-        if op == "bitcast":
+        if op is Op.BITCAST:
             return args[0].view(dtype.numpy)
         return np.asarray(MEANING[op](*args)).astype(dtype.numpy, copy=False)

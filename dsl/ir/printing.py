@@ -9,24 +9,25 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from . import affine
 from .dtypes import FLOAT32
 from .expr import TRUE, Expr, walk
+from .operations import Op, Reducer
 from .values import Bundle, Computed, Custom, Part, Scan, Scatter, Stage, Value, topological
 
 _OR, _AND, _COMPARE, _SUM, _PRODUCT, _SIGN, _POWER, _ATOM = range(8)
 _INFIX = {
-    "or": ("or", _OR),
-    "and": ("and", _AND),
-    "lt": ("<", _COMPARE),
-    "le": ("<=", _COMPARE),
-    "eq": ("==", _COMPARE),
-    "add": ("+", _SUM),
-    "sub": ("-", _SUM),
-    "mul": ("*", _PRODUCT),
-    "div": ("/", _PRODUCT),
-    "floordiv": ("//", _PRODUCT),
-    "mod": ("%", _PRODUCT),
-    "pow": ("**", _POWER),
+    Op.OR: ("or", _OR),
+    Op.AND: ("and", _AND),
+    Op.LT: ("<", _COMPARE),
+    Op.LE: ("<=", _COMPARE),
+    Op.EQ: ("==", _COMPARE),
+    Op.ADD: ("+", _SUM),
+    Op.SUB: ("-", _SUM),
+    Op.MUL: ("*", _PRODUCT),
+    Op.DIV: ("/", _PRODUCT),
+    Op.FLOORDIV: ("//", _PRODUCT),
+    Op.MOD: ("%", _PRODUCT),
+    Op.POW: ("**", _POWER),
 }
-_FUNCTIONS = {"select": "where", "max": "maximum", "min": "minimum"}
+_FUNCTIONS = {Op.SELECT: "where", Op.MAX: "maximum", Op.MIN: "minimum"}
 _LONGEST_REPEATED_TEXT = 40
 _Text = tuple[str, int]  # with the precedence of its outermost operator
 
@@ -82,34 +83,34 @@ class _Writer:
         if (data := affine.unsaturated(node)) is not None:
             return self._texts[data]
         match node.op:
-            case "const":
+            case Op.CONST:
                 number = node.dtype.numpy.type(node.value) if node.dtype is FLOAT32 else node.value
                 return str(number).removesuffix(".0"), _SIGN if node.value < 0 else _ATOM
-            case "var":
-                return self._names.get(node) or f"i{node.value[0]}", _ATOM
-            case "read":
+            case Op.VAR:
+                return self._names.get(node) or f"i{node.value.slot}", _ATOM
+            case Op.READ:
                 return self._tensor_name(node.value) + (f"[{args}]" if args else ""), _ATOM
-            case "linear":
+            case Op.LINEAR:
                 return self._sum(*affine.split(node))
-            case "nonnegative" | "zero":
-                return self._comparison(node.args[0], "==" if node.op == "zero" else "<=")
-            case "neg":
+            case Op.NONNEGATIVE | Op.ZERO:
+                return self._comparison(node.args[0], "==" if node.op is Op.ZERO else "<=")
+            case Op.NEG:
                 return "-" + self._operand(node.args[0], _POWER), _SIGN
-            case "not":
+            case Op.NOT:
                 return "not " + self._operand(node.args[0], _SUM), _COMPARE
-            case "cast":
+            case Op.CAST:
                 return f"{node.dtype}({args})", _ATOM
-            case "reduce":
+            case Op.REDUCE:
                 return f"{node.value[0]}({self._texts[node.args[0]][0]})", _ATOM
-            case "mul" if node.args[0] is node.args[1]:
+            case Op.MUL if node.args[0] is node.args[1]:
                 return self._operand(node.args[0], _ATOM) + " ** 2", _POWER
             case op if op in _INFIX:
                 symbol, precedence = _INFIX[op]
                 first, *rest = node.args
-                texts = [self._operand(first, precedence + (op == "pow"))]
+                texts = [self._operand(first, precedence + (op is Op.POW))]
                 texts += [self._operand(arg, precedence + 1) for arg in rest]
                 return f" {symbol} ".join(texts), precedence
-        return f"{_FUNCTIONS.get(node.op, node.op)}({args})", _ATOM
+        return f"{_FUNCTIONS.get(node.op, str(node.op))}({args})", _ATOM
 
 
 def format_expr(e: Expr, names: Mapping[Expr, str] | None = None) -> str:
@@ -164,7 +165,7 @@ class Printer:
         ranges = ", ".join(f"{names[var]} < {var.extent}" for var in loops if var in names)
         ranges += "" if value.where is TRUE else f" if {where}"
         if isinstance(value, Scatter):
-            update = "+=" if value.reducer == "sum" else f"{value.reducer}="
+            update = "+=" if value.reducer is Reducer.SUM else f"{value.reducer}="
             yield f"{self.name(value)} = copy of {self.name(value.base)}"
             yield f"{self.name(value)}[{', '.join(rest)}] {update} {body}   for {ranges}"
         else:
@@ -179,7 +180,7 @@ def _index_names(value: Computed) -> dict[Expr, str]:
     names: dict[Expr, str] = {}
     spare = itertools.chain("ijklmnpqrsuv", (f"i{k}" for k in itertools.count()))
     for var, hint in itertools.zip_longest(value.variables, value.index_names):
-        if var is not None and var.op == "var":
+        if var is not None and var.op is Op.VAR:
             taken = not hint or hint in names.values()
             names[var] = next(n for n in spare if n not in value.index_names) if taken else hint
     return names

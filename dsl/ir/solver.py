@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+from ...base.integers import ceil_div
 from . import affine
 from .algebra import all_of, inside, replace, substitute
-from .expr import ZERO, Expr, in_order, walk
-
-_FIRST_UNKNOWN_SLOT = 1 << 10
+from .expr import ZERO, Expr, Role, in_order, walk
+from .operations import Op
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,12 @@ class _Solver:
     def __init__(
         self, variables: Sequence[Expr], subscripts: Sequence[Expr], targets: Sequence[Expr]
     ) -> None:
-        self._slots = itertools.count(_FIRST_UNKNOWN_SLOT)
+        self._slots = itertools.count()
         self.unknowns: list[Expr] = []
         self.free: list[Expr] = []
         self.guards: list[Expr] = []
         self.searched = False
-        self.values = {var: self._unknown(var.extent) for var in variables if var.op == "var"}
+        self.values = {var: self._unknown(var.extent) for var in variables if var.op is Op.VAR}
         # Each equation is an expression that must be zero.
         self.equations = [
             affine.minus(substitute(subscript, self.values), target)
@@ -77,7 +77,7 @@ class _Solver:
         return Preimage(self.values, free, all_of(self.guards), self.searched)
 
     def _unknown(self, extent: int) -> Expr:
-        var = affine.variable(next(self._slots), extent)
+        var = affine.variable(next(self._slots), extent, Role.UNKNOWN)
         if var is not ZERO:
             self.unknowns.append(var)
         return var
@@ -138,7 +138,9 @@ class _Solver:
 
     def _name_division(self, equation: Expr) -> bool:
         """Replace `x // m` and `x % m` by unknowns `q` and `r`, with `x == m * q + r`."""
-        for node in walk(equation, stop=lambda e: e.op != "linear" and not affine.is_division(e)):
+        for node in walk(
+            equation, stop=lambda e: e.op is not Op.LINEAR and not affine.is_division(e)
+        ):
             if affine.is_division(node) and not node.free.isdisjoint(self.unknowns):
                 x, m = node.args[0], node.args[1].value
                 if not self._linear_part(x) or x.hi - x.lo > 1 << 32:
@@ -147,7 +149,7 @@ class _Solver:
                 r = self._unknown(m)
                 named = {affine.floordiv(x, m): q, affine.mod(x, m): r}
                 named = {old: new for old, new in named.items() if affine.is_division(old)}
-                named[node] = q if node.op == "floordiv" else r
+                named[node] = q if node.op is Op.FLOORDIV else r
                 self.equations = [replace(e, named) for e in (*self.equations, equation)]
                 self.equations.append(affine.combine((1, x), (-m, q), (-1, r)))
                 return True
@@ -176,7 +178,7 @@ class _Solver:
         common = math.gcd(terms[u], terms[w]) * (1 if terms[u] > 0 else -1)
         a, b, rhs = terms[u] // common, terms[w] // common, self._divided(rhs, common)
         first = affine.mod(affine.times(rhs, pow(b, -1, a)), a)
-        stride = self._unknown(-(-w.extent // a))
+        stride = self._unknown(ceil_div(w.extent, a))
         # `rhs - b * first` is a multiple of `a`; for b = 1 the quotient is simply `rhs // a`.
         quotient = affine.floordiv(rhs if b == 1 else affine.combine((1, rhs), (-b, first)), a)
         self._assign(w, affine.combine((a, stride), (1, first)))

@@ -18,6 +18,7 @@ from ...base.origin import Origin
 from . import affine, algebra
 from .dtypes import BOOL, DType
 from .expr import FALSE, TRUE, UNKNOWN_EXTENT, Expr, reads
+from .operations import Op, Reducer
 
 Shape = tuple[int, ...]
 MAX_ELEMENTS = 1 << 48
@@ -95,7 +96,7 @@ class Computed(Value):
     """A value that one loop nest computes from expressions."""
 
     body: Expr
-    reducer: str = ""  # "sum", "prod", "max", "min" or "logsumexp"; empty for none
+    reducer: Reducer = Reducer.NONE
     extents: Shape = ()
     where: Expr = TRUE
 
@@ -129,7 +130,7 @@ class Computed(Value):
 
     def with_operands(self, new: Callable[[Value], Value]) -> Self:
         def redirect(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
-            return algebra.read(new(node.value), args) if node.op == "read" else None
+            return algebra.read(new(node.value), args) if node.op is Op.READ else None
 
         return self.rewritten(redirect) if any(new(v) is not v for v in self.operands) else self
 
@@ -305,18 +306,18 @@ class Check:
     origin: Origin
 
 
-def identity_of(reducer: str, dtype: DType) -> Expr:
+def identity_of(reducer: Reducer, dtype: DType) -> Expr:
     """The result of a reduction over no terms."""
-    if reducer in ("sum", "prod"):
-        return algebra.const(int(reducer == "prod"), dtype)
+    if reducer in (Reducer.SUM, Reducer.PROD):
+        return algebra.const(int(reducer is Reducer.PROD), dtype)
     least, greatest = (-math.inf, math.inf) if dtype.is_floating_point else dtype.limits
-    return algebra.const(greatest if reducer == "min" else least, dtype)
+    return algebra.const(greatest if reducer is Reducer.MIN else least, dtype)
 
 
 def stage_over(
     axes: Sequence[Expr],
     body: Expr,
-    reducer: str = "",
+    reducer: Reducer = Reducer.NONE,
     reduce_axes: Sequence[Expr] = (),
     where: Expr = TRUE,
     names: Mapping[Expr, str] | None = None,
@@ -325,11 +326,11 @@ def stage_over(
     """A stage from expressions in any variables."""
     reduce_axes = [var for var in reduce_axes if var.extent != 1]
     if any(var.extent == 0 for var in axes):
-        body, reducer = algebra.const(0, body.dtype), ""
+        body, reducer = algebra.const(0, body.dtype), Reducer.NONE
     elif reducer and (where is FALSE or any(var.extent == 0 for var in reduce_axes)):
-        body, reducer = identity_of(reducer, body.dtype), ""
+        body, reducer = identity_of(reducer, body.dtype), Reducer.NONE
     elif reducer and not reduce_axes:
-        body, reducer = algebra.select(where, body, identity_of(reducer, body.dtype)), ""
+        body, reducer = algebra.select(where, body, identity_of(reducer, body.dtype)), Reducer.NONE
     if not reducer:
         reduce_axes, where = [], TRUE
     old = (*axes, *reduce_axes)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from ...dsl.ir import algebra
 from ...dsl.ir.conditions import eliminate, guards_of, implies, is_affine
 from ...dsl.ir.expr import FALSE, TRUE, Expr, reads
+from ...dsl.ir.operations import Op
 from ...dsl.ir.values import Computed, Scatter, Stage, Value, topological
 
 
@@ -46,7 +47,7 @@ def _demands_of(value: Value) -> Iterator[tuple[Value, Expr]]:
     yield from ((access.value, TRUE) for access in reads(*value.expressions[1:]))
     outer = algebra.both(value.where, value.domain if isinstance(value, Stage) else TRUE)
     for node, guard in guards_of(value.body, outer).items():
-        if node.op == "read":
+        if node.op is Op.READ:
             yield node.value, _on_own_axes(node, guard)
 
 
@@ -55,7 +56,7 @@ def _on_own_axes(access: Expr, guard: Expr) -> Expr:
     if guard is TRUE or guard is FALSE or not isinstance(access.value, Stage):
         return TRUE
     axis_of = {
-        i: axis for i, axis in zip(access.args, access.value.axes, strict=True) if i.op == "var"
+        i: axis for i, axis in zip(access.args, access.value.axes, strict=True) if i.op is Op.VAR
     }
     guard = algebra.all_of(filter(is_affine, algebra.conjuncts(guard)))
     projected, _ = eliminate(guard, guard.free - axis_of.keys())

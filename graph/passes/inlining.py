@@ -9,6 +9,7 @@ from dataclasses import replace
 from ...dsl.ir import algebra
 from ...dsl.ir.expr import Expr, walk
 from ...dsl.ir.kernel import Step
+from ...dsl.ir.operations import Op
 from ...dsl.ir.values import Computed, Scatter, Stage, Value, topological
 
 _MOST_VIEW_NODES = 96
@@ -28,7 +29,7 @@ def _node_count(stage: Computed) -> int:
 def _rounds_to_half(stage: Stage) -> bool:
     """Such a stage is the one to store, in place of its operand: it takes half of the memory."""
     is_half = stage.dtype.working is not stage.dtype
-    return is_half and stage.body.op == "cast" and stage.body.args[0].dtype.is_floating_point
+    return is_half and stage.body.op is Op.CAST and stage.body.args[0].dtype.is_floating_point
 
 
 def _is_cheap_table(stage: Stage, hosts: Sequence[Computed]) -> bool:
@@ -47,7 +48,7 @@ def _inlined(roots: Sequence[Value], wanted: Callable[[Value, Stage], bool]) -> 
     bodies: dict[Value, Stage] = {}
 
     def rule(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
-        if node.op != "read":
+        if node.op is not Op.READ:
             return None
         source = node.value
         return bodies[source].at(args) if source in bodies else algebra.read(new[source], args)
@@ -70,7 +71,7 @@ def inline_views(roots: Sequence[Value]) -> list[Value]:
 
     def is_view(original: Value, stage: Stage) -> bool:
         # A result is stored anyway, but reading around it frees its readers from waiting for it.
-        stored_cast = original in kept and any(node.op == "cast" for node in walk(stage.body))
+        stored_cast = original in kept and any(node.op is Op.CAST for node in walk(stage.body))
         simple = algebra.is_movement(stage.body) and _node_count(stage) <= _MOST_VIEW_NODES
         return simple and not stored_cast and not _rounds_to_half(stage)
 
@@ -79,7 +80,7 @@ def inline_views(roots: Sequence[Value]) -> list[Value]:
 
 def _viewed(value: Value) -> Value:
     """The operand of a stage that only copies it."""
-    if isinstance(value, Stage) and not value.reducer and value.body.op == "read":
+    if isinstance(value, Stage) and not value.reducer and value.body.op is Op.READ:
         source: Value = value.body.value
         if source.shape == value.shape and value.body is source.element:
             return source

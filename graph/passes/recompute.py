@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...dsl.ir.expr import walk
+from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import Computed, Stage, Value, topological
 from ..network import rebuilt
 
@@ -55,7 +56,8 @@ def _is_bulky(stage: Stage, bulky: set[Value]) -> bool:
 
 def _looks_for_winners(value: Computed) -> bool:
     """Finding the term that won a max needs the very same bits, and a sum done again may round otherwise."""
-    compared = (arg for node in walk(*value.expressions) if node.op == "lt" for arg in node.args)
+    compared = (arg for node in walk(*value.expressions) if node.op is Op.LT for arg in node.args)
     return any(
-        e.op == "read" and getattr(e.value, "reducer", "") in ("max", "min") for e in compared
+        e.op is Op.READ and getattr(e.value, "reducer", None) in (Reducer.MAX, Reducer.MIN)
+        for e in compared
     )

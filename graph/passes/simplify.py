@@ -10,6 +10,7 @@ from ...dsl.ir import algebra
 from ...dsl.ir.algebra import apply
 from ...dsl.ir.conditions import pruned, simplified
 from ...dsl.ir.expr import Expr, walk
+from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import Computed, Custom, Part, Scan, Stage, Value, identity_of, mapped
 from ..network import rebuilt
 from .demand import with_domains
@@ -35,9 +36,9 @@ def _without_gradient_forms(value: Value) -> Value:
     """Drop what only mattered to differentiation."""
     if isinstance(value, Part) and isinstance(value.bundle, Custom):
         return value.bundle.results[value.position]
-    if isinstance(value, Computed) and any(e.op == "detach" for e in walk(*value.expressions)):
-        value = value.rewritten(lambda node, args: args[0] if node.op == "detach" else None)
-    if isinstance(value, Stage) and value.reducer == "logsumexp":
+    if isinstance(value, Computed) and any(e.op is Op.DETACH for e in walk(*value.expressions)):
+        value = value.rewritten(lambda node, args: args[0] if node.op is Op.DETACH else None)
+    if isinstance(value, Stage) and value.reducer is Reducer.LOGSUMEXP:
         return _shifted_logsumexp(value)
     return value
 
@@ -46,13 +47,15 @@ def _shifted_logsumexp(stage: Stage) -> Value:
     def derived(body: Expr) -> Stage:
         return replace(mapped(stage, body), serial=stage.serial)
 
-    peak = replace(stage, reducer="max", name="")
+    peak = replace(stage, reducer=Reducer.MAX, name="")
     # An infinite peak would turn into inf - inf.
-    shift = derived(algebra.masked(apply("lt", apply("abs", peak.element), math.inf), peak.element))
-    weight = apply("exp", apply("sub", stage.body, shift.element))
-    total = replace(stage, reducer="sum", body=weight, name="")
+    shift = derived(
+        algebra.masked(apply(Op.LT, apply(Op.ABS, peak.element), math.inf), peak.element)
+    )
+    weight = apply(Op.EXP, apply(Op.SUB, stage.body, shift.element))
+    total = replace(stage, reducer=Reducer.SUM, body=weight, name="")
     return replace(
-        derived(apply("add", apply("log", total.element), shift.element)), name=stage.name
+        derived(apply(Op.ADD, apply(Op.LOG, total.element), shift.element)), name=stage.name
     )
 
 
@@ -93,7 +96,7 @@ def _settled(value: Value) -> Value:
     body, where = value.body, value.where
     if (
         value.reducer
-        and body.op == "select"
+        and body.op is Op.SELECT
         and body.args[2] is identity_of(value.reducer, value.dtype)
     ):
         body, where = body.args[1], algebra.both(where, body.args[0])

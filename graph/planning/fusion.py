@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ...dsl.ir.expr import Expr, walk
 from ...dsl.ir.kernel import Kernel, Step
+from ...dsl.ir.operations import Op
 from ...dsl.ir.values import Computed, Scan, Stage, Value
 from ..network import Graph, in_source_order
 from .groups import Groups
@@ -51,7 +52,7 @@ def fuse(graph: Graph, roots: Collection[Value], limits: Limits) -> list[Task]:
         steps, {(unit(a), unit(b)): None for a, b in graph.edges if unit(a) is not unit(b)}
     )
     axes: dict[Step | Value, list[_Axis]] = {
-        step: [{step: var} for var in step.leader.variables if var.op == "var"]
+        step: [{step: var} for var in step.leader.variables if var.op is Op.VAR]
         for step in step_of.values()
     }
     # The largest values go first: they gain most by staying in cache.
@@ -117,7 +118,7 @@ def _steps(graph: Graph, limits: Limits) -> list[Step | Value]:
     last_reader: dict[Expr, Stage] = {}
     for reader in maps:
         if any(
-            getattr(member, "reducer", "") for member in groups.members[groups.group_of[reader]]
+            getattr(member, "reducer", None) for member in groups.members[groups.group_of[reader]]
         ):
             continue
         for access in reader.reads:
@@ -161,7 +162,7 @@ def _shared_axes(steps: Sequence[Step], first: list[_Axis], second: list[_Axis])
 
     def is_aligned(axis: _Axis) -> bool:
         for producer, consumer, access in links:
-            slot, extent = axis[producer].value
+            slot, extent, _ = axis[producer].value
             if slot >= len(access.args) or access.args[slot] is not axis[consumer]:
                 return False
             if extent != axis[consumer].extent:

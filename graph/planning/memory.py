@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from ...base.integers import rounded_up
 from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.values import Scatter, Value
 from .ordering import Job
@@ -15,7 +16,7 @@ ALIGNMENT = 64
 
 
 def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+    return rounded_up(size, ALIGNMENT)
 
 
 @dataclass(eq=False)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from ...dsl.ir.affine import flat_index, without_mod
 from ...dsl.ir.expr import collector_paused
 from ...dsl.ir.kernel import Kernel
+from ...dsl.ir.operations import Op
 from ...dsl.ir.values import Check, Input, Part, Scan, Scatter, Stage, Value, mapped, topological
 from ..network import Graph, graph_of, rebuilt
 from ..passes.simplify import simplify
@@ -117,7 +118,7 @@ def live_results(scan: Scan, parts: Sequence[Value]) -> list[int]:
 
 def _unreshaped(root: Value) -> Value:
     """A result is only bytes to the plan, so a reshape of it needs no kernel."""
-    if isinstance(root, Stage) and not root.reducer and root.body.op == "read":
+    if isinstance(root, Stage) and not root.reducer and root.body.op is Op.READ:
         source: Value = root.body.value
         position = without_mod(flat_index(root.body.args, source.shape))
         if source.size == root.size and position is flat_index(root.axes, root.shape):

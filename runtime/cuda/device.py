@@ -14,6 +14,7 @@ import numpy as np
 
 from ...base.errors import DeviceError, OutOfMemoryError, in_bytes
 from ...base.forks import fork_safe_lock
+from ...base.integers import ceil_div
 from ...codegen.cuda import nvrtc
 from ...codegen.cuda.binary import GpuBinary
 from ...dsl.ir.dtypes import DType
@@ -143,7 +144,7 @@ class CudaDevice(Device):
         weakref.finalize(owner, release).atexit = False
 
     def allocate(self, shape: Shape, dtype: DType, pooled: bool = False) -> tuple[Allocation, int]:
-        size = max(-(-math.prod(shape) * dtype.itemsize // _ATOMIC_WORD), 1) * _ATOMIC_WORD
+        size = max(ceil_div(math.prod(shape) * dtype.itemsize, _ATOMIC_WORD), 1) * _ATOMIC_WORD
         try:
             address = int(self.call("cuMemAllocAsync", size, STREAM))
         except OutOfMemoryError as error:

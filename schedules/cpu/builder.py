@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ...base.integers import rounded_up
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.dtypes import DType
 from ...dsl.ir.expr import ZERO, Expr
@@ -17,7 +18,6 @@ from ..loops import (
     For,
     Prefetch,
     loop,
-    rounded_up,
     share,
     stride,
 )

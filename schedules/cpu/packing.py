@@ -8,8 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ...base.integers import ceil_div, rounded_up
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.expr import Expr, make
+from ...dsl.ir.operations import Op
 from ..loops import Area, Assign, Block, lane, loop
 from ..nest import loads
 from ..ranges import Span, tiles
@@ -54,7 +56,7 @@ def pack_panels(
     builder: CpuBuilder, operand: Operand, tile: int, span: Span, depths: Span
 ) -> Packed:
     """Each tile's values for one depth lie together, and the next depth follows them."""
-    area = builder.scratch(operand.expr.dtype, -(-span.most // tile) * tile * depths.most)
+    area = builder.scratch(operand.expr.dtype, rounded_up(span.most, tile) * depths.most)
 
     def address(start: Expr, offset: Expr, depth: Expr) -> Expr:
         panel = affine.times(affine.minus(start, span.start), depths.most)
@@ -128,7 +130,7 @@ def _transposing_copy(
     lanes: int,
 ) -> Block:
     """Load squares with vectors along the depth, and transpose them in registers."""
-    group = builder.var(-(-count // lanes))
+    group = builder.var(ceil_div(count, lanes))
     first, last = affine.times(group, lanes), affine.integer(count - 1)
     # A narrow last tile repeats its last row, into padding that nothing reads.
     offsets = (affine.smaller(affine.plus(first, row), last) for row in range(lanes))
@@ -156,7 +158,7 @@ def _transpose(vectors: list[Expr], per_block: int) -> list[Expr]:
     size = len(vectors)
 
     def shuffle(a: Expr, b: Expr, picks: list[int]) -> Expr:
-        return make("shuffle", (a, b), a.dtype, tuple(picks))
+        return make(Op.SHUFFLE, (a, b), a.dtype, tuple(picks))
 
     distance = size // 2
     while distance >= per_block:
@@ -182,7 +184,9 @@ def _transpose(vectors: list[Expr], per_block: int) -> list[Expr]:
 def pack_rows(builder: CpuBuilder, operand: Operand, span: Span, depths: Span) -> Packed:
     """Each position's values lie together, as they do in the source."""
     lanes = builder.machine.lanes(operand.expr.dtype)
-    pitch = (-(-depths.most // lanes) | 1) * lanes  # odd, so that rows fall in different cache sets
+    pitch = (
+        ceil_div(depths.most, lanes) | 1
+    ) * lanes  # odd, so that rows fall in different cache sets
     area = builder.scratch(operand.expr.dtype, span.most * pitch)
 
     def address(position: Expr, depth: Expr) -> Expr:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+from ...base.integers import ceil_div
 from ...dsl.ir import affine
 from ...dsl.ir.expr import ZERO, Expr
 from ...dsl.ir.kernel import Step
@@ -43,22 +44,22 @@ def parallel_product(builder: CpuBuilder, step: Step, places: Mapping[Value, Pla
 
 
 def _part(axis: Expr, tile: int, part: Expr, parts: int) -> Span:
-    count = -(-axis.extent // tile)
+    count = ceil_div(axis.extent, tile)
     start, stop = (affine.times(end, tile) for end in share(count, part, parts))
-    return Span(start, stop, -(-count // parts) * tile)
+    return Span(start, stop, ceil_div(count, parts) * tile)
 
 
 def _partition(builder: CpuBuilder, product: Product, batch: int) -> tuple[int, int]:
     """Into how many parts to cut the rows and the columns."""
     threads = builder.threads
-    row_tiles = -(-product.m.extent // product.tile_rows)
-    column_tiles = -(-product.n.extent // product.tile_columns)
+    row_tiles = ceil_div(product.m.extent, product.tile_rows)
+    column_tiles = ceil_div(product.n.extent, product.tile_columns)
     cuts = threads // math.gcd(batch, threads)
 
     def time(row_parts: int, column_parts: int) -> int:
-        rows = -(-row_tiles // row_parts) * product.tile_rows
-        columns = -(-column_tiles // column_parts) * product.tile_columns
-        rounds = -(-batch * row_parts * column_parts // threads)
+        rows = ceil_div(row_tiles, row_parts) * product.tile_rows
+        columns = ceil_div(column_tiles, column_parts) * product.tile_columns
+        rounds = ceil_div(batch * row_parts * column_parts, threads)
         return rounds * (rows * columns + _LEFT_COST * rows + _RIGHT_COST * columns)
 
     splits = [(parts, cuts // parts) for parts in range(cuts, 0, -1) if cuts % parts == 0]

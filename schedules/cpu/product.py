@@ -12,10 +12,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from ...base.integers import ceil_div, rounded_up
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.conditions import bound_on
 from ...dsl.ir.contraction import Contraction
 from ...dsl.ir.expr import TRUE, Expr, make, walk
+from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.primitives import COST
 from ...dsl.ir.values import identity_of
 from ..loops import Area, Block, flattened, stride
@@ -43,8 +45,8 @@ def _divides(e: Expr, var: Expr) -> bool:
 
 def _even_block(extent: int, most: int, granule: int) -> int:
     """The size of equal blocks, each a multiple of the granule and about `most` at most."""
-    count = -(-extent // max(most // granule * granule, granule))
-    return -(-extent // (count * granule)) * granule
+    count = ceil_div(extent, max(most // granule * granule, granule))
+    return ceil_div(extent, count * granule) * granule
 
 
 class Product:
@@ -65,14 +67,16 @@ class Product:
     def _sorted_conditions(self) -> tuple[Conditions, Expr]:
         m, n, k, body = self.m, self.n, self.k, self.nest.body
         of_outputs, bounds, masks, folded = [], [], [], []
-        is_dot = self.nest.reducer == "sum" and body.op == "mul" and body.dtype.is_floating_point
+        is_dot = (
+            self.nest.reducer is Reducer.SUM and body.op is Op.MUL and body.dtype.is_floating_point
+        )
         for term in algebra.conjuncts(self.nest.where):
             if k not in term.free:
                 of_outputs.append(term)
             elif bound_on(k, term) and all(stride(term.args[0], var) is not None for var in (m, n)):
                 bounds.append(term)
             elif is_dot and (factors := self._zeroed(body.args, term)):
-                body = make("mul", factors, body.dtype)
+                body = make(Op.MUL, factors, body.dtype)
                 folded.append(term)
             else:
                 masks.append(term)
@@ -94,7 +98,7 @@ class Product:
         """The largest parts of the body that vary with `axis` and the depth, but not with `other`."""
 
         def is_whole(node: Expr) -> bool:
-            return other not in node.free or node.op == "load"
+            return other not in node.free or node.op is Op.LOAD
 
         return [
             Operand(node, axis, self.k, self.period if _divides(node, self.k) else 1)
@@ -108,11 +112,11 @@ class Product:
         packed = {operand.expr for operand in (*self.left, *self.right)}
         arithmetic = sum(
             COST.get(node.op, 1)
-            for node in walk(self.body, stop=lambda e: e in packed or e.op == "load")
+            for node in walk(self.body, stop=lambda e: e in packed or e.op is Op.LOAD)
             if node not in packed
         )
-        is_dot = self.nest.reducer == "sum" and arithmetic == 1
-        needed = -(-self.n.extent // lanes)
+        is_dot = self.nest.reducer is Reducer.SUM and arithmetic == 1
+        needed = ceil_div(self.n.extent, lanes)
         vectors = builder.pick(
             "tile_vectors", min(machine.registers // 8, needed), range(1, min(needed, 4) + 1)
         )
@@ -143,7 +147,7 @@ class Product:
     def _is_strided_load(self, operand: Operand) -> bool:
         """Whether the tile could read it where it lies, with no mask and no division in its loop."""
         e = operand.expr
-        return e.op == "load" and e.args[1] is TRUE and stride(e.args[0], self.k) is not None
+        return e.op is Op.LOAD and e.args[1] is TRUE and stride(e.args[0], self.k) is not None
 
     def _is_far_apart(self, operand: Operand, depth: int) -> bool:
         """Whether a walk along the depth would touch more cache lines, or pages, than stay put."""
@@ -213,7 +217,7 @@ class Product:
             else rows.most
         )
         unroll = builder.pick("unroll", 1, (1, 2, 4))
-        padded_rows = -(-rows.most // self.tile_rows) * self.tile_rows
+        padded_rows = rounded_up(rows.most, self.tile_rows)
         carried = (
             builder.scratch(self.body.dtype, padded_rows * width) if depth < k.extent else None
         )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.dtypes import BOOL
 from ...dsl.ir.expr import TRUE, ZERO, Expr, make
+from ...dsl.ir.operations import Op
 from ...dsl.ir.values import identity_of
 from ..loops import Area, Assign, Block, lane, loop, when
 from ..nest import Nest, combined, loads
@@ -150,7 +151,7 @@ class Tile:
                 self.depths.start,
                 self.depths.stop,
             )
-            has_nan = make("any", (algebra.negation(algebra.apply("eq", value, value)),), BOOL)
+            has_nan = make(Op.ANY, (algebra.negation(algebra.apply(Op.EQ, value, value)),), BOOL)
             body += when(has_nan, set_row(identity) + exact)
         wanted = algebra.substitute(self.conditions.of_outputs, self._position(row, column))
         finish = part.finish(algebra.select(wanted, value, identity))

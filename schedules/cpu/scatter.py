@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.expr import ZERO, Expr
+from ...dsl.ir.operations import Op
 from ...dsl.ir.values import Scatter, Value
 from ..loops import Assign, Block, lane, share, stride, when
 from ..nest import Place, combined, with_loads
@@ -19,7 +21,7 @@ def scatter_loops(builder: CpuBuilder, scatter: Scatter, places: Mapping[Value, 
     where = algebra.both(where, algebra.inside(indices, scatter.shape))
     address = result.address(indices)
     # A variable that is a subscript by itself never sends two of its values to one element.
-    own = [index for index in indices if index.op == "var"]
+    own = [index for index in indices if index.op is Op.VAR]
     vector_axis = next((v for v in own if stride(address, v) == 1 and v not in where.free), ZERO)
     width = min(2 * builder.machine.lanes(scatter.dtype), vector_axis.extent)
     split_axis = max(
@@ -28,7 +30,7 @@ def scatter_loops(builder: CpuBuilder, scatter: Scatter, places: Mapping[Value, 
     granule = width if split_axis is vector_axis else 1
 
     part = builder.var(builder.threads)
-    first, stop = share(-(-split_axis.extent // granule), part, builder.threads)
+    first, stop = share(ceil_div(split_axis.extent, granule), part, builder.threads)
     owned = Span(affine.times(first, granule), affine.times(stop, granule), split_axis.extent)
 
     def update(start: Expr, width: int) -> Block:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
+from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.expr import ZERO, Expr
+from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import identity_of
 from ..loops import Area, Assign, Block, lane, stride
 from ..nest import Nest, accumulator_type, coalesced, combined, loads
@@ -18,7 +20,7 @@ _HORIZONTAL_COST = 16
 
 def scattered(addresses: Iterable[Expr], axis: Expr, width: int, builder: CpuBuilder) -> int:
     """How many of the addresses a vector of this width, along `axis`, could not reach in one access."""
-    vector = affine.combine((width, builder.var(-(-axis.extent // width))), (1, lane(width)))
+    vector = affine.combine((width, builder.var(ceil_div(axis.extent, width))), (1, lane(width)))
     steps = (stride(algebra.substitute(a, {axis: vector}), lane(width)) for a in addresses)
     return sum(step not in (0, 1) for step in steps) if width > 1 else 0
 
@@ -50,7 +52,7 @@ def vector_loops(builder: CpuBuilder, nest: Nest) -> Block:
     axis = min((*reversed(nest.axes), *reversed(nest.reduce_axes)), key=cost, default=ZERO)
     along_terms = axis in nest.reduce_axes
     # Several vectors at a time hide the latency of a chain of operations, or of an accumulator.
-    is_bounded = span_of(axis, nest.where).stop.op != "const"
+    is_bounded = span_of(axis, nest.where).stop.op is not Op.CONST
     default = 4 if nest.reducer and arithmetic <= 8 and not is_bounded else 2
     most = lanes * builder.pick("vectors", default, (1, 2, 4, 8) if axis.extent > lanes else ())
     widths = [most >> k for k in range(most.bit_length()) if most >> k >= min(lanes, 4)]
@@ -58,7 +60,7 @@ def vector_loops(builder: CpuBuilder, nest: Nest) -> Block:
     return (_along_terms if along_terms else _along_outputs)(builder, nest, axis, width)
 
 
-def _reset(total: Area, width: int, reducer: str) -> Block:
+def _reset(total: Area, width: int, reducer: Reducer) -> Block:
     return [Assign([total.store(lane(width), identity_of(reducer, total.buffer.dtype))])]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ...dsl.ir.kernel import Kernel, Step
+from ...dsl.ir.operations import Op
 from ...dsl.ir.values import Scatter
 from ..choices import Choices
 from ..machine import Gpu
@@ -19,7 +20,7 @@ from .whole import whole_nest
 
 def _multiplies_halves(step: Step) -> bool:
     body = step.leader.body
-    return bool(step.contraction) and body.op == "mul" and all(map(half_form, body.args))
+    return bool(step.contraction) and body.op is Op.MUL and all(map(half_form, body.args))
 
 
 def schedule(kernel: Kernel, gpu: Gpu, choices: Choices, aliases: Mapping[int, int]) -> Grids:

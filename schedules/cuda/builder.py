@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from ...base.integers import ceil_div, rounded_up
 from ...dsl.ir.dtypes import DType
 from ...dsl.ir.expr import Expr
-from ..loops import Area, Block, Buffer, Builder, Call, Statement, rounded_up
+from ..loops import Area, Block, Buffer, Builder, Call, Statement
 from ..machine import Gpu
 
 WARP = 32
@@ -76,7 +77,7 @@ class GpuBuilder(Builder):
         # With a second block, one multiplies while the other waits for memory or at a barrier.
         fitting = min(
             (self.gpu.shared_bytes + _RESERVED_BYTES) // (self._shared_bytes + _RESERVED_BYTES),
-            -(-block.extent // self.gpu.processors),
+            ceil_div(block.extent, self.gpu.processors),
         )
         residents = self.pick("residents", min(fitting, 2), range(1, min(fitting, 4) + 1))
         grid = Grid(block, self.thread, self._shared_bytes, residents, body)

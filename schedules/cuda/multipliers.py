@@ -9,6 +9,7 @@ from ...dsl.ir import affine, algebra
 from ...dsl.ir.algebra import apply, bitcast, cast
 from ...dsl.ir.dtypes import FLOAT32, INT32, DType
 from ...dsl.ir.expr import ZERO, Expr
+from ...dsl.ir.operations import Op
 from ...dsl.ir.values import identity_of
 from ..loops import Area, Assign, Block, Call, loop, unrolled, when
 from ..nest import Nest, Place, combined
@@ -86,10 +87,10 @@ class OrdinaryCores:
 
 def half_form(factor: Expr) -> Expr | None:
     """The factor in a half type, if it is one that was only widened, masked, or both."""
-    if factor.op == "select" and algebra.is_const(factor.args[2], 0):
+    if factor.op is Op.SELECT and algebra.is_const(factor.args[2], 0):
         inner = half_form(factor.args[1])
         return inner and algebra.masked(factor.args[0], inner)
-    is_widened = factor.op == "cast" and factor.args[0].dtype.working is not factor.args[0].dtype
+    is_widened = factor.op is Op.CAST and factor.args[0].dtype.working is not factor.args[0].dtype
     return factor.args[0] if is_widened and factor.dtype is FLOAT32 else None
 
 
@@ -109,8 +110,8 @@ def half_parts(left: Expr, right: Expr, may_split: bool) -> tuple[list[Expr], li
         if half and half.dtype is DType.bfloat16:
             return [half]
         bits = bitcast(factor, INT32)
-        high = bitcast(cast(apply("lshr", bits, 16), DType.int16), DType.bfloat16)
-        rest = apply("sub", factor, bitcast(apply("bitand", bits, -(1 << 16)), FLOAT32))
+        high = bitcast(cast(apply(Op.LSHR, bits, 16), DType.int16), DType.bfloat16)
+        rest = apply(Op.SUB, factor, bitcast(apply(Op.BITAND, bits, -(1 << 16)), FLOAT32))
         return [high, cast(rest, DType.bfloat16)]
 
     return parts(left, halves[0]), parts(right, halves[1])

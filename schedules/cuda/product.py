@@ -8,10 +8,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.contraction import Contraction
 from ...dsl.ir.dtypes import BOOL
 from ...dsl.ir.expr import TRUE, ZERO, Expr, make, walk
+from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import identity_of
 from ..loops import Assign, Block, flattened, let, loop, when
 from ..nest import Nest, Place, combined, loads
@@ -67,8 +69,8 @@ class Product:
         # Which tile: the batch, and then the tile's row and column.
         self.variables = (
             *roles.batch,
-            builder.var(-(-self.m.extent // shape.rows)),
-            builder.var(-(-self.n.extent // shape.columns)),
+            builder.var(ceil_div(self.m.extent, shape.rows)),
+            builder.var(ceil_div(self.n.extent, shape.columns)),
         )
         self.tiles = math.prod(var.extent for var in self.variables)
 
@@ -77,10 +79,12 @@ class Product:
         nest, m, n, k = self._exact, self.m, self.n, self.k
         masks = [term for term in algebra.conjuncts(nest.where) if k in term.free]
         # Built by hand, as it holds over all of the depth's own range: the last tile can overhang that.
-        exists = make("nonnegative", (affine.minus(affine.integer(k.extent - 1), k),), BOOL)
+        exists = make(Op.NONNEGATIVE, (affine.minus(affine.integer(k.extent - 1), k),), BOOL)
         general = replace(nest, where=algebra.both(*masks, exists)), None
         if not (
-            nest.reducer == "sum" and nest.body.op == "mul" and nest.body.dtype.is_floating_point
+            nest.reducer is Reducer.SUM
+            and nest.body.op is Op.MUL
+            and nest.body.dtype.is_floating_point
         ):
             return general
         left, right = sorted(nest.body.args, key=lambda factor: n in factor.free)
@@ -90,12 +94,15 @@ class Product:
         right = algebra.masked(algebra.all_of(mask for mask in masks if n in mask.free), right)
         if left is right:
             return general
-        return replace(nest, body=make("mul", (left, right), left.dtype), where=TRUE), (left, right)
+        return replace(nest, body=make(Op.MUL, (left, right), left.dtype), where=TRUE), (
+            left,
+            right,
+        )
 
     def _operands_along(self, axis: Expr, other: Expr) -> list[Expr]:
         """The largest parts of a term that vary with `axis` and the depth, but not with `other`."""
         nodes = walk(
-            self._nest.body, self._nest.where, stop=lambda e: other not in e.free or e.op == "load"
+            self._nest.body, self._nest.where, stop=lambda e: other not in e.free or e.op is Op.LOAD
         )
         found = (e for e in nodes if other not in e.free and {axis, self.k} <= e.free and loads(e))
         return list(found)[:_MOST_OPERANDS]
@@ -112,7 +119,8 @@ class Product:
         # A long depth can be split among blocks instead.
         spare = max(self.k.extent // 1024, 1)
         while max(rows, columns) > 32 and (
-            batch * spare * -(-self.m.extent // rows) * -(-self.n.extent // columns) < blocks
+            batch * spare * ceil_div(self.m.extent, rows) * ceil_div(self.n.extent, columns)
+            < blocks
         ):
             rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
         depths: tuple[int, ...] = (16, 32, 64) if self._halves else (4, 8, 16, 32)
@@ -197,7 +205,7 @@ class Product:
 
         span, step = (
             span_of(self.k, own.where, own.axes),
-            builder.var(-(-self.k.extent // shape.deep)),
+            builder.var(ceil_div(self.k.extent, shape.deep)),
         )
         first, stop = affine.floordiv(span.start, shape.deep), affine.ceildiv(span.stop, shape.deep)
         copy, ahead = affine.mod(step, shape.copies), builder.var(step.extent)
@@ -230,18 +238,22 @@ class Product:
         number = affine.combine((builder.threads, turn), (1, builder.thread))
         total, found = builder.local(own.body.dtype, 1), totals.load(own.axes)
         again: Block = [
-            Assign([total.store(ZERO, identity_of("sum", own.body.dtype))]),
+            Assign([total.store(ZERO, identity_of(Reducer.SUM, own.body.dtype))]),
             *loop(
                 self.k,
                 [
                     Assign(
-                        [total.store(ZERO, combined("sum", total.load(ZERO), own.body, own.where))]
+                        [
+                            total.store(
+                                ZERO, combined(Reducer.SUM, total.load(ZERO), own.body, own.where)
+                            )
+                        ]
                     )
                 ],
             ),
             Assign([totals.store(own.axes, total.load(ZERO))]),
         ]
-        body = when(algebra.negation(algebra.apply("eq", found, found)), when(own.domain, again))
+        body = when(algebra.negation(algebra.apply(Op.EQ, found, found)), when(own.domain, again))
         digits = affine.unflatten(number, (shape.rows, shape.columns))
         return [*loop(turn, let(dict(zip(own.axes, digits, strict=True)), body)), BARRIER]
 

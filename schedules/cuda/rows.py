@@ -11,6 +11,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ...base.integers import ceil_div
 from ...dsl.ir import affine
 from ...dsl.ir.expr import ZERO
 from ...dsl.ir.kernel import Kernel, Step
@@ -84,7 +85,7 @@ def _choose_tiling(builder: GpuBuilder, kernel: Kernel) -> Tiling:
     tasks = math.prod(axis[0].extent for axis in parallel)
     blocks = builder.gpu.processors * builder.pick("processor_blocks", 2, (1, 2, 4, 8))
     affordable = _MOST_PARTIAL_BYTES // sum(step.leader.nbytes for step in partial)
-    chunks = max(min(-(-blocks // tasks), tiling.serial_tiles, affordable), 1)
+    chunks = max(min(ceil_div(blocks, tasks), tiling.serial_tiles, affordable), 1)
     return replace(tiling, chunks=chunks, interleaved=chunks > 1 and is_uneven(kernel))
 
 
@@ -143,7 +144,7 @@ class _RowKernel:
         """The whole of the step's result, once for each chunk. A block clears its own part."""
         if step not in self._partials:
             builder, leader, chunk = self._builder, step.leader, self._tiles.chunk
-            turns = -(-self._tiling.serial_tiles // chunk.extent)
+            turns = ceil_div(self._tiling.serial_tiles, chunk.extent)
             dtype = leader.dtype if step.contraction else accumulator_type(nest, turns)
             area = Area(
                 builder.workspace(dtype, chunk.extent * leader.size),

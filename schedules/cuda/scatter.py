@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.values import Scatter, Value
 from ..loops import Area, Call, flattened, let, loop, when
@@ -21,9 +22,9 @@ def scatter_grid(builder: GpuBuilder, scatter: Scatter, places: Mapping[Value, P
     turns = builder.pick(
         "thread_terms", 1, (1, 2, 4, 8) if term.extent > 8 * builder.threads else ()
     )
-    block = builder.var(min(-(-term.extent // (turns * builder.threads)), MOST_BLOCKS))
+    block = builder.var(min(ceil_div(term.extent, turns * builder.threads), MOST_BLOCKS))
     at_once = block.extent * builder.threads
-    turn = builder.var(-(-term.extent // at_once))
+    turn = builder.var(ceil_div(term.extent, at_once))
     number = affine.combine((at_once, turn), (builder.threads, block), (1, builder.thread))
     own = let(digits, when(algebra.both(where, algebra.inside(indices, scatter.shape)), [update]))
     own = when(affine.less(number, affine.integer(term.extent)), let({term: number}, own))

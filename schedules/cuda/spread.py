@@ -10,8 +10,10 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.expr import TRUE, ZERO, Expr, make
+from ...dsl.ir.operations import Op
 from ...dsl.ir.values import identity_of
 from ..loops import Area, Assign, Block, flattened, lane, loop, unrolled, when
 from ..nest import Nest, accumulator_type, coalesced, combined
@@ -50,7 +52,7 @@ class Spread:
         )
         self.group = self._group_size(blocks * builder.threads)
         self._groups = builder.threads // self.group
-        self.blocks = min(-(-self._items // self._groups), MOST_BLOCKS)
+        self.blocks = min(ceil_div(self._items, self._groups), MOST_BLOCKS)
 
     def _vector_width(self) -> int:
         builder, nest = self._builder, self._nest
@@ -89,7 +91,7 @@ class Spread:
         else:
             slot, member = affine.mod(thread, self._groups), affine.floordiv(thread, self._groups)
         at_once = self._groups * block.extent
-        turn = builder.var(-(-self._items // at_once))
+        turn = builder.var(ceil_div(self._items, at_once))
         item = affine.combine((at_once, turn), (self._groups, block), (1, slot))
         position = (
             item if nest.reducer else affine.combine((self._width, item), (1, lane(self._width)))
@@ -104,7 +106,7 @@ class Spread:
 
         if not nest.reducer:
             return loop(turn, if_needed(nest.finish()))
-        in_a_row = -(-nest.terms // (self.group * self._width))
+        in_a_row = ceil_div(nest.terms, self.group * self._width)
         total = builder.local(accumulator_type(nest, in_a_row), self._width)
         body: Block = [
             Assign([total.store(lane(self._width), identity_of(nest.reducer, total.buffer.dtype))])
@@ -126,7 +128,7 @@ class Spread:
         if at_once == 1:
             return nested(nest.reduce_axes, nest.where, add(nest))
         term, digits = flattened(builder, nest.reduce_axes)
-        nest, turn = nest.substituted(digits), builder.var(-(-term.extent // at_once))
+        nest, turn = nest.substituted(digits), builder.var(ceil_div(term.extent, at_once))
         first = affine.combine((at_once, turn), (self._width, member))
         span = span_of(term, nest.where)
         body = when(
@@ -148,7 +150,7 @@ class Spread:
         distance = 1 if self._along_terms else self._groups
         reach = distance * self.group
         while distance < min(reach, WARP):
-            body += add(make("call", (own, affine.integer(distance)), own.dtype, "eg_exchange"))
+            body += add(make(Op.CALL, (own, affine.integer(distance)), own.dtype, "eg_exchange"))
             distance *= 2
         if distance < reach:
             with builder.shared_scope():
@@ -165,8 +167,8 @@ class Spread:
 def split_terms(builder: GpuBuilder, nest: Nest, parts: int, granule: int) -> tuple[Nest, Nest]:
     """Two nests for one: the first reduces each part of the terms apart, and the second joins those."""
     term, digits = flattened(builder, nest.reduce_axes)
-    length = -(-term.extent // (parts * granule)) * granule
-    part, offset = builder.var(-(-term.extent // length)), builder.var(length)
+    length = ceil_div(term.extent, parts * granule) * granule
+    part, offset = builder.var(ceil_div(term.extent, length)), builder.var(length)
     position = affine.combine((length, part), (1, offset))
     exists = affine.less(position, affine.integer(term.extent))
     own = nest.substituted(digits).substituted({term: position})
@@ -177,7 +179,7 @@ def split_terms(builder: GpuBuilder, nest: Nest, parts: int, granule: int) -> tu
     partial = Area(builder.workspace(dtype, math.prod(var.extent for var in axes)))
     address, result = (
         affine.flat_index(axes, [var.extent for var in axes]),
-        make("result", (), dtype),
+        make(Op.RESULT, (), dtype),
     )
     first = replace(
         own,
@@ -196,8 +198,8 @@ def guarded(roots: list[Expr], condition: Expr) -> list[Expr]:
     """The expressions, made to load nothing where the condition fails."""
 
     def rule(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
-        if node.op != "load" or args[0].free.isdisjoint(condition.free):
+        if node.op is not Op.LOAD or args[0].free.isdisjoint(condition.free):
             return None
-        return make("load", (args[0], algebra.both(args[1], condition)), node.dtype, node.value)
+        return make(Op.LOAD, (args[0], algebra.both(args[1], condition)), node.dtype, node.value)
 
     return algebra.rewrite_all(roots, rule)

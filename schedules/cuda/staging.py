@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.expr import ZERO, Expr
 from ..loops import Area, Assign, Block, lane, unrolled, when
@@ -64,7 +65,7 @@ class Transfer:
     def __init__(self, staged: Staged, builder: GpuBuilder, width: int) -> None:
         self._staged, self._lanes = staged, lane(width)
         vectors = staged.rows * staged.columns // width
-        self._turn = builder.var(-(-vectors // builder.threads))
+        self._turn = builder.var(ceil_div(vectors, builder.threads))
         number = affine.combine((builder.threads, self._turn), (1, builder.thread))
         self._is_mine = affine.less(number, affine.integer(vectors))
         row, vector = affine.unflatten(number, (staged.rows, staged.columns // width))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.expr import Expr
 from ..loops import Buffer, Builder, lane, lane_of, stride
@@ -44,7 +45,7 @@ def vector_width(builder: Builder, accesses: Sequence[Access], var: Expr, most: 
 
 def contiguity(builder: Builder, accesses: Iterable[Access], var: Expr) -> int:
     """The bytes of the tensors in which neighbouring values of `var` are neighbours."""
-    pair = {var: affine.combine((2, builder.var(-(-var.extent // 2))), (1, lane(2)))}
+    pair = {var: affine.combine((2, builder.var(ceil_div(var.extent, 2))), (1, lane(2)))}
     return sum(
         buffer.size * buffer.dtype.itemsize
         for buffer, address in accesses

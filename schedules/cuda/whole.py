@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...base.integers import ceil_div
 from ..loops import flattened, let
 from ..nest import Nest
 from .builder import GpuBuilder, Grid
@@ -24,7 +25,7 @@ def whole_nest(builder: GpuBuilder, nest: Nest, may_split: bool = True) -> list[
         blocks, most_parts = spread.blocks, nest.terms // (spread.group * _LEAST_SPLIT_TURNS)
 
     if may_split and most_parts > 1:
-        default = min(-(-wanted // blocks), most_parts)
+        default = min(ceil_div(wanted, blocks), most_parts)
         others = (n for n in (1, 2, 4, 8, 16, 64, 256) if n <= min(most_parts, 4 * default))
         if (parts := builder.pick("parts", default, others)) > 1:
             first, second = split_terms(builder, nest, parts, _GRANULE)

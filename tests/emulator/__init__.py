@@ -14,7 +14,7 @@ import uuid
 from functools import cache
 from pathlib import Path
 
-from eingrad.base.files import cache_directory
+from eingrad.base.settings import cache_directory
 from eingrad.codegen.cuda import nvrtc
 from eingrad.tools.tuning.bench import Bench
 

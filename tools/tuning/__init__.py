@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from ...base.errors import ArgumentError
+from ...base.settings import uses_tuning_logs
 from ...codegen.cache import Request, as_built
 from ...runtime.devices import CPU
 from ...runtime.layout import requests_for
@@ -42,7 +43,7 @@ def tune(
         raise ArgumentError(f"seconds must be a positive number, not {seconds!r}")
     if space not in (OURS, STOCK):
         raise ArgumentError(f"space must be {OURS!r} or {STOCK!r}, not {space!r}")
-    if not records.is_enabled():
+    if not uses_tuning_logs():
         raise ArgumentError(
             "EINGRAD_TUNING is off, so nothing would use the results; unset it to tune"
         )

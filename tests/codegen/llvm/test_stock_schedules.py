@@ -60,7 +60,9 @@ def test_the_gradient_of_a_max_finds_the_winner_that_a_stock_kernel_chose(normal
     x = normal(200, 7)
     y = np.exp(x.max(1, keepdims=True))
     expected = np.where(x == x.max(1, keepdims=True), y * y / np.linalg.norm(y), 0)
-    with stock_winners(f, [x], machines()[-1], lambda k: k.stages[0].reducer == "max") as count:
+    with stock_winners(
+        f, [x], machines()[-1], lambda k: str(k.stages[0].reducer) == "max"
+    ) as count:
         assert count == 1
         assert_close(f(x)[1], expected)
 

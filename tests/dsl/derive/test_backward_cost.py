@@ -6,6 +6,7 @@ import pytest
 import eingrad as eg
 from eingrad.dsl.ir import algebra
 from eingrad.dsl.ir.interpreter import density
+from eingrad.dsl.ir.operations import Op
 from eingrad.dsl.ir.values import Computed, Input, Scatter, topological
 from eingrad.graph.autodiff import gradients
 from eingrad.graph.passes.simplify import simplify
@@ -47,7 +48,7 @@ def work(roots):
     total = 0
     for stage in (value for value in topological(roots) if isinstance(value, Computed)):
         zero = algebra.const(0, stage.dtype)
-        if not stage.reducer and stage.body.op == "select" and stage.body.args[2] is zero:
+        if not stage.reducer and stage.body.op is Op.SELECT and stage.body.args[2] is zero:
             total += stage.work * density(stage.body.args[0])
         elif stage.body is not zero:
             total += stage.work
