@@ -2,8 +2,7 @@
 
 import numpy as np
 from grammar import Generator
-from hypothesis import given, reject, settings
-from hypothesis import strategies as st
+from hypothesis import given, reject, settings, strategies as st
 from instruction_sets import targets
 from support import assert_close, is_float, with_gradients
 

@@ -92,6 +92,7 @@ def test_every_operator_has_a_record():
     on_handles = "store index index_assign copy_ fill_ zero_ size contiguous to type_as"  # see test_tensor.py
     synonyms = "view_as expand_as reversed_axes matrix_transpose"
     in_conformance = "sinusoidal_positions"
-    assert set(ops.__all__) - RECORDS.keys() == set(
+    operators = {name for name, value in vars(ops).items() if callable(value)}
+    assert operators - RECORDS.keys() == set(
         f"{random} {on_handles} {synonyms} {in_conformance}".split()
     )

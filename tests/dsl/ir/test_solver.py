@@ -4,8 +4,7 @@ import itertools
 from collections import Counter
 
 import numpy as np
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from eingrad.dsl.ir import affine, algebra
 from eingrad.dsl.ir.conditions import eliminate, impossible
