@@ -162,6 +162,8 @@ from .tools.profile import profile as profile
 from .tools.tuning import tune as tune
 from .tracing import child_streams as _child_streams  # noqa: F401
 from .tracing.autocast import autocast as autocast
+from .tracing.calls.recompiles import RecompileWarning as RecompileWarning
+from .tracing.calls.specialization import interpreted as interpreted
 from .tracing.differentiate import (
     grad as grad,
     gradients as gradients,
@@ -170,11 +172,10 @@ from .tracing.differentiate import (
 )
 from .tracing.floats import runtime_float as runtime_float
 from .tracing.function import jit as jit, op as op
-from .tracing.nan import detect_nan as detect_nan
 from .tracing.notation import compute as compute, reindex as reindex, scatter_max as scatter_max
 from .tracing.program import Program as Program
 from .tracing.random import Generator as Generator, manual_seed as manual_seed
-from .tracing.recompiles import RecompileWarning as RecompileWarning
+from .tracing.running.nan import detect_nan as detect_nan
 from .tracing.saving import load as load
 from .tracing.scan import scan as scan
 from .tracing.tensor import (
@@ -185,7 +186,6 @@ from .tracing.tensor import (
     tensor as tensor,
 )
 from .tracing.trace import untraced as untraced
-from .tracing.traced import interpreted as interpreted
 
 __version__ = "0.1.0"
 

@@ -13,7 +13,7 @@ from eingrad.graph.planning.plan import make_plan
 def trace_and_plan(layers):
     step, arguments = Step(12, 65, 64, 128, 4, layers).eingrad()
     start = time.perf_counter()
-    plan = make_plan(step.traced(arguments, {})[0].computation)
+    plan = make_plan(step.specialize(arguments, {})[0].computation)
     return time.perf_counter() - start, len({kernel.key for kernel in plan.kernels})
 
 

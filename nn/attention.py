@@ -10,10 +10,10 @@ from .. import ops
 from ..base.errors import ArgumentError, DTypeError, ShapeError
 from ..dsl.ir.dtypes import BOOL
 from ..tracing.function import op
-from ..tracing.guards import Watched
 from ..tracing.notation import compute, scatter_add
 from ..tracing.tensor import Tensor, as_tensor, portable
 from ..tracing.trace import untraced
+from ..tracing.watched import Watched
 from . import init
 from .layers import Linear, parameter
 from .module import Module

@@ -9,9 +9,9 @@ from ..base.errors import ArgumentError, BoundsError, DTypeError, ShapeError, Tr
 from ..dsl.ir.dtypes import DType, as_dtype
 from ..runtime.devices import as_device, names_device
 from ..runtime.storage import Cell
-from ..tracing.guards import Watched, will_write
 from ..tracing.tensor import Tensor, as_tensor, detaching, tensor
 from ..tracing.trace import current_trace
+from ..tracing.watched import Watched, will_write
 
 
 class Parameter(Tensor):
@@ -27,9 +27,9 @@ class Parameter(Tensor):
             raise TraceError("a Parameter cannot be made inside jit; build the model outside it")
         data = as_tensor(data)
         # As in PyTorch, two parameters in one memory each have their own gradient.
-        is_alone = not (data.cell.has_parameter or data.view_)
-        super().__init__(data.cell, None if is_alone else detaching(data))
-        self.cell.has_parameter, self.requires_grad = True, requires_grad
+        is_alone = not (data.backing.has_parameter or data.view_)
+        super().__init__(data.backing, None if is_alone else detaching(data))
+        self.backing.has_parameter, self.requires_grad = True, requires_grad
 
     def __setattr__(self, name: str, value: Any) -> None:
         will_write(self, name)
@@ -39,9 +39,9 @@ class Parameter(Tensor):
     def is_frozen(self) -> bool:  # type: ignore[override]
         return not self.requires_grad
 
-    def on_cell(self, cell: Cell) -> Tensor:
+    def on_backing(self, backing: Cell) -> Tensor:
         like = object.__new__(type(self))
-        like.cell, like.view_, like.requires_grad = cell, None, self.requires_grad
+        like.backing, like.view_, like.requires_grad = backing, None, self.requires_grad
         return like
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -49,7 +49,7 @@ class Parameter(Tensor):
         return self
 
     def __reduce__(self) -> Any:
-        return type(self), (Tensor(self.cell, self.view_), self.requires_grad)
+        return type(self), (Tensor(self.backing, self.view_), self.requires_grad)
 
 
 class UninitializedParameter(Parameter):
@@ -187,12 +187,12 @@ class Module(Watched):
         changes = []
         for x in (*self.parameters(), *self.buffers()):
             kind = floats if floats and x.dtype.is_floating_point else x.dtype
-            if kind is not x.dtype or (place and place is not x.cell.device):
-                changes.append((x, tensor(x, kind, place).cell))
+            if kind is not x.dtype or (place and place is not x.backing.device):
+                changes.append((x, tensor(x, kind, place).backing))
         if changes and current_trace():
             raise TraceError("a module cannot be moved or converted inside jit; do so outside it")
-        for x, cell in changes:  # only now, in case memory ran out
-            x.cell, x.view_, cell.has_parameter = cell, None, x.cell.has_parameter
+        for x, backing in changes:  # only now, in case memory ran out
+            x.backing, x.view_, backing.has_parameter = backing, None, x.backing.has_parameter
         return self
 
     def cuda(self) -> Self:

@@ -56,7 +56,7 @@ def view(input: Tensor, *shape: Any) -> Tensor:
 def reshape(input: Tensor, *shape: Any) -> Any:
     """A view where PyTorch's is one, and a copy otherwise."""
     result = view(input, *shape)
-    return result if result.view_ and result.view_.to_cell.is_affine else clone(result)
+    return result if result.view_ and result.view_.to_backing.is_affine else clone(result)
 
 
 def view_as(input: Tensor, other: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ class Cell:
     trace: Trace | None = None
     value: Value | None = None
     is_exported: bool = False  # through DLPack, so another library's array may be this memory
-    is_portable: bool = False  # it has no say in where a program runs, and moves there
+    follows_program: bool = False  # it has no say in where a program runs, and moves there
     is_unreached: bool = False  # it is the gradient of something that the loss did not use
     has_parameter: bool = False
 
@@ -58,7 +58,7 @@ class Cell:
     @property
     def kind(self) -> object:
         """All that a trace knows of it."""
-        return self.shape, self.dtype, self.is_portable or self.device, self.is_unreached
+        return self.shape, self.dtype, self.follows_program or self.device, self.is_unreached
 
     @property
     def nbytes(self) -> int:
@@ -90,7 +90,7 @@ class Cell:
 
     def on(self, device: Device) -> Cell:
         """Its elements there: in itself if it is there or can move, and otherwise in a copy."""
-        if not self.is_portable:
+        if not self.follows_program:
             return self if self.device is device else self.copy(device)
         with moving:
             if self.device is not device:

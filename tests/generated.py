@@ -28,7 +28,7 @@ def check_compiled(operator, device="cpu", dtype="float64"):
 
     def inputs_as(dtype):
         arguments = tuple(eg.tensor(x, device=device) for x in operator.arguments(dtype))
-        results, rng = f.traced(arguments, {})[0].computation.outputs, np.random.default_rng(0)
+        results, rng = f.specialize(arguments, {})[0].computation.outputs, np.random.default_rng(0)
         return arguments, [
             np.array(rng.standard_normal(y.shape), dtype) for y in results if is_float(y)
         ]

@@ -42,7 +42,7 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
 
     A function that takes gradients itself, such as a training step, is described as it is.
     """
-    traced, arguments = as_function(f).traced(args, kwargs)
+    traced, arguments = as_function(f).specialize(args, kwargs)
     computation = traced.computation
     for k, output in enumerate(computation.outputs):
         output.name = output.name or ("y" if len(computation.outputs) == 1 else f"y{k}")
@@ -51,7 +51,7 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
         # Named now, so that the gradient of t1 can be called dt1.
         for k, value in enumerate((value for value in values if not value.name), 1):
             value.name = f"t{k}"
-        computation = _with_gradients(computation, computation.inputs[: len(arguments.cells)])
+        computation = _with_gradients(computation, computation.inputs[: len(arguments.backings)])
 
     printer = Printer()
     inputs = [f"{printer.name(v)}: {v.dtype}{list(v.shape)}" for v in computation.inputs]

@@ -80,8 +80,8 @@ def gradcheck(
 
 def _on_copies(f: Function[Any], points: Sequence[Array]) -> list[Tensor]:
     """`f(points)`, with copies of any state that it writes. So each call draws the same numbers."""
-    traced, arguments = f.traced((points,), {})
-    outputs = traced.run(traced.with_state_copied(traced.input_cells(arguments)))
+    traced, arguments = f.specialize((points,), {})
+    outputs = traced.run(traced.with_state_copied(traced.input_backings(arguments)))
     return list(map(Tensor, outputs[: len(traced.results)]))
 
 

@@ -63,8 +63,8 @@ class Rehearsal:
     def __init__(
         self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        self._traced, arguments = as_function(f).traced(args, kwargs)
-        originals = self._traced.input_cells(arguments)
+        self._traced, arguments = as_function(f).specialize(args, kwargs)
+        originals = self._traced.input_backings(arguments)
         self._inputs = self._traced.with_state_copied(originals)
         self.device = self._traced.device
         self._state = [(self._inputs[k], originals[k]) for k in self._traced.written]

@@ -21,17 +21,17 @@ _parents_memory: list[Any] = []  # a forked child must not give a GPU's memory b
 
 def _next_seed() -> int:
     """In the parent, whose own draws stay as they were."""
-    seed, draws = default_generator.state.cell.read().view(np.uint64).tolist()
+    seed, draws = default_generator.state.backing.read().view(np.uint64).tolist()
     default_generator.children += 1
     sequence = np.random.SeedSequence(seed, spawn_key=(draws, default_generator.children))
     return int(sequence.generate_state(1, np.uint64).view(np.int64)[0])
 
 
 def _adopt(seed: int) -> _SpawnedStream:
-    """In the child. The cell stays the same, since traces hold it."""
-    cell, new = default_generator.state.cell, Cell.holding(np.array([seed, 0], np.int64))
-    _parents_memory.append(cell.memory)
-    cell.memory, cell.address, cell.device = new.memory, new.address, new.device
+    """In the child. The backing stays the same, since traces hold it."""
+    backing, new = default_generator.state.backing, Cell.holding(np.array([seed, 0], np.int64))
+    _parents_memory.append(backing.memory)
+    backing.memory, backing.address, backing.device = new.memory, new.address, new.device
     default_generator.children = 0
     return _SpawnedStream()
 

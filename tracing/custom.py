@@ -10,7 +10,7 @@ from ..base.errors import GradientError
 from ..base.origin import here, inside_operator
 from ..dsl.ir.dtypes import BOOL
 from ..dsl.ir.values import Custom, Input, Value, topological
-from .tensor import Tensor, tensor, traced, value_of
+from .tensor import Tensor, tensor, tensor_of, value_of
 from .trace import current_trace
 from .trees import converted, flatten, leaves_of, unflatten
 
@@ -34,7 +34,9 @@ def with_pull_back(
         wanted: Sequence[bool],
     ) -> list[Value | None]:
         steps, checks = list(arguments[count:]), len(trace.checks)
-        dys, ys, xs = ([traced(v) for v in vs] for vs in (cotangents, outputs, arguments[:count]))
+        dys, ys, xs = (
+            [tensor_of(v) for v in vs] for vs in (cotangents, outputs, arguments[:count])
+        )
         # Inside a scan, each step of the rule must draw its own random numbers.
         outer_steps, trace.steps = trace.steps, steps
         try:
@@ -56,7 +58,7 @@ def with_pull_back(
     custom = Custom(
         inputs=inputs, arguments=len(arguments), hidden=len(hidden), rule=rule, origin=origin
     )
-    return [traced(part) for part in custom.parts()]
+    return [tensor_of(part) for part in custom.parts()]
 
 
 def _with_tensors(structure: Any, leaves: Sequence[Any], tensors: Sequence[Tensor]) -> Any:
@@ -75,7 +77,7 @@ def with_custom_gradient(
     tensors = [x for x in given if isinstance(x, Tensor)]
     arguments = [value_of(tensor(x)) for x in tensors]
     start = Input(shape=(), dtype=BOOL).serial
-    handles = list(map(traced, arguments))
+    handles = list(map(tensor_of, arguments))
     unused = iter(handles)
     with converted(lambda x: next(unused) if isinstance(x, Tensor) else x, (args, kwargs)) as call:
         result_structure = flatten(f(*call[0], **call[1]), results)
@@ -109,5 +111,5 @@ def with_custom_gradient(
 
     reached = topological(list(map(value_of, ys)), stop=is_outside)
     hidden = [v for v in reached if is_outside(v) and v not in arguments]
-    ys = with_pull_back(ys, list(map(traced, arguments)), pull_back, hidden)
+    ys = with_pull_back(ys, list(map(tensor_of, arguments)), pull_back, hidden)
     return _with_tensors(result_structure, results, ys)

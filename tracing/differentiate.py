@@ -14,11 +14,11 @@ from ..graph import autodiff
 from ..graph.planning.plan import Computation
 from ..graph.unreached import reached_from, still_unreached
 from ..runtime.storage import Cell, is_array
-from .arguments import Arguments
+from .calls.arguments import Arguments
+from .calls.specializer import name_arguments, specialize_call
 from .function import Function, jit
-from .tensor import Tensor, as_tensor, portable, route_of, tensor, traced, value_of
+from .tensor import Tensor, as_tensor, portable, route_of, tensor, tensor_of, value_of
 from .trace import current_trace
-from .tracer import name_arguments, trace_call
 from .trees import leaves_like, leaves_of, like, map_leaves, unflatten
 
 
@@ -47,7 +47,7 @@ def gradients(y: Any, xs: Tensor | Iterable[Tensor], dy: Any = None) -> list[Ten
     xs = [xs] if isinstance(xs, Tensor) else list(xs)
     used = set(topological(outputs))
     targets = [_version_in(used, _require_float(x, "what a gradient is taken for")) for x in xs]
-    trace.differentiated.update(x.cell for x in xs)
+    trace.differentiated.update(x.backing for x in xs)
     if dy is None:
         for output in outputs:
             if output.size != 1:
@@ -66,20 +66,21 @@ def gradients(y: Any, xs: Tensor | Iterable[Tensor], dy: Any = None) -> list[Ten
                 f"the cotangents have shapes {shapes[0]}, but the values have {shapes[1]}"
             )
         cotangents = [
-            value_of(tensor(traced(c), v.dtype)) for c, v in zip(cotangents, outputs, strict=True)
+            value_of(tensor(tensor_of(c), v.dtype))
+            for c, v in zip(cotangents, outputs, strict=True)
         ]
     found = autodiff.gradients(outputs, cotangents, targets)
     if constants := [pair for pair in zip(targets, found, strict=True) if not pair[1].operands]:
         reached = reached_from(outputs)
         trace.unreached.update(zeros for target, zeros in constants if target not in reached)
-    return list(map(traced, found))
+    return list(map(tensor_of, found))
 
 
 def unreached_among(grads: Sequence[Any]) -> list[int]:
     """The positions of the gradients that PyTorch would give as None, as the loss has no use for them."""
     tensors = {k: grad for k, grad in enumerate(grads) if isinstance(grad, Tensor)}
     if (trace := current_trace()) is None:
-        return [k for k, grad in tensors.items() if grad.cell.is_unreached]
+        return [k for k, grad in tensors.items() if grad.backing.is_unreached]
     values, positions = list(map(value_of, tensors.values())), list(tensors)
     return [positions[k] for k in still_unreached(values, trace.unreached)]
 
@@ -90,7 +91,7 @@ def with_unreached(grads: Sequence[Tensor], positions: Collection[int]) -> list[
         if trace := current_trace():
             trace.unreached.add(value_of(grads[k]))
         else:
-            grads[k].cell.is_unreached = True
+            grads[k].backing.is_unreached = True
     return list(grads)
 
 
@@ -99,8 +100,8 @@ def _version_in(used: set[Value], x: Tensor) -> Value:
     trace, current = current_trace(), value_of(x)
     assert trace is not None
     # A parameter that is frozen now may have been read before it was.
-    thawed = [value_of(Tensor(x.cell, x.view_))] * x.is_frozen
-    own, routed = (trace.earlier.get(key or x.cell, ()) for key in (x.view_, route_of(x)))
+    thawed = [value_of(Tensor(x.backing, x.view_))] * x.is_frozen
+    own, routed = (trace.earlier.get(key or x.backing, ()) for key in (x.view_, route_of(x)))
     versions = (*own, *thawed, *routed, current)
     return next((value for value in reversed(versions) if value in used), current)
 
@@ -136,14 +137,14 @@ def _require_one_route(given: Any, copies: Any, others: Any, result: Any) -> Non
     ]
     if not pairs:
         return
-    trace.differentiated.update(x.cell for x, _ in pairs)
+    trace.differentiated.update(x.backing for x, _ in pairs)
     starts = {value_of(copy) for _, copy in pairs}
     outputs = [value_of(y) for y in leaves_of(result) if is_smooth(y)]
     reached = reached_from(outputs, stop=starts)
-    passed = {x.cell for x in leaves_of(others) if isinstance(x, Tensor)}
+    passed = {x.backing for x in leaves_of(others) if isinstance(x, Tensor)}
     for x, copy in pairs:
-        is_only_route = value_of(copy) not in reached and x.cell not in passed
-        is_parameter = x.cell.has_parameter and x.cell not in passed
+        is_only_route = value_of(copy) not in reached and x.backing not in passed
+        is_parameter = x.backing.has_parameter and x.backing not in passed
         if (is_only_route or is_parameter) and value_of(x) in reached:
             raise GradientError(
                 f"the function reads its argument of shape {x.shape} through a module or a closure, "
@@ -154,7 +155,7 @@ def _require_one_route(given: Any, copies: Any, others: Any, result: Any) -> Non
 
 def _pinned(tree: Any) -> Any:
     """Handles on the values as they are now, whatever is assigned to the tensors later."""
-    return map_leaves(lambda x: traced(value_of(x)), tree)
+    return map_leaves(lambda x: tensor_of(value_of(x)), tree)
 
 
 def value_and_grad(
@@ -213,7 +214,7 @@ def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], tupl
     targets = _pinned(copies)
     result = _called(f, copies, {})
     _require_one_route(primals, targets, (), result)
-    outputs = map_leaves(lambda y: traced(value_of(y)) if is_smooth(y) else None, result)
+    outputs = map_leaves(lambda y: tensor_of(value_of(y)) if is_smooth(y) else None, result)
 
     def pull_back(cotangent: Any) -> tuple[Any, ...]:
         pairs = [(y, dy) for y, dy in _paired(outputs, cotangent) if y is not None]
@@ -249,15 +250,15 @@ def _vjp_at_once(
         return result, pull_back(cotangent)
 
     arguments = Arguments(map_leaves(lambda x: x if is_array(x) else tensor(x), primals), {})
-    whole = trace_call(both, arguments)
+    whole = specialize_call(both, arguments)
     (forward_structure, backward_structure), computation = (
         whole.result_structure[2],
         whole.computation,
     )
     results, stored = whole.results, computation.outputs[len(whole.results) :]
-    count = len(results) - len(arguments.cells)
-    cells = whole.input_cells(arguments)
-    snapshot = [cell.copy() for cell in cells]
+    count = len(results) - len(arguments.backings)
+    backings = whole.input_backings(arguments)
+    snapshot = [backing.copy() for backing in backings]
     forward = replace(
         whole,
         computation=replace(computation, outputs=[*results[:count], *stored]),
@@ -277,8 +278,8 @@ def _vjp_at_once(
                 raise ShapeError(
                     f"a cotangent has shape {dy.shape}, but its value has {seed.shape}"
                 )
-            if seed.cell in cells:
-                given[cells.index(seed.cell)] = dy.cell
+            if seed.backing in backings:
+                given[backings.index(seed.backing)] = dy.backing
         return tuple(unflatten(backward_structure, map(Tensor, backward.run(given))))
 
     return result, pull_back

@@ -13,16 +13,16 @@ from ..base.errors import ArgumentError, TraceError
 from ..base.forks import fork_safe_lock
 from ..base.origin import inside_operator
 from ..runtime.storage import is_array
-from .arguments import Arguments
 from .autocast import Precision, in_precision
+from .calls.arguments import Arguments
+from .calls.recompiles import Recompiles
+from .calls.specialization import Specialization
+from .calls.specializer import name_arguments, run_at_once, specialize_call
 from .custom import with_custom_gradient
-from .guards import is_built_in
-from .recompiles import Recompiles
 from .tensor import Tensor, tensor
 from .trace import current_trace
-from .traced import Traced
-from .tracer import name_arguments, run_at_once, trace_call
 from .trees import converted
+from .watched import is_built_in
 
 if TYPE_CHECKING:
     from .program import Program
@@ -47,7 +47,7 @@ class Function(Generic[Result]):
         functools.update_wrapper(self, f, updated=())
         self.__name__ = getattr(f, "__name__", type(f).__name__)
         self._f = f
-        self._traces: OrderedDict[Hashable, list[Traced]] = OrderedDict()
+        self._traces: OrderedDict[Hashable, list[Specialization]] = OrderedDict()
         self._lock = fork_safe_lock()
         self._recompiles = (
             None if is_built_in(getattr(f, "func", f)) else Recompiles(f, self.__name__)
@@ -70,7 +70,7 @@ class Function(Generic[Result]):
     def __call__(self, *args: Any, **kwargs: Any) -> Result:
         result: Result
         if current_trace() is None:
-            traced, arguments = self.traced(args, kwargs)
+            traced, arguments = self.specialize(args, kwargs)
             result = traced(arguments)
         else:
             with converted(_as_tensor_if_array, (args, kwargs)) as (args, kwargs):
@@ -81,7 +81,9 @@ class Function(Generic[Result]):
         name_arguments(self._f, args, kwargs)
         return self._f(*args, **kwargs)
 
-    def traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Traced, Arguments]:
+    def specialize(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Specialization, Arguments]:
         """The trace that fits this call, made now if there is none."""
         arguments = Arguments(args, kwargs)
         key = arguments.key
@@ -95,7 +97,7 @@ class Function(Generic[Result]):
                     return traced, arguments
             if len(self._traces) > _MOST_SIGNATURES:
                 self._traces.popitem(last=False)
-            traced = trace_call(self._inline, arguments, (self._f, self._gradient))
+            traced = specialize_call(self._inline, arguments, (self._f, self._gradient))
             _refuse_counting([traced, *candidates])
             if self._recompiles:
                 self._recompiles.note(arguments, candidates[0].changed if candidates else None)
@@ -107,7 +109,7 @@ class Function(Generic[Result]):
         """The program for arguments like these, not yet run, for this machine or any TVM target."""
         from .program import Program
 
-        return Program(*self.traced(args, kwargs), target)
+        return Program(*self.specialize(args, kwargs), target)
 
 
 class Operator(Function[Result]):
@@ -140,7 +142,7 @@ class Operator(Function[Result]):
             return result
 
 
-def _refuse_counting(traces: list[Traced]) -> None:
+def _refuse_counting(traces: list[Specialization]) -> None:
     """A short cycle of values is fine, as each has its trace. One that never ends would only compile."""
     for key, origin in traces[0].counts:
         values = {traced.counts.get((key, origin)) for traced in traces} - {None}

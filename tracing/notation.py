@@ -12,7 +12,7 @@ from ..dsl.define import Definition, define, define_scatter, define_subscripts
 from ..dsl.ir.operations import Reducer
 from ..dsl.views import IndexMap
 from .function import needs_trace
-from .tensor import Tensor, as_tensor, detaching, traced, value_of, viewed
+from .tensor import Tensor, as_tensor, detaching, tensor_of, value_of, viewed
 from .trace import current_trace
 
 Lambda = Callable[..., Any]
@@ -22,7 +22,7 @@ def _recorded(definition: Definition) -> Any:
     trace = current_trace()
     assert trace is not None
     trace.checks += definition.checks
-    tensors = tuple(map(traced, definition.values))
+    tensors = tuple(map(tensor_of, definition.values))
     return tensors if definition.is_tuple else tensors[0]
 
 
@@ -82,4 +82,4 @@ def reindex(x: Any, f: Lambda, shape: ShapeHint = None) -> Tensor:
 
 def detached(x: Tensor) -> Tensor:
     """The view of all of `x` through which no gradient passes."""
-    return Tensor(x.cell, detaching(x))
+    return Tensor(x.backing, detaching(x))

@@ -24,9 +24,9 @@ from ..schedules import records
 from ..schedules.machine import Gpu, Target, machine_for
 from ..schedules.records import DEFAULT, winners
 from . import saving
-from .arguments import Arguments
 from .autocast import half_type
-from .traced import Traced
+from .calls.arguments import Arguments
+from .calls.specialization import Specialization
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class CompiledKernel:
 class _Build:
     """A program's kernels, under the tuning records of one moment."""
 
-    def __init__(self, traced: Traced, machine: Target) -> None:
+    def __init__(self, traced: Specialization, machine: Target) -> None:
         self._device, self.moment, variants = traced.device, records.changes(), winners(machine)
         self.plan = plan_for(traced.computation, machine, variants)
         self.code = Code.of(self.plan, machine, variants)
@@ -112,7 +112,7 @@ class Program:
     What it runs, shows and saves is the same code. After tuning, that is the new code.
     """
 
-    def __init__(self, traced: Traced, arguments: Arguments, target: Any = None) -> None:
+    def __init__(self, traced: Specialization, arguments: Arguments, target: Any = None) -> None:
         self._traced, self._arguments, self._signature = traced, arguments, arguments.signature
         self.machine = traced.device.machine if target is None else machine_for(target)
         self._autocast = half_type.get()

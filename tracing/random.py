@@ -16,7 +16,7 @@ from ..dsl.ir.operations import Op
 from ..dsl.scalar import Scalar, call
 from ..runtime.storage import Cell
 from .notation import compute
-from .tensor import Tensor, portable, tensor, traced
+from .tensor import Tensor, portable, tensor, tensor_of
 from .trace import current_trace
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
@@ -77,7 +77,7 @@ class Generator:
         draw = self.state[1] + tensor(number).as_element()
         key = _mix64(_mix64(self.state[0]) + (draw + 1) * _signed(_GOLDEN_RATIO, 64))
         for step in trace.steps:
-            key = _mix64(key + traced(step).as_element())
+            key = _mix64(key + tensor_of(step).as_element())
         # The second term is zero, and is folded away, below 2**32 elements.
         counter = position.to(INT32) + (position // _WORD * 0x632BE5AB).to(INT32)
         return _mix32(_mix32(counter, key.to(INT32)), call(Op.LSHR, key, 32).to(INT32))

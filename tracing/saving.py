@@ -30,14 +30,14 @@ from ..runtime.layout import Layout
 from ..runtime.storage import Cell
 from ..runtime.tensor_files import Format, PathLike
 from ..schedules.machine import Target
-from .arguments import Arguments
 from .autocast import half_type
+from .calls.arguments import Arguments
+from .calls.entry_point import EntryPoint
+from .calls.specialization import Specialization
 from .floats import Evaluate
-from .invocation import Invocation
-from .overlaps import overlapping
+from .running.overlaps import overlapping
 from .tensor import Tensor, viewed
 from .trace import current_trace
-from .traced import Traced
 from .trees import flatten, unflatten
 
 FORMAT_VERSION = 1
@@ -107,14 +107,14 @@ class _Watcher(list[float]):
 
 def save(
     path: PathLike,
-    traced: Traced,
+    traced: Specialization,
     arguments: Arguments,
     code: Code,
     machine: Target,
     named: Mapping[str, Tensor],
     autocast: DType | None,
 ) -> None:
-    state, first = arguments.captured or [], len(arguments.cells)
+    state, first = arguments.captured or [], len(arguments.backings)
     # The file has a copy of each tensor, and a write to one copy would not show in another.
     if any(overlapping(state, [k - first for k in traced.written])):
         raise ArgumentError(
@@ -135,11 +135,11 @@ def save(
         for k, binary in enumerate(dict.fromkeys((*code.binaries, *code.copiers.values())))
     }
     packed = [portable.pack(binary, machine) for binary in distinct]
-    computation, places = traced.computation, {cell: k for k, cell in enumerate(state)}
+    computation, places = traced.computation, {backing: k for k, backing in enumerate(state)}
     header = {
         "target": portable.requirements(machine),
         "call": _call_form(arguments),
-        "arguments": [(cell.shape, cell.dtype) for cell in arguments.cells],
+        "arguments": [(backing.shape, backing.dtype) for backing in arguments.backings],
         "fixed_floats": [(k, arguments.floats[k]) for k in sorted(decisive.seen)],
         "classes": _classes(unflatten(arguments.structure, arguments.leaves)),
         "autocast": autocast,
@@ -160,12 +160,14 @@ def save(
         "code": [details for _, details in packed],
         "state": len(state),
         "names": {
-            name: places[x.cell] for name, x in named.items() if x.cell in places and not x.view_
+            name: places[x.backing]
+            for name, x in named.items()
+            if x.backing in places and not x.view_
         },
         "views": {
-            name: (places[x.cell], x.shape, *x.view_.to_cell.strided)
+            name: (places[x.backing], x.shape, *x.view_.to_backing.strided)
             for name, x in named.items()
-            if x.cell in places and x.view_ and x.view_.to_cell.strided
+            if x.backing in places and x.view_ and x.view_.to_backing.strided
         },
     }
     _write(path, header, [content for content, _ in packed], state)
@@ -173,7 +175,7 @@ def save(
 
 def _write(path: PathLike, header: Any, code: Sequence[bytes], state: Sequence[Cell]) -> None:
     arrays = {f"code.{k}": np.frombuffer(content, np.uint8) for k, content in enumerate(code)}
-    arrays |= {f"state.{k}": cell.read() for k, cell in enumerate(state)}
+    arrays |= {f"state.{k}": backing.read() for k, backing in enumerate(state)}
     # The author's folders are nobody else's business.
     checks = [
         (kind, text, place | {"file": Path(place["file"]).name})
@@ -199,7 +201,7 @@ def load(path: PathLike) -> SavedProgram:
         raise type(error)(f"{path} cannot run here: {error.message}") from error
 
 
-class _Restored(Invocation):
+class _Restored(EntryPoint):
     def __init__(
         self, header: dict[str, Any], state: list[Cell], loaded: Loaded, device: Device
     ) -> None:
@@ -225,7 +227,7 @@ class _Restored(Invocation):
 
     def require_separate(self, arguments: Arguments) -> None:
         """With no source, there is no tracing again for a tensor that comes by two routes."""
-        owners = [x.cell if isinstance(x, Tensor) else None for x in arguments.arrays]
+        owners = [x.backing if isinstance(x, Tensor) else None for x in arguments.arrays]
         owners += self.captured
         counts = Counter(owners)
         if any(owners[k] and counts[owners[k]] > 1 for k in (*self.written, *self.differentiated)):
@@ -235,11 +237,11 @@ class _Restored(Invocation):
             )
 
 
-def _strided(cell: Cell, shape: Sequence[int], offset: int, strides: Sequence[int]) -> Tensor:
+def _strided(backing: Cell, shape: Sequence[int], offset: int, strides: Sequence[int]) -> Tensor:
     axes = affine.variables(tuple(shape))
     position = affine.combine(*zip(strides, axes, strict=True), constant=offset)
-    subscripts = tuple(affine.unflatten(position, cell.shape))
-    return viewed(Tensor(cell), IndexMap(tuple(shape), subscripts, cell.shape))
+    subscripts = tuple(affine.unflatten(position, backing.shape))
+    return viewed(Tensor(backing), IndexMap(tuple(shape), subscripts, backing.shape))
 
 
 class SavedProgram:
@@ -285,7 +287,7 @@ class SavedProgram:
 
     def _check(self, arguments: Arguments) -> None:
         header, device = self._header, self._invocation.device
-        given = [[list(cell.shape), cell.dtype] for cell in arguments.cells]
+        given = [[list(backing.shape), backing.dtype] for backing in arguments.backings]
         # As text, in which True is not 1.
         if (
             json.dumps(_call_form(arguments)) != json.dumps(header["call"])
@@ -312,7 +314,10 @@ class SavedProgram:
                 f"this program was not saved under eg.autocast({str(half)!r}); "
                 "call it outside that, or compile it inside"
             )
-        if any(cell.device is not device and not cell.is_portable for cell in arguments.cells):
+        if any(
+            backing.device is not device and not backing.follows_program
+            for backing in arguments.backings
+        ):
             raise DeviceError(f"this program runs on {device.name}; move its arguments there")
 
     def state_dict(self) -> dict[str, Tensor]:

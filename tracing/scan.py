@@ -14,7 +14,7 @@ from ..dsl.ir.values import Value, stage_over
 from ..graph.scans import make_scan, placeholder
 from .function import needs_trace
 from .notation import reduce
-from .tensor import Tensor, as_tensor, traced, value_of
+from .tensor import Tensor, as_tensor, tensor_of, value_of
 from .trace import current_trace
 from .trees import flatten, leaves_like, leaves_of, unflatten
 
@@ -28,7 +28,7 @@ def _filled(tree: Any, values: list[Value]) -> Any:
     leaves: list[Any] = []
     structure, remaining = flatten(tree, leaves), iter(values)
     return unflatten(
-        structure, (None if leaf is None else traced(next(remaining)) for leaf in leaves)
+        structure, (None if leaf is None else tensor_of(next(remaining)) for leaf in leaves)
     )
 
 
@@ -96,7 +96,7 @@ def scan(
     for check, stacked in zip(
         checks if count else (), parts[len(parts) - len(flags) :], strict=False
     ):
-        trace.checks.append(replace(check, flag=value_of(_any(traced(stacked)))))
+        trace.checks.append(replace(check, flag=value_of(_any(tensor_of(stacked)))))
     return _filled(init, parts), _filled(result[1], parts[len(new) :])
 
 

@@ -32,9 +32,9 @@ _MOST_PARENTS = 32  # outside a trace, where a loop of `x = x[1:]` would keep th
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """`to_cell` maps to the memory. In a trace it reads its parent, for its gradient's sake."""
+    """`to_backing` maps to the memory. In a trace it reads its parent, for its gradient's sake."""
 
-    to_cell: IndexMap
+    to_backing: IndexMap
     parent: View | None = None
     to_parent: IndexMap | None = None
     depth: int = 0
@@ -43,31 +43,31 @@ class View:
 class Tensor(Methods):
     """An array. Make one with `eg.tensor`, or get one from any operator."""
 
-    __slots__ = ("__weakref__", "cell", "view_")
+    __slots__ = ("__weakref__", "backing", "view_")
     __array_priority__ = 1000  # so that `numpy_array + tensor` comes to us
     is_frozen = False  # no gradient passes to it
 
-    def __init__(self, cell: Cell, view: View | None = None) -> None:
-        if not isinstance(cell, Cell):
+    def __init__(self, backing: Cell, view: View | None = None) -> None:
+        if not isinstance(backing, Cell):
             raise DTypeError("make a tensor with eg.tensor(data), not eg.Tensor(data)")
-        self.cell, self.view_ = cell, view
+        self.backing, self.view_ = backing, view
 
-    def on_cell(self, cell: Cell) -> Tensor:
+    def on_backing(self, backing: Cell) -> Tensor:
         """A tensor that a trace treats as it would this one, with other elements."""
-        return Tensor(cell)
+        return Tensor(backing)
 
     @property
     def shape(self) -> Shape:
-        return self.view_.to_cell.shape if self.view_ else self.cell.shape
+        return self.view_.to_backing.shape if self.view_ else self.backing.shape
 
     @property
     def dtype(self) -> DType:
-        return self.cell.dtype
+        return self.backing.dtype
 
     @property
     def device(self) -> str:
-        trace = self.cell.trace or (self.cell.is_portable and current_trace())
-        return (trace.device if trace else self.cell.device).name
+        trace = self.backing.trace or (self.backing.follows_program and current_trace())
+        return (trace.device if trace else self.backing.device).name
 
     @property
     def is_cuda(self) -> bool:
@@ -86,7 +86,7 @@ class Tensor(Methods):
     @property
     def is_traced(self) -> bool:
         """Whether it was made inside a traced function, and so has no elements to look at."""
-        return self.cell.trace is not None
+        return self.backing.trace is not None
 
     def dim(self) -> int:
         return self.ndim
@@ -98,7 +98,7 @@ class Tensor(Methods):
         return self.dtype.is_floating_point
 
     def is_contiguous(self) -> bool:
-        return self.view_ is None or self.view_.to_cell.is_contiguous
+        return self.view_ is None or self.view_.to_backing.is_contiguous
 
     def numpy(self) -> Array:
         """A copy of the elements as they are now."""
@@ -135,8 +135,8 @@ class Tensor(Methods):
         body = algebra.cast(algebra.read(value_of(value), indices), self.dtype)
         stage: Value = Stage(shape=self.shape, dtype=self.dtype, body=body, origin=here())
         if self.view_:
-            stage = self.view_.to_cell.written_value(trace.read(self.cell), stage)
-        trace.write(self.cell, stage)
+            stage = self.view_.to_backing.written_value(trace.read(self.backing), stage)
+        trace.write(self.backing, stage)
         return self
 
     def backward(self, *_: object, **__: object) -> NoReturn:
@@ -195,33 +195,36 @@ class Tensor(Methods):
         return self.numpy() if dtype is None else self.numpy().astype(dtype)
 
     def __dlpack__(self, **options: Any) -> Any:
-        cell = self.cell
-        cell.is_exported, cell.is_unreached = True, False
+        backing = self.backing
+        backing.is_exported, backing.is_unreached = True, False
         own, wanted = self.__dlpack_device__(), options.get("dl_device")
         if wanted not in (None, own, (DLPACK_CPU, 0)):
             raise BufferError(f"this tensor is on {self.device}; move it with .to(device) first")
         is_moved = wanted not in (None, own)
-        is_scattered = bool(self.view_ and self.numel() and not self.view_.to_cell.strided)
+        is_scattered = bool(self.view_ and self.numel() and not self.view_.to_backing.strided)
         if is_moved or is_scattered or options.get("copy"):
             if options.get("copy") is False:
                 raise BufferError("only a copy of this tensor can be exported in that form")
             copy = tensor(self, device="cpu" if is_moved else None)
             return copy.__dlpack__(**options | {"copy": None})
-        if cell.device is CPU and self.dtype is not DType.bfloat16:
+        if backing.device is CPU and self.dtype is not DType.bfloat16:
             return memory_of(self).__dlpack__(**options)
-        layout = (self.view_ and self.view_.to_cell.strided) or (0, affine.strides_of(self.shape))
-        return dlpack.exported(cell, self.shape, *layout, options.get("stream"))
+        layout = (self.view_ and self.view_.to_backing.strided) or (
+            0,
+            affine.strides_of(self.shape),
+        )
+        return dlpack.exported(backing, self.shape, *layout, options.get("stream"))
 
     def __dlpack_device__(self) -> Any:
         _require_elements(self)
-        device = self.cell.device
+        device = self.backing.device
         return (DLPACK_CUDA, device.index) if isinstance(device, CudaDevice) else (DLPACK_CPU, 0)
 
     def __reduce__(self) -> Any:
         return tensor, (self.numpy(), None, self.device)
 
     def __repr__(self) -> str:
-        if self.cell.memory is None or current_trace():
+        if self.backing.memory is None or current_trace():
             return f"tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
         elements = np.array2string(memory_of(self), separator=", ", prefix="tensor(", precision=4)
         details = [f", device={self.device!r}"] * self.is_cuda + [f", dtype={self.dtype}"] * (
@@ -240,34 +243,34 @@ def _as_element_of(like: Tensor, value: Any) -> Tensor:
 
 
 def _at_once(f: Callable[[], Any]) -> Any:
-    from .tracer import run_at_once
+    from .calls.specializer import run_at_once
 
     return run_at_once(f)
 
 
 def _assign_now(target: Tensor, value: Tensor) -> None:
     _require_elements(target)
-    cell, device = target.cell, target.cell.device
-    cell.is_unreached = False
-    if device is not CPU and (target.view_ or value.cell.device is device):
-        source = value if value.cell.device is device else tensor(value, device=device)
+    backing, device = target.backing, target.backing.device
+    backing.is_unreached = False
+    if device is not CPU and (target.view_ or value.backing.device is device):
+        source = value if value.backing.device is device else tensor(value, device=device)
         _at_once(lambda: target.assign(source) is None)
         return
     new = memory_of(value)
     if value.dtype is not target.dtype:
         new = primitives.evaluate(Op.CAST, [new], target.dtype)
     if target.view_:
-        target.view_.to_cell.write_array(cell.read(), np.broadcast_to(new, target.shape))
+        target.view_.to_backing.write_array(backing.read(), np.broadcast_to(new, target.shape))
     else:
-        cell.write(new)
+        backing.write(new)
 
 
 def _require_elements(x: Tensor) -> None:
     trace = current_trace()
-    is_stale_view = trace is None and x.view_ and x.view_.to_cell.uses_traced_values
-    if x.cell.trace not in (None, trace) or is_stale_view:
+    is_stale_view = trace is None and x.view_ and x.view_.to_backing.uses_traced_values
+    if x.backing.trace not in (None, trace) or is_stale_view:
         raise escaped("tensor")
-    if trace is not None or x.cell.memory is None:
+    if trace is not None or x.backing.memory is None:
         raise TraceError(
             "a tensor's elements are not known while a jit function or an operator is traced, so "
             "Python's `if`, .item(), math and NumPy cannot use them; use eg.where and eingrad's own "
@@ -278,26 +281,26 @@ def _require_elements(x: Tensor) -> None:
 def memory_of(x: Tensor) -> Array:
     """The elements on the host, with no copy if that can be helped. In a trace there are none."""
     _require_elements(x)
-    return x.view_.to_cell.read_array(x.cell.read()) if x.view_ else x.cell.read()
+    return x.view_.to_backing.read_array(x.backing.read()) if x.view_ else x.backing.read()
 
 
 def value_of(x: Tensor) -> Value:
     """The node of the current trace that the handle points at."""
     if (trace := current_trace()) is None:
         raise TraceError("an index was used outside the eg.compute or reduction that made it")
-    value, chain, view = trace.read(x.cell), [], route_of(x)
+    value, chain, view = trace.read(x.backing), [], route_of(x)
     while view:
         chain.append(view)
         view = view.parent
     for view in reversed(chain):
         if view not in trace.views or trace.views[view][0] is not value:
             trace.earlier.setdefault(view, []).extend(trace.views.get(view, ())[1:])
-            trace.views[view] = value, (view.to_parent or view.to_cell).read_value(value)
+            trace.views[view] = value, (view.to_parent or view.to_backing).read_value(value)
         value = trace.views[view][1]
     return value
 
 
-def traced(value: Value, trace: Trace | None = None) -> Tensor:
+def tensor_of(value: Value, trace: Trace | None = None) -> Tensor:
     """A new handle on a node of the current trace."""
     if trace := trace or current_trace():
         trace.count_tensor()
@@ -315,24 +318,24 @@ def route_of(x: Tensor) -> View | None:
     if not x.is_frozen:
         return x.view_
     known = trace.frozen if (trace := current_trace()) else {}
-    if (x.cell, x.view_) not in known:
-        known[x.cell, x.view_] = detaching(x)
-    view: View = known[x.cell, x.view_]
+    if (x.backing, x.view_) not in known:
+        known[x.backing, x.view_] = detaching(x)
+    view: View = known[x.backing, x.view_]
     return view
 
 
 def _view_of(parent: View | None, index_map: IndexMap) -> View:
     if parent is None:
         return View(index_map)
-    to_cell = index_map.after(parent.to_cell)
+    to_backing = index_map.after(parent.to_backing)
     if parent.depth >= _MOST_PARENTS and not current_trace():
-        return View(to_cell)
-    return View(to_cell, parent, index_map, parent.depth + 1)
+        return View(to_backing)
+    return View(to_backing, parent, index_map, parent.depth + 1)
 
 
 def viewed(x: Tensor, index_map: IndexMap) -> Tensor:
     """The view of `x` through the map."""
-    return Tensor(x.cell, _view_of(route_of(x), index_map))
+    return Tensor(x.backing, _view_of(route_of(x), index_map))
 
 
 def tensor(data: Any, dtype: object = None, device: object = None) -> Tensor:
@@ -346,36 +349,36 @@ def tensor(data: Any, dtype: object = None, device: object = None) -> Tensor:
             shape, body = source.shape, algebra.cast(source.element, wanted or source.dtype)
         else:
             shape, body = (), algebra.cast(as_scalar(data).expr, wanted or FLOAT32)
-        return traced(Stage(shape=shape, dtype=body.dtype, body=body, origin=here()))
+        return tensor_of(Stage(shape=shape, dtype=body.dtype, body=body, origin=here()))
     with untraced():
-        cell = _copied(data, wanted, None if device is None else as_device(device))
+        backing = _copied(data, wanted, None if device is None else as_device(device))
     if trace is None:
-        return Tensor(cell)
+        return Tensor(backing)
     # In a trace the data is a constant: assigning to the result must not change the next call's.
-    cell.is_portable = cell.device is CPU
-    return traced(trace.read(cell))
+    backing.follows_program = backing.device is CPU
+    return tensor_of(trace.read(backing))
 
 
 def _copied(source: Any, dtype: DType | None, device: Device | None) -> Cell:
     if not isinstance(source, Tensor) and is_on_gpu(source):
         shared = from_dlpack(source)
         copy = _copied(shared, dtype, device)
-        assert isinstance(shared.cell.device, CudaDevice)
-        dlpack.give_back(source, shared.cell.device)
+        assert isinstance(shared.backing.device, CudaDevice)
+        dlpack.give_back(source, shared.backing.device)
         return copy
     if (
         isinstance(source, Tensor)
-        and source.cell.device is not CPU
-        and device in (None, source.cell.device)
+        and source.backing.device is not CPU
+        and device in (None, source.backing.device)
     ):
         _require_elements(source)
-        layout = source.view_.to_cell.strided if source.view_ else (0, ())
+        layout = source.view_.to_backing.strided if source.view_ else (0, ())
         if layout and source.is_contiguous() and dtype in (None, source.dtype):
             # No kernel, which would be another one for each offset.
-            start = source.cell.address + layout[0] * source.dtype.itemsize
-            return replace(source.cell, shape=source.shape, address=start).copy()
-        cell: Cell = _at_once(lambda: tensor(source, dtype, source.cell.device)).cell
-        return cell
+            start = source.backing.address + layout[0] * source.dtype.itemsize
+            return replace(source.backing, shape=source.shape, address=start).copy()
+        backing: Cell = _at_once(lambda: tensor(source, dtype, source.backing.device)).backing
+        return backing
     array = memory_of(source) if isinstance(source, Tensor) else _array_from(source, dtype)
     if dtype is not None and array.dtype != dtype.numpy:
         array = primitives.evaluate(Op.CAST, [array], dtype)
@@ -385,8 +388,8 @@ def _copied(source: Any, dtype: DType | None, device: Device | None) -> Cell:
 def from_dlpack(array: Any) -> Tensor:
     """A tensor that shares the memory of another library's array, on the CPU or on a GPU."""
     if is_on_gpu(array):
-        cell, view = dlpack.imported(array)
-        return Tensor(cell, View(view) if view else None)
+        backing, view = dlpack.imported(array)
+        return Tensor(backing, View(view) if view else None)
     memory = as_array(array)
     if not (memory.flags.c_contiguous and memory.flags.aligned and memory.flags.writeable):
         raise ArgumentError(
@@ -399,7 +402,7 @@ def from_dlpack(array: Any) -> Tensor:
 
 def portable(x: Tensor) -> Tensor:
     """Let `x` move to the device of any program that uses it: for small state, such as a counter."""
-    x.cell.is_portable = True
+    x.backing.follows_program = True
     return x
 
 

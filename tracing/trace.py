@@ -16,7 +16,7 @@ from ..dsl.scalar import Scalar
 from ..runtime.devices import CPU, Device, as_device
 from ..runtime.storage import Cell
 from .floats import Evaluate, RuntimeFloat
-from .guards import Listener, listener
+from .watched import Listener, listener
 
 MAX_TENSORS = 100_000
 
@@ -35,7 +35,7 @@ def escaped(what: str) -> TraceError:
 
 
 @contextmanager
-def tracing(trace: Trace | None) -> Iterator[None]:
+def recording_into(trace: Trace | None) -> Iterator[None]:
     """Record into `trace`. With None, operations run at once again."""
     tokens = _current.set(trace), listener.set(trace.listener if trace else None)
     try:
@@ -51,9 +51,9 @@ class Trace:
         self.listener: Listener | None = None
         self.device = CPU  # until it meets a tensor on a GPU, or is asked for one
         self.checks: list[Check] = []
-        self.initial: dict[Cell, Input] = {}  # of the cells that exist outside the trace
+        self.initial: dict[Cell, Input] = {}  # of the backings that exist outside the trace
         self.latest: dict[Cell, Value] = {}
-        self.earlier: dict[Hashable, list[Value]] = {}  # what each cell or view held before
+        self.earlier: dict[Hashable, list[Value]] = {}  # what each backing or view held before
         self.first_write: dict[Cell, int] = {}  # when, by a count of accesses
         self.last_read: dict[Cell, int] = {}
         self.differentiated: set[Cell] = set()  # those that a gradient was asked for
@@ -82,21 +82,21 @@ class Trace:
         if self is not _current.get():
             raise escaped(what)
 
-    def read(self, cell: Cell) -> Value:
-        if cell.trace is not None:
-            cell.trace.require_active("tensor")
-            assert cell.value is not None
-            return cell.value
-        if cell not in self.latest:
-            if self.device is CPU and not cell.is_portable:
-                self.device = cell.device
-            self.latest[cell] = self.initial[cell] = Input(
-                shape=cell.shape, dtype=cell.dtype, origin=here()
+    def read(self, backing: Cell) -> Value:
+        if backing.trace is not None:
+            backing.trace.require_active("tensor")
+            assert backing.value is not None
+            return backing.value
+        if backing not in self.latest:
+            if self.device is CPU and not backing.follows_program:
+                self.device = backing.device
+            self.latest[backing] = self.initial[backing] = Input(
+                shape=backing.shape, dtype=backing.dtype, origin=here()
             )
-            if cell.is_unreached:
-                self.unreached.add(self.initial[cell])
-        self.last_read[cell] = self._accesses = self._accesses + 1
-        return self.latest[cell]
+            if backing.is_unreached:
+                self.unreached.add(self.initial[backing])
+        self.last_read[backing] = self._accesses = self._accesses + 1
+        return self.latest[backing]
 
     def run_on(self, device: Device) -> None:
         if self.device not in (CPU, device):
@@ -106,18 +106,18 @@ class Trace:
             )
         self.device = device
 
-    def write(self, cell: Cell, value: Value) -> None:
-        old = self.read(cell)
-        if self.steps and (cell.trace is None or old.serial < self.steps[-1].serial):
+    def write(self, backing: Cell, value: Value) -> None:
+        old = self.read(backing)
+        if self.steps and (backing.trace is None or old.serial < self.steps[-1].serial):
             raise TraceError(
                 "a scan step cannot assign to a tensor from outside it; make that tensor part of the carry"
             )
-        self.earlier.setdefault(cell, []).append(old)
-        if cell.trace is None:
-            self.latest[cell] = value
-            self.first_write.setdefault(cell, self._accesses)
+        self.earlier.setdefault(backing, []).append(old)
+        if backing.trace is None:
+            self.latest[backing] = value
+            self.first_write.setdefault(backing, self._accesses)
         else:
-            cell.value = value
+            backing.value = value
 
     def float_from(self, key: Hashable, evaluate: Evaluate) -> RuntimeFloat:
         if key not in self.float_inputs:
@@ -135,7 +135,7 @@ class Trace:
 
 def untraced() -> AbstractContextManager[None]:
     """Inside `jit`, run at once: for state that is made on first use, and must outlive the trace."""
-    return tracing(None)
+    return recording_into(None)
 
 
 def use_device(spec: object) -> None:

@@ -21,8 +21,8 @@ from ..nn.training import Trainer
 from ..runtime.devices import as_device
 from ..schedules import records
 from ..tools import tuning
-from ..tracing.nan import detect_nan
 from ..tracing.random import manual_seed
+from ..tracing.running.nan import detect_nan
 from . import models, runs
 from .display import console, progress_bars
 from .loop import Loop

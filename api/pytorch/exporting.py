@@ -18,10 +18,10 @@ from torch.autograd import forward_ad
 from ..base.errors import ArgumentError, GradientError
 from ..dsl.ir.dtypes import as_dtype
 from ..runtime.storage import Cell
+from ..tracing.calls.specialization import Specialization
 from ..tracing.differentiate import gradients
 from ..tracing.function import Function, as_function, jit
 from ..tracing.tensor import Tensor
-from ..tracing.traced import Traced
 from ..tracing.trees import leaves_of, map_leaves
 
 _numbers = itertools.count()
@@ -155,9 +155,9 @@ class _Order:
         self.operator.register_fake(self._infer)
         self.operator.register_autograd(self._backward, setup_context=self._save)
 
-    def _traced(self, args: Sequence[Any]) -> tuple[Traced, Any]:
+    def _traced(self, args: Sequence[Any]) -> tuple[Specialization, Any]:
         # PyTorch leaves out trailing arguments that have their defaults.
-        traced, arguments = self._function.traced((*args, *self._defaults[len(args) :]), {})
+        traced, arguments = self._function.specialize((*args, *self._defaults[len(args) :]), {})
         if traced.written or traced.effects:
             raise ArgumentError(
                 f"{self._name.partition('_')[2]} assigns to a tensor or to Python state, or draws "

@@ -128,14 +128,14 @@ def _is_plain(x: Any) -> bool:
     if isinstance(x, torch.Tensor):
         return bool(x.is_contiguous() and not x.storage_offset())
     if isinstance(x, Tensor):
-        strided = x.view_.to_cell.strided if x.view_ else (0, ())
+        strided = x.view_.to_backing.strided if x.view_ else (0, ())
         return x.is_contiguous() and strided is not None and not strided[0]
     return not isinstance(x, np.ndarray) or x.flags.c_contiguous
 
 
 def _require_alone(x: Tensor, name: str, used: Sequence[Tensor]) -> None:
     """The export took its inputs to be apart, so none of them would see a write to another."""
-    if sum(other.cell is x.cell for other in used) > 1:
+    if sum(other.backing is x.backing for other in used) > 1:
         raise ArgumentError(
             f"this module writes to {name}, which shares its memory with another of its tensors; "
             "pass a .clone()"

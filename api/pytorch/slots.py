@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..tracing.guards import same
+from ..tracing.watched import same
 
 ABSENT = object()
 _MOST_ITEMS = 1000  # so that a data set in a global costs nothing

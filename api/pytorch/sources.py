@@ -17,9 +17,9 @@ from ..dsl.ir.dtypes import as_dtype
 from ..nn import Module
 from ..runtime.storage import is_array
 from ..tracing.function import jit
-from ..tracing.guards import assume
 from ..tracing.state.snapshot import Snapshot
 from ..tracing.tensor import as_tensor
+from ..tracing.watched import assume
 from .capturing import PREFIX, Arguments, capture, exported
 from .evaluating import Library, settings_of
 from .graphs import Graph

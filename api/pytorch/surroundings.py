@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from ..tracing.calls.recorder import unheard
 from ..tracing.state.paths import CALL, attribute
-from ..tracing.state.recorder import unheard
 from ..tracing.state.snapshot import Snapshot
 from ..tracing.state.walk import Walk
 from .slots import slots_of

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from ... import ops
 from ...base.errors import ShapeError
 from ...tracing.differentiate import unreached_among, with_unreached
-from ...tracing.guards import Watched
 from ...tracing.tensor import Tensor, portable
+from ...tracing.watched import Watched
 
 
 class GradientAccumulator(Watched):

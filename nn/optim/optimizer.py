@@ -15,9 +15,9 @@ from ...runtime.storage import is_array
 from ...tracing.differentiate import unreached_among
 from ...tracing.floats import runtime_float
 from ...tracing.function import op
-from ...tracing.guards import Watched, assume
 from ...tracing.tensor import Tensor, as_tensor, tensor
 from ...tracing.trace import current_trace
+from ...tracing.watched import Watched, assume
 from ..module import UninitializedParameter
 from .state import assume_same_objects, fitted, nested
 
@@ -146,7 +146,7 @@ class Optimizer(Watched):
 
     def _lend(self, x: Any) -> Any:
         if isinstance(x, Tensor):
-            self._lent.add(x := Tensor(x.cell, x.view_))
+            self._lent.add(x := Tensor(x.backing, x.view_))
         return x
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -178,7 +178,7 @@ class Optimizer(Watched):
 
         def load() -> None:
             for x in self._lent:  # an earlier `state_dict` keeps its values, as in PyTorch
-                x.cell, x.view_ = tensor(x).cell, None
+                x.backing, x.view_ = tensor(x).backing, None
             self._lent.clear()
             for group, settings in zip(self.param_groups, groups, strict=True):
                 params = group["params"]
@@ -290,7 +290,7 @@ def optimizer_step(optimizer: Optimizer, grads: Sequence[Any]) -> None:
             optimizer.update(param, grad_of[param], state, settings)
     stepped = list(grad_of)
     assume_same_objects(
-        lambda: [x for p in stepped for x in (p.cell, *optimizer.state.get(p, {}).values())]
+        lambda: [x for p in stepped for x in (p.backing, *optimizer.state.get(p, {}).values())]
     )
 
 

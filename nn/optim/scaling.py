@@ -10,8 +10,8 @@ from ... import ops
 from ...base.errors import ArgumentError
 from ...tracing.differentiate import unreached_among
 from ...tracing.function import op
-from ...tracing.guards import Watched
 from ...tracing.tensor import Tensor, portable, tensor
+from ...tracing.watched import Watched
 from ..module import assign_all, require_same_keys
 from .optimizer import Optimizer, settings_of
 

@@ -9,9 +9,9 @@ from typing import Any
 from ... import ops
 from ...base.errors import ArgumentError, ShapeError
 from ...dsl.ir.dtypes import INT64
-from ...tracing.guards import assume
 from ...tracing.tensor import Tensor, tensor
 from ...tracing.trace import untraced
+from ...tracing.watched import assume
 
 
 def fitted(name: str, value: Any, param: Tensor) -> Tensor:

@@ -227,7 +227,7 @@ def test_dlpack_shares_memory_both_ways(normal):
     assert x.__dlpack_device__() == (2, 0)
     whole, part = eg.from_dlpack(x), eg.from_dlpack(x.T[3:, ::2])
     x.mul_(2)
-    assert whole.cell.address == x.cell.address and (whole.dtype, part.device) == (
+    assert whole.backing.address == x.backing.address and (whole.dtype, part.device) == (
         "bfloat16",
         "cuda",
     )
@@ -257,7 +257,7 @@ def test_dlpack_makes_the_consumer_s_stream_wait(emulator, monkeypatch):
     assert (theirs.dtype, theirs.stride(), theirs.data_ptr()) == (
         torch.int16,
         (1, 3),
-        x.cell.address,
+        x.backing.address,
     )
 
 
@@ -267,7 +267,7 @@ def test_dlpack_with_pytorch_on_another_stream():
         x = torch.ones(2048, 2048, device="cuda")
         y = eg.neg(x @ x)
         shared = torch.from_dlpack(y)
-        assert shared.data_ptr() == y.cell.address and (shared == -2048).all()
+        assert shared.data_ptr() == y.backing.address and (shared == -2048).all()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs PyTorch on a real GPU")

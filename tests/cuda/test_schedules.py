@@ -40,8 +40,8 @@ def on_gpu(f):
 
 def check_schedules(f, arrays, rng, tolerance):
     """With no `rng`, the defaults."""
-    traced, arguments = on_gpu(f).traced(tuple(arrays), {})
-    inputs, device = traced.input_cells(arguments), traced.device
+    traced, arguments = on_gpu(f).specialize(tuple(arrays), {})
+    inputs, device = traced.input_backings(arguments), traced.device
     with eg.interpreted():
         expected = traced.run(inputs)
     plan = plan_for(traced.computation, device.machine, {})

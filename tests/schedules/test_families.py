@@ -25,9 +25,9 @@ SHAPES = [(32, 16), (64, 32), (16, 32)]
 )
 def test_sampled_schedules_match_the_interpreter(name, seed, normal):
     f, arrays = program_of(CASES[name], normal)
-    traced, arguments = f.traced(tuple(arrays), {})
+    traced, arguments = f.specialize(tuple(arrays), {})
     with eg.interpreted():
-        expected = traced.run(traced.input_cells(arguments))
+        expected = traced.run(traced.input_backings(arguments))
     rng, (vector_bytes, registers) = random.Random(f"{name}{seed}"), SHAPES[seed % 3]
     machine = replace(
         host(), vector_bytes=vector_bytes, registers=registers, threads=rng.choice([1, 2, 3, 8])
@@ -40,7 +40,7 @@ def test_sampled_schedules_match_the_interpreter(name, seed, normal):
         np.full(executable.arena_bytes // 4 + 1, np.nan, "f")
     )  # stale reads must show
     executable.run(
-        [cell.address for cell in (*traced.input_cells(arguments), *outputs)], arena.address
+        [cell.address for cell in (*traced.input_backings(arguments), *outputs)], arena.address
     )
     for actual, wanted in zip(outputs, expected, strict=True):
         assert_close(actual.read(), wanted.read(), 1e-4)

@@ -702,7 +702,7 @@ def test_a_data_set_is_only_checked_where_it_is_read():
     rows, pixels = [[k] for k in range(100_000)], np.ones((100_000, 4), "f")
     f = eg.jit(lambda x, k: x * len(rows) + rows[k][0] + pixels[k] + pixels.shape[1])
     assert f(eg.ones(()), 7).tolist() == [100_012] * 4
-    snapshot = f.traced((eg.ones(()), 7), {})[0].conditions.snapshot
+    snapshot = f.specialize((eg.ones(()), 7), {})[0].conditions.snapshot
     assert len(snapshot.latest.objects) < 50
     assert max(map(len, map(repr, snapshot.latest.measures[1]))) < 200
     rows[7][0] = pixels[7, 0] = 0
@@ -808,7 +808,9 @@ def test_each_call_can_bring_an_object_of_its_own():
 def test_the_length_of_a_loader_costs_no_look_at_its_data():
     data = torch.utils.data
     loader = data.DataLoader(data.TensorDataset(torch.ones(1000, 8)), batch_size=10, shuffle=True)
-    traced, _ = eg.jit(lambda x: x / len(loader) / len(loader.dataset)).traced((eg.ones(1),), {})
+    traced, _ = eg.jit(lambda x: x / len(loader) / len(loader.dataset)).specialize(
+        (eg.ones(1),), {}
+    )
     assert max(map(len, map(repr, traced.conditions.snapshot.latest.measures[1]))) < 1000
 
 

@@ -14,9 +14,9 @@ import numpy as np
 from ...dsl.ir.values import Input, Value
 from ...runtime.storage import Cell
 from ..floats import RuntimeFloat
-from ..guards import Watched, same
 from ..tensor import Tensor, as_tensor, value_of, viewed
 from ..trees import copy_of
+from ..watched import Watched, same
 from . import slots
 from .objects import is_plain_object
 from .slots import CONTAINERS, Change, Kind, contents_of, is_atom
@@ -90,7 +90,7 @@ class Effects:
         self.is_repeatable = True  # false if it stores something that only Python can make anew
         self._makers = dict(places)
         stored = new_tensors([*(change.new for change in changes), *returned], places)
-        self._handles = Counter(x.cell for x in stored)
+        self._handles = Counter(x.backing for x in stored)
         self._writes: list[tuple[Kind, Make, Make, Make]] = [
             (change.slot.kind, *map(self._maker, (change.holder, change.slot.key, change.new)))  # type: ignore[misc]
             for change in changes
@@ -165,12 +165,12 @@ class Effects:
         return make
 
     def _tensor(self, x: Tensor) -> Make:
-        view = x.view_ and x.view_.to_cell
-        is_shared = id(x.cell) in self._makers or self._handles[x.cell] > 1
+        view = x.view_ and x.view_.to_backing
+        is_shared = id(x.backing) in self._makers or self._handles[x.backing] > 1
         if is_shared and not (view and view.uses_traced_values):
-            if id(x.cell) not in self._makers and x.is_traced:
-                self._makers[id(x.cell)] = self._output(Tensor(x.cell))
-            if base := self._makers.get(id(x.cell)):
+            if id(x.backing) not in self._makers and x.is_traced:
+                self._makers[id(x.backing)] = self._output(Tensor(x.backing))
+            if base := self._makers.get(id(x.backing)):
                 return lambda call: _handle(base(call), view)
         if not (x.is_traced or (view and view.uses_traced_values)):
             self.is_repeatable = False
@@ -209,10 +209,10 @@ def rebound_tensors(
         if same(old, new):
             continue
         if isinstance(old, Tensor) and isinstance(new, Tensor):
-            is_alone = all(holders[walk.node(x)] == 1 for x in (old, old.cell)) and not old.view_
+            is_alone = all(holders[walk.node(x)] == 1 for x in (old, old.backing)) and not old.view_
             if not (is_alone and (old.shape, old.dtype) == (new.shape, new.dtype)):
                 return None
-            updates |= {inputs[old.cell]: value_of(new)} if old.cell in inputs else {}
+            updates |= {inputs[old.backing]: value_of(new)} if old.backing in inputs else {}
         elif type(old) is type(new) and (issubclass(type(old), CONTAINERS) or _is_record(old)):
             before, after = (
                 contents_of(x if isinstance(x, CONTAINERS) else _fields(x)) for x in (old, new)

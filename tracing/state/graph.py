@@ -39,7 +39,7 @@ class Edge:
 def _fields_of(value: Any) -> tuple[str, ...]:
     """Of our own objects: those that any use depends on."""
     if issubclass(type(value), Tensor):
-        return ("cell", "view_", "requires_grad")[: 2 + hasattr(value, "requires_grad")]
+        return ("backing", "view_", "requires_grad")[: 2 + hasattr(value, "requires_grad")]
     if type(value) is Cell:
         return ("is_unreached",) * value.is_unreached
     return ("parent",) * (type(value) is View)

@@ -16,7 +16,7 @@ from typing import Any, Generic
 
 import numpy as np
 
-from ..guards import Watched
+from ..watched import Watched
 from .authors import Author, author_of
 
 DICTS = (dict, OrderedDict, defaultdict, Counter)

@@ -13,8 +13,8 @@ from operator import call, is_, is_not
 from typing import Any
 
 from ...runtime.storage import Cell
-from ..guards import same
 from ..tensor import Tensor, View
+from ..watched import same
 from . import slots
 from .graph import Node
 from .objects import is_plain_object
@@ -37,7 +37,7 @@ def _is_like(old: Any, new: Any) -> bool:
         return False
     if type(old) is Cell:
         return new.trace is None and old.kind == new.kind
-    return type(old) is not View or bool(old.to_cell == new.to_cell)
+    return type(old) is not View or bool(old.to_backing == new.to_backing)
 
 
 class _Reads:

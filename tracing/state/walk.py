@@ -18,8 +18,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from ...base.origin import Origin
-from ..guards import Watched
 from ..tensor import Tensor
+from ..watched import Watched
 from . import objects, slots
 from .authors import Author, author_of
 from .code import Code

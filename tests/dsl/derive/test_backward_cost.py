@@ -58,7 +58,7 @@ def work(roots):
 def derived(name):
     f, inputs = CASES[name]
     arrays = [np.zeros(x, "f") if isinstance(x, tuple) else x for x in inputs]
-    computation = eg.jit(f).traced(tuple(arrays), {})[0].computation
+    computation = eg.jit(f).specialize(tuple(arrays), {})[0].computation
     (y,), targets = (
         computation.outputs,
         [v for v in computation.inputs if v.dtype.is_floating_point],

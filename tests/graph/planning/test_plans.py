@@ -12,7 +12,7 @@ from eingrad.graph.planning.plan import make_plan
 
 
 def plan_of(f, *args):
-    return make_plan(eg.jit(f).traced(args, {})[0].computation)
+    return make_plan(eg.jit(f).specialize(args, {})[0].computation)
 
 
 def zeros(*shape):

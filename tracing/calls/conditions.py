@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...runtime.storage import Cell
-from ..arguments import Arguments
-from ..guards import same
+from ..state.snapshot import Binding, Snapshot
 from ..tensor import Tensor
-from .snapshot import Binding, Snapshot
+from ..watched import same
+from .arguments import Arguments
 
 
 def given_in(arguments: Arguments, as_is: Sequence[int]) -> list[Any]:
@@ -25,7 +25,7 @@ def given_in(arguments: Arguments, as_is: Sequence[int]) -> list[Any]:
 
 def owner_of(x: Any) -> Any:
     """What a write to an argument changes, if it can be written."""
-    return x.cell if isinstance(x, Tensor) else x if isinstance(x, list | dict) else None
+    return x.backing if isinstance(x, Tensor) else x if isinstance(x, list | dict) else None
 
 
 @dataclass(eq=False)
@@ -54,12 +54,12 @@ class Conditions:
         return self.snapshot.match(given)
 
     def hold_with(self, captured: list[Cell]) -> bool:
-        """Whether the state is as an earlier call found it, with the very same cells."""
+        """Whether the state is as an earlier call found it, with the very same backings."""
         binding = self._match(self.snapshot.latest.given)
         return binding is not None and self._derive(binding)[1] == captured
 
     def hold(self, arguments: Arguments) -> bool:
-        """If so, the arguments are told which objects and cells this call has."""
+        """If so, the arguments are told which objects and backings this call has."""
         binding = self._match(given_in(arguments, self.as_is))
         if binding is None:
             return False

@@ -13,17 +13,17 @@ from typing import Any
 from ...base.errors import TraceError
 from ...base.origin import Origin, here
 from ...runtime.storage import Cell
-from ..guards import Watched, listener
-from ..stand_ins import StandIns
+from ..state.authors import author_of_module
+from ..state.effects import new_tensors
+from ..state.objects import cached_by, is_users_cache
+from ..state.paths import USE, Action, Step, attribute
+from ..state.slots import APPENDED, Change, changes_in, contents_of, is_atom
+from ..state.snapshot import Snapshot
+from ..state.sources import Sources
+from ..state.walk import Walk
 from ..tensor import Tensor
-from .authors import author_of_module
-from .effects import new_tensors
-from .objects import cached_by, is_users_cache
-from .paths import USE, Action, Step, attribute
-from .slots import APPENDED, Change, changes_in, contents_of, is_atom
-from .snapshot import Snapshot
-from .sources import Sources
-from .walk import Walk
+from ..watched import Watched, listener
+from .stand_ins import StandIns
 
 
 @contextmanager
@@ -97,13 +97,14 @@ class Recorder:
         """Put back what the trace wrote, and return that. New state that it made untraced stays."""
         self._sources.stop()
         replaced = self._stand_ins.replaced.values()
-        old = {*self._walk.nodes, *map(id, replaced), *map(id, self._stand_ins.cells)}
+        old = {*self._walk.nodes, *map(id, replaced), *map(id, self._stand_ins.backings)}
         # Where no code that was walked writes to a container, another thread must have.
         is_own = threading.active_count() == 1 or self._walk.may_write_containers
         with unheard():
             for change, origin in list(self._walk.changes()):
                 is_real = [
-                    not x.is_traced and id(x.cell) not in old for x in new_tensors(change.new, old)
+                    not x.is_traced and id(x.backing) not in old
+                    for x in new_tensors(change.new, old)
                 ]
                 if not (origin or is_real or is_own or change.slot.kind is APPENDED):
                     continue
@@ -168,11 +169,11 @@ class Recorder:
                     store or origin,
                 )
 
-    def snapshot(self, walk: Walk, cells: Sequence[Cell]) -> Snapshot:
-        """Of the `cells`, those that the walk has not found are known by their identity too."""
+    def snapshot(self, walk: Walk, backings: Sequence[Cell]) -> Snapshot:
+        """Of the `backings`, those that the walk has not found are known by their identity too."""
         readers = [*self._read_later, *(read for read, _ in self.expectations)]
         held = [x for read in readers for x in _held_by(read) if id(x) in walk.nodes]
-        unfound = [cell for cell in cells if id(cell) not in walk.nodes]
+        unfound = [backing for backing in backings if id(backing) not in walk.nodes]
         overwritten = {(id(change.holder), change.slot) for change, _ in self._changes}
         return Snapshot(walk, self._given, [*held, *unfound], overwritten)
 

@@ -1,41 +1,41 @@
-"""Runs a function on stand-ins, and makes a `Traced` of all that it did."""
+"""Runs a function on stand-ins, and makes a `Specialization` of all that it did."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from ..base.errors import ArgumentError, DeviceError
-from ..base.origin import Origin
-from ..dsl.ir.expr import collector_paused
-from ..dsl.ir.operations import Op
-from ..dsl.ir.values import Input, Value, topological
-from ..dsl.scalar import Scalar
-from ..graph.planning.plan import Computation
-from ..graph.unreached import still_unreached
-from ..runtime.devices import CPU
-from ..runtime.storage import Cell, is_array
+from ...base.errors import ArgumentError, DeviceError
+from ...base.origin import Origin
+from ...dsl.ir.expr import collector_paused
+from ...dsl.ir.operations import Op
+from ...dsl.ir.values import Input, Value, topological
+from ...dsl.scalar import Scalar
+from ...graph.planning.plan import Computation
+from ...graph.unreached import still_unreached
+from ...runtime.devices import CPU
+from ...runtime.storage import Cell, is_array
+from ..floats import RuntimeFloat
+from ..running.overlaps import overlapping
+from ..state.effects import Effects, Make, is_made_anew, rebound_tensors
+from ..state.paths import Action
+from ..state.slots import ELEMENTS, Change, is_atom
+from ..state.walk import Walk
+from ..tensor import Tensor, tensor, value_of
+from ..trace import Trace, escaped, recording_into
+from ..trees import flatten, flatten_result, leaves_of
+from ..watched import is_built_in, positional_names
 from .arguments import Arguments
-from .floats import RuntimeFloat
-from .guards import is_built_in, positional_names
-from .overlaps import overlapping
+from .conditions import Conditions, given_in, owner_of
+from .recorder import Recorder, unheard
+from .specialization import Specialization
 from .stand_ins import StandIns
-from .state.conditions import Conditions, given_in, owner_of
-from .state.effects import Effects, Make, is_made_anew, rebound_tensors
-from .state.paths import Action
-from .state.recorder import Recorder, unheard
-from .state.slots import ELEMENTS, Change, is_atom
-from .state.walk import Walk
-from .tensor import Tensor, tensor, value_of
-from .trace import Trace, escaped, tracing
-from .traced import Traced
-from .trees import flatten, flatten_result, leaves_of
 
 
 @collector_paused()
-def trace_call(
+def specialize_call(
     f: Callable[..., Any], arguments: Arguments, sources: Sequence[Any] | None = None
-) -> Traced:
+) -> Specialization:
     """`sources` has the functions whose state it depends on; the first takes the arguments."""
     as_is: list[int] = []
     while True:
@@ -81,12 +81,12 @@ class _Attempt:
             if id(owner_of(subtrees[k])) in met or id(subtrees[k]) in met
         ]
 
-    def run(self, f: Callable[..., Any], sources: Sequence[Any]) -> Traced:
+    def run(self, f: Callable[..., Any], sources: Sequence[Any]) -> Specialization:
         trace, stand_ins = self._trace, self._stand_ins
         if sources:
             given = given_in(self._arguments, stand_ins.kept)
             trace.listener = self._recorder = Recorder(sources, stand_ins, given)
-        with tracing(trace):
+        with recording_into(trace):
             try:
                 name_arguments(f, stand_ins.args, stand_ins.kwargs)
                 trace.last_read.clear()
@@ -111,19 +111,21 @@ class _Attempt:
         results: list[Any],
         outputs: list[Value],
         changes: Sequence[tuple[Change, Origin | None]],
-    ) -> Traced:
+    ) -> Specialization:
         trace, recorder = self._trace, self._recorder
         walk = recorder.walk_again() if recorder else Walk()
         returned = list(filter(is_made_anew, results)) if recorder else []
         places = self._places(walk) if changes or returned else {}
         effects = Effects([change for change, _ in changes], returned, places)
         computation, captured, floats = self._computation([*outputs, *effects.outputs])
-        traced = Traced(
+        traced = Specialization(
             trace.device, captured, floats, structure, results, computation, trace.assumptions
         )
-        cells = [*self._stand_ins.cells, *captured]
-        traced.accesses = [(trace.first_write.get(c), trace.last_read.get(c)) for c in cells]
-        traced.differentiated = [k for k, cell in enumerate(cells) if cell in trace.differentiated]
+        backings = [*self._stand_ins.backings, *captured]
+        traced.accesses = [(trace.first_write.get(c), trace.last_read.get(c)) for c in backings]
+        traced.differentiated = [
+            k for k, backing in enumerate(backings) if backing in trace.differentiated
+        ]
         traced.unreached = still_unreached(computation.outputs, trace.unreached)
         if recorder:
             traced.conditions = self._conditions(walk, captured, changes)
@@ -141,19 +143,24 @@ class _Attempt:
         self, walk: Walk, changes: Sequence[tuple[Change, Origin | None]]
     ) -> None:
         """The trace took another library's array as a constant, and not as a tensor's own memory."""
-        trace, given = self._trace, zip(self._stand_ins.cells, self._arguments.arrays, strict=True)
-        real = {cell: x.cell for cell, x in given if isinstance(x, Tensor)}
-        cells = [cell for cell in trace.initial if real.get(cell, cell).is_exported]
+        trace, given = (
+            self._trace,
+            zip(self._stand_ins.backings, self._arguments.arrays, strict=True),
+        )
+        real = {backing: x.backing for backing, x in given if isinstance(x, Tensor)}
+        backings = [backing for backing in trace.initial if real.get(backing, backing).is_exported]
         arrays = [
             node.value
-            for node in (walk.found if cells else ())
+            for node in (walk.found if backings else ())
             if is_array(node.value) and any(slot.kind is ELEMENTS for slot in node.edges)
         ]
         changed = {id(change.holder) for change, _ in changes}
-        written = [k for k, cell in enumerate(cells) if cell in trace.first_write]
-        written += (len(cells) + k for k, array in enumerate(arrays) if id(array) in changed)
-        pairs = overlapping([*(real.get(cell, cell) for cell in cells), *arrays], written)
-        if arrays and any(max(pair) >= len(cells) > min(pair) for pair in pairs):
+        written = [k for k, backing in enumerate(backings) if backing in trace.first_write]
+        written += (len(backings) + k for k, array in enumerate(arrays) if id(array) in changed)
+        pairs = overlapping(
+            [*(real.get(backing, backing) for backing in backings), *arrays], written
+        )
+        if arrays and any(max(pair) >= len(backings) > min(pair) for pair in pairs):
             raise ArgumentError(
                 "this function uses an array and a tensor that shares its memory through DLPack, "
                 "and writes to one of them; use the tensor for both"
@@ -178,15 +185,15 @@ class _Attempt:
         trace = self._trace
         updates: dict[Value, Value] = {
             old: new
-            for cell, old in trace.initial.items()
-            if (new := trace.latest[cell]) is not old
+            for backing, old in trace.initial.items()
+            if (new := trace.latest[backing]) is not old
         }
         roots = Computation((), outputs, updates, trace.checks).roots
         needed = {value for value in topological(roots) if isinstance(value, Input)} | set(updates)
         captured = {
-            cell: value
-            for cell, value in trace.initial.items()
-            if value in needed and cell.memory is not None
+            backing: value
+            for backing, value in trace.initial.items()
+            if value in needed and backing.memory is not None
         }
         floats = {value: get for value, get in trace.float_inputs.values() if value in needed}
         inputs = [*self._stand_ins.inputs, *captured.values(), *floats]
@@ -205,7 +212,7 @@ class _Attempt:
         trace, recorder = self._trace, self._recorder
         assert recorder
         touchy = {*trace.first_write, *trace.differentiated}
-        real = [cell for cell in {*captured, *touchy} if cell.memory is not None]
+        real = [backing for backing in {*captured, *touchy} if backing.memory is not None]
         snapshot = recorder.snapshot(walk, real)
         ids = {*map(id, touchy), *(id(change.holder) for change, _ in changes)}
         return Conditions(
@@ -218,7 +225,7 @@ class _Attempt:
                 if id(owner_of(x)) in ids or (Action.IS in walk.endings and isinstance(x, Tensor))
             ],
             [*snapshot.keys, *(snapshot.numbers[key] for key in ids & snapshot.numbers.keys())],
-            [snapshot.numbers[id(cell)] for cell in captured],
+            [snapshot.numbers[id(backing)] for backing in captured],
         )
 
 
@@ -231,18 +238,18 @@ def _is_count(change: Change) -> bool:
 
 
 def _require_one_device(trace: Trace, needed: set[Value]) -> None:
-    for cell, value in trace.initial.items():
+    for backing, value in trace.initial.items():
         # As in PyTorch, a single number on the CPU may be read anywhere.
-        is_number = cell.device is CPU and not cell.shape and trace.latest[cell] is value
+        is_number = backing.device is CPU and not backing.shape and trace.latest[backing] is value
         if (
             value in needed
-            and cell.device is not trace.device
-            and not (cell.is_portable or is_number)
+            and backing.device is not trace.device
+            and not (backing.follows_program or is_number)
         ):
             what = repr(value.name) if value.name else "a tensor"
             raise DeviceError(
-                f"{what} of shape {cell.shape} is on {cell.device.name}, but the rest of this program is on "
-                f"{trace.device.name}; move it with .to({trace.device.name!r})",
+                f"{what} of shape {backing.shape} is on {backing.device.name}, but the rest of "
+                f"this program is on {trace.device.name}; move it with .to({trace.device.name!r})",
                 value.origin,
             )
 

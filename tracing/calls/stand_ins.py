@@ -6,28 +6,28 @@ import operator
 from collections.abc import Collection
 from typing import Any
 
-from ..runtime.storage import Cell
+from ...runtime.storage import Cell
+from ..tensor import Tensor
+from ..trace import Trace
+from ..trees import children_of, with_children
 from .arguments import Arguments
-from .tensor import Tensor
-from .trace import Trace
-from .trees import children_of, with_children
 
 
 class StandIns:
     """`subtrees` lines up with that of the arguments. Those at `as_is`, and all inside them, are kept."""
 
     def __init__(self, trace: Trace, arguments: Arguments, as_is: Collection[int]) -> None:
-        self.cells = [
-            Cell(c.shape, c.dtype, device=c.device, is_portable=c.is_portable)
-            for c in arguments.cells
+        self.backings = [
+            Cell(c.shape, c.dtype, device=c.device, follows_program=c.follows_program)
+            for c in arguments.backings
         ]
-        self.inputs = list(map(trace.read, self.cells))
+        self.inputs = list(map(trace.read, self.backings))
         trace.last_read.clear()
         self.subtrees: list[Any] = []
         self.replaced: dict[int, Any] = {}  # by position
         self.kept: list[int] = []
         self._trace, self._as_is = trace, as_is
-        self._kinds, self._cells, self._floats = iter(arguments.kinds), iter(self.cells), 0
+        self._kinds, self._backings, self._floats = iter(arguments.kinds), iter(self.backings), 0
         self.args, self.kwargs = self._for(arguments.subtrees[0], False)
 
     def _for(self, x: Any, is_kept: bool) -> Any:
@@ -53,9 +53,9 @@ class StandIns:
             return self._trace.float_from(self._floats - 1, operator.itemgetter(self._floats - 1))
         if not (isinstance(kind, tuple) and kind[0] is Tensor):
             return leaf
-        cell = next(self._cells)
+        backing = next(self._backings)
         if not isinstance(leaf, Tensor):
-            return Tensor(cell)
-        if leaf.cell.is_unreached:
-            self._trace.unreached.add(self._trace.initial[cell])
-        return leaf.on_cell(cell)
+            return Tensor(backing)
+        if leaf.backing.is_unreached:
+            self._trace.unreached.add(self._trace.initial[backing])
+        return leaf.on_backing(backing)

@@ -11,25 +11,25 @@ from typing import Any
 
 import numpy as np
 
-from ..base.errors import ArgumentError, NotFiniteError
-from ..base.resources import require_memory
-from ..dsl.ir.dtypes import FLOAT64, DType
-from ..dsl.ir.values import Check, Shape
-from ..runtime.building import Loaded
-from ..runtime.cuda import dlpack
-from ..runtime.cuda.device import CudaDevice
-from ..runtime.devices import CPU, Device
-from ..runtime.executable import Observer, arena_growth
-from ..runtime.storage import Cell, is_on_gpu, moving
-from . import nan, overlaps
+from ...base.errors import ArgumentError, NotFiniteError
+from ...base.resources import require_memory
+from ...dsl.ir.dtypes import FLOAT64, DType
+from ...dsl.ir.values import Check, Shape
+from ...runtime.building import Loaded
+from ...runtime.cuda import dlpack
+from ...runtime.cuda.device import CudaDevice
+from ...runtime.devices import CPU, Device
+from ...runtime.executable import Observer, arena_growth
+from ...runtime.storage import Cell, is_on_gpu, moving
+from ..floats import Evaluate
+from ..running import nan, overlaps
+from ..tensor import Tensor
+from ..trees import unflatten
 from .arguments import Arguments
-from .floats import Evaluate
-from .tensor import Tensor
-from .trees import unflatten
 
 
 @dataclass(eq=False)
-class Invocation:
+class EntryPoint:
     """The program's inputs are the array arguments, then `captured`, then the floats."""
 
     device: Device
@@ -50,33 +50,33 @@ class Invocation:
     def executable(self) -> Loaded:
         raise NotImplementedError
 
-    def input_cells(self, arguments: Arguments) -> list[Cell]:
+    def input_backings(self, arguments: Arguments) -> list[Cell]:
         """All on the program's device."""
         device = self.device
-        cells = [
-            cell if cell.device is device else cell.on(device)
-            for cell in (*arguments.cells, *(arguments.captured or self.captured))
+        backings = [
+            backing if backing.device is device else backing.on(device)
+            for backing in (*arguments.backings, *(arguments.captured or self.captured))
         ]
         if self.floats:
             numbers = np.array([evaluate(arguments.floats) for evaluate in self.floats], np.float64)
             whole = Cell.holding(numbers, device)
             for k in range(len(numbers)):
                 memory = whole.memory[k, ...] if device is CPU else whole.memory
-                cells.append(
+                backings.append(
                     Cell((), FLOAT64, memory, whole.address + k * FLOAT64.itemsize, device)
                 )
-        return cells
+        return backings
 
     def with_state_copied(self, inputs: Sequence[Cell]) -> list[Cell]:
         """The inputs, with copies in place of those that a run would change."""
-        cells = list(inputs)
+        backings = list(inputs)
         for k in self.written:
-            cells[k] = cells[k].copy()
-        return cells
+            backings[k] = backings[k].copy()
+        return backings
 
     @cached_property
     def _assigns_portable(self) -> bool:
-        return any(cell.is_portable for cell in self.captured) and bool(self.written)
+        return any(backing.follows_program for backing in self.captured) and bool(self.written)
 
     def __call__(self, arguments: Arguments) -> Any:
         with moving if self._assigns_portable else nullcontext():
@@ -91,27 +91,27 @@ class Invocation:
                     "only an eg.Tensor can be changed in place, so pass eg.tensor(data)"
                 )
             if arguments.arrays[k].view_:
-                arguments.cells[k] = arguments.cells[k].copy()
-        cells = self.input_cells(arguments)
+                arguments.backings[k] = arguments.backings[k].copy()
+        backings = self.input_backings(arguments)
         owners: list[Any] = (
-            [*arguments.arrays, *cells[len(arguments.arrays) :]] if self.written else []
+            [*arguments.arrays, *backings[len(arguments.arrays) :]] if self.written else []
         )
-        written = [owners[k].cell if k in assigned else owners[k] for k in self.written]
-        if any(cell.is_exported for cell in written):
+        written = [owners[k].backing if k in assigned else owners[k] for k in self.written]
+        if any(backing.is_exported for backing in written):
             for k in overlaps.to_copy(owners, self.written, self.accesses):
-                cells[k] = cells[k].copy()
-        outputs = self.run(cells)
+                backings[k] = backings[k].copy()
+        outputs = self.run(backings)
         if isinstance(self.device, CudaDevice):
             for array in arguments.arrays:
                 if not isinstance(array, Tensor) and is_on_gpu(array):
                     dlpack.give_back(array, self.device)
-        for cell in written:
-            cell.is_unreached = False
+        for backing in written:
+            backing.is_unreached = False
         for k in self.unreached:
             outputs[k].is_unreached = True
         for k in assigned:
             if arguments.arrays[k].view_:
-                arguments.arrays[k].assign(Tensor(arguments.cells[k]))
+                arguments.arrays[k].assign(Tensor(arguments.backings[k]))
         results, leaves = iter(outputs), self._finish(arguments, outputs)
         return unflatten(
             self.result_structure, (Tensor(next(results)) if x is Tensor else x for x in leaves)
@@ -134,7 +134,10 @@ class Invocation:
         # On copies of the state, which take its place only if all is well.
         copies = self.with_state_copied(inputs)
         outputs = self._compute(copies)
-        if any(nan.has_nan(cell.read()) for cell in (*outputs, *(copies[k] for k in self.written))):
+        if any(
+            nan.has_nan(backing.read())
+            for backing in (*outputs, *(copies[k] for k in self.written))
+        ):
             raise self._nan_error(inputs)
         for k in self.written:
             self.device.copy(inputs[k].address, copies[k].address, copies[k].nbytes)
@@ -168,7 +171,7 @@ class Invocation:
         if faults:
             inputs = [*inputs, faults.ticket(checks), faults.word]
         self._raise_for(
-            executable.run([cell.address for cell in (*inputs, *outputs)], None, observer)
+            executable.run([backing.address for backing in (*inputs, *outputs)], None, observer)
         )
         if faults:
             faults.may_be_set = True

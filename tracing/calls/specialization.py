@@ -8,22 +8,22 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..base.errors import ArgumentError, NotFiniteError
-from ..base.origin import Origin
-from ..dsl.ir.interpreter import interpret
-from ..dsl.ir.values import Value
-from ..graph.planning.plan import Computation
-from ..runtime.building import Loaded, executable_for
-from ..runtime.storage import Cell
-from ..schedules import records
-from . import nan
+from ...base.errors import ArgumentError, NotFiniteError
+from ...base.origin import Origin
+from ...dsl.ir.interpreter import interpret
+from ...dsl.ir.values import Value
+from ...graph.planning.plan import Computation
+from ...runtime.building import Loaded, executable_for
+from ...runtime.storage import Cell
+from ...schedules import records
+from ..floats import Evaluate
+from ..running import nan
+from ..state.effects import Call, Effects, is_made_anew
+from ..tensor import Tensor
+from ..watched import same
 from .arguments import Arguments
-from .floats import Evaluate
-from .guards import same
-from .invocation import Invocation
-from .state.conditions import Conditions
-from .state.effects import Call, Effects, is_made_anew
-from .tensor import Tensor
+from .conditions import Conditions
+from .entry_point import EntryPoint
 
 _interpreting: ContextVar[bool] = ContextVar("interpreting", default=False)
 
@@ -39,7 +39,7 @@ def interpreted() -> Iterator[None]:
 
 
 @dataclass(eq=False)
-class Traced(Invocation):
+class Specialization(EntryPoint):
     """The computation's outputs are the function's results, and then what its effects store."""
 
     computation: Computation
@@ -85,7 +85,7 @@ class Traced(Invocation):
     def results(self) -> Sequence[Value]:
         return self.computation.outputs[: sum(leaf is Tensor for leaf in self.result_leaves)]
 
-    def self_contained(self) -> Traced:
+    def self_contained(self) -> Specialization:
         """The same with no Python state to look after, as a saved program is."""
         if self.conditions and self.conditions.as_is:
             raise ArgumentError(
@@ -126,16 +126,16 @@ class Traced(Invocation):
         return outputs
 
     def _nan_error(self, inputs: Sequence[Cell]) -> NotFiniteError:
-        return nan.error_for(self.computation, [cell.read() for cell in inputs])
+        return nan.error_for(self.computation, [backing.read() for backing in inputs])
 
 
 def _interpret(
     computation: Computation, inputs: Sequence[Cell], outputs: Sequence[Cell]
 ) -> int | None:
-    cells = dict(zip(computation.inputs, inputs, strict=True))
-    arrays = {value: cell.read() for value, cell in cells.items()}
+    backings = dict(zip(computation.inputs, inputs, strict=True))
+    arrays = {value: backing.read() for value, backing in backings.items()}
     results = [result.copy() for result in interpret(computation.roots, arrays)]
-    targets = [*outputs, *(cells[old] for old in computation.updates)]
+    targets = [*outputs, *(backings[old] for old in computation.updates)]
     for number, flag in enumerate(results[len(targets) :]):
         if flag:
             return number

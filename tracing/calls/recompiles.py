@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from ..base.origin import here
+from ...base.origin import here
+from ..tensor import Tensor
+from ..trees import flatten, unflatten
+from ..watched import positional_names
 from .arguments import Arguments
-from .guards import positional_names
-from .tensor import Tensor
-from .trees import flatten, unflatten
 
 _PATIENCE = 16  # traces
 _NO_ARGUMENT = ""

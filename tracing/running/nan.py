@@ -8,11 +8,11 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from ..base.errors import NotFiniteError
-from ..dsl.ir.interpreter import interpret
-from ..dsl.ir.primitives import Array
-from ..dsl.ir.values import Bundle, Custom, Input, Part, Value, topological
-from ..graph.planning.plan import Computation
+from ...base.errors import NotFiniteError
+from ...dsl.ir.interpreter import interpret
+from ...dsl.ir.primitives import Array
+from ...dsl.ir.values import Bundle, Custom, Input, Part, Value, topological
+from ...graph.planning.plan import Computation
 
 is_detecting: ContextVar[bool] = ContextVar("is_detecting", default=False)
 

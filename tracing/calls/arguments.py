@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..dsl.ir.dtypes import as_dtype
-from ..runtime.devices import CPU, address_of
-from ..runtime.storage import Cell, as_array, is_array, is_on_gpu
-from .autocast import half_type
-from .state.objects import is_plain_object
-from .tensor import Tensor, from_dlpack, memory_of, tensor
-from .trees import flatten, subtrees_of
+from ...dsl.ir.dtypes import as_dtype
+from ...runtime.devices import CPU, address_of
+from ...runtime.storage import Cell, as_array, is_array, is_on_gpu
+from ..autocast import half_type
+from ..state.objects import is_plain_object
+from ..tensor import Tensor, from_dlpack, memory_of, tensor
+from ..trees import flatten, subtrees_of
 
 _PLAIN = frozenset({int, bool, str, type(None)})
 
@@ -34,13 +34,13 @@ class Same:
 
 
 class Arguments:
-    """`cells` and `floats` hold the run-time values in order; `kinds` says which leaf is which.
+    """`backings` and `floats` hold the run-time values in order; `kinds` says which leaf is which.
 
-    Once a trace is found to fit, `state` and `captured` have the objects and the cells that it needs.
+    Once a trace is found to fit, `state` and `captured` have the objects and the backings that it needs.
     """
 
     __slots__ = (
-        *("_marks", "_subtrees", "_tree", "arrays", "captured", "cells", "floats", "kinds"),
+        *("_marks", "_subtrees", "_tree", "arrays", "captured", "backings", "floats", "kinds"),
         *("leaves", "objects", "signature", "state", "structure"),
     )
 
@@ -51,7 +51,7 @@ class Arguments:
         self.leaves: list[Any] = []
         self.structure = flatten(self._tree, self.leaves)
         self.arrays: list[Any] = []
-        self.cells: list[Cell] = []
+        self.backings: list[Cell] = []
         self.floats: list[float] = []
         self.objects: list[Any] = []  # the leaves that may have state inside
         self.kinds: list[Hashable] = list(map(self._kind, self.leaves))
@@ -74,26 +74,26 @@ class Arguments:
         if type(leaf) in _PLAIN:
             return type(leaf), leaf
         if isinstance(leaf, Tensor):
-            cell = _cell_of(leaf)
-            if type(leaf) is not Tensor or leaf.cell.is_unreached:
+            backing = _backing_of(leaf)
+            if type(leaf) is not Tensor or leaf.backing.is_unreached:
                 self._marks.append(
-                    (len(self.cells), type(leaf), leaf.is_frozen, leaf.cell.is_unreached)
+                    (len(self.backings), type(leaf), leaf.is_frozen, leaf.backing.is_unreached)
                 )
         elif isinstance(leaf, float | np.floating):
             self.floats.append(float(leaf))
             return float
         elif is_array(leaf) and not isinstance(leaf, type):
             is_host = type(leaf) is np.ndarray or not is_on_gpu(leaf)
-            cell = _borrowed(as_array(leaf)) if is_host else _cell_of(from_dlpack(leaf))
-            cell.is_portable = is_host
+            backing = _borrowed(as_array(leaf)) if is_host else _backing_of(from_dlpack(leaf))
+            backing.follows_program = is_host
         else:
             self.objects.append(leaf)
             if is_plain_object(leaf):  # the snapshot tells these apart, by what is read of them
                 return type(leaf)
             return (type(leaf), leaf) if _is_hashable(leaf) else Same(leaf)
         self.arrays.append(leaf)
-        self.cells.append(cell)
-        return Tensor, cell.shape, cell.dtype, cell.is_portable or cell.device
+        self.backings.append(backing)
+        return Tensor, backing.shape, backing.dtype, backing.follows_program or backing.device
 
 
 def _is_hashable(x: object) -> bool:
@@ -104,10 +104,10 @@ def _is_hashable(x: object) -> bool:
     return True
 
 
-def _cell_of(x: Tensor) -> Cell:
-    if x.view_ is None and x.cell.memory is not None:
-        return x.cell
-    return _borrowed(memory_of(x)) if x.cell.device is CPU else tensor(x).cell
+def _backing_of(x: Tensor) -> Cell:
+    if x.view_ is None and x.backing.memory is not None:
+        return x.backing
+    return _borrowed(memory_of(x)) if x.backing.device is CPU else tensor(x).backing
 
 
 def _borrowed(array: Any) -> Cell:

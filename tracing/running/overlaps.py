@@ -7,17 +7,17 @@ from typing import Any
 
 from numpy.lib.array_utils import byte_bounds
 
-from ..base.errors import ArgumentError
-from ..runtime.storage import Cell, as_array, is_on_gpu
-from .tensor import Tensor, from_dlpack
+from ...base.errors import ArgumentError
+from ...runtime.storage import Cell, as_array, is_on_gpu
+from ..tensor import Tensor, from_dlpack
 
 
 def _bounds(x: Any) -> tuple[int, int]:
-    """Of a cell, a tensor or another library's array."""
+    """Of a backing, a tensor or another library's array."""
     if not isinstance(x, Cell | Tensor) and not is_on_gpu(x):
         return byte_bounds(as_array(x))
-    cell = x if isinstance(x, Cell) else (x if isinstance(x, Tensor) else from_dlpack(x)).cell
-    return cell.address, cell.address + cell.nbytes
+    backing = x if isinstance(x, Cell) else (x if isinstance(x, Tensor) else from_dlpack(x)).backing
+    return backing.address, backing.address + backing.nbytes
 
 
 def overlapping(inputs: Sequence[Any], written: Collection[int]) -> Iterator[tuple[int, int]]:
