@@ -5,13 +5,13 @@ import time
 import numpy as np
 
 from eingrad.codegen.build import compile_loops
-from eingrad.codegen.llvm.binary import Binary
+from eingrad.codegen.llvm.binary import LlvmBinary
 from eingrad.dsl.ir import affine
 from eingrad.dsl.ir.algebra import apply
 from eingrad.dsl.ir.dtypes import FLOAT32
 from eingrad.schedules.choices import Choices
 from eingrad.schedules.cpu.builder import CpuBuilder
-from eingrad.schedules.loops import Area, Assign, Buffer, Loops, lane, loop
+from eingrad.schedules.loops import Assign, Buffer, Loops, Pointer, lane, loop
 from eingrad.schedules.machine import host
 
 STEPS = 2_000_000
@@ -23,7 +23,7 @@ def peak_flops():
     chains = [builder.local(FLOAT32, lanes) for _ in range(machine.registers * 3 // 4)]
     data = np.ones((machine.threads, len(chains), lanes), np.float32)
     memory, task, own = (
-        Area(Buffer(FLOAT32, data.size, "argument")),
+        Pointer(Buffer(FLOAT32, data.size, "argument")),
         builder.var(machine.threads),
         lane(lanes),
     )
@@ -38,7 +38,7 @@ def peak_flops():
         Assign([memory.store(place, chain.load(own)) for chain, place in pairs]),
     ]
     module = compile_loops(Loops(builder.on_all_threads(task, body), 1, 0, "peak"), machine)
-    kernel, table = Binary(module, 0, "peak").function, np.array([data.ctypes.data, 0])
+    kernel, table = LlvmBinary(module, 0, "peak").function, np.array([data.ctypes.data, 0])
     seconds = []
     for _ in range(100):
         start = time.perf_counter()

@@ -13,8 +13,8 @@ from ..schedules import cuda
 from ..schedules.choices import Choices, Decisions
 from ..schedules.cpu import schedule
 from ..schedules.loops import Loops
-from ..schedules.machine import Gpu, Machine
-from .cuda.binary import GpuBinary, LaunchShape
+from ..schedules.machine import Cpu, Gpu
+from .cuda.binary import CudaBinary, LaunchShape
 from .cuda.source import function_source
 from .tir import ENTRY, allocating_on_cpu, prim_func, taking_table
 
@@ -22,14 +22,14 @@ VERSION = str(tvm.__version__)
 
 
 def build(
-    kernel: Kernel, machine: Machine, decisions: Decisions, aliases: Mapping[int, int]
+    kernel: Kernel, machine: Cpu, decisions: Decisions, aliases: Mapping[int, int]
 ) -> tuple[Any, Loops]:
     """The kernel as an LLVM module, and the loops that it runs."""
     loops = schedule(kernel, machine, Choices(decisions), aliases)
     return compile_loops(loops, machine), loops
 
 
-def compile_loops(loops: Loops, machine: Machine) -> Any:
+def compile_loops(loops: Loops, machine: Cpu) -> Any:
     target = machine.tvm_target(**{"opt-level": 2})
     module = tvm.IRModule({ENTRY: prim_func(loops, machine)})
     # None of TVM's usual passes run. The loops need none, and its simplifier rewrites floats
@@ -44,7 +44,7 @@ def compile_loops(loops: Loops, machine: Machine) -> Any:
 
 def build_cuda(
     kernel: Kernel, gpu: Gpu, decisions: Decisions, aliases: Mapping[int, int], name: str
-) -> GpuBinary:
+) -> CudaBinary:
     """The kernel as CUDA functions whose names start with `name`."""
     scheduled = cuda.schedule(kernel, gpu, Choices(decisions), aliases)
     grids = {f"{scheduled.family}_{name}_{k}": grid for k, grid in enumerate(scheduled.grids)}
@@ -52,10 +52,10 @@ def build_cuda(
     launches = [
         LaunchShape(n, g.block.extent, g.thread.extent, g.shared_bytes) for n, g in grids.items()
     ]
-    return GpuBinary("\n".join(functions), scheduled.workspace_bytes, scheduled.family, launches)
+    return CudaBinary("\n".join(functions), scheduled.workspace_bytes, scheduled.family, launches)
 
 
-def build_stock(kernel: Kernel, machine: Machine, trace: str) -> Any:
+def build_stock(kernel: Kernel, machine: Cpu, trace: str) -> Any:
     """The kernel's TE form under a trace from TVM's own space, through all of TVM's passes."""
     from ..schedules.search import replayed
     from .llvm.opaque import Opaque

@@ -15,14 +15,14 @@ from typing import TypeVar
 from ..base.forks import delaying_forks, fork_safe_lock
 from ..dsl.ir.kernel import Kernel
 from ..schedules.families import options_of
-from ..schedules.machine import Gpu, Target, host, thread_count
+from ..schedules.machine import Gpu, Machine, host, thread_count
 from ..schedules.records import DEFAULT, Variant
-from .cuda.binary import CUDA_SOURCE, GpuBinary
+from .cuda.binary import CUDA_SOURCE, CudaBinary
 from .identity import compiler_digest
-from .llvm.binary import LIBRARY, LLVM_IR, Binary
+from .llvm.binary import LIBRARY, LLVM_IR, LlvmBinary
 from .sealed import kernel_directory, store
 
-AnyBinary = Binary | GpuBinary
+AnyBinary = LlvmBinary | CudaBinary
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -32,7 +32,7 @@ class Request:
     """Everything that a kernel's code depends on."""
 
     kernel: Kernel
-    machine: Target
+    machine: Machine
     variant: Variant = DEFAULT
     aliases: tuple[tuple[int, int], ...] = ()  # (output, input) argument numbers that share memory
 
@@ -100,7 +100,7 @@ def _prepared(request: Request) -> AnyBinary | None:
         if not binary and not _is_applicable(request):
             return None
         binary = binary or _stored(request)
-        if isinstance(binary, Binary) and request.machine == host():
+        if isinstance(binary, LlvmBinary) and request.machine == host():
             _ = binary.function
     except Exception:  # whatever a bad record makes TVM raise
         if request.variant == DEFAULT:
@@ -121,9 +121,9 @@ def _is_applicable(request: Request) -> bool:
 def _from_disk(request: Request) -> AnyBinary | None:
     stem = kernel_directory() / request.key
     if isinstance(request.machine, Gpu):
-        return GpuBinary.from_file(request.key, stem.with_suffix(CUDA_SOURCE))
+        return CudaBinary.from_file(request.key, stem.with_suffix(CUDA_SOURCE))
     found = (
-        Binary.from_file(request.key, stem.with_suffix(suffix)) for suffix in (LIBRARY, LLVM_IR)
+        LlvmBinary.from_file(request.key, stem.with_suffix(suffix)) for suffix in (LIBRARY, LLVM_IR)
     )
     return next(filter(None, found), None)
 
@@ -138,19 +138,19 @@ def compiled(request: Request) -> AnyBinary:
     if isinstance(machine, Gpu):
         return build.build_cuda(kernel, machine, decisions, aliases, request.key[:12])
     if variant.trace:
-        return Binary(build.build_stock(kernel, machine, variant.trace), 0, "stock")
+        return LlvmBinary(build.build_stock(kernel, machine, variant.trace), 0, "stock")
     module, loops = build.build(kernel, machine, decisions, aliases)
-    return Binary(module, loops.workspace_bytes, loops.family)
+    return LlvmBinary(module, loops.workspace_bytes, loops.family)
 
 
 def _stored(request: Request) -> AnyBinary:
     binary, key = compiled(request), request.key
     suffix, content = (
         binary.as_file(key, link=request.machine == host())
-        if isinstance(binary, Binary)
+        if isinstance(binary, LlvmBinary)
         else binary.as_file(key)
     )
     path = kernel_directory() / f"{key}{suffix}"
     store(path, content)
     # The library takes a fraction of the memory that LLVM would hold on to.
-    return (suffix == LIBRARY and Binary.from_file(key, path)) or binary
+    return (suffix == LIBRARY and LlvmBinary.from_file(key, path)) or binary

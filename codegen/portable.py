@@ -9,10 +9,10 @@ from typing import Any
 
 from ..base.errors import DeviceError, FileError, first_line
 from ..base.forks import delaying_forks
-from ..schedules.machine import Gpu, Machine, Target, host
+from ..schedules.machine import Cpu, Gpu, Machine, host
 from .cuda import nvrtc
-from .cuda.binary import GpuBinary, LaunchShape
-from .llvm.binary import LIBRARY, LLVM_IR, Binary
+from .cuda.binary import CudaBinary, LaunchShape
+from .llvm.binary import LIBRARY, LLVM_IR, LlvmBinary
 
 # Of all that a processor reports, those that LLVM may use for arithmetic.
 _INSTRUCTION_SETS = re.compile(
@@ -23,7 +23,7 @@ _INSTRUCTION_SETS = re.compile(
 
 
 @delaying_forks()
-def _instruction_sets(machine: Machine) -> set[str]:
+def _instruction_sets(machine: Cpu) -> set[str]:
     """Those that its name implies count too: an Arm processor reports only a few."""
     import tvm
 
@@ -32,7 +32,7 @@ def _instruction_sets(machine: Machine) -> set[str]:
     return {str(name) for name in known if _INSTRUCTION_SETS.fullmatch(name)}
 
 
-def requirements(machine: Target) -> dict[str, Any]:
+def requirements(machine: Machine) -> dict[str, Any]:
     if isinstance(machine, Gpu):
         return {"capability": machine.capability}
     return {"triple": machine.triple, "instructions": sorted(_instruction_sets(machine))}
@@ -43,7 +43,7 @@ def _platform(triple: str) -> str:
     return " ".join([triple.partition("-")[0], *re.findall(r"linux|darwin|windows", triple)])
 
 
-def require_met(needed: dict[str, Any], machine: Target) -> None:
+def require_met(needed: dict[str, Any], machine: Machine) -> None:
     if isinstance(machine, Gpu):
         if needed["capability"] != machine.capability:
             raise DeviceError(
@@ -59,12 +59,12 @@ def require_met(needed: dict[str, Any], machine: Target) -> None:
         )
 
 
-def pack(binary: Binary | GpuBinary, machine: Target) -> tuple[bytes, dict[str, Any]]:
+def pack(binary: LlvmBinary | CudaBinary, machine: Machine) -> tuple[bytes, dict[str, Any]]:
     """Its code, and what else `unpack` needs, as JSON."""
-    if isinstance(binary, GpuBinary):
+    if isinstance(binary, CudaBinary):
         assert isinstance(machine, Gpu)
         return nvrtc.machine_code(binary.source(), machine), {"launches": binary.launches}
-    assert isinstance(machine, Machine)
+    assert isinstance(machine, Cpu)
     suffix, code = binary.code or binary.exported(
         link=_platform(machine.triple) == _platform(host().triple)
     )
@@ -72,21 +72,21 @@ def pack(binary: Binary | GpuBinary, machine: Target) -> tuple[bytes, dict[str, 
 
 
 @delaying_forks()
-def unpack(code: bytes, details: dict[str, Any]) -> Binary | GpuBinary:
+def unpack(code: bytes, details: dict[str, Any]) -> LlvmBinary | CudaBinary:
     if "launches" in details:
-        return GpuBinary(
+        return CudaBinary(
             "", 0, "saved", [LaunchShape(*shape) for shape in details["launches"]], code
         )
     from .llvm.loading import from_ir, from_library
 
     suffix = details["suffix"]
     if suffix == LLVM_IR:
-        return Binary(from_ir(code), 0, "saved", (suffix, code))
+        return LlvmBinary(from_ir(code), 0, "saved", (suffix, code))
     try:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, f"kernel{LIBRARY}")
             path.write_bytes(code)
-            return Binary(from_library(path), 0, "saved", (suffix, code))
+            return LlvmBinary(from_library(path), 0, "saved", (suffix, code))
     except (OSError, RuntimeError) as error:
         raise FileError(
             f"cannot load a saved program's code ({first_line(error)}); "

@@ -26,7 +26,7 @@ from ..schedules.loops import (
     lane_of,
     stride,
 )
-from ..schedules.machine import Machine
+from ..schedules.machine import Cpu
 from .legalize import legalize
 from .llvm.masked_load import masked_load, pieces_of
 from .tir_expressions import (
@@ -37,7 +37,7 @@ from .tir_expressions import (
     converted,
     index,
     lanes_of,
-    pointer,
+    pointer_type,
     shuffle,
     type_name,
     vector_of,
@@ -48,7 +48,7 @@ ENTRY = "kernel"
 _WIDEST_SHUFFLED_LOAD = 4  # in vectors
 
 
-def prim_func(loops: Loops, machine: Machine) -> Tir:
+def prim_func(loops: Loops, machine: Cpu) -> Tir:
     return _Function(loops, machine).build()
 
 
@@ -64,7 +64,7 @@ def _memory_type(buffer: Buffer) -> str:
 
 def _declaration(buffer: Tir, address: Tir) -> Tir:
     data = tirx.call_intrin(
-        pointer(str(buffer.dtype)), "tirx.reinterpret", tirx.Cast("uint64", address)
+        pointer_type(str(buffer.dtype)), "tirx.reinterpret", tirx.Cast("uint64", address)
     )
     return tirx.DeclBuffer(buffer, data=data)
 
@@ -163,7 +163,7 @@ class LocalsWriter(StatementWriter):
 
 
 class _Function(LocalsWriter):
-    def __init__(self, loops: Loops, machine: Machine) -> None:
+    def __init__(self, loops: Loops, machine: Cpu) -> None:
         super().__init__()
         self._loops, self._machine = loops, machine
         self._parameter = tirx.Var("table", "int64")
@@ -251,7 +251,7 @@ class _Function(LocalsWriter):
 
     def _address(self, buffer: Buffer, position: Tir) -> Tir:
         element = tirx.BufferLoad(self._buffer(buffer), [position])
-        return tirx.call_intrin(pointer(_memory_type(buffer)), "tirx.address_of", element)
+        return tirx.call_intrin(pointer_type(_memory_type(buffer)), "tirx.address_of", element)
 
     def _indices(self, address: Expr, lower: Expressions) -> Tir:
         address = affine.without_mod(address)

@@ -103,7 +103,7 @@ def intrinsic(name: str, result: str, *args: Tir) -> Tir:
     return tirx.call_llvm_pure_intrin(result, name, *args)
 
 
-def pointer(dtype: str) -> Tir:
+def pointer_type(dtype: str) -> Tir:
     return tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global")
 
 

@@ -21,20 +21,20 @@ from ..graph.planning.plan import Computation, Plan, make_plan
 from ..schedules import records
 from ..schedules.cuda.builder import WARP
 from ..schedules.cuda.rows import STEP_SHARED_BYTES
-from ..schedules.machine import Gpu, Target
+from ..schedules.machine import Gpu, Machine
 from ..schedules.records import Variant
 from .cuda.device import CudaDevice
-from .cuda.executable import GpuExecutable
+from .cuda.launcher import GraphLauncher
 from .devices import Device
-from .executable import Executable, Observer
-from .layout import Layout, requests_for
+from .executable import HostLauncher, Observer
+from .launch_list import LaunchList, requests_for
 
 _MOST_EXECUTABLES = 256
-_executables: OrderedDict[str, Loaded] = OrderedDict()
+_executables: OrderedDict[str, Executable] = OrderedDict()
 _executables_lock = fork_safe_lock()
 
 
-def plan_for(computation: Computation, machine: Target, variants: Mapping[str, Variant]) -> Plan:
+def plan_for(computation: Computation, machine: Machine, variants: Mapping[str, Variant]) -> Plan:
     if isinstance(machine, Gpu):
         limits = Limits(
             row_bytes=machine.shared_bytes - STEP_SHARED_BYTES - 1024,
@@ -51,21 +51,21 @@ def plan_for(computation: Computation, machine: Target, variants: Mapping[str, V
 
 
 @dataclass(frozen=True)
-class Code:
+class CompiledPlan:
     """All that it takes to run a plan, and nothing of its graph."""
 
-    layout: Layout
+    launch_list: LaunchList
     binaries: Sequence[Any]  # by kernel number
     # On a GPU a copy is a kernel too, as the driver's own would fix its addresses in the graph.
     copiers: Mapping[int, Any]
 
     @classmethod
-    def of(cls, plan: Plan, machine: Target, variants: Mapping[str, Variant]) -> Code:
+    def of(cls, plan: Plan, machine: Machine, variants: Mapping[str, Variant]) -> CompiledPlan:
         compiled = binaries(requests_for(plan, machine, variants))
-        layout = Layout.of(plan, [binary.workspace_bytes for binary in compiled])
-        sizes = sorted(layout.copied_sizes()) if isinstance(machine, Gpu) else []
+        launch_list = LaunchList.of(plan, [binary.workspace_bytes for binary in compiled])
+        sizes = sorted(launch_list.copied_sizes()) if isinstance(machine, Gpu) else []
         copiers = binaries([Request(_copy_kernel(size), machine) for size in sizes])
-        return cls(layout, compiled, dict(zip(sizes, copiers, strict=True)))
+        return cls(launch_list, compiled, dict(zip(sizes, copiers, strict=True)))
 
 
 def _copy_kernel(nbytes: int) -> Kernel:
@@ -73,15 +73,15 @@ def _copy_kernel(nbytes: int) -> Kernel:
     return make_plan(Computation([source], [source])).kernels[0]
 
 
-class Loaded:
+class Executable:
     """Code on a device. It keeps the code alive, and so in the cache of what is in use."""
 
-    def __init__(self, code: Code, device: Device) -> None:
+    def __init__(self, code: CompiledPlan, device: Device) -> None:
         self.code = code
         executable = (
-            GpuExecutable(code.layout, code.binaries, code.copiers, device)
+            GraphLauncher(code.launch_list, code.binaries, code.copiers, device)
             if isinstance(device, CudaDevice)
-            else Executable(code.layout, [binary.function for binary in code.binaries])
+            else HostLauncher(code.launch_list, [binary.function for binary in code.binaries])
         )
         # Takes the addresses of the inputs and outputs. Returns the number of a check that failed.
         self.run: Callable[[Sequence[int], int | None, Observer | None], int | None] = (
@@ -89,21 +89,21 @@ class Loaded:
         )
 
 
-def build(plan: Plan, device: Device, variants: Mapping[str, Variant]) -> Loaded:
-    return Loaded(Code.of(plan, device.machine, variants), device)
+def build(plan: Plan, device: Device, variants: Mapping[str, Variant]) -> Executable:
+    return Executable(CompiledPlan.of(plan, device.machine, variants), device)
 
 
-def executable_for(computation: Computation, device: Device) -> Loaded:
+def executable_for(computation: Computation, device: Device) -> Executable:
     """Equal graphs share one executable, so tracing the same thing again compiles nothing."""
     replaced = [computation.inputs.index(old) for old in computation.updates]
-    layout = (
+    context = (
         len(computation.outputs),
         replaced,
         device.name,
         records.changes(),
         uses_tuning_logs(),
     )
-    key = graph_fingerprint(computation.inputs, computation.roots, layout)
+    key = graph_fingerprint(computation.inputs, computation.roots, context)
     with _executables_lock:
         executable = _executables.pop(key, None)
     if executable is None:

@@ -20,7 +20,7 @@ from ..dsl.ir.dtypes import DType
 from ..dsl.ir.primitives import Array
 from ..dsl.ir.values import Shape
 from ..graph.planning.memory import ALIGNMENT
-from ..schedules.machine import Target, host
+from ..schedules.machine import Machine, host
 
 _LEAST_POOLED_BYTES, _MOST_POOLED_BYTES, _MOST_POOLED_BLOCKS = 128 << 10, 40 << 20, 8
 
@@ -31,7 +31,7 @@ class Device:
     name: str
 
     @property
-    def machine(self) -> Target:
+    def machine(self) -> Machine:
         raise NotImplementedError
 
     def allocate(self, shape: Shape, dtype: DType, pooled: bool = False) -> tuple[Any, int]:
@@ -93,7 +93,7 @@ class _Cpu(Device):
         self._pool = _Pool()
 
     @property
-    def machine(self) -> Target:
+    def machine(self) -> Machine:
         return host()
 
     def allocate(self, shape: Shape, dtype: DType, pooled: bool = False) -> tuple[Array, int]:

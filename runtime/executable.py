@@ -12,7 +12,7 @@ import numpy as np
 
 from ..dsl.ir.dtypes import DType
 from .devices import CPU, address_of
-from .layout import Layout, LoopLayout
+from .launch_list import LaunchList, ScanLaunches
 
 POINTER = 8
 
@@ -51,30 +51,30 @@ class Launch:
 Observer = Callable[[Launch, int], None]
 
 
-class Executable:
+class HostLauncher:
     """`functions` has each kernel by its number. `copy` takes a target, a source and a size."""
 
     def __init__(
         self,
-        layout: Layout,
+        launch_list: LaunchList,
         functions: Sequence[Callable[[int], None]],
         copy: Callable[[int, int, int], None] = CPU.copy,
     ) -> None:
-        self.copy, self.arena_bytes = copy, layout.arena_bytes
+        self.copy, self.arena_bytes = copy, launch_list.arena_bytes
         launches = [
             Launch(functions[task], first * POINTER, task)
             if isinstance(task, int)
             else Launch(
-                _Loop(task, count, Executable(task.body, functions, copy)), first * POINTER, -1
+                _Loop(task, count, HostLauncher(task.body, functions, copy)), first * POINTER, -1
             )
-            for first, count, task in layout.jobs
+            for first, count, task in launch_list.jobs
         ]
         self._before_checks, self._after_checks = (
-            launches[: layout.checked_after],
-            launches[layout.checked_after :],
+            launches[: launch_list.checked_after],
+            launches[launch_list.checked_after :],
         )
-        self._flags, self._copies = layout.flags, layout.copies
-        self._slots, self._offsets = np.array(layout.entries, np.int64).reshape(-1, 2).T.copy()
+        self._flags, self._copies = launch_list.flags, launch_list.copies
+        self._slots, self._offsets = np.array(launch_list.entries, np.int64).reshape(-1, 2).T.copy()
 
     def run(
         self, addresses: Sequence[int], arena: int | None = None, observer: Observer | None = None
@@ -105,21 +105,21 @@ def _launch_all(launches: Sequence[Launch], table: int, observer: Observer | Non
 class _Loop:
     """Runs a scan's body once per step. The carries go back and forth between two buffers."""
 
-    def __init__(self, layout: LoopLayout, entries: int, body: Executable) -> None:
-        self._layout, self._table, self._body = layout, ctypes.c_int64 * entries, body
-        starts = list(accumulate(2 * layout.carry_bytes, initial=body.arena_bytes))
-        count = len(layout.carry_bytes)
+    def __init__(self, launch_list: ScanLaunches, entries: int, body: HostLauncher) -> None:
+        self._launch_list, self._table, self._body = launch_list, ctypes.c_int64 * entries, body
+        starts = list(accumulate(2 * launch_list.carry_bytes, initial=body.arena_bytes))
+        count = len(launch_list.carry_bytes)
         self._buffers = starts[:count], starts[count:-1]
 
     def __call__(self, table: int, observer: Observer | None = None) -> None:
-        layout, entries = self._layout, list(self._table.from_address(table))
-        workspace, count = entries[-1], len(layout.carry_bytes)
+        launch_list, entries = self._launch_list, list(self._table.from_address(table))
+        workspace, count = entries[-1], len(launch_list.carry_bytes)
         buffers = [[workspace + offset for offset in side] for side in self._buffers]
         carries = entries[:count]
-        sequences = list(zip(entries[count:], layout.slice_bytes, strict=False))
-        shared = entries[count + len(sequences) : layout.inputs]
-        stacks = [(entries[entry], size) for entry, size in layout.stacks]
-        for step in range(layout.length)[:: -1 if layout.reverse else 1]:
+        sequences = list(zip(entries[count:], launch_list.slice_bytes, strict=False))
+        shared = entries[count + len(sequences) : launch_list.inputs]
+        stacks = [(entries[entry], size) for entry, size in launch_list.stacks]
+        for step in range(launch_list.length)[:: -1 if launch_list.reverse else 1]:
             slices, rows = (
                 [start + step * size for start, size in group] for group in (sequences, stacks)
             )
@@ -127,5 +127,5 @@ class _Loop:
                 [*carries, *slices, *shared, *buffers[step % 2], *rows], workspace, observer
             )
             carries = buffers[step % 2]
-        for position, entry, size in layout.last:
+        for position, entry, size in launch_list.last:
             self._body.copy(entries[entry], carries[position], size)

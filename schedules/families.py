@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from ..dsl.ir.kernel import Kernel
 from . import cpu, cuda
 from .choices import Choices
-from .machine import Gpu, Target
+from .machine import Gpu, Machine
 
 
 def options_of(
-    kernel: Kernel, machine: Target, aliases: Mapping[int, int]
+    kernel: Kernel, machine: Machine, aliases: Mapping[int, int]
 ) -> dict[str, tuple[int, ...]]:
     """The kernel's search space: the values of each choice, with the default first."""
     choices = Choices()

@@ -99,10 +99,10 @@ class Prefetch:
 
 @dataclass(frozen=True)
 class Call:
-    """A GPU instruction, by its function in the CUDA prelude. An area stands for its address."""
+    """A GPU instruction, by its function in the CUDA prelude. A pointer stands for its address."""
 
     name: str
-    arguments: Sequence[Expr | Area] = ()
+    arguments: Sequence[Expr | Pointer] = ()
 
 
 Statement = Assign | For | If | Let | Prefetch | Call
@@ -149,8 +149,8 @@ def loop(var: Expr, body: Block, start: Expr = ZERO, stop: Expr | None = None) -
 
 
 @dataclass(frozen=True)
-class Area:
-    """Part of a buffer."""
+class Pointer:
+    """A position in a buffer, from which loads and stores count their addresses."""
 
     buffer: Buffer
     start: Expr = ZERO
@@ -178,9 +178,9 @@ class Builder:
     def pick(self, name: str, default: int, others: Iterable[int]) -> int:
         return self.choices.pick(self.label + name, default, others)
 
-    def local(self, dtype: DType, size: int) -> Area:
+    def local(self, dtype: DType, size: int) -> Pointer:
         """Registers, or a little of the stack."""
-        return Area(Buffer(dtype, size, "local"))
+        return Pointer(Buffer(dtype, size, "local"))
 
     def workspace(self, dtype: DType, size: int) -> Buffer:
         """Memory that lasts as long as the kernel runs. It starts on a cache line."""

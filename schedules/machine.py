@@ -14,7 +14,7 @@ from ..dsl.ir.dtypes import DType
 
 
 @dataclass(frozen=True)
-class Machine:
+class Cpu:
     triple: str
     cpu: str
     features: tuple[str, ...]
@@ -69,7 +69,7 @@ class Gpu:
         return f"{self.name}, {self.processors} multiprocessors"
 
 
-Target = Machine | Gpu
+Machine = Cpu | Gpu
 
 LEAST_CAPABILITY = 80  # the first with tensor cores for bfloat16
 # For a target that is only named: the largest card of each generation, from NVIDIA's data sheets.
@@ -95,7 +95,7 @@ def thread_count() -> int:
 
 @cache
 @delaying_forks()
-def host() -> Machine:
+def host() -> Cpu:
     import tvm
 
     triple, cpu, features = (
@@ -108,9 +108,9 @@ def host() -> Machine:
 
 
 @delaying_forks()
-def machine_for(target: Any) -> Target:
+def machine_for(target: Any) -> Machine:
     """The machine behind a TVM target: a tag, a dict or a `Target`."""
-    if isinstance(target, Target):
+    if isinstance(target, Machine):
         return target
     import tvm
 
@@ -135,15 +135,15 @@ def machine_for(target: Any) -> Target:
     )
 
 
-def _machine(triple: str, cpu: str, features: tuple[str, ...], threads: int) -> Machine:
+def _machine(triple: str, cpu: str, features: tuple[str, ...], threads: int) -> Cpu:
     import tvm
 
     if not triple.startswith("x86"):
-        return Machine(triple, cpu, features, 16, 32, threads)
-    target = Machine(triple, cpu, features, 16, 16, threads).tvm_target()
+        return Cpu(triple, cpu, features, 16, 32, threads)
+    target = Cpu(triple, cpu, features, 16, 16, threads).tvm_target()
 
     def has(feature: str) -> bool:
         return bool(tvm.target.codegen.target_has_features(feature, target))
 
     vector_bytes, registers = (64, 32) if has("avx512f") else (32, 16) if has("avx") else (16, 16)
-    return Machine(triple, cpu, features, vector_bytes, registers, threads)
+    return Cpu(triple, cpu, features, vector_bytes, registers, threads)

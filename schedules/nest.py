@@ -14,7 +14,7 @@ from ..dsl.ir.kernel import Kernel, Step
 from ..dsl.ir.operations import Op, Reducer
 from ..dsl.ir.primitives import COMBINES
 from ..dsl.ir.values import Shape, Stage, Value
-from .loops import Area, Assign, Block, Buffer, Builder, Store, load
+from .loops import Assign, Block, Buffer, Builder, Pointer, Store, load
 from .ranges import relaxed
 
 # Longer float32 sums accumulate in float64, which makes them at least as exact as pairwise ones.
@@ -27,10 +27,10 @@ Boxes = Mapping[Expr, tuple[Expr, int]]
 
 
 @dataclass(frozen=True)
-class Place:
+class Placement:
     """Where a box of a tensor is kept: `shape` elements along each axis, from `corner` on."""
 
-    area: Area
+    pointer: Pointer
     shape: Shape
     corner: tuple[Expr, ...] = ()
 
@@ -41,12 +41,12 @@ class Place:
         return affine.without_mod(affine.flat_index(self._local(indices), self.shape))
 
     def load(self, indices: Sequence[Expr]) -> Expr:
-        return self.area.load(
+        return self.pointer.load(
             self.address(indices), algebra.inside(self._local(indices), self.shape)
         )
 
     def store(self, indices: Sequence[Expr], value: Expr) -> Store:
-        return self.area.store(self.address(indices), value)
+        return self.pointer.store(self.address(indices), value)
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Nest:
         stores = tuple(Store(store.buffer, address, value) for store, address, value in pairs)
         return replace(self, domain=domain, body=body, where=where, stores=stores)
 
-    def accumulating(self, partial: Place, indices: Sequence[Expr]) -> Nest:
+    def accumulating(self, partial: Placement, indices: Sequence[Expr]) -> Nest:
         """The nest that reduces its terms into a partial result, and leaves its stores for later."""
         store = partial.store(indices, combined(self.reducer, partial.load(indices), self.result))
         touched = relaxed(self.where, self.reduce_axes)
@@ -109,11 +109,11 @@ def loads(*roots: Expr) -> list[Expr]:
     return [node for node in walk(*roots) if node.op is Op.LOAD]
 
 
-def argument_places(kernel: Kernel, aliases: Mapping[int, int]) -> dict[Value, Place]:
+def argument_places(kernel: Kernel, aliases: Mapping[int, int]) -> dict[Value, Placement]:
     """`aliases` maps an output's argument number to the input that it overwrites."""
     buffers = [Buffer(v.dtype, v.size, "argument", k) for k, v in enumerate(kernel.arguments)]
     return {
-        value: Place(Area(buffers[aliases.get(k, k)]), value.shape)
+        value: Placement(Pointer(buffers[aliases.get(k, k)]), value.shape)
         for k, value in enumerate(kernel.arguments)
     }
 
@@ -152,7 +152,7 @@ def combined(reducer: Reducer, total: Expr, term: Expr, where: Expr = TRUE) -> E
 
 
 def with_loads(
-    roots: Sequence[Expr], places: Mapping[Value, Place], in_registers: Mapping[Value, Expr]
+    roots: Sequence[Expr], places: Mapping[Value, Placement], in_registers: Mapping[Value, Expr]
 ) -> list[Expr]:
     def rule(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
         if node.op is Op.READ:
@@ -175,7 +175,7 @@ def nest_of(
     builder: Builder,
     step: Step,
     boxes: Boxes,
-    places: Mapping[Value, Place],
+    places: Mapping[Value, Placement],
 ) -> tuple[Nest, list[Expr]]:
     """The part of a step in which each variable in `boxes` runs over `(start, length)`.
 
@@ -228,19 +228,21 @@ def finishing(
     builder: Builder,
     step: Step,
     boxes: Boxes,
-    places: Mapping[Value, Place],
-    partial: Place,
+    places: Mapping[Value, Placement],
+    partial: Placement,
     part: Expr,
 ) -> Nest:
     """The nest that reduces a step's partial results over `part`, and runs the rest of the step."""
     # The terms' loads are dropped below, so it does not matter that their scratch is gone.
-    gone = {v: Place(builder.local(v.dtype, 0), v.shape) for v in step.leader.operands}
+    gone = {v: Placement(builder.local(v.dtype, 0), v.shape) for v in step.leader.operands}
     nest, indices = nest_of(builder, step, boxes, gone | dict(places))
     parts = () if part is ZERO else (part,)
     return replace(nest, reduce_axes=parts, body=partial.load(indices), where=TRUE)
 
 
-def filling(builder: Builder, place: Place, value: Expr, boxes: Sequence[tuple[Expr, int]]) -> Nest:
+def filling(
+    builder: Builder, place: Placement, value: Expr, boxes: Sequence[tuple[Expr, int]]
+) -> Nest:
     """The nest that sets a box of the place, given by a start and a length for each axis."""
     axes = [builder.var(length) for _, length in boxes]
     indices = [affine.plus(start, axis) for (start, _), axis in zip(boxes, axes, strict=True)]

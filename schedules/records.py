@@ -20,7 +20,7 @@ from ..base.files import write_atomically
 from ..base.forks import delaying_forks
 from ..base.settings import cache_directory, uses_tuning_logs
 from .choices import SPACE_VERSION
-from .machine import Target
+from .machine import Machine
 
 FORMAT_VERSION = 1
 OURS, STOCK = "eingrad", "stock"
@@ -63,7 +63,7 @@ class Record:
     version: str
 
     @classmethod
-    def of(cls, kernel: str, machine: Target, variant: Variant, seconds: float | None) -> Record:
+    def of(cls, kernel: str, machine: Machine, variant: Variant, seconds: float | None) -> Record:
         return cls(
             kernel, machine.name, machine.threads, variant, seconds, _version_of(variant.space)
         )
@@ -166,7 +166,7 @@ def _winner_tables() -> Iterator[dict[tuple[str, str, int], Record]]:
         yield _winners_in(path, (status.st_mtime_ns, status.st_size))
 
 
-def winning_records(machine: Target) -> list[Record]:
+def winning_records(machine: Machine) -> list[Record]:
     """One for each kernel: the user's own first, and then those that ship with eingrad."""
     found: dict[str, Record] = {}
     for table in _winner_tables():
@@ -176,7 +176,7 @@ def winning_records(machine: Target) -> list[Record]:
     return list(found.values())
 
 
-def winners(machine: Target) -> dict[str, Variant]:
+def winners(machine: Machine) -> dict[str, Variant]:
     return {record.kernel: record.variant for record in winning_records(machine)}
 
 
@@ -195,7 +195,7 @@ def pinned(lines: Iterable[str]) -> Iterator[None]:
         _Changes.count += 1
 
 
-def trials(kernel: str, machine: Target) -> list[Record]:
+def trials(kernel: str, machine: Machine) -> list[Record]:
     key = kernel, machine.name, machine.threads
     return (
         [r for r in read_log(trial_log(kernel)) if r.key == key and r.is_current]

@@ -17,7 +17,7 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import Schedule, meta_schedule
 from tvm.s_tir.schedule import Trace
 
-from .machine import Machine
+from .machine import Cpu
 from .records import Record, Variant
 
 Options = Mapping[str, Sequence[int]]  # each choice's values, the default first
@@ -35,7 +35,7 @@ class Search:
     """Proposes variants in batches, and learns from how long they took."""
 
     def __init__(
-        self, function: Any, machine: Machine, space: Any, strategy: Any, model: Any, batch: int
+        self, function: Any, machine: Cpu, space: Any, strategy: Any, model: Any, batch: int
     ) -> None:
         _skip_tensor_intrinsics()
         self._context = meta_schedule.TuneContext(
@@ -104,7 +104,7 @@ class FamilySearch(Search):
     The family then builds the real kernel from those decisions, just as it builds its default.
     """
 
-    def __init__(self, options: Options, machine: Machine, batch: int) -> None:
+    def __init__(self, options: Options, machine: Cpu, batch: int) -> None:
         self._options = options
         counts = [len(values) for values in options.values()]
         space = meta_schedule.space_generator.ScheduleFn(
@@ -211,7 +211,7 @@ class _ChoiceEffects(meta_schedule.cost_model.PyCostModel):  # type: ignore[misc
 class StockSearch(Search):
     """TVM's own rules and mutators on the kernel's TE form; and its cost model, if xgboost is there."""
 
-    def __init__(self, function: Any, machine: Machine, batch: int) -> None:
+    def __init__(self, function: Any, machine: Cpu, batch: int) -> None:
         kind = "xgb" if importlib.util.find_spec("xgboost") else "random"
         # Its usual population and warm-up are meant for hours of tuning.
         model = meta_schedule.CostModel.create(

@@ -16,10 +16,10 @@ from ..dsl.ir.dtypes import INT64
 from ..dsl.ir.kernel import Kernel
 from ..dsl.ir.primitives import Array
 from ..graph.planning.plan import Plan
-from ..runtime.building import Loaded, build, plan_for
+from ..runtime.building import Executable, build, plan_for
 from ..runtime.devices import CPU
 from ..runtime.executable import Launch, Observer
-from ..runtime.layout import kernel_jobs
+from ..runtime.launch_list import kernel_jobs
 from ..schedules.records import Variant
 from ..tracing.function import as_function
 
@@ -28,9 +28,9 @@ _MOST_COPIED_FLOAT_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
-class Built:
+class Candidate:
     plan: Plan
-    executable: Loaded
+    executable: Executable
 
     @property
     def kernels(self) -> dict[int, Kernel]:
@@ -70,11 +70,11 @@ class Rehearsal:
         self._state = [(self._inputs[k], originals[k]) for k in self._traced.written]
         self._outputs = self._traced.new_outputs()
 
-    def build(self, variants: Mapping[str, Variant]) -> Built:
+    def build(self, variants: Mapping[str, Variant]) -> Candidate:
         plan = plan_for(self._traced.computation, self.device.machine, variants)
-        return Built(plan, build(plan, self.device, variants))
+        return Candidate(plan, build(plan, self.device, variants))
 
-    def run(self, built: Built, observer: Observer | None) -> float:
+    def run(self, built: Candidate, observer: Observer | None) -> float:
         """One call, from the state as it was given. Returns the seconds that it took."""
         for copy, original in self._state:
             self.device.copy(copy.address, original.address, copy.nbytes)
@@ -84,11 +84,11 @@ class Rehearsal:
         self.device.synchronize()
         return seconds
 
-    def results(self, built: Built) -> list[Array]:
+    def results(self, built: Candidate) -> list[Array]:
         self.run(built, None)
         return [np.array(cell.read()) for cell in self._outputs]
 
-    def _timed_run(self, built: Built) -> tuple[float, dict[int, float], Counter[int]]:
+    def _timed_run(self, built: Candidate) -> tuple[float, dict[int, float], Counter[int]]:
         seconds: dict[int, float] = defaultdict(float)
         counts: Counter[int] = Counter()
 
@@ -100,12 +100,12 @@ class Rehearsal:
         # Waiting for each kernel stalls a GPU, so the whole is timed by itself there.
         return total if self.device is CPU else self.run(built, None), seconds, counts
 
-    def timings(self, built: Built, runs: int = 2) -> Timings:
+    def timings(self, built: Candidate, runs: int = 2) -> Timings:
         self._timed_run(built)  # the first run pays for touching the arena
         return self.timings_in_turns([built], _LEAST_SECONDS, runs)[0]
 
     def timings_in_turns(
-        self, programs: Sequence[Built], seconds: float, runs: int
+        self, programs: Sequence[Candidate], seconds: float, runs: int
     ) -> list[Timings]:
         """Run each program at least `runs` times, and all of them for `seconds`."""
         rounds: list[list[tuple[float, dict[int, float], Counter[int]]]] = []
@@ -119,7 +119,7 @@ class Rehearsal:
             results.append(Timings(statistics.median(totals), medians, counts[0], built.kernels))
         return results
 
-    def kernel_inputs(self, built: Built, keys: Collection[str]) -> dict[str, dict[int, Array]]:
+    def kernel_inputs(self, built: Candidate, keys: Collection[str]) -> dict[str, dict[int, Array]]:
         """What some kernels are given at their first launch, leaving out floats if those are large."""
         found: dict[str, dict[int, Array]] = {key: {} for key in keys}
         waiting, kernels = set(keys), built.kernels

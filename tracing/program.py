@@ -12,16 +12,16 @@ import networkx as nx
 from ..base.errors import ArgumentError, DeviceError
 from ..base.origin import Origin
 from ..codegen.cache import AnyBinary, Request, as_built, compiled
-from ..codegen.cuda.binary import GpuBinary, translation_unit
+from ..codegen.cuda.binary import CudaBinary, translation_unit
 from ..dsl.ir.kernel import Kernel
 from ..dsl.ir.printing import Printer
 from ..dsl.ir.values import Computed
 from ..graph.drawing import draw
 from ..graph.planning.plan import Plan
-from ..runtime.building import Code, Loaded, plan_for
-from ..runtime.layout import requests_for
+from ..runtime.building import CompiledPlan, Executable, plan_for
+from ..runtime.launch_list import requests_for
 from ..schedules import records
-from ..schedules.machine import Gpu, Target, machine_for
+from ..schedules.machine import Gpu, Machine, machine_for
 from ..schedules.records import DEFAULT, winners
 from . import saving
 from .autocast import half_type
@@ -77,16 +77,16 @@ class CompiledKernel:
 class _Build:
     """A program's kernels, under the tuning records of one moment."""
 
-    def __init__(self, traced: Specialization, machine: Target) -> None:
+    def __init__(self, traced: Specialization, machine: Machine) -> None:
         self._device, self.moment, variants = traced.device, records.changes(), winners(machine)
         self.plan = plan_for(traced.computation, machine, variants)
-        self.code = Code.of(self.plan, machine, variants)
+        self.compiled = CompiledPlan.of(self.plan, machine, variants)
         requests = map(as_built, requests_for(self.plan, machine, variants))
-        self.kernels = list(map(CompiledKernel, requests, self.code.binaries))
+        self.kernels = list(map(CompiledKernel, requests, self.compiled.binaries))
 
     @cached_property
-    def loaded(self) -> Loaded:
-        return Loaded(self.code, self._device)
+    def executable(self) -> Executable:
+        return Executable(self.compiled, self._device)
 
     @cached_property
     def graph(self) -> nx.DiGraph[str]:
@@ -135,7 +135,7 @@ class Program:
     @property
     def memory_bytes(self) -> int:
         """What a call needs besides its inputs and outputs."""
-        return self._build.code.layout.arena_bytes
+        return self._build.compiled.launch_list.arena_bytes
 
     @property
     def graph(self) -> nx.DiGraph[str]:
@@ -157,7 +157,7 @@ class Program:
             return translation_unit(
                 f"// {k.name!a}\n{binary.functions}"
                 for binary, k in distinct.items()
-                if isinstance(binary, GpuBinary)
+                if isinstance(binary, CudaBinary)
             )
         return "\n".join(f"; {k.family} kernel {k.name!a}\n{k.source()}" for k in distinct.values())
 
@@ -170,7 +170,9 @@ class Program:
         traced = self._traced.self_contained()
         build = self._build if traced is self._traced else _Build(traced, self.machine)
         named = {} if model is None else model.state_dict()
-        saving.save(path, traced, self._arguments, build.code, self.machine, named, self._autocast)
+        saving.save(
+            path, traced, self._arguments, build.compiled, self.machine, named, self._autocast
+        )
 
     def _require_current(self, arguments: Arguments) -> None:
         traced = self._traced
@@ -197,7 +199,7 @@ class Program:
                 "these arguments differ in shape or type from those that the program was compiled for"
             )
         self._require_current(arguments)
-        self._traced.executable = self._build.loaded
+        self._traced.executable = self._build.executable
         return self._traced(arguments)
 
     def __repr__(self) -> str:

@@ -24,12 +24,12 @@ from ..dsl.ir.dtypes import BOOL, DType
 from ..dsl.ir.primitives import Array
 from ..dsl.ir.values import Check, Input
 from ..dsl.views import IndexMap
-from ..runtime.building import Code, Loaded
+from ..runtime.building import CompiledPlan, Executable
 from ..runtime.devices import CPU, Device, as_device
-from ..runtime.layout import Layout
+from ..runtime.launch_list import LaunchList
 from ..runtime.storage import Cell
 from ..runtime.tensor_files import Format, PathLike
-from ..schedules.machine import Target
+from ..schedules.machine import Machine
 from .autocast import half_type
 from .calls.arguments import Arguments
 from .calls.entry_point import EntryPoint
@@ -109,8 +109,8 @@ def save(
     path: PathLike,
     traced: Specialization,
     arguments: Arguments,
-    code: Code,
-    machine: Target,
+    code: CompiledPlan,
+    machine: Machine,
     named: Mapping[str, Tensor],
     autocast: DType | None,
 ) -> None:
@@ -154,7 +154,7 @@ def save(
             (check.error.__name__, check.message, _place(check.origin))
             for check in computation.checks
         ],
-        "layout": asdict(code.layout),
+        "layout": asdict(code.launch_list),
         "kernels": [distinct[binary] for binary in code.binaries],
         "copiers": [(size, distinct[binary]) for size, binary in code.copiers.items()],
         "code": [details for _, details in packed],
@@ -203,7 +203,7 @@ def load(path: PathLike) -> SavedProgram:
 
 class _Restored(EntryPoint):
     def __init__(
-        self, header: dict[str, Any], state: list[Cell], loaded: Loaded, device: Device
+        self, header: dict[str, Any], state: list[Cell], loaded: Executable, device: Device
     ) -> None:
         def source(where: dict[str, Any]) -> Evaluate:
             return lambda given: given[where["argument"]] if "argument" in where else where["value"]
@@ -222,7 +222,7 @@ class _Restored(EntryPoint):
         ]
 
     @property
-    def executable(self) -> Loaded:
+    def executable(self) -> Executable:
         return self._loaded
 
     def require_separate(self, arguments: Arguments) -> None:
@@ -253,13 +253,13 @@ class SavedProgram:
         self._header = header
         self._code = [arrays[f"code.{k}"].tobytes() for k in range(len(header["code"]))]
         binaries = list(map(portable.unpack, self._code, header["code"]))
-        code = Code(
-            Layout.from_dict(header["layout"]),
+        code = CompiledPlan(
+            LaunchList.from_dict(header["layout"]),
             [binaries[k] for k in header["kernels"]],
             {size: binaries[k] for size, k in header["copiers"]},
         )
         state = [Cell.holding(arrays.pop(f"state.{k}"), device) for k in range(header["state"])]
-        self._invocation = _Restored(header, state, Loaded(code, device), device)
+        self._invocation = _Restored(header, state, Executable(code, device), device)
         self._accepted: set[Any] = set()
         # Its callers cannot keep out of each other's state, such as that of its random numbers.
         self._turn = fork_safe_lock() if header["written"] else nullcontext()
@@ -325,8 +325,8 @@ class SavedProgram:
         state = self._invocation.captured
         whole = {name: Tensor(state[k]) for name, k in self._header["names"].items()}
         return whole | {
-            name: _strided(state[k], *layout)
-            for name, (k, *layout) in self._header.get("views", {}).items()
+            name: _strided(state[k], *strides)
+            for name, (k, *strides) in self._header.get("views", {}).items()
         }
 
     def save(self, path: PathLike) -> None:

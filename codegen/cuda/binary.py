@@ -31,7 +31,7 @@ def translation_unit(parts: Iterable[str]) -> str:
 
 
 @dataclass(eq=False)
-class GpuBinary:
+class CudaBinary:
     functions: str
     workspace_bytes: int
     family: str
@@ -47,7 +47,7 @@ class GpuBinary:
         )
 
     @classmethod
-    def from_file(cls, key: str, path: Path) -> GpuBinary | None:
+    def from_file(cls, key: str, path: Path) -> CudaBinary | None:
         """None if the file is missing or damaged."""
         if (content := unsealed(key, path)) is None:
             return None

@@ -6,7 +6,7 @@ from ...dsl.ir import affine, algebra
 from ...dsl.ir.expr import ZERO, Expr
 from ...schedules.cuda.builder import VECTOR_BYTES
 from ...schedules.cuda.vectors import vector_start
-from ...schedules.loops import Area, Assign, Block, Buffer, Call, lane_of, unrolled, when
+from ...schedules.loops import Assign, Block, Buffer, Call, Pointer, lane_of, unrolled, when
 from ...schedules.nest import loads
 
 
@@ -18,16 +18,16 @@ def lanes_of(assign: Assign) -> Expr | None:
 def lane_by_lane(assign: Assign, lanes: Expr) -> Block:
     """The lane variable becomes that of an unrolled loop."""
 
-    def registers(like: Buffer) -> Area:
-        return Area(Buffer(like.dtype, lanes.extent, "local"))
+    def registers(like: Buffer) -> Pointer:
+        return Pointer(Buffer(like.dtype, lanes.extent, "local"))
 
-    def copy(to: Area, source: Area) -> Block:
+    def copy(to: Pointer, source: Pointer) -> Block:
         itemsize = to.buffer.dtype.itemsize
         step = min(lanes.extent, VECTOR_BYTES // itemsize)
         return [
             Call(
                 f"eg_copy<{step * itemsize}>",
-                [Area(a.buffer, affine.plus(a.start, k)) for a in (to, source)],
+                [Pointer(a.buffer, affine.plus(a.start, k)) for a in (to, source)],
             )
             for k in range(0, lanes.extent, step)
         ]
@@ -40,7 +40,7 @@ def lane_by_lane(assign: Assign, lanes: Expr) -> Block:
         if start is not None and buffer.kind != "local" and lanes not in valid.free:
             held = registers(buffer)
             zeros = unrolled(lanes, [Assign([held.store(lanes, algebra.const(0, buffer.dtype))])])
-            before += when(valid, copy(held, Area(buffer, start)), zeros)
+            before += when(valid, copy(held, Pointer(buffer, start)), zeros)
             loaded[access] = held.load(lanes)
 
     stores, after = [], []
@@ -50,9 +50,9 @@ def lane_by_lane(assign: Assign, lanes: Expr) -> Block:
             vector_start(store.buffer, store.address),
         )
         if start is None or store.buffer.kind == "local":
-            stores.append(Area(store.buffer, ZERO).store(store.address, value))
+            stores.append(Pointer(store.buffer, ZERO).store(store.address, value))
         else:
             held = registers(store.buffer)
             stores.append(held.store(lanes, value))
-            after += copy(Area(store.buffer, start), held)
+            after += copy(Pointer(store.buffer, start), held)
     return before + unrolled(lanes, [Assign(stores)]) + after

@@ -8,11 +8,11 @@ from tvm import tirx
 from ...dsl.ir import affine
 from ...dsl.ir.expr import Expr
 from ...schedules.cuda.builder import Grid
-from ...schedules.loops import Area, Assign, Buffer, Call, For, If, Let, Statement
+from ...schedules.loops import Assign, Buffer, Call, For, If, Let, Pointer, Statement
 from ...schedules.machine import Gpu
 from ..legalize import legalize
 from ..tir import StatementWriter, sequence
-from ..tir_expressions import Tir, pointer
+from ..tir_expressions import Tir, pointer_type
 from .expressions import C_TYPES, Expressions, converted, stored_type, type_of
 from .scalars import lane_by_lane, lanes_of
 from .writing import written_by_tvm
@@ -35,7 +35,7 @@ class _Function(StatementWriter):
     def __init__(self, grid: Grid, arguments: int) -> None:
         super().__init__()
         self._grid, self._arguments = grid, arguments
-        self._parameter = tirx.Var("table", pointer("int64"))
+        self._parameter = tirx.Var("table", pointer_type("int64"))
         self._table = tirx.decl_buffer((arguments + 1,), "int64", "addresses", layout=None)
         self._declarations = [tirx.DeclBuffer(self._table, data=self._parameter)]
         self._buffers: dict[Buffer, Tir] = {}
@@ -68,7 +68,7 @@ class _Function(StatementWriter):
             elif buffer.kind == "workspace":
                 place = tirx.Add(tirx.BufferLoad(self._table, [self._arguments]), place)
             memory = "eg_shared" if buffer.kind == "shared" else "eg_global"
-            data = tirx.call_extern(pointer(dtype), f"{memory}<{C_TYPES[dtype]}>", place)
+            data = tirx.call_extern(pointer_type(dtype), f"{memory}<{C_TYPES[dtype]}>", place)
             declared = tirx.decl_buffer(
                 shape, dtype, f"{buffer.kind}{buffer.position}", layout=None
             )
@@ -111,10 +111,13 @@ class _Function(StatementWriter):
                     self._emit(inner)
             case Call(name, arguments):
                 lowered = self._lowered(
-                    *(affine.without_mod(a.start) if isinstance(a, Area) else a for a in arguments)
+                    *(
+                        affine.without_mod(a.start) if isinstance(a, Pointer) else a
+                        for a in arguments
+                    )
                 )
                 given = (
-                    self._address(a.buffer, x) if isinstance(a, Area) else x
+                    self._address(a.buffer, x) if isinstance(a, Pointer) else x
                     for a, x in zip(arguments, lowered, strict=True)
                 )
                 self._statements.append(tirx.Evaluate(tirx.call_extern("void", name, *given)))
@@ -136,4 +139,4 @@ class _Function(StatementWriter):
 
     def _address(self, buffer: Buffer, position: Tir) -> Tir:
         element = tirx.BufferLoad(self._buffer(buffer), [position])
-        return tirx.call_intrin(pointer(stored_type(buffer.dtype)), "tirx.address_of", element)
+        return tirx.call_intrin(pointer_type(stored_type(buffer.dtype)), "tirx.address_of", element)

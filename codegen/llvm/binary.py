@@ -26,7 +26,7 @@ _LINKER_OPTIONS = {"darwin": ["-undefined", "dynamic_lookup"]}
 
 
 @dataclass(eq=False)
-class Binary:
+class LlvmBinary:
     module: Any
     workspace_bytes: int
     family: str
@@ -82,7 +82,7 @@ class Binary:
 
     @classmethod
     @delaying_forks()
-    def from_file(cls, key: str, path: Path) -> Binary | None:
+    def from_file(cls, key: str, path: Path) -> LlvmBinary | None:
         """None if the file is missing, damaged, or cannot be loaded here."""
         from .loading import from_ir, from_library
 

@@ -25,12 +25,12 @@ from ...dsl.ir.conditions import is_affine
 from ...dsl.ir.dtypes import DType
 from ...dsl.ir.expr import TRUE, Expr
 from ...schedules.loops import lane
-from ...schedules.machine import Machine
+from ...schedules.machine import Cpu
 from ..tir_expressions import Tir, alike, intrinsic, lanes_of, shuffle, vector_of, widened
 
 
 @cache
-def _misreads_masks(machine: Machine) -> bool:
+def _misreads_masks(machine: Cpu) -> bool:
     if not machine.triple.startswith("x86"):
         return False
     has, target = tvm.target.codegen.target_has_features, machine.tvm_target()
@@ -38,7 +38,7 @@ def _misreads_masks(machine: Machine) -> bool:
 
 
 def pieces_of(
-    address: Expr, valid: Expr, vector: Expr, dtype: DType, machine: Machine
+    address: Expr, valid: Expr, vector: Expr, dtype: DType, machine: Cpu
 ) -> list[tuple[Expr, Expr]]:
     """Each register's address and mask, if some need no mask. That pays for the others' fences."""
     width, by_position = machine.lanes(dtype), all(map(is_affine, conjuncts(valid)))
@@ -49,7 +49,7 @@ def pieces_of(
     return pieces if any(mask is TRUE for _, mask in pieces) else []
 
 
-def masked_load(where: Tir, mask: Tir, zero: Tir, machine: Machine) -> Tir:
+def masked_load(where: Tir, mask: Tir, zero: Tir, machine: Cpu) -> Tir:
     """The elements from the address `where` on, with `zero` in the lanes that are off."""
     lanes, bits = lanes_of(mask), int(zero.ty.dtype.bits)
     if bits >= 32 and _misreads_masks(machine):  # narrower elements are loaded one by one

@@ -16,7 +16,7 @@ from ...base.errors import DeviceError, OutOfMemoryError, in_bytes
 from ...base.forks import fork_safe_lock
 from ...base.integers import ceil_div
 from ...codegen.cuda import nvrtc
-from ...codegen.cuda.binary import GpuBinary
+from ...codegen.cuda.binary import CudaBinary
 from ...dsl.ir.dtypes import DType
 from ...dsl.ir.primitives import Array
 from ...dsl.ir.values import Shape
@@ -35,7 +35,7 @@ class Allocation:
 class GpuKernel:
     """A binary that has been loaded. Call it with the device address of its table."""
 
-    def __init__(self, device: CudaDevice, binary: GpuBinary) -> None:
+    def __init__(self, device: CudaDevice, binary: CudaBinary) -> None:
         self._device, self._launches = device, []
         if not binary.launches:
             return
@@ -114,7 +114,9 @@ class CudaDevice(Device):
         self.call("cuMemPoolSetAttribute", pool, threshold, driver.cuuint64_t(2**64 - 1))
 
         self.lock = fork_safe_lock()  # held while a program's table and launches are queued
-        self._kernels: weakref.WeakKeyDictionary[GpuBinary, GpuKernel] = weakref.WeakKeyDictionary()
+        self._kernels: weakref.WeakKeyDictionary[CudaBinary, GpuKernel] = (
+            weakref.WeakKeyDictionary()
+        )
         self._arena: tuple[Allocation | None, int, int] = None, 0, -1
         self.faults = Faults(self)
 
@@ -164,7 +166,7 @@ class CudaDevice(Device):
             self._arena = (*self.allocate((size,), DType.uint8), size)
         return self._arena[1]
 
-    def kernel(self, binary: GpuBinary) -> GpuKernel:
+    def kernel(self, binary: CudaBinary) -> GpuKernel:
         if (kernel := self._kernels.get(binary)) is None:
             kernel = self._kernels[binary] = GpuKernel(self, binary)
         return kernel

@@ -9,7 +9,7 @@ from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.values import Scatter
 from ..choices import Choices
 from ..loops import Loops
-from ..machine import Machine
+from ..machine import Cpu
 from ..nest import argument_places
 from .builder import CpuBuilder
 from .parallel_product import has_enough_tiles, parallel_product
@@ -20,9 +20,7 @@ from .scatter import scatter_loops
 _LEAST_PARALLEL_WORK = 100_000
 
 
-def schedule(
-    kernel: Kernel, machine: Machine, choices: Choices, aliases: Mapping[int, int]
-) -> Loops:
+def schedule(kernel: Kernel, machine: Cpu, choices: Choices, aliases: Mapping[int, int]) -> Loops:
     """The kernel's loops. `aliases` maps an output's argument number to the input that it overwrites."""
     work = sum(stage.work * (2 + algebra.cost(stage.body)) for stage in kernel.stages)
     default = machine.threads if work >= _LEAST_PARALLEL_WORK else 1

@@ -11,33 +11,35 @@ from ...dsl.ir.dtypes import DType
 from ...dsl.ir.expr import ZERO, Expr
 from ..loops import (
     CACHE_LINE,
-    Area,
     Block,
     Buffer,
     Builder,
     For,
+    Pointer,
     Prefetch,
     loop,
     share,
     stride,
 )
-from ..machine import Machine
+from ..machine import Cpu
 
 
 @dataclass
 class CpuBuilder(Builder):
-    machine: Machine
+    machine: Cpu
     threads: int
 
     def __post_init__(self) -> None:
         self.thread = self.var(self.threads)
 
-    def scratch(self, dtype: DType, size: int, owner: Expr | None = None, owners: int = 0) -> Area:
+    def scratch(
+        self, dtype: DType, size: int, owner: Expr | None = None, owners: int = 0
+    ) -> Pointer:
         """`size` elements for each thread, or for each value of `owner`."""
         owner, owners = (self.thread, self.threads) if owner is None else (owner, owners)
         # One more line than needed, so that areas with sizes of a power of two do not collide in cache.
         padded = (rounded_up(size * dtype.itemsize, CACHE_LINE) + CACHE_LINE) // dtype.itemsize
-        return Area(self.workspace(dtype, padded * owners), affine.times(owner, padded))
+        return Pointer(self.workspace(dtype, padded * owners), affine.times(owner, padded))
 
     def on_all_threads(self, task: Expr, body: Block) -> Block:
         """`body` for each value of `task`. A thread takes a run of neighbours, for their locality."""

@@ -12,7 +12,7 @@ from ...base.integers import ceil_div, rounded_up
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.expr import Expr, make
 from ...dsl.ir.operations import Op
-from ..loops import Area, Assign, Block, lane, loop
+from ..loops import Assign, Block, Pointer, lane, loop
 from ..nest import loads
 from ..ranges import Span, tiles
 from .builder import CpuBuilder, prefetches
@@ -56,7 +56,7 @@ def pack_panels(
     builder: CpuBuilder, operand: Operand, tile: int, span: Span, depths: Span
 ) -> Packed:
     """Each tile's values for one depth lie together, and the next depth follows them."""
-    area = builder.scratch(operand.expr.dtype, rounded_up(span.most, tile) * depths.most)
+    pointer = builder.scratch(operand.expr.dtype, rounded_up(span.most, tile) * depths.most)
 
     def address(start: Expr, offset: Expr, depth: Expr) -> Expr:
         panel = affine.times(affine.minus(start, span.start), depths.most)
@@ -71,7 +71,9 @@ def pack_panels(
         return [
             Assign(
                 [
-                    area.store(address(start, p, depth), operand.at(affine.plus(start, p), depth))
+                    pointer.store(
+                        address(start, p, depth), operand.at(affine.plus(start, p), depth)
+                    )
                     for p in pieces
                 ]
             )
@@ -82,7 +84,7 @@ def pack_panels(
             if deep < lanes:
                 rest = builder.var(deep)
                 return loop(rest, one_depth(start, count, affine.plus(depth, rest)))
-            return _transposing_copy(builder, operand, area, address, start, count, depth, lanes)
+            return _transposing_copy(builder, operand, pointer, address, start, count, depth, lanes)
 
         return tiles(builder, operand.depth.extent, lanes, depths, square)
 
@@ -116,13 +118,13 @@ def pack_panels(
             depths.start,
             depths.stop,
         )
-    return Packed(copy, lambda start, offset: area.load(address(start, offset, operand.depth)))
+    return Packed(copy, lambda start, offset: pointer.load(address(start, offset, operand.depth)))
 
 
 def _transposing_copy(
     builder: CpuBuilder,
     operand: Operand,
-    area: Area,
+    pointer: Pointer,
     address: Callable[[Expr, Expr, Expr], Expr],
     start: Expr,
     count: int,
@@ -139,7 +141,9 @@ def _transposing_copy(
         for offset in offsets
     ]
     stores = [
-        area.store(address(start, affine.plus(first, lane(lanes)), affine.plus(depth, k)), vector)
+        pointer.store(
+            address(start, affine.plus(first, lane(lanes)), affine.plus(depth, k)), vector
+        )
         for k, vector in enumerate(
             _transpose(
                 vectors,
@@ -187,7 +191,7 @@ def pack_rows(builder: CpuBuilder, operand: Operand, span: Span, depths: Span) -
     pitch = (
         ceil_div(depths.most, lanes) | 1
     ) * lanes  # odd, so that rows fall in different cache sets
-    area = builder.scratch(operand.expr.dtype, span.most * pitch)
+    pointer = builder.scratch(operand.expr.dtype, span.most * pitch)
 
     def address(position: Expr, depth: Expr) -> Expr:
         return affine.combine(
@@ -196,7 +200,9 @@ def pack_rows(builder: CpuBuilder, operand: Operand, span: Span, depths: Span) -
 
     def vector(start: Expr, width: int) -> Block:
         depth = affine.plus(start, lane(width))
-        return [Assign([area.store(address(operand.axis, depth), operand.at(operand.axis, depth))])]
+        return [
+            Assign([pointer.store(address(operand.axis, depth), operand.at(operand.axis, depth))])
+        ]
 
     width = widest(
         operand.addresses,
@@ -211,5 +217,5 @@ def pack_rows(builder: CpuBuilder, operand: Operand, span: Span, depths: Span) -
         span.stop,
     )
     return Packed(
-        copy, lambda start, offset: area.load(address(affine.plus(start, offset), operand.depth))
+        copy, lambda start, offset: pointer.load(address(affine.plus(start, offset), operand.depth))
     )

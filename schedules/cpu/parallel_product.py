@@ -11,7 +11,7 @@ from ...dsl.ir.expr import ZERO, Expr
 from ...dsl.ir.kernel import Step
 from ...dsl.ir.values import Value
 from ..loops import Block, let, share
-from ..nest import Place, nest_of
+from ..nest import Placement, nest_of
 from ..ranges import Span
 from .builder import CpuBuilder
 from .product import Product
@@ -27,7 +27,7 @@ def has_enough_tiles(builder: CpuBuilder, step: Step) -> bool:
     return step.contraction is not None and enough
 
 
-def parallel_product(builder: CpuBuilder, step: Step, places: Mapping[Value, Place]) -> Block:
+def parallel_product(builder: CpuBuilder, step: Step, places: Mapping[Value, Placement]) -> Block:
     nest, _ = nest_of(builder, step, {}, places)
     if not (roles := nest.contraction):
         return builder.on_all_threads(ZERO, serial_loops(builder, nest))

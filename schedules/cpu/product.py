@@ -20,7 +20,7 @@ from ...dsl.ir.expr import TRUE, Expr, make, walk
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.primitives import COST
 from ...dsl.ir.values import identity_of
-from ..loops import Area, Block, flattened, stride
+from ..loops import Block, Pointer, flattened, stride
 from ..nest import Nest, loads
 from ..ranges import Span, blocks, span_of, tiles
 from .builder import CpuBuilder
@@ -229,14 +229,14 @@ class Product:
                 setup.extend(copies)
                 copies = []
 
-            def partial_sums(row: Expr, column: Expr) -> Area | None:
+            def partial_sums(row: Expr, column: Expr) -> Pointer | None:
                 if carried is None:
                     return None
                 corner = affine.combine(
                     (width, affine.minus(row, rows.start)),
                     (self.tile_rows, affine.minus(column, columns.start)),
                 )
-                return Area(carried.buffer, affine.plus(carried.start, corner))
+                return Pointer(carried.buffer, affine.plus(carried.start, corner))
 
             def row_block(block: Span) -> Block:
                 own = {o: self._pack_left(o, block, depths) for o in left}
@@ -278,7 +278,7 @@ class Product:
         packs: dict[Operand, Packed],
         depths: Span,
         unroll: int,
-        partial_sums: Callable[[Expr, Expr], Area | None],
+        partial_sums: Callable[[Expr, Expr], Pointer | None],
         row: Expr,
         height: int,
         column: Expr,

@@ -10,7 +10,7 @@ from ...dsl.ir.dtypes import BOOL
 from ...dsl.ir.expr import TRUE, ZERO, Expr, make
 from ...dsl.ir.operations import Op
 from ...dsl.ir.values import identity_of
-from ..loops import Area, Assign, Block, lane, loop, when
+from ..loops import Assign, Block, Pointer, lane, loop, when
 from ..nest import Nest, combined, loads
 from ..ranges import Span, span_of, strengthened
 from .builder import CpuBuilder, prefetches
@@ -42,7 +42,7 @@ class Tile:
     def _position(self, row: Expr, column: Expr) -> dict[Expr, Expr]:
         return dict(zip(self.nest.axes, map(affine.plus, self.corner, (row, column)), strict=True))
 
-    def loops(self, partial_sums: Area | None) -> Block:
+    def loops(self, partial_sums: Pointer | None) -> Block:
         """`partial_sums` carries the tile from one block of depths to the next."""
         builder, nest = self.builder, self.nest
         lanes = builder.machine.lanes(nest.body.dtype)
@@ -133,7 +133,7 @@ class Tile:
         main = loop(group, [s for depth in steps for s in update(depth, TRUE)], stop=groups)
         return main + loop(k, update(k, TRUE), affine.combine((1, start), (factor, groups)), stop)
 
-    def _write_back(self, spilled: Area, partial_sums: Area | None) -> Block:
+    def _write_back(self, spilled: Pointer, partial_sums: Pointer | None) -> Block:
         nest, row, column = self.nest, self.builder.var(self.rows), lane(self.columns)
         (k,), cell = nest.reduce_axes, self._cell(row, column)
         value, part = spilled.load(cell), nest.substituted(self._position(row, column))

@@ -15,7 +15,7 @@ from ...dsl.ir.expr import TRUE, ZERO, Expr
 from ...dsl.ir.kernel import Kernel, Step
 from ...dsl.ir.values import Value, identity_of
 from ..loops import Block, Buffer, flattened, let
-from ..nest import Nest, Place, accumulator_type, box_of, filling, finishing, loads, nest_of
+from ..nest import Nest, Placement, accumulator_type, box_of, filling, finishing, loads, nest_of
 from ..ranges import Span, nested
 from ..tiling import AxisBoxes, Tiles, Tiling
 from .builder import CpuBuilder
@@ -35,19 +35,19 @@ def serial_loops(builder: CpuBuilder, nest: Nest) -> Block:
     return nested(roles.batch, TRUE, product.loops(Span.of(product.m), Span.of(product.n)))
 
 
-def row_kernel(builder: CpuBuilder, kernel: Kernel, places: Mapping[Value, Place]) -> Block:
+def row_kernel(builder: CpuBuilder, kernel: Kernel, places: Mapping[Value, Placement]) -> Block:
     return _RowKernel(builder, kernel, places, choose_tiling(builder, kernel)).loops()
 
 
 class _RowKernel:
     def __init__(
-        self, builder: CpuBuilder, kernel: Kernel, places: Mapping[Value, Place], tiling: Tiling
+        self, builder: CpuBuilder, kernel: Kernel, places: Mapping[Value, Placement], tiling: Tiling
     ) -> None:
         self.builder, self.kernel, self.places, self.tiling = builder, kernel, places, tiling
         self.tiles = Tiles(builder, kernel, tiling)
         self.setup: Block = []
-        self.partials: dict[Step, Place] = {}
-        self.written: set[Buffer] = {places[value].area.buffer for value in kernel.outputs}
+        self.partials: dict[Step, Placement] = {}
+        self.written: set[Buffer] = {places[value].pointer.buffer for value in kernel.outputs}
 
     def loops(self) -> Block:
         body = self.tiles.each(self._tile)
@@ -78,10 +78,10 @@ class _RowKernel:
                         and builder.pick("pad_rows", 1, (0, 1))
                     ):
                         shape = (*shape[:-1], shape[-1] + _ROW_PADDING)
-                    places[stage] = Place(
+                    places[stage] = Placement(
                         builder.scratch(stage.dtype, math.prod(shape)), shape, corner
                     )
-                    self.written.add(places[stage].area.buffer)
+                    self.written.add(places[stage].pointer.buffer)
             nest, indices = nest_of(builder, step, boxes, places)
             if not boxes.keys() <= set(step.leader.axes):
                 nest = self._accumulating(step, nest, indices)
@@ -107,7 +107,7 @@ class _RowKernel:
             self.partials[step] = self._new_partial(step, nest)
         return nest.accumulating(self.partials[step], indices)
 
-    def _new_partial(self, step: Step, nest: Nest) -> Place:
+    def _new_partial(self, step: Step, nest: Nest) -> Placement:
         builder, leader, chunks = self.builder, step.leader, self.tiling.chunks
         shape, corner = box_of(leader, self.tiles.task_boxes(step))
         dtype = (
@@ -115,18 +115,18 @@ class _RowKernel:
         )
         size = math.prod(shape)
         if chunks == 1:
-            area = builder.scratch(dtype, size)
+            pointer = builder.scratch(dtype, size)
         else:
             owners = [*self.tiles.parallel.values(), self.tiles.chunk]
             counts = [var.extent for var in owners]
-            area = builder.scratch(
+            pointer = builder.scratch(
                 dtype, size, affine.flat_index(owners, counts), math.prod(counts)
             )
         empty = identity_of(leader.reducer, dtype)
         self.setup += vector_loops(
-            builder, filling(builder, Place(area, (size,)), empty, [(ZERO, size)])
+            builder, filling(builder, Placement(pointer, (size,)), empty, [(ZERO, size)])
         )
-        return Place(area, shape, corner)
+        return Placement(pointer, shape, corner)
 
     def _finish(self, step: Step) -> Block:
         """Reduce the chunks' partial results, and run the rest of the step on that."""

@@ -10,12 +10,14 @@ from ...dsl.ir.expr import ZERO, Expr
 from ...dsl.ir.operations import Op
 from ...dsl.ir.values import Scatter, Value
 from ..loops import Assign, Block, lane, share, stride, when
-from ..nest import Place, combined, with_loads
+from ..nest import Placement, combined, with_loads
 from ..ranges import Span, nested, tiles
 from .builder import CpuBuilder
 
 
-def scatter_loops(builder: CpuBuilder, scatter: Scatter, places: Mapping[Value, Place]) -> Block:
+def scatter_loops(
+    builder: CpuBuilder, scatter: Scatter, places: Mapping[Value, Placement]
+) -> Block:
     result = places[scatter]
     body, where, *indices = with_loads(scatter.expressions, places, {})
     where = algebra.both(where, algebra.inside(indices, scatter.shape))
@@ -38,7 +40,9 @@ def scatter_loops(builder: CpuBuilder, scatter: Scatter, places: Mapping[Value, 
             (address, body), {vector_axis: affine.plus(start, lane(width))}
         )
         return [
-            Assign([result.area.store(at, combined(scatter.reducer, result.area.load(at), term))])
+            Assign(
+                [result.pointer.store(at, combined(scatter.reducer, result.pointer.load(at), term))]
+            )
         ]
 
     span = owned if split_axis is vector_axis else Span.of(vector_axis)

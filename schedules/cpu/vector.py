@@ -10,7 +10,7 @@ from ...dsl.ir import affine, algebra
 from ...dsl.ir.expr import ZERO, Expr
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import identity_of
-from ..loops import Area, Assign, Block, lane, stride
+from ..loops import Assign, Block, Pointer, lane, stride
 from ..nest import Nest, accumulator_type, coalesced, combined, loads
 from ..ranges import nested, span_of, tiles
 from .builder import CpuBuilder
@@ -60,11 +60,11 @@ def vector_loops(builder: CpuBuilder, nest: Nest) -> Block:
     return (_along_terms if along_terms else _along_outputs)(builder, nest, axis, width)
 
 
-def _reset(total: Area, width: int, reducer: Reducer) -> Block:
+def _reset(total: Pointer, width: int, reducer: Reducer) -> Block:
     return [Assign([total.store(lane(width), identity_of(reducer, total.buffer.dtype))])]
 
 
-def _add_term(total: Area, width: int, nest: Nest) -> Block:
+def _add_term(total: Pointer, width: int, nest: Nest) -> Block:
     value = combined(nest.reducer, total.load(lane(width)), nest.body, nest.where)
     return [Assign([total.store(lane(width), value)])]
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from ...base.integers import ceil_div, rounded_up
 from ...dsl.ir.dtypes import DType
 from ...dsl.ir.expr import Expr
-from ..loops import Area, Block, Buffer, Builder, Call, Statement
+from ..loops import Block, Buffer, Builder, Call, Pointer, Statement
 from ..machine import Gpu
 
 WARP = 32
@@ -60,11 +60,11 @@ class GpuBuilder(Builder):
         """About as many as it takes to keep the GPU busy."""
         return self.gpu.processors * 1024 // self.threads
 
-    def shared(self, dtype: DType, size: int) -> Area:
-        area = Area(Buffer(dtype, size, "shared", self._shared_in_use))
+    def shared(self, dtype: DType, size: int) -> Pointer:
+        pointer = Pointer(Buffer(dtype, size, "shared", self._shared_in_use))
         self._shared_in_use += rounded_up(size * dtype.itemsize, VECTOR_BYTES)
         self._shared_bytes = max(self._shared_bytes, self._shared_in_use)
-        return area
+        return pointer
 
     @contextmanager
     def shared_scope(self) -> Iterator[None]:

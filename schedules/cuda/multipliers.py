@@ -11,8 +11,8 @@ from ...dsl.ir.dtypes import FLOAT32, INT32, DType
 from ...dsl.ir.expr import ZERO, Expr
 from ...dsl.ir.operations import Op
 from ...dsl.ir.values import identity_of
-from ..loops import Area, Assign, Block, Call, loop, unrolled, when
-from ..nest import Nest, Place, combined
+from ..loops import Assign, Block, Call, Pointer, loop, unrolled, when
+from ..nest import Nest, Placement, combined
 from .builder import WARP, GpuBuilder
 from .spread import guarded
 from .staging import Staged
@@ -28,7 +28,7 @@ class Multiplier(Protocol):
     def multiply(self, copy: Expr, corner: Sequence[Expr]) -> Block:
         """Add the staged tiles' terms. `corner` has their first row, column and depth."""
 
-    def unload(self, totals: Place) -> Block: ...
+    def unload(self, totals: Placement) -> Block: ...
 
 
 class OrdinaryCores:
@@ -81,7 +81,7 @@ class OrdinaryCores:
         total = combined(nest.reducer, self._totals.load(self._slot), term, where)
         return loop(depth, body + self._each(Assign([self._totals.store(self._slot, total)])))
 
-    def unload(self, totals: Place) -> Block:
+    def unload(self, totals: Placement) -> Block:
         return self._each(Assign([totals.store(self._offsets, self._totals.load(self._slot))]))
 
 
@@ -147,7 +147,7 @@ class TensorCores:
         slot = self._builder.var(self._totals.buffer.size)
         return unrolled(slot, [Assign([self._totals.store(slot, algebra.const(0, FLOAT32))])])
 
-    def _load(self, side: int, copy: Expr, depth: Expr) -> tuple[list[Area], Block]:
+    def _load(self, side: int, copy: Expr, depth: Expr) -> tuple[list[Pointer], Block]:
         """A warp's fragments of one operand: four registers of two elements each, for each part."""
         staged, own = (self._left, self._right)[side], self._own[side]
         # Eight lanes name the rows of one 8 by 8 quarter. The left operand's quarters go down the
@@ -160,11 +160,12 @@ class TensorCores:
         depth = affine.combine((1, depth), (8, along_depth), (int(not staged.along_depth), row))
         name = "eg_load_fragment" if staged.along_depth else "eg_load_fragment_transposed"
         held = [
-            Area(self._builder.local(INT32, 4 * own.extent).buffer, affine.times(own, 4))
+            Pointer(self._builder.local(INT32, 4 * own.extent).buffer, affine.times(own, 4))
             for _ in staged.parts
         ]
         calls: Block = [
-            Call(name, (area, staged.at(k, copy, offset, depth))) for k, area in enumerate(held)
+            Call(name, (pointer, staged.at(k, copy, offset, depth)))
+            for k, pointer in enumerate(held)
         ]
         return held, unrolled(own, calls)
 
@@ -178,9 +179,9 @@ class TensorCores:
             Call(
                 name,
                 (
-                    Area(self._totals.buffer, affine.plus(self._first, 4 * half)),
+                    Pointer(self._totals.buffer, affine.plus(self._first, 4 * half)),
                     left,
-                    Area(right.buffer, affine.plus(right.start, 2 * half)),
+                    Pointer(right.buffer, affine.plus(right.start, 2 * half)),
                 ),
             )
             for i, left in enumerate(lefts)
@@ -190,7 +191,7 @@ class TensorCores:
         ]
         return when(self._has_work, unrolled(step, load_left + load_right + self._each(calls)))
 
-    def unload(self, totals: Place) -> Block:
+    def unload(self, totals: Placement) -> Block:
         slot = self._builder.var(8)
         half, lower, odd = affine.unflatten(slot, (2, 2, 2))
         quad, member = affine.unflatten(self._lane, (8, 4))

@@ -16,7 +16,7 @@ from ...dsl.ir.expr import TRUE, ZERO, Expr, make, walk
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import identity_of
 from ..loops import Assign, Block, flattened, let, loop, when
-from ..nest import Nest, Place, combined, loads
+from ..nest import Nest, Placement, combined, loads
 from ..ranges import relaxed, span_of
 from .builder import BARRIER, VECTOR_BYTES, GpuBuilder
 from .multipliers import FRAGMENT, Multiplier, OrdinaryCores, TensorCores, half_parts
@@ -78,7 +78,7 @@ class Product:
         """A sum of products, with each condition on the depth as zeros in one of its two factors."""
         nest, m, n, k = self._exact, self.m, self.n, self.k
         masks = [term for term in algebra.conjuncts(nest.where) if k in term.free]
-        # Built by hand, as it holds over all of the depth's own range: the last tile can overhang that.
+        # Candidate by hand, as it holds over all of the depth's own range: the last tile can overhang that.
         exists = make(Op.NONNEGATIVE, (affine.minus(affine.integer(k.extent - 1), k),), BOOL)
         general = replace(nest, where=algebra.both(*masks, exists)), None
         if not (
@@ -175,7 +175,7 @@ class Product:
             multiplier, body = self._multiply(corner, own)
         with builder.shared_scope():
             pitch = shape.columns + _TOTALS_PADDING
-            totals = Place(
+            totals = Placement(
                 builder.shared(self._nest.body.dtype, shape.rows * pitch), (shape.rows, pitch)
             )
             body += [*multiplier.unload(totals), BARRIER]
@@ -224,7 +224,7 @@ class Product:
             step, body + each, first, stop
         ) + last
 
-    def _repair(self, own: Nest, totals: Place) -> Block:
+    def _repair(self, own: Nest, totals: Placement) -> Block:
         """Sum again, term by term, whatever came out as NaN.
 
         A masked term is a zero times the other factor, which need not be finite. Nor can an
@@ -257,7 +257,7 @@ class Product:
         digits = affine.unflatten(number, (shape.rows, shape.columns))
         return [*loop(turn, let(dict(zip(own.axes, digits, strict=True)), body)), BARRIER]
 
-    def _write_back(self, own: Nest, totals: Place) -> Block:
+    def _write_back(self, own: Nest, totals: Placement) -> Block:
         """The rest of the step, with neighbouring threads on neighbouring outputs."""
         has_terms = algebra.all_of(t for t in algebra.conjuncts(own.where) if self.k not in t.free)
         reduced = algebra.select(

@@ -16,8 +16,8 @@ from ...dsl.ir import affine
 from ...dsl.ir.expr import ZERO
 from ...dsl.ir.kernel import Kernel, Step
 from ...dsl.ir.values import Value, identity_of
-from ..loops import Area, Block, flattened, let, loop
-from ..nest import Nest, Place, accumulator_type, box_of, filling, finishing, nest_of
+from ..loops import Block, Pointer, flattened, let, loop
+from ..nest import Nest, Placement, accumulator_type, box_of, filling, finishing, nest_of
 from ..tiling import (
     Axis,
     AxisBoxes,
@@ -40,7 +40,9 @@ STEP_SHARED_BYTES = 32 << 10
 _MOST_PARTIAL_BYTES = 256 << 20
 
 
-def row_kernel(builder: GpuBuilder, kernel: Kernel, places: Mapping[Value, Place]) -> list[Grid]:
+def row_kernel(
+    builder: GpuBuilder, kernel: Kernel, places: Mapping[Value, Placement]
+) -> list[Grid]:
     return _RowKernel(builder, kernel, places, _choose_tiling(builder, kernel)).grids()
 
 
@@ -102,12 +104,12 @@ def _block_loops(builder: GpuBuilder, nest: Nest) -> Block:
 
 class _RowKernel:
     def __init__(
-        self, builder: GpuBuilder, kernel: Kernel, places: Mapping[Value, Place], tiling: Tiling
+        self, builder: GpuBuilder, kernel: Kernel, places: Mapping[Value, Placement], tiling: Tiling
     ) -> None:
         self._builder, self._kernel, self._places, self._tiling = builder, kernel, places, tiling
         self._tiles = Tiles(builder, kernel, tiling)
         self._setup: Block = []
-        self._partials: dict[Step, Place] = {}
+        self._partials: dict[Step, Placement] = {}
 
     def grids(self) -> list[Grid]:
         builder, tiles = self._builder, self._tiles
@@ -131,7 +133,7 @@ class _RowKernel:
                 for stage in step.stages:
                     if stage in kernel.passed and stage not in places:
                         shape, corner = box_of(stage, boxes)
-                        places[stage] = Place(
+                        places[stage] = Placement(
                             builder.shared(stage.dtype, math.prod(shape)), shape, corner
                         )
                 nest, indices = nest_of(builder, step, boxes, places)
@@ -140,17 +142,17 @@ class _RowKernel:
                 body += _block_loops(builder, nest)
         return body
 
-    def _partial(self, step: Step, nest: Nest) -> Place:
+    def _partial(self, step: Step, nest: Nest) -> Placement:
         """The whole of the step's result, once for each chunk. A block clears its own part."""
         if step not in self._partials:
             builder, leader, chunk = self._builder, step.leader, self._tiles.chunk
             turns = ceil_div(self._tiling.serial_tiles, chunk.extent)
             dtype = leader.dtype if step.contraction else accumulator_type(nest, turns)
-            area = Area(
+            pointer = Pointer(
                 builder.workspace(dtype, chunk.extent * leader.size),
                 affine.times(chunk, leader.size),
             )
-            self._partials[step] = place = Place(area, leader.shape)
+            self._partials[step] = place = Placement(pointer, leader.shape)
             boxes = self._tiles.task_boxes(step)
             own = [boxes.get(axis, (ZERO, axis.extent)) for axis in leader.axes]
             self._setup += _block_loops(

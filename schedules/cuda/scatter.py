@@ -7,16 +7,17 @@ from collections.abc import Mapping
 from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.values import Scatter, Value
-from ..loops import Area, Call, flattened, let, loop, when
-from ..nest import Place, with_loads
+from ..loops import Call, Pointer, flattened, let, loop, when
+from ..nest import Placement, with_loads
 from .builder import MOST_BLOCKS, GpuBuilder, Grid
 
 
-def scatter_grid(builder: GpuBuilder, scatter: Scatter, places: Mapping[Value, Place]) -> Grid:
+def scatter_grid(builder: GpuBuilder, scatter: Scatter, places: Mapping[Value, Placement]) -> Grid:
     result = places[scatter]
     body, where, *indices = with_loads(scatter.expressions, places, {})
     update = Call(
-        f"eg_atomic_{scatter.reducer}", (Area(result.area.buffer, result.address(indices)), body)
+        f"eg_atomic_{scatter.reducer}",
+        (Pointer(result.pointer.buffer, result.address(indices)), body),
     )
     term, digits = flattened(builder, scatter.variables)
     turns = builder.pick(

@@ -15,7 +15,7 @@ from ...dsl.ir import affine, algebra
 from ...dsl.ir.expr import TRUE, ZERO, Expr, make
 from ...dsl.ir.operations import Op
 from ...dsl.ir.values import identity_of
-from ..loops import Area, Assign, Block, flattened, lane, loop, unrolled, when
+from ..loops import Assign, Block, Pointer, flattened, lane, loop, unrolled, when
 from ..nest import Nest, accumulator_type, coalesced, combined
 from ..ranges import nested, relaxed, span_of
 from .builder import BARRIER, MOST_BLOCKS, WARP, GpuBuilder
@@ -117,7 +117,7 @@ class Spread:
             turn, body + when(affine.is_zero(member), if_needed(nest.finish(total.load(ZERO))))
         )
 
-    def _add_terms(self, nest: Nest, total: Area, member: Expr) -> Block:
+    def _add_terms(self, nest: Nest, total: Pointer, member: Expr) -> Block:
         builder, lanes = self._builder, lane(self._width)
 
         def add(part: Nest) -> Block:
@@ -139,7 +139,7 @@ class Spread:
             turn, body, affine.floordiv(span.start, at_once), affine.ceildiv(span.stop, at_once)
         )
 
-    def _gather(self, total: Area, member: Expr) -> Block:
+    def _gather(self, total: Pointer, member: Expr) -> Block:
         """Reduce a group's totals into its first member's: by shuffles in a warp, and then across warps."""
         builder, own = self._builder, total.load(ZERO)
 
@@ -176,7 +176,7 @@ def split_terms(builder: GpuBuilder, nest: Nest, parts: int, granule: int) -> tu
 
     axes = (part, *nest.axes)
     dtype = accumulator_type(nest, 1)
-    partial = Area(builder.workspace(dtype, math.prod(var.extent for var in axes)))
+    partial = Pointer(builder.workspace(dtype, math.prod(var.extent for var in axes)))
     address, result = (
         affine.flat_index(axes, [var.extent for var in axes]),
         make(Op.RESULT, (), dtype),

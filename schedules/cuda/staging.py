@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.expr import ZERO, Expr
-from ..loops import Area, Assign, Block, lane, unrolled, when
+from ..loops import Assign, Block, Pointer, lane, unrolled, when
 from .builder import GpuBuilder
 from .vectors import accesses_of, contiguity, vector_width
 
@@ -36,7 +36,7 @@ class Staged:
         self.rows, self.columns = (size, deep) if self.along_depth else (deep, size)
         self._pitch = self.columns + padding
         self._size = self.rows * self._pitch
-        self._tiles: list[Area] = []
+        self._tiles: list[Pointer] = []
 
     @property
     def nbytes(self) -> int:
@@ -45,11 +45,11 @@ class Staged:
     def allocate(self, copies: int) -> None:
         self._tiles = [self._builder.shared(part.dtype, copies * self._size) for part in self.parts]
 
-    def at(self, part: int, copy: Expr, offset: Expr, depth: Expr) -> Area:
+    def at(self, part: int, copy: Expr, offset: Expr, depth: Expr) -> Pointer:
         """Where one element of the tile is."""
         row, column = (offset, depth) if self.along_depth else (depth, offset)
         address = affine.combine((self._size, copy), (self._pitch, row), (1, column))
-        return Area(self._tiles[part].buffer, address)
+        return Pointer(self._tiles[part].buffer, address)
 
     def transfer(self) -> Transfer:
         inner = self.depth if self.along_depth else self.axis

@@ -19,7 +19,7 @@ import eingrad as eg
 from eingrad.codegen import portable
 from eingrad.codegen.cache import compiled
 from eingrad.dsl.ir.kernel import Kernel
-from eingrad.schedules.machine import Machine
+from eingrad.schedules.machine import Cpu
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 # TVM would spend seconds on importing PyTorch. The product is large enough to use every thread.
@@ -174,8 +174,8 @@ def test_tvm_does_not_compile_our_cuda_and_a_user_s_hook_stays():
 
 def test_an_arm_processor_has_the_instructions_that_its_name_implies():
     # All that LLVM reports on Linux and on macOS.
-    linux = Machine("aarch64-conda-linux-gnu", "neoverse-n1", ("+fp-armv8", "+neon"), 16, 32, 2)
-    mac = Machine("arm64-apple-darwin24.0.0", "apple-m1", (), 16, 32, 2)
+    linux = Cpu("aarch64-conda-linux-gnu", "neoverse-n1", ("+fp-armv8", "+neon"), 16, 32, 2)
+    mac = Cpu("arm64-apple-darwin24.0.0", "apple-m1", (), 16, 32, 2)
     for machine in (linux, mac):
         needed = portable.requirements(machine)
         assert "dotprod" in needed["instructions"]

@@ -10,8 +10,8 @@ from steps import Step
 from support import assert_close
 
 import eingrad as eg
-from eingrad.runtime.building import Code, plan_for
-from eingrad.runtime.executable import Executable
+from eingrad.runtime.building import CompiledPlan, plan_for
+from eingrad.runtime.executable import HostLauncher
 from eingrad.runtime.storage import Cell
 from eingrad.schedules.machine import host
 
@@ -33,8 +33,8 @@ def test_sampled_schedules_match_the_interpreter(name, seed, normal):
         host(), vector_bytes=vector_bytes, registers=registers, threads=rng.choice([1, 2, 3, 8])
     )
     plan = plan_for(traced.computation, machine, {})
-    code = Code.of(plan, machine, {k.key: sampled(k, machine, rng) for k in plan.kernels})
-    executable = Executable(code.layout, [binary.function for binary in code.binaries])
+    code = CompiledPlan.of(plan, machine, {k.key: sampled(k, machine, rng) for k in plan.kernels})
+    executable = HostLauncher(code.launch_list, [binary.function for binary in code.binaries])
     outputs = [Cell.holding(np.full(cell.shape, np.nan, "f")) for cell in expected]
     arena = Cell.holding(
         np.full(executable.arena_bytes // 4 + 1, np.nan, "f")

@@ -14,10 +14,10 @@ from ...base.errors import ArgumentError
 from ...base.settings import uses_tuning_logs
 from ...codegen.cache import Request, as_built
 from ...runtime.devices import CPU
-from ...runtime.layout import requests_for
+from ...runtime.launch_list import requests_for
 from ...schedules import records
 from ...schedules.records import OURS, STOCK, Record, Variant
-from ..rehearsal import Built, Rehearsal, Timings
+from ..rehearsal import Candidate, Rehearsal, Timings
 from ..reports import timed_progress
 from .bench import Bench
 from .kernel_search import KernelSearch
@@ -83,7 +83,7 @@ class _Session:
         self._history = [(0.0, timings.total)]
         self._call_seconds = timings.total
 
-    def _requests_of(self, built: Built, variants: Mapping[str, Variant]) -> dict[str, Request]:
+    def _requests_of(self, built: Candidate, variants: Mapping[str, Variant]) -> dict[str, Request]:
         requests = requests_for(built.plan, self._machine, variants)
         return {request.kernel.key: as_built(request) for request in requests}
 
@@ -172,7 +172,7 @@ class _Session:
                 )
         return Tuning(old.total, after, self._rows, time.monotonic() - self._start, self._history)
 
-    def _compare(self, tuned: Built, turns: int) -> tuple[Timings, Timings]:
+    def _compare(self, tuned: Candidate, turns: int) -> tuple[Timings, Timings]:
         left = min(self._start + self._seconds - time.monotonic(), 2 * _FINAL_SHARE * self._seconds)
         old, new = self._rehearsal.timings_in_turns((self._original, tuned), max(left, 0.3), turns)
         return old, new

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...codegen.cache import AnyBinary, Request, compiled
-from ...codegen.llvm.binary import Binary
+from ...codegen.llvm.binary import LlvmBinary
 from ...dsl.ir import algebra
 from ...dsl.ir.dtypes import DType
 from ...dsl.ir.expr import reads
@@ -63,7 +63,7 @@ class Bench:
         return binary
 
     def _function(self, binary: AnyBinary) -> Callable[[int], None]:
-        if isinstance(binary, Binary):
+        if isinstance(binary, LlvmBinary):
             return binary.function
         assert isinstance(self._device, CudaDevice)
         return self._device.kernel(binary)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ...codegen.cache import Request
 from ...schedules.families import options_of
-from ...schedules.machine import Machine, host
+from ...schedules.machine import Cpu, host
 from ...schedules.records import OURS, STOCK, Record, Variant
 
 
@@ -25,7 +25,7 @@ class Proposer:
         self._space = space if options else STOCK
         if self._space == OURS:
             self._search = FamilySearch(options, host(), batch)
-        elif isinstance(machine, Machine) and has_te_form(kernel):
+        elif isinstance(machine, Cpu) and has_te_form(kernel):
             self._search = StockSearch(te_function(kernel), machine, 4 * batch)
         else:
             return False

@@ -15,7 +15,7 @@ from ...base.errors import ArgumentError, NotFiniteError
 from ...base.resources import require_memory
 from ...dsl.ir.dtypes import FLOAT64, DType
 from ...dsl.ir.values import Check, Shape
-from ...runtime.building import Loaded
+from ...runtime.building import Executable
 from ...runtime.cuda import dlpack
 from ...runtime.cuda.device import CudaDevice
 from ...runtime.devices import CPU, Device
@@ -47,7 +47,7 @@ class EntryPoint:
     unreached: Sequence[int] = ()  # the outputs that are gradients of what the loss did not use
 
     @property
-    def executable(self) -> Loaded:
+    def executable(self) -> Executable:
         raise NotImplementedError
 
     def input_backings(self, arguments: Arguments) -> list[Cell]:
@@ -152,7 +152,7 @@ class EntryPoint:
         executable = self.executable
         if self.device is CPU:
             require_memory(
-                self._output_bytes + arena_growth(executable.code.layout.arena_bytes),
+                self._output_bytes + arena_growth(executable.compiled.launch_list.arena_bytes),
                 "this program",
             )
         outputs = self.new_outputs()
@@ -161,7 +161,7 @@ class EntryPoint:
 
     def launch(
         self,
-        executable: Loaded,
+        executable: Executable,
         inputs: Sequence[Cell],
         outputs: Sequence[Cell],
         observer: Observer | None = None,

@@ -13,7 +13,7 @@ from ...base.origin import Origin
 from ...dsl.ir.interpreter import interpret
 from ...dsl.ir.values import Value
 from ...graph.planning.plan import Computation
-from ...runtime.building import Loaded, executable_for
+from ...runtime.building import Executable, executable_for
 from ...runtime.storage import Cell
 from ...schedules import records
 from ..floats import Evaluate
@@ -50,7 +50,7 @@ class Specialization(EntryPoint):
     # The plain values that it reads and then changes: each one's key and line, and a hash of it.
     counts: Mapping[tuple[Any, Origin | None], int] = field(default_factory=dict)
     rebound: dict[Value, Value] | None = None  # the effects as assignments, if they can be that
-    _built: tuple[int, Loaded] | None = field(default=None, init=False)
+    _built: tuple[int, Executable] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         computation = self.computation
@@ -61,13 +61,13 @@ class Specialization(EntryPoint):
         self.checks = computation.checks
 
     @property
-    def executable(self) -> Loaded:
+    def executable(self) -> Executable:
         if self._built is None or self._built[0] != records.changes():
             self._built = records.changes(), executable_for(self.computation, self.device)
         return self._built[1]
 
     @executable.setter
-    def executable(self, loaded: Loaded) -> None:
+    def executable(self, loaded: Executable) -> None:
         self._built = records.changes(), loaded
 
     def fits(self, arguments: Arguments) -> bool:

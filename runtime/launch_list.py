@@ -12,7 +12,7 @@ from ..dsl.ir.values import Part, Scan, Value
 from ..graph.planning.memory import Home, aligned
 from ..graph.planning.ordering import Job
 from ..graph.planning.plan import Plan, live_results
-from ..schedules.machine import Target
+from ..schedules.machine import Machine
 from ..schedules.records import DEFAULT, Variant
 
 
@@ -25,7 +25,7 @@ def kernel_jobs(plan: Plan) -> Iterator[tuple[Job, Plan, Kernel]]:
             yield job, plan, job.task
 
 
-def requests_for(plan: Plan, machine: Target, variants: Mapping[str, Variant]) -> list[Request]:
+def requests_for(plan: Plan, machine: Machine, variants: Mapping[str, Variant]) -> list[Request]:
     """A kernel's number is its place in this list."""
     requests = []
     for _, owner, kernel in kernel_jobs(plan):
@@ -37,7 +37,7 @@ def requests_for(plan: Plan, machine: Target, variants: Mapping[str, Variant]) -
 
 
 @dataclass(frozen=True)
-class Layout:
+class LaunchList:
     """A call fills a table: each entry is the address of one of its arrays, plus an offset.
 
     The arrays are the inputs, the outputs, and last the arena.
@@ -47,26 +47,26 @@ class Layout:
     arena_bytes: int
     entries: list[tuple[int, int]]
     jobs: list[
-        tuple[int, int, int | LoopLayout]
+        tuple[int, int, int | ScanLaunches]
     ]  # its first entry, how many, and a kernel's number
     checked_after: int  # this many jobs, the flags are read
     flags: list[int]  # entries
     copies: list[tuple[int, int]]  # the entry to copy to, from the next one, and how many bytes
 
     @classmethod
-    def of(cls, plan: Plan, workspaces: Sequence[int]) -> Layout:
+    def of(cls, plan: Plan, workspaces: Sequence[int]) -> LaunchList:
         """`workspaces` has the bytes that each kernel needs for itself."""
-        return _layout(plan, iter(enumerate(workspaces)))
+        return _launch_list(plan, iter(enumerate(workspaces)))
 
     @classmethod
-    def from_dict(cls, fields: Mapping[str, Any]) -> Layout:
+    def from_dict(cls, fields: Mapping[str, Any]) -> LaunchList:
         """The inverse of `dataclasses.asdict`."""
 
-        def job(task: Any) -> int | LoopLayout:
+        def job(task: Any) -> int | ScanLaunches:
             return (
                 task
                 if isinstance(task, int)
-                else LoopLayout(**task | {"body": cls.from_dict(task["body"])})
+                else ScanLaunches(**task | {"body": cls.from_dict(task["body"])})
             )
 
         return cls(
@@ -79,16 +79,16 @@ class Layout:
     def copied_sizes(self) -> set[int]:
         sizes = {size for _, size in self.copies}
         for _, _, task in self.jobs:
-            if isinstance(task, LoopLayout):
+            if isinstance(task, ScanLaunches):
                 sizes |= {size for _, _, size in task.last} | task.body.copied_sizes()
         return sizes
 
 
 @dataclass(frozen=True)
-class LoopLayout:
+class ScanLaunches:
     """A scan. Its entries are the carries, the sequences, what all steps see, and then its results."""
 
-    body: Layout
+    body: LaunchList
     length: int
     reverse: bool
     inputs: int
@@ -102,7 +102,7 @@ class LoopLayout:
         return self.body.arena_bytes + 2 * sum(self.carry_bytes)
 
 
-def _layout(plan: Plan, kernels: Iterator[tuple[int, int]]) -> Layout:
+def _launch_list(plan: Plan, kernels: Iterator[tuple[int, int]]) -> LaunchList:
     arena = len(plan.computation.inputs) + len(plan.computation.outputs)
     entries: list[tuple[int, int]] = []
 
@@ -113,14 +113,16 @@ def _layout(plan: Plan, kernels: Iterator[tuple[int, int]]) -> Layout:
         )
         return len(entries) - len(values)
 
-    jobs: list[tuple[int, int, int | LoopLayout]] = []
+    jobs: list[tuple[int, int, int | ScanLaunches]] = []
     workspace = 0
     for job in plan.jobs:
         first = enter(*job.reads, *job.writes)
         entries.append((arena, plan.arena_bytes))
-        task: int | LoopLayout
+        task: int | ScanLaunches
         if isinstance(job.task, Scan):
-            task = _loop_layout(job.task, job.writes, _layout(plan.bodies[job.task], kernels))
+            task = _scan_launches(
+                job.task, job.writes, _launch_list(plan.bodies[job.task], kernels)
+            )
             needed = task.workspace_bytes
         else:
             task, needed = next(kernels)
@@ -128,7 +130,7 @@ def _layout(plan: Plan, kernels: Iterator[tuple[int, int]]) -> Layout:
         workspace = max(workspace, needed)
     flags = [enter(check.flag) for check in plan.computation.checks]
     copies = [(enter(old, new), old.nbytes) for old, new in plan.copies]
-    return Layout(
+    return LaunchList(
         arena + 1,
         plan.arena_bytes + aligned(workspace),
         entries,
@@ -139,10 +141,10 @@ def _layout(plan: Plan, kernels: Iterator[tuple[int, int]]) -> Layout:
     )
 
 
-def _loop_layout(scan: Scan, parts: Sequence[Value], body: Layout) -> LoopLayout:
+def _scan_launches(scan: Scan, parts: Sequence[Value], body: LaunchList) -> ScanLaunches:
     inputs, results = len(scan.inputs), scan.results
     entry = {part.position: inputs + k for k, part in enumerate(parts) if isinstance(part, Part)}
-    return LoopLayout(
+    return ScanLaunches(
         body,
         scan.length,
         scan.reverse,

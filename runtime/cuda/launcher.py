@@ -13,33 +13,33 @@ from functools import cached_property, partial
 import numpy as np
 
 from ...codegen.cache import on_all_cores
-from ...codegen.cuda.binary import GpuBinary
+from ...codegen.cuda.binary import CudaBinary
 from ...dsl.ir.dtypes import INT64
-from ..executable import POINTER, Executable, Launch, Observer
-from ..layout import Layout, LoopLayout
+from ..executable import POINTER, HostLauncher, Launch, Observer
+from ..launch_list import LaunchList, ScanLaunches
 from .device import CudaDevice, Graph
 
 _OFFSET_BITS = 44  # of a stand-in address; the rest says which of a call's arrays it is in
 
 
-def _entry_counts(layout: Layout) -> Iterator[int]:
+def _entry_counts(launch_list: LaunchList) -> Iterator[int]:
     """For each kernel, by its number."""
-    for _, count, task in layout.jobs:
-        yield from _entry_counts(task.body) if isinstance(task, LoopLayout) else (count,)
+    for _, count, task in launch_list.jobs:
+        yield from _entry_counts(task.body) if isinstance(task, ScanLaunches) else (count,)
 
 
-class GpuExecutable:
+class GraphLauncher:
     def __init__(
         self,
-        layout: Layout,
-        binaries: Sequence[GpuBinary],
-        copiers: Mapping[int, GpuBinary],
+        launch_list: LaunchList,
+        binaries: Sequence[CudaBinary],
+        copiers: Mapping[int, CudaBinary],
         device: CudaDevice,
     ) -> None:
         """Walks the layout once on the host, with stand-in addresses, which writes out every scan."""
-        self._device, self.arena_bytes = device, layout.arena_bytes
+        self._device, self.arena_bytes = device, launch_list.arena_bytes
         calls: list[
-            tuple[int, GpuBinary, int]
+            tuple[int, CudaBinary, int]
         ] = []  # a kernel's number, its code and its first entry
         entries: list[int] = []
 
@@ -51,9 +51,9 @@ class GpuExecutable:
             calls.append((-1, copiers[nbytes], len(entries)))
             entries.extend((source, to, 0))
 
-        recorders = [partial(record, *kernel) for kernel in enumerate(_entry_counts(layout))]
-        *addresses, arena = (slot << _OFFSET_BITS for slot in range(layout.arrays))
-        Executable(layout, recorders, record_copy).run(addresses, arena)
+        recorders = [partial(record, *kernel) for kernel in enumerate(_entry_counts(launch_list))]
+        *addresses, arena = (slot << _OFFSET_BITS for slot in range(launch_list.arrays))
+        HostLauncher(launch_list, recorders, record_copy).run(addresses, arena)
 
         self._slots, self._offsets = np.divmod(np.array(entries, np.int64), 1 << _OFFSET_BITS)
         distinct = list(dict.fromkeys(binary for _, binary, _ in calls))
