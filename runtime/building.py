@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
 
 from ..base.forks import fork_safe_lock
 from ..base.settings import uses_tuning_logs
@@ -23,10 +21,8 @@ from ..schedules.cuda.builder import WARP
 from ..schedules.cuda.rows import STEP_SHARED_BYTES
 from ..schedules.machine import Gpu, Machine
 from ..schedules.records import Variant
-from .cuda.device import CudaDevice
-from .cuda.launcher import GraphLauncher
 from .devices import Device
-from .executable import HostLauncher, Observer
+from .executable import CompiledPlan, Executable
 from .launch_list import LaunchList, requests_for
 
 _MOST_EXECUTABLES = 256
@@ -50,22 +46,12 @@ def plan_for(computation: Computation, machine: Machine, variants: Mapping[str, 
     return make_plan(computation, {key for key, variant in variants.items() if variant.trace})
 
 
-@dataclass(frozen=True)
-class CompiledPlan:
-    """All that it takes to run a plan, and nothing of its graph."""
-
-    launch_list: LaunchList
-    binaries: Sequence[Any]  # by kernel number
-    # On a GPU a copy is a kernel too, as the driver's own would fix its addresses in the graph.
-    copiers: Mapping[int, Any]
-
-    @classmethod
-    def of(cls, plan: Plan, machine: Machine, variants: Mapping[str, Variant]) -> CompiledPlan:
-        compiled = binaries(requests_for(plan, machine, variants))
-        launch_list = LaunchList.of(plan, [binary.workspace_bytes for binary in compiled])
-        sizes = sorted(launch_list.copied_sizes()) if isinstance(machine, Gpu) else []
-        copiers = binaries([Request(_copy_kernel(size), machine) for size in sizes])
-        return cls(launch_list, compiled, dict(zip(sizes, copiers, strict=True)))
+def compile_plan(plan: Plan, machine: Machine, variants: Mapping[str, Variant]) -> CompiledPlan:
+    compiled = binaries(requests_for(plan, machine, variants))
+    launch_list = LaunchList.of(plan, [binary.workspace_bytes for binary in compiled])
+    sizes = sorted(launch_list.copied_sizes()) if isinstance(machine, Gpu) else []
+    copiers = binaries([Request(_copy_kernel(size), machine) for size in sizes])
+    return CompiledPlan(launch_list, compiled, dict(zip(sizes, copiers, strict=True)))
 
 
 def _copy_kernel(nbytes: int) -> Kernel:
@@ -73,24 +59,8 @@ def _copy_kernel(nbytes: int) -> Kernel:
     return make_plan(Computation([source], [source])).kernels[0]
 
 
-class Executable:
-    """Code on a device. It keeps the code alive, and so in the cache of what is in use."""
-
-    def __init__(self, code: CompiledPlan, device: Device) -> None:
-        self.code = code
-        executable = (
-            GraphLauncher(code.launch_list, code.binaries, code.copiers, device)
-            if isinstance(device, CudaDevice)
-            else HostLauncher(code.launch_list, [binary.function for binary in code.binaries])
-        )
-        # Takes the addresses of the inputs and outputs. Returns the number of a check that failed.
-        self.run: Callable[[Sequence[int], int | None, Observer | None], int | None] = (
-            executable.run
-        )
-
-
 def build(plan: Plan, device: Device, variants: Mapping[str, Variant]) -> Executable:
-    return Executable(CompiledPlan.of(plan, device.machine, variants), device)
+    return device.load(compile_plan(plan, device.machine, variants))
 
 
 def executable_for(computation: Computation, device: Device) -> Executable:

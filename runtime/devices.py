@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import math
 import re
+import threading
 import time
 import weakref
 from collections import deque
@@ -16,11 +17,13 @@ import numpy as np
 
 from ..base.errors import DeviceError
 from ..base.resources import require_memory
+from ..codegen.llvm.binary import LlvmBinary
 from ..dsl.ir.dtypes import DType
 from ..dsl.ir.primitives import Array
 from ..dsl.ir.values import Shape
 from ..graph.planning.memory import ALIGNMENT
 from ..schedules.machine import Machine, host
+from .executable import CompiledPlan, Executable, HostLauncher, KernelFunction, address_of
 
 _LEAST_POOLED_BYTES, _MOST_POOLED_BYTES, _MOST_POOLED_BLOCKS = 128 << 10, 40 << 20, 8
 
@@ -29,6 +32,7 @@ class Device:
     """Its work is done in the order in which it was asked for."""
 
     name: str
+    queues_work = False  # its calls return before their work is done
 
     @property
     def machine(self) -> Machine:
@@ -49,6 +53,14 @@ class Device:
     def copy(self, to: int, source: int, nbytes: int) -> None:
         raise NotImplementedError
 
+    def kernel(self, binary: Any) -> KernelFunction:
+        """Load one kernel, which this device's back end has compiled."""
+        raise NotImplementedError
+
+    def load(self, compiled: CompiledPlan) -> Executable:
+        """Load all the kernels of a plan."""
+        raise NotImplementedError
+
     def seconds(self, work: Callable[[], object]) -> float:
         """Call `work`, and say how long the device took over it."""
         raise NotImplementedError
@@ -60,8 +72,25 @@ class Device:
         return as_device, (self.name,)
 
 
-def address_of(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
+class _Arena(threading.local):
+    """All programs on a thread share one arena, as nothing in it outlives a call."""
+
+    size = -1
+
+    def address(self, size: int) -> int:
+        if size > self.size:
+            self.memory, self.size = None, -1  # free the old one first
+            self.memory, self.start = CPU.allocate((size,), DType.uint8)
+            self.size = size
+        return self.start
+
+
+_arena = _Arena()
+
+
+def arena_growth(size: int) -> int:
+    """The bytes that this thread would have to add, to have an arena of that size."""
+    return max(size - _arena.size, 0)
 
 
 class _Pool:
@@ -115,6 +144,14 @@ class _Cpu(Device):
 
     def copy(self, to: int, source: int, nbytes: int) -> None:
         ctypes.memmove(to, source, nbytes)
+
+    def kernel(self, binary: LlvmBinary) -> KernelFunction:
+        return binary.function
+
+    def load(self, compiled: CompiledPlan) -> Executable:
+        kernels = list(map(self.kernel, compiled.binaries))
+        launcher = HostLauncher(compiled.launch_list, kernels, self.copy, _arena.address)
+        return Executable(compiled, launcher.run)
 
     def seconds(self, work: Callable[[], object]) -> float:
         start = time.perf_counter()

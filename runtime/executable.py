@@ -1,48 +1,42 @@
-"""Runs a layout: its kernels in order, on the caller's memory and one arena."""
+"""Runs a compiled plan: its kernels in order, on the caller's memory and one arena."""
 
 from __future__ import annotations
 
 import ctypes
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
-from ..dsl.ir.dtypes import DType
-from .devices import CPU, address_of
+from ..dsl.ir.primitives import Array
 from .launch_list import LaunchList, ScanLaunches
 
 POINTER = 8
 
-
-class _Arena(threading.local):
-    """All programs on a thread share one arena, as nothing in it outlives a call."""
-
-    size = -1
-
-    def address(self, size: int) -> int:
-        if size > self.size:
-            self.memory, self.size = None, -1  # free the old one first
-            self.memory, self.start = CPU.allocate((size,), DType.uint8)
-            self.size = size
-        return self.start
+# A loaded kernel. It takes the address of a table of addresses: its arguments', then its workspace's.
+KernelFunction = Callable[[int], None]
 
 
-_arena = _Arena()
+def address_of(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
 
 
-def arena_growth(size: int) -> int:
-    """The bytes that this thread would have to add, to have an arena of that size."""
-    return max(size - _arena.size, 0)
+@dataclass(frozen=True)
+class CompiledPlan:
+    """All that it takes to run a plan, and nothing of its graph. A saved program holds this."""
+
+    launch_list: LaunchList
+    binaries: Sequence[Any]  # by kernel number
+    copiers: Mapping[int, Any]  # by the bytes that they copy, where copies are kernels
 
 
 @dataclass(frozen=True)
 class Launch:
     """`run` takes the address of the job's own entries in the table, which begin at byte `start`."""
 
-    run: Callable[[int], None]
+    run: KernelFunction
     start: int
     number: int  # its place among the program's kernels
 
@@ -51,21 +45,40 @@ class Launch:
 Observer = Callable[[Launch, int], None]
 
 
+@dataclass(frozen=True)
+class Executable:
+    """A compiled plan that a device has loaded.
+
+    `run` takes the addresses of the inputs and outputs, that of an arena (or None, for the device's
+    own) and an observer. It returns the number of a check that failed.
+    """
+
+    compiled: CompiledPlan  # this keeps its binaries in the cache of those that are in use
+    run: Callable[[Sequence[int], int | None, Observer | None], int | None]
+
+
 class HostLauncher:
-    """`functions` has each kernel by its number. `copy` takes a target, a source and a size."""
+    """Goes through a launch list in Python, and calls one kernel after another.
+
+    `functions` has each kernel by its number. `copy` takes a target, a source and a size, and
+    `arena` gives the address of an arena with so many bytes.
+    """
 
     def __init__(
         self,
         launch_list: LaunchList,
-        functions: Sequence[Callable[[int], None]],
-        copy: Callable[[int, int, int], None] = CPU.copy,
+        functions: Sequence[KernelFunction],
+        copy: Callable[[int, int, int], None],
+        arena: Callable[[int], int],
     ) -> None:
-        self.copy, self.arena_bytes = copy, launch_list.arena_bytes
+        self.copy, self._arena, self.arena_bytes = copy, arena, launch_list.arena_bytes
         launches = [
             Launch(functions[task], first * POINTER, task)
             if isinstance(task, int)
             else Launch(
-                _Loop(task, count, HostLauncher(task.body, functions, copy)), first * POINTER, -1
+                _Loop(task, count, HostLauncher(task.body, functions, copy, arena)),
+                first * POINTER,
+                -1,
             )
             for first, count, task in launch_list.jobs
         ]
@@ -80,7 +93,7 @@ class HostLauncher:
         self, addresses: Sequence[int], arena: int | None = None, observer: Observer | None = None
     ) -> int | None:
         """Run on the inputs' and outputs' addresses. Returns the number of a check that failed."""
-        bases = np.array([*addresses, _arena.address(self.arena_bytes) if arena is None else arena])
+        bases = np.array([*addresses, self._arena(self.arena_bytes) if arena is None else arena])
         table = bases[self._slots] + self._offsets
         _launch_all(self._before_checks, address_of(table), observer)
         for number, entry in enumerate(self._flags):
@@ -105,21 +118,21 @@ def _launch_all(launches: Sequence[Launch], table: int, observer: Observer | Non
 class _Loop:
     """Runs a scan's body once per step. The carries go back and forth between two buffers."""
 
-    def __init__(self, launch_list: ScanLaunches, entries: int, body: HostLauncher) -> None:
-        self._launch_list, self._table, self._body = launch_list, ctypes.c_int64 * entries, body
-        starts = list(accumulate(2 * launch_list.carry_bytes, initial=body.arena_bytes))
-        count = len(launch_list.carry_bytes)
+    def __init__(self, scan: ScanLaunches, entries: int, body: HostLauncher) -> None:
+        self._scan, self._table, self._body = scan, ctypes.c_int64 * entries, body
+        starts = list(accumulate(2 * scan.carry_bytes, initial=body.arena_bytes))
+        count = len(scan.carry_bytes)
         self._buffers = starts[:count], starts[count:-1]
 
     def __call__(self, table: int, observer: Observer | None = None) -> None:
-        launch_list, entries = self._launch_list, list(self._table.from_address(table))
-        workspace, count = entries[-1], len(launch_list.carry_bytes)
+        scan, entries = self._scan, list(self._table.from_address(table))
+        workspace, count = entries[-1], len(scan.carry_bytes)
         buffers = [[workspace + offset for offset in side] for side in self._buffers]
         carries = entries[:count]
-        sequences = list(zip(entries[count:], launch_list.slice_bytes, strict=False))
-        shared = entries[count + len(sequences) : launch_list.inputs]
-        stacks = [(entries[entry], size) for entry, size in launch_list.stacks]
-        for step in range(launch_list.length)[:: -1 if launch_list.reverse else 1]:
+        sequences = list(zip(entries[count:], scan.slice_bytes, strict=False))
+        shared = entries[count + len(sequences) : scan.inputs]
+        stacks = [(entries[entry], size) for entry, size in scan.stacks]
+        for step in range(scan.length)[:: -1 if scan.reverse else 1]:
             slices, rows = (
                 [start + step * size for start, size in group] for group in (sequences, stacks)
             )
@@ -127,5 +140,5 @@ class _Loop:
                 [*carries, *slices, *shared, *buffers[step % 2], *rows], workspace, observer
             )
             carries = buffers[step % 2]
-        for position, entry, size in launch_list.last:
+        for position, entry, size in scan.last:
             self._body.copy(entries[entry], carries[position], size)

@@ -16,9 +16,8 @@ from ..dsl.ir.dtypes import INT64
 from ..dsl.ir.kernel import Kernel
 from ..dsl.ir.primitives import Array
 from ..graph.planning.plan import Plan
-from ..runtime.building import Executable, build, plan_for
-from ..runtime.devices import CPU
-from ..runtime.executable import Launch, Observer
+from ..runtime.building import build, plan_for
+from ..runtime.executable import Executable, Launch, Observer
 from ..runtime.launch_list import kernel_jobs
 from ..schedules.records import Variant
 from ..tracing.function import as_function
@@ -97,8 +96,8 @@ class Rehearsal:
             counts[launch.number] += 1
 
         total = self.run(built, timed)
-        # Waiting for each kernel stalls a GPU, so the whole is timed by itself there.
-        return total if self.device is CPU else self.run(built, None), seconds, counts
+        # Waiting for each kernel stalls a device that queues its work, so the whole is timed again.
+        return self.run(built, None) if self.device.queues_work else total, seconds, counts
 
     def timings(self, built: Candidate, runs: int = 2) -> Timings:
         self._timed_run(built)  # the first run pays for touching the arena

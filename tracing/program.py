@@ -18,7 +18,8 @@ from ..dsl.ir.printing import Printer
 from ..dsl.ir.values import Computed
 from ..graph.drawing import draw
 from ..graph.planning.plan import Plan
-from ..runtime.building import CompiledPlan, Executable, plan_for
+from ..runtime.building import compile_plan, plan_for
+from ..runtime.executable import Executable
 from ..runtime.launch_list import requests_for
 from ..schedules import records
 from ..schedules.machine import Gpu, Machine, machine_for
@@ -80,13 +81,13 @@ class _Build:
     def __init__(self, traced: Specialization, machine: Machine) -> None:
         self._device, self.moment, variants = traced.device, records.changes(), winners(machine)
         self.plan = plan_for(traced.computation, machine, variants)
-        self.compiled = CompiledPlan.of(self.plan, machine, variants)
+        self.compiled = compile_plan(self.plan, machine, variants)
         requests = map(as_built, requests_for(self.plan, machine, variants))
         self.kernels = list(map(CompiledKernel, requests, self.compiled.binaries))
 
     @cached_property
     def executable(self) -> Executable:
-        return Executable(self.compiled, self._device)
+        return self._device.load(self.compiled)
 
     @cached_property
     def graph(self) -> nx.DiGraph[str]:

@@ -24,8 +24,8 @@ from ..dsl.ir.dtypes import BOOL, DType
 from ..dsl.ir.primitives import Array
 from ..dsl.ir.values import Check, Input
 from ..dsl.views import IndexMap
-from ..runtime.building import CompiledPlan, Executable
 from ..runtime.devices import CPU, Device, as_device
+from ..runtime.executable import CompiledPlan, Executable
 from ..runtime.launch_list import LaunchList
 from ..runtime.storage import Cell
 from ..runtime.tensor_files import Format, PathLike
@@ -259,7 +259,7 @@ class SavedProgram:
             {size: binaries[k] for size, k in header["copiers"]},
         )
         state = [Cell.holding(arrays.pop(f"state.{k}"), device) for k in range(header["state"])]
-        self._invocation = _Restored(header, state, Executable(code, device), device)
+        self._invocation = _Restored(header, state, device.load(code), device)
         self._accepted: set[Any] = set()
         # Its callers cannot keep out of each other's state, such as that of its random numbers.
         self._turn = fork_safe_lock() if header["written"] else nullcontext()

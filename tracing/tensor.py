@@ -21,7 +21,8 @@ from ..dsl.scalar import Scalar, as_scalar
 from ..dsl.views import IndexMap, broadcast_indices
 from ..runtime.cuda import dlpack
 from ..runtime.cuda.device import CudaDevice
-from ..runtime.devices import CPU, Device, address_of, as_device
+from ..runtime.devices import CPU, Device, as_device
+from ..runtime.executable import address_of
 from ..runtime.storage import DLPACK_CPU, DLPACK_CUDA, Cell, as_array, is_array, is_on_gpu
 from .floats import RuntimeFloat
 from .methods import Methods

@@ -21,9 +21,11 @@ from ...dsl.ir.dtypes import DType
 from ...dsl.ir.primitives import Array
 from ...dsl.ir.values import Shape
 from ...schedules.machine import LEAST_CAPABILITY, Gpu
-from ..devices import Device, address_of
+from ..devices import Device
+from ..executable import CompiledPlan, Executable, address_of
 from .driver import STREAM, api, call
 from .faults import Faults
+from .launcher import GraphLauncher
 
 _ATOMIC_WORD = 4  # an atomic on a narrower type touches the whole word
 
@@ -84,6 +86,8 @@ class Graph:
 
 
 class CudaDevice(Device):
+    queues_work = True
+
     def __init__(self, index: int) -> None:
         if index >= (count := call("cuDeviceGetCount")):
             raise DeviceError(f"there is no GPU number {index}; the driver finds {count}")
@@ -170,6 +174,13 @@ class CudaDevice(Device):
         if (kernel := self._kernels.get(binary)) is None:
             kernel = self._kernels[binary] = GpuKernel(self, binary)
         return kernel
+
+    def graph(self, launches: Sequence[tuple[GpuKernel, int]]) -> Callable[[], None]:
+        """A function that launches these kernels, each on its table, in one call of the driver."""
+        return Graph(self, launches).launch
+
+    def load(self, compiled: CompiledPlan) -> Executable:
+        return Executable(compiled, GraphLauncher(compiled, self).run)
 
     def download(self, address: int, shape: Shape, dtype: DType) -> Array:
         """As `read`, but it does not look for faults."""

@@ -1,4 +1,4 @@
-"""Runs a layout on a GPU, as one CUDA graph.
+"""Runs a compiled plan on a GPU, as one CUDA graph.
 
 Kernels find their memory through a table on the device, so the graph stays the same whatever the
 addresses of a call are. A call uploads the table, if it has changed, and launches the graph.
@@ -7,17 +7,19 @@ addresses of a call are. A call uploads the table, if it has changed, and launch
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
+from typing import Any, Protocol
 
 import numpy as np
 
 from ...codegen.cache import on_all_cores
 from ...codegen.cuda.binary import CudaBinary
-from ...dsl.ir.dtypes import INT64
-from ..executable import POINTER, HostLauncher, Launch, Observer
+from ...dsl.ir.dtypes import INT64, DType
+from ...dsl.ir.primitives import Array
+from ...dsl.ir.values import Shape
+from ..executable import POINTER, CompiledPlan, HostLauncher, KernelFunction, Launch, Observer
 from ..launch_list import LaunchList, ScanLaunches
-from .device import CudaDevice, Graph
 
 _OFFSET_BITS = 44  # of a stand-in address; the rest says which of a call's arrays it is in
 
@@ -28,19 +30,25 @@ def _entry_counts(launch_list: LaunchList) -> Iterator[int]:
         yield from _entry_counts(task.body) if isinstance(task, ScanLaunches) else (count,)
 
 
+class _Gpu(Protocol):
+    """What a launcher needs of its device."""
+
+    lock: Any
+
+    def allocate(self, shape: Shape, dtype: DType) -> tuple[Any, int]: ...
+    def arena(self, size: int) -> int: ...
+    def write(self, address: int, array: Array) -> None: ...
+    def kernel(self, binary: CudaBinary) -> KernelFunction: ...
+    def graph(self, launches: Sequence[tuple[Any, int]]) -> Callable[[], None]: ...
+
+
 class GraphLauncher:
-    def __init__(
-        self,
-        launch_list: LaunchList,
-        binaries: Sequence[CudaBinary],
-        copiers: Mapping[int, CudaBinary],
-        device: CudaDevice,
-    ) -> None:
-        """Walks the layout once on the host, with stand-in addresses, which writes out every scan."""
+    def __init__(self, compiled: CompiledPlan, device: _Gpu) -> None:
+        """Walks the launch list once on the host, with stand-in addresses, which unrolls every scan."""
+        launch_list, binaries, copiers = compiled.launch_list, compiled.binaries, compiled.copiers
         self._device, self.arena_bytes = device, launch_list.arena_bytes
-        calls: list[
-            tuple[int, CudaBinary, int]
-        ] = []  # a kernel's number, its code and its first entry
+        # Each has a kernel's number, its code and its first entry.
+        calls: list[tuple[int, CudaBinary, int]] = []
         entries: list[int] = []
 
         def record(number: int, count: int, table: int) -> None:
@@ -53,7 +61,7 @@ class GraphLauncher:
 
         recorders = [partial(record, *kernel) for kernel in enumerate(_entry_counts(launch_list))]
         *addresses, arena = (slot << _OFFSET_BITS for slot in range(launch_list.arrays))
-        HostLauncher(launch_list, recorders, record_copy).run(addresses, arena)
+        HostLauncher(launch_list, recorders, record_copy, device.arena).run(addresses, arena)
 
         self._slots, self._offsets = np.divmod(np.array(entries, np.int64), 1 << _OFFSET_BITS)
         distinct = list(dict.fromkeys(binary for _, binary, _ in calls))
@@ -65,10 +73,8 @@ class GraphLauncher:
         self._uploaded: list[int] = []
 
     @cached_property
-    def _graph(self) -> Graph:
-        return Graph(
-            self._device, [(kernel, self._table + start) for _, kernel, start in self._calls]
-        )
+    def _launch_graph(self) -> Callable[[], None]:
+        return self._device.graph([(kernel, self._table + at) for _, kernel, at in self._calls])
 
     def run(
         self, addresses: Sequence[int], arena: int | None = None, observer: Observer | None = None
@@ -81,7 +87,7 @@ class GraphLauncher:
                 device.write(self._table, np.array(bases, np.int64)[self._slots] + self._offsets)
                 self._uploaded = bases
             if observer is None and len(self._calls) > 1:
-                self._graph.launch()
+                self._launch_graph()
                 return
             for number, kernel, start in self._calls:
                 if observer is None or number < 0:

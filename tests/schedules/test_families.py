@@ -10,8 +10,7 @@ from steps import Step
 from support import assert_close
 
 import eingrad as eg
-from eingrad.runtime.building import CompiledPlan, plan_for
-from eingrad.runtime.executable import HostLauncher
+from eingrad.runtime.building import compile_plan, plan_for
 from eingrad.runtime.storage import Cell
 from eingrad.schedules.machine import host
 
@@ -33,11 +32,10 @@ def test_sampled_schedules_match_the_interpreter(name, seed, normal):
         host(), vector_bytes=vector_bytes, registers=registers, threads=rng.choice([1, 2, 3, 8])
     )
     plan = plan_for(traced.computation, machine, {})
-    code = CompiledPlan.of(plan, machine, {k.key: sampled(k, machine, rng) for k in plan.kernels})
-    executable = HostLauncher(code.launch_list, [binary.function for binary in code.binaries])
+    code = compile_plan(plan, machine, {k.key: sampled(k, machine, rng) for k in plan.kernels})
     outputs = [Cell.holding(np.full(cell.shape, np.nan, "f")) for cell in expected]
     arena = Cell.holding(
-        np.full(executable.arena_bytes // 4 + 1, np.nan, "f")
+        np.full(code.launch_list.arena_bytes // 4 + 1, np.nan, "f")
     )  # stale reads must show
     executable.run(
         [cell.address for cell in (*traced.input_backings(arguments), *outputs)], arena.address

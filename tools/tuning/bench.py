@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 
 from ...codegen.cache import AnyBinary, Request, compiled
-from ...codegen.llvm.binary import LlvmBinary
 from ...dsl.ir import algebra
 from ...dsl.ir.dtypes import DType
 from ...dsl.ir.expr import reads
 from ...dsl.ir.interpreter import evaluate
 from ...dsl.ir.primitives import Array
 from ...dsl.ir.values import Stage, Value
-from ...runtime.cuda.device import CudaDevice
 from ...runtime.devices import as_device
 from ...runtime.storage import Cell
 from ...schedules.machine import host
@@ -57,16 +55,10 @@ class Bench:
     def _compiled(self, variant: Variant) -> AnyBinary | None:
         try:
             binary = compiled(replace(self._request, variant=variant))
-            self._function(binary)
+            self._device.kernel(binary)
         except Exception:  # whatever a bad candidate makes TVM raise
             return None
         return binary
-
-    def _function(self, binary: AnyBinary) -> Callable[[int], None]:
-        if isinstance(binary, LlvmBinary):
-            return binary.function
-        assert isinstance(self._device, CudaDevice)
-        return self._device.kernel(binary)
 
     def build(self, variants: Sequence[Variant]) -> list[Variant]:
         """Those that could be built. Nothing is timed meanwhile."""
@@ -82,7 +74,7 @@ class Bench:
         return [variant for variant in variants if variant in self._built]
 
     def _run(self, variant: Variant, calls: int = 1) -> None:
-        function, table = self._function(self._built[variant]), self._table.address
+        function, table = self._device.kernel(self._built[variant]), self._table.address
         for _ in range(calls):
             function(table)
 

@@ -15,11 +15,10 @@ from ...base.errors import ArgumentError, NotFiniteError
 from ...base.resources import require_memory
 from ...dsl.ir.dtypes import FLOAT64, DType
 from ...dsl.ir.values import Check, Shape
-from ...runtime.building import Executable
 from ...runtime.cuda import dlpack
 from ...runtime.cuda.device import CudaDevice
-from ...runtime.devices import CPU, Device
-from ...runtime.executable import Observer, arena_growth
+from ...runtime.devices import CPU, Device, arena_growth
+from ...runtime.executable import Executable, Observer
 from ...runtime.storage import Cell, is_on_gpu, moving
 from ..floats import Evaluate
 from ..running import nan, overlaps

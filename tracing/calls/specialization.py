@@ -13,7 +13,8 @@ from ...base.origin import Origin
 from ...dsl.ir.interpreter import interpret
 from ...dsl.ir.values import Value
 from ...graph.planning.plan import Computation
-from ...runtime.building import Executable, executable_for
+from ...runtime.building import executable_for
+from ...runtime.executable import Executable
 from ...runtime.storage import Cell
 from ...schedules import records
 from ..floats import Evaluate
