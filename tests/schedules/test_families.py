@@ -37,7 +37,7 @@ def test_sampled_schedules_match_the_interpreter(name, seed, normal):
     arena = Cell.holding(
         np.full(code.launch_list.arena_bytes // 4 + 1, np.nan, "f")
     )  # stale reads must show
-    executable.run(
+    CPU.load(code).run(
         [cell.address for cell in (*traced.input_backings(arguments), *outputs)], arena.address
     )
     for actual, wanted in zip(outputs, expected, strict=True):
