@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import linecache
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
+
+from .contexts import set_to
 
 _PLUMBING = ("eingrad", "contextlib", "functools")
 
@@ -50,12 +51,7 @@ def here() -> Origin:
     return Origin(frame.f_code.co_filename, frame.f_lineno, *_operator.get())
 
 
-@contextmanager
-def inside_operator(name: str, backward: bool = False) -> Iterator[None]:
+def inside_operator(name: str, backward: bool = False) -> AbstractContextManager[None]:
     """Attribute what is traced to `name`. The outermost operator wins: the user called that one."""
     outer, was_backward = _operator.get()
-    token = _operator.set((outer or name, backward or was_backward))
-    try:
-        yield
-    finally:
-        _operator.reset(token)
+    return set_to(_operator, (outer or name, backward or was_backward))

@@ -23,5 +23,10 @@ def cache_directory() -> Path:
     return Path(os.environ.get("EINGRAD_CACHE_DIR") or platformdirs.user_cache_path("eingrad"))
 
 
+def is_verifying() -> bool:
+    """Whether the result of each pass is checked, as it is in the tests."""
+    return bool(setting("EINGRAD_VERIFY", 0))
+
+
 def uses_tuning_logs() -> bool:
     return os.environ.get("EINGRAD_TUNING", "").lower() != "off"

@@ -7,7 +7,7 @@ from operators import alibi_capped_window
 from steps import Step
 
 import eingrad as eg
-from eingrad.graph.planning.plan import make_plan
+from eingrad.graph.pipeline import make_plan
 
 
 def trace_and_plan(layers):

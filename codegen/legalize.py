@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
+from ..base.settings import is_verifying
 from ..dsl.ir import affine
 from ..dsl.ir.algebra import (
     apply,
@@ -24,6 +25,7 @@ from ..dsl.ir.algebra import (
 from ..dsl.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from ..dsl.ir.expr import Expr, make
 from ..dsl.ir.operations import Op
+from ..dsl.ir.verifier import Dialect, verify_expressions
 from . import vector_math
 
 _FROM_LIBM = frozenset(
@@ -33,7 +35,10 @@ _FROM_LIBM = frozenset(
 
 def legalize(roots: Sequence[Expr], native: bool = False) -> list[Expr]:
     """With `native`, the target has its own float32 functions, and its own rounding to bfloat16."""
-    return rewrite_all(roots, partial(_rule, native))
+    legal = rewrite_all(roots, partial(_rule, native))
+    if is_verifying():
+        verify_expressions(legal, Dialect.LEGAL)
+    return legal
 
 
 def _rule(native: bool, node: Expr, args: tuple[Expr, ...]) -> Expr | None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, TypeVar
 
+from ..base.contexts import set_to
 from ..base.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from ..base.origin import Origin, here
 from .ir import affine, algebra
@@ -86,13 +87,8 @@ def current() -> Capture | None:
     return _current.get()
 
 
-@contextmanager
-def capturing(capture: Capture | None) -> Iterator[None]:
-    token = _current.set(capture)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+def capturing(capture: Capture | None) -> AbstractContextManager[None]:
+    return set_to(_current, capture)
 
 
 def _active() -> Capture:

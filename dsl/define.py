@@ -8,6 +8,7 @@ from typing import Any
 
 from ..base.errors import ArgumentError, DTypeError, ShapeError
 from ..base.origin import here
+from ..base.settings import is_verifying
 from .capture import Capture, ShapeHint, capturing, element, run_lambda
 from .extents import infer_extents, sized_variable, with_extents
 from .ir import affine, algebra
@@ -16,6 +17,7 @@ from .ir.expr import TRUE, Expr, walk
 from .ir.hoisting import Hoister
 from .ir.operations import Op, Reducer
 from .ir.values import Check, Input, Scatter, Shape, Value, mapped, stage_over
+from .ir.verifier import Dialect, verify_expressions
 from .safety import Safety, require_terms
 from .scalar import as_scalar
 
@@ -39,6 +41,8 @@ class _Resolved:
 def _resolve(
     capture: Capture, axes: Sequence[Expr], roots: Sequence[Expr], where: Expr
 ) -> _Resolved:
+    if is_verifying():
+        verify_expressions([*roots, where], Dialect.CAPTURED)
     extents = infer_extents(capture, roots, axes, [where])
     sites = [node for node in walk(*roots, where) if node in capture.sites]
     where, *sized = with_extents([where, *roots, *sites], extents)

@@ -32,4 +32,4 @@ def rebuilt(roots: Sequence[Value], visit: Callable[[Value, Value], Value]) -> l
 
 def in_source_order(graph: Graph) -> list[Value]:
     """Operands first, and otherwise in the order in which the values were written."""
-    return list(nx.lexicographical_topological_sort(graph, key=lambda value: value.serial))
+    return list(nx.lexicographical_topological_sort(graph, key=lambda value: value.order))

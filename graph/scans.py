@@ -8,7 +8,7 @@ from dataclasses import replace
 from ..base.origin import Origin
 from ..dsl.ir.algebra import apply, cast
 from ..dsl.ir.operations import Op
-from ..dsl.ir.values import Computed, Input, Scan, Value, filled, mapped, topological
+from ..dsl.ir.values import Computed, Input, Scan, Value, filled, mapped, new_scope, topological
 
 Differentiate = Callable[[Sequence[Value], Sequence[Value], Sequence[Value]], list[Value]]
 
@@ -26,20 +26,22 @@ def make_scan(
     reverse: bool,
     origin: Origin,
 ) -> list[Value]:
-    """The last carries, then the stacked outputs. Each mapping goes from placeholder to value.
+    """Build a scan, and return its last carries and then its stacked outputs.
 
-    What the results use that depends on no placeholder is computed once, outside the loop.
+    Each mapping goes from a placeholder to the value that it stands for. The placeholders and the
+    step must have been made in a scope of their own. What the results use that depends on no
+    placeholder is computed once, outside the loop.
     """
     varying: dict[Value, Value] = {param: param for param in (*carries, *sequences)}
     shared: dict[Value, Input] = {}
-    oldest = min((param.serial for param in varying), default=0)
+    step = next(iter(varying)).scope
 
     def inside(value: Value) -> Value:
         if value in varying:
             return varying[value]
         return shared.setdefault(value, placeholder(value))
 
-    for value in topological(results, stop=lambda v: v.serial < oldest):
+    for value in topological(results, stop=lambda v: not v.is_inside(step)):
         if value not in varying and (
             any(operand in varying for operand in value.operands) or _is_constant(value)
         ):
@@ -61,13 +63,14 @@ def _is_constant(value: Value) -> bool:
     return isinstance(value, Computed) and not value.operands
 
 
+@new_scope()
 def scan_gradients(
     scan: Scan,
     cotangents: Mapping[int, Value],
     active: Callable[[Value], bool],
     differentiate: Differentiate,
 ) -> list[Value | None]:
-    """A gradient, or None, for each of the scan's inputs.
+    """Derive a gradient, or None, for each of the scan's inputs.
 
     The forward scan also stacks the carry that enters each step. The backward scan recomputes each
     step from that carry and differentiates it, summing the gradients of shared values as it goes.

@@ -13,9 +13,9 @@ from ..dsl.ir.dtypes import DType
 from ..dsl.ir.fingerprint import graph_fingerprint
 from ..dsl.ir.kernel import Kernel
 from ..dsl.ir.values import Input
-from ..graph.passes.faults import with_deferred_checks
-from ..graph.planning.fusion import Limits
-from ..graph.planning.plan import Computation, Plan, make_plan
+from ..graph.computation import Computation
+from ..graph.pipeline import make_plan
+from ..graph.planning.plan import Limits, Plan
 from ..schedules import records
 from ..schedules.cuda.builder import WARP
 from ..schedules.cuda.rows import STEP_SHARED_BYTES
@@ -40,10 +40,13 @@ def plan_for(computation: Computation, machine: Machine, variants: Mapping[str, 
             columns_at_once=WARP,
             reread_bytes=8 << 20,
             step_stages=24,
+            defers_checks=True,
         )
-        return make_plan(with_deferred_checks(computation), limits=limits)
+        return make_plan(computation, limits)
     # TVM's stock schedules may use an output as scratch, so those kernels cannot work in place.
-    return make_plan(computation, {key for key, variant in variants.items() if variant.trace})
+    return make_plan(
+        computation, Limits(), {key for key, variant in variants.items() if variant.trace}
+    )
 
 
 def compile_plan(plan: Plan, machine: Machine, variants: Mapping[str, Variant]) -> CompiledPlan:

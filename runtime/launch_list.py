@@ -9,9 +9,8 @@ from typing import Any
 from ..codegen.cache import Request
 from ..dsl.ir.kernel import Kernel
 from ..dsl.ir.values import Part, Scan, Value
-from ..graph.planning.memory import Home, aligned
-from ..graph.planning.ordering import Job
-from ..graph.planning.plan import Plan, live_results
+from ..graph.planning.memory import aligned
+from ..graph.planning.plan import Job, Plan, Storage, live_results
 from ..schedules.machine import Machine
 from ..schedules.records import DEFAULT, Variant
 
@@ -29,8 +28,10 @@ def requests_for(plan: Plan, machine: Machine, variants: Mapping[str, Variant]) 
     """A kernel's number is its place in this list."""
     requests = []
     for _, owner, kernel in kernel_jobs(plan):
-        first: dict[Home, int] = {}
-        shared = ((k, first.setdefault(owner.homes[v], k)) for k, v in enumerate(kernel.arguments))
+        first: dict[Storage, int] = {}
+        shared = (
+            (k, first.setdefault(owner.storage[v], k)) for k, v in enumerate(kernel.arguments)
+        )
         aliases = tuple((k, other) for k, other in shared if k != other)
         requests.append(Request(kernel, machine, variants.get(kernel.key, DEFAULT), aliases))
     return requests
@@ -107,9 +108,10 @@ def _launch_list(plan: Plan, kernels: Iterator[tuple[int, int]]) -> LaunchList:
     entries: list[tuple[int, int]] = []
 
     def enter(*values: Value) -> int:
-        homes = map(plan.homes.__getitem__, values)
+        stretches = map(plan.storage.__getitem__, values)
         entries.extend(
-            (arena, home.offset) if home.external is None else (home.external, 0) for home in homes
+            (arena, stretch.offset) if stretch.external is None else (stretch.external, 0)
+            for stretch in stretches
         )
         return len(entries) - len(values)
 

@@ -18,6 +18,7 @@ settings.load_profile("seeded")
 # Test processes share the cores, and a thread that spins while it waits would starve the others.
 os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("EINGRAD_VERIFY", "1")
 
 
 def pytest_addoption(parser):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from textwrap import indent
 from typing import Any
 
 from rich.text import Text
@@ -12,9 +13,12 @@ from ..dsl.ir.kernel import Kernel
 from ..dsl.ir.printing import Printer
 from ..dsl.ir.values import Input, Value, topological
 from ..graph import autodiff
+from ..graph.computation import Computation
 from ..graph.network import graph_of, in_source_order
-from ..graph.passes.simplify import tidied
-from ..graph.planning.plan import Computation, Plan
+from ..graph.passes.inlining import inline_views
+from ..graph.passes.simplify import merge_equal_values, settle_choices
+from ..graph.pipeline import after_each_pass
+from ..graph.planning.plan import Limits, Plan
 from ..runtime.building import plan_for
 from ..tracing.function import as_function
 from .reports import Report
@@ -22,25 +26,41 @@ from .reports import Report
 
 @dataclass(repr=False)
 class Explanation(Report):
-    """Each part is text in index notation."""
+    """What `explain` returns. Each part is text in index notation.
+
+    `passes` has the name of each pass, in order, with the graph or the plan that it left.
+    """
 
     inputs: str
     forward: str
     backward: str
     kernels: str
+    passes: dict[str, str] = field(default_factory=dict, kw_only=True)
 
     def __repr__(self) -> str:
-        parts = ((name.capitalize(), text) for name, text in vars(self).items() if text)
-        return "\n\n".join(f"{name}\n  " + text.replace("\n", "\n  ") for name, text in parts)
+        parts = {"Inputs": self.inputs, "Forward": self.forward, "Backward": self.backward}
+        parts |= {f"After {name!r}": text for name, text in self.passes.items()}
+        parts["Kernels"] = self.kernels
+        return "\n\n".join(
+            f"{title}\n{indent(text, '  ')}" for title, text in parts.items() if text
+        )
 
     def __rich__(self) -> Text:
         return Text(repr(self))
 
 
-def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+def explain(f: Callable[..., Any], *args: Any, passes: bool = False, **kwargs: Any) -> Explanation:
     """Describe `f(*args)` and its gradient for the float arguments. Nothing is compiled or run.
 
-    A function that takes gradients itself, such as a training step, is described as it is.
+    A function that takes gradients itself, such as a training step, is described as it is. With
+    `passes`, the graph after each of the compiler's passes is shown too.
+
+    >>> def square_sum(x):
+    ...     return eg.sum(lambda i: x[i] * x[i])
+    >>> print(eg.explain(square_sum, eg.zeros(8)).backward)
+    dx[i] = 2 * (dy * x[i])
+    >>> list(eg.explain(square_sum, eg.zeros(8), passes=True).passes)[-4:]
+    ['fuse', 'order jobs', 'assign storage', 'plan scan bodies']
     """
     traced, arguments = as_function(f).specialize(args, kwargs)
     computation = traced.computation
@@ -57,9 +77,9 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     inputs = [f"{printer.name(v)}: {v.dtype}{list(v.shape)}" for v in computation.inputs]
     forward: list[Value] = []
     backward: dict[Value, None] = {}
-    for value in in_source_order(
-        graph_of(tidied([*computation.outputs, *computation.updates.values()]))
-    ):
+    # The stages much as they were written, less copies, views and repeats.
+    written = inline_views([*computation.outputs, *computation.updates.values()])
+    for value in in_source_order(graph_of(settle_choices(merge_equal_values(written)))):
         if value.origin.backward or any(operand in backward for operand in value.operands):
             backward[value] = None
         else:
@@ -67,7 +87,40 @@ def explain(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     sections = inputs, printer.lines(forward), printer.lines(backward)
     plan = plan_for(computation, traced.device.machine, {})
     kernels = _kernel_lines(plan, Printer(plan.computation.inputs))
-    return Explanation(*("\n".join(lines) for lines in (*sections, kernels)))
+    texts = ("\n".join(lines) for lines in (*sections, kernels))
+    shown = dict(_pass_texts(computation, plan.limits)) if passes else {}
+    return Explanation(*texts, passes=shown)
+
+
+def _pass_texts(computation: Computation, limits: Limits) -> Iterator[tuple[str, str]]:
+    before = ""
+    for name, plan in after_each_pass(computation, limits):
+        printer = Printer(plan.computation.inputs)
+        if plan.jobs:
+            text = "\n".join(_job_lines(plan, printer))
+        else:
+            lines = printer.lines(in_source_order(plan.graph))
+            roots = ", ".join(map(printer.name, plan.computation.roots))
+            text = "\n".join([*lines, f"return {roots}"])
+        yield name, "no change" if text == before else text
+        before = text
+
+
+def _job_lines(plan: Plan, printer: Printer) -> Iterator[str]:
+    def placed(value: Value) -> str:
+        if not (storage := plan.storage.get(value)):
+            return printer.name(value)
+        is_in_arena = storage.external is None
+        place = f"arena byte {storage.offset}" if is_in_arena else f"array {storage.external}"
+        return f"{printer.name(value)} in {place}"
+
+    for number, job in enumerate(plan.jobs, 1):
+        task = job.task
+        lines = printer.lines(task.stages if isinstance(task, Kernel) else [task])
+        yield f"{number}. stores {', '.join(map(placed, job.writes))}"
+        if not isinstance(task, Kernel) and task in plan.bodies:
+            lines[2:] = (f"        {line}" for line in _job_lines(plan.bodies[task], printer))
+        yield from (f"     {line}" for line in lines)
 
 
 def _with_gradients(computation: Computation, arguments: Sequence[Value]) -> Computation:

@@ -8,8 +8,7 @@ from typing import Any
 
 from ..base.errors import GradientError
 from ..base.origin import here, inside_operator
-from ..dsl.ir.dtypes import BOOL
-from ..dsl.ir.values import Custom, Input, Value, topological
+from ..dsl.ir.values import Custom, Input, Value, new_scope, topological
 from .tensor import Tensor, tensor, tensor_of, value_of
 from .trace import current_trace
 from .trees import converted, flatten, leaves_of, unflatten
@@ -76,14 +75,18 @@ def with_custom_gradient(
     # Nodes of their own mark where the operator begins.
     tensors = [x for x in given if isinstance(x, Tensor)]
     arguments = [value_of(tensor(x)) for x in tensors]
-    start = Input(shape=(), dtype=BOOL).serial
-    handles = list(map(tensor_of, arguments))
-    unused = iter(handles)
-    with converted(lambda x: next(unused) if isinstance(x, Tensor) else x, (args, kwargs)) as call:
-        result_structure = flatten(f(*call[0], **call[1]), results)
-    for x, handle, first in zip(tensors, handles, arguments, strict=True):
-        if value_of(handle) is not first:
-            x.assign(handle)
+    with new_scope() as operator:
+        handles = list(map(tensor_of, arguments))
+        unused = iter(handles)
+        with converted(
+            lambda x: next(unused) if isinstance(x, Tensor) else x, (args, kwargs)
+        ) as call:
+            result_structure = flatten(f(*call[0], **call[1]), results)
+        for x, handle, first in zip(tensors, handles, arguments, strict=True):
+            if value_of(handle) is not first:
+                x.assign(handle)
+        ys = [x for x in results if isinstance(x, Tensor)]
+        outputs = list(map(value_of, ys))
     origin = here()
 
     def pull_back(
@@ -104,12 +107,10 @@ def with_custom_gradient(
             )
         return found
 
-    ys = [x for x in results if isinstance(x, Tensor)]
-
     def is_outside(value: Value) -> bool:
-        return value.serial < start or isinstance(value, Input)
+        return not value.is_inside(operator) or isinstance(value, Input)
 
-    reached = topological(list(map(value_of, ys)), stop=is_outside)
+    reached = topological(outputs, stop=is_outside)
     hidden = [v for v in reached if is_outside(v) and v not in arguments]
     ys = with_pull_back(ys, list(map(tensor_of, arguments)), pull_back, hidden)
     return _with_tensors(result_structure, results, ys)

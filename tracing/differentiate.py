@@ -11,7 +11,7 @@ from ..base.errors import ArgumentError, DTypeError, GradientError, ShapeError, 
 from ..base.origin import here
 from ..dsl.ir.values import Value, filled, topological
 from ..graph import autodiff
-from ..graph.planning.plan import Computation
+from ..graph.computation import Computation
 from ..graph.unreached import reached_from, still_unreached
 from ..runtime.storage import Cell, is_array
 from .calls.arguments import Arguments

@@ -10,7 +10,7 @@ from ..base.errors import ArgumentError, ShapeError
 from ..base.origin import here
 from ..dsl.capture import MAX_NESTING
 from ..dsl.ir import affine
-from ..dsl.ir.values import Value, stage_over
+from ..dsl.ir.values import Value, new_scope, stage_over
 from ..graph.scans import make_scan, placeholder
 from .function import needs_trace
 from .notation import reduce
@@ -57,6 +57,11 @@ def scan(
     """Run `carry, y = f(carry, x)` for each `x` along the first axis of `xs`, as JAX's scan does.
 
     Returns the last carry and the stacked `y`. Each may be a tensor, None, or a nest of them.
+    The step is traced and compiled once. Without `xs`, `length` says how many steps to take.
+
+    >>> total, running = eg.scan(lambda s, x: (s + x, s + x), eg.zeros(()), eg.tensor([1.0, 2.0, 3.0]))
+    >>> total.item(), running.tolist()
+    (6.0, [1.0, 3.0, 6.0])
     """
     trace, origin = current_trace(), here()
     if trace and len(trace.steps) >= MAX_NESTING:
@@ -68,23 +73,24 @@ def scan(
     count = _length(sequences, length)
     step = affine.variable(0, count)
     numbers = stage_over([step], step, origin=origin)
-    sliced = {placeholder(value, sliced=True): value for value in (numbers, *sequences)}
-    carries = {placeholder(value): value for value in starts}
+    with new_scope():
+        sliced = {placeholder(value, sliced=True): value for value in (numbers, *sequences)}
+        carries = {placeholder(value): value for value in starts}
 
-    number, *slices = sliced
-    outer_checks, trace.checks = trace.checks, []
-    trace.steps.append(number)
-    try:
-        result = f(_filled(init, list(carries)), _filled(xs, list(slices)))
-        if not (isinstance(result, tuple) and len(result) == 2):
-            raise ArgumentError("scan's function must return a pair (carry, y); y may be None")
-        new, outputs = (
-            _values(leaves_like(init, result[0], "the carry that a step returns")),
-            _values(result[1]),
-        )
-    finally:
-        trace.steps.pop()
-        checks, trace.checks = trace.checks, outer_checks
+        number, *slices = sliced
+        outer_checks, trace.checks = trace.checks, []
+        trace.steps.append(number)
+        try:
+            result = f(_filled(init, list(carries)), _filled(xs, list(slices)))
+            if not (isinstance(result, tuple) and len(result) == 2):
+                raise ArgumentError("scan's function must return a pair (carry, y); y may be None")
+            new, outputs = (
+                _values(leaves_like(init, result[0], "the carry that a step returns")),
+                _values(result[1]),
+            )
+        finally:
+            trace.steps.pop()
+            checks, trace.checks = trace.checks, outer_checks
     before, after = ([f"{v.dtype}{list(v.shape)}" for v in values] for values in (starts, new))
     if before != after:
         raise ShapeError(

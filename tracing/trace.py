@@ -108,7 +108,7 @@ class Trace:
 
     def write(self, backing: Cell, value: Value) -> None:
         old = self.read(backing)
-        if self.steps and (backing.trace is None or old.serial < self.steps[-1].serial):
+        if self.steps and (backing.trace is None or not old.is_inside(self.steps[-1].scope)):
             raise TraceError(
                 "a scan step cannot assign to a tensor from outside it; make that tensor part of the carry"
             )

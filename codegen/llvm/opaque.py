@@ -15,8 +15,9 @@ import tvm_ffi
 from tvm import tirx
 
 from ...dsl.ir import algebra
-from ...dsl.ir.expr import Expr, make, walk
+from ...dsl.ir.expr import ZERO, Expr, walk
 from ...dsl.ir.operations import Op
+from ...schedules.loops import Buffer, load
 from ..legalize import legalize
 from ..tir import LocalsWriter, sequence
 from ..tir_expressions import Expressions, Tir, converted, lanes_of, type_name, widened
@@ -74,7 +75,9 @@ class _Store(LocalsWriter):
         e, operands = self._expressions[int(number)]
         # Without their subscripts, which TVM has lowered.
         loads = {
-            x: make(Op.LOAD, (), x.dtype, k) for k, x in enumerate(operands) if x.op is Op.READ
+            x: load(Buffer(x.dtype, 1, "argument", k), ZERO)
+            for k, x in enumerate(operands)
+            if x.op is Op.READ
         }
         leaves = {
             loads.get(x, x): self._share(converted(arg, type_name(x.dtype)))  # it narrows indices

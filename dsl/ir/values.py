@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
+from ...base.contexts import set_to
 from ...base.errors import Error, ShapeError
 from ...base.origin import Origin
 from . import affine, algebra
@@ -22,7 +25,26 @@ from .operations import Op, Reducer
 
 Shape = tuple[int, ...]
 MAX_ELEMENTS = 1 << 48
-_serials = itertools.count()
+_clock = itertools.count()
+
+# The blocks of code that were open when a value was made, outermost first.
+Scope = tuple[int, ...]
+_scope: ContextVar[Scope] = ContextVar("scope", default=())
+_may_recompute = ContextVar("may_recompute", default=False)
+
+
+@contextmanager
+def new_scope() -> Iterator[Scope]:
+    """Marks the values that are made inside it, such as those of a scan's step."""
+    with set_to(_scope, (*_scope.get(), next(_clock))):
+        yield _scope.get()
+
+
+@contextmanager
+def recomputing() -> Iterator[None]:
+    """The values that are made inside it `may_recompute`."""
+    with set_to(_may_recompute, True):
+        yield
 
 
 def _require_reachable(extents: Shape) -> None:
@@ -38,8 +60,11 @@ class Value:
     origin: Origin = field(default_factory=Origin)
     name: str = ""  # for people only, as are the names of indices
     index_names: tuple[str, ...] = ()
-    # Creation order. A rewritten value keeps it, so kernels run in the order of the source.
-    serial: int = field(default_factory=_serials.__next__)
+    # A pass that rewrites a value keeps these three.
+    order: int = field(default_factory=_clock.__next__)  # kernels run in the order of the source
+    scope: Scope = field(default_factory=_scope.get)
+    # A bulky operand may be computed again for it, rather than be kept until it runs.
+    may_recompute: bool = field(default_factory=_may_recompute.get)
 
     def __post_init__(self) -> None:
         if self.size > MAX_ELEMENTS:
@@ -70,7 +95,7 @@ class Value:
         return ()
 
     @property
-    def identity(self) -> Hashable:
+    def content(self) -> Hashable:
         """Equal for two values that are bound to hold the same elements."""
         return self
 
@@ -79,7 +104,10 @@ class Value:
 
     def renewed(self) -> Self:
         """The same computation, as if it had been written just now."""
-        return replace(self, serial=next(_serials))
+        return replace(self, order=next(_clock), scope=_scope.get())
+
+    def is_inside(self, scope: Scope) -> bool:
+        return self.scope[: len(scope)] == scope
 
     def __repr__(self) -> str:
         label = self.name or self.origin.label
@@ -140,7 +168,7 @@ class Stage(Computed):
     """`out[axes] = reducer over reduce_axes, where ..., of body`, or just `out[axes] = body`."""
 
     domain: Expr = TRUE  # nobody looks at the elements outside it, so they may hold anything
-    copy: int = 0  # tells a deliberate recomputation from the original
+    is_recomputation: bool = False  # a deliberate repeat, which must not merge with the original
 
     @cached_property
     def reduce_axes(self) -> tuple[Expr, ...]:
@@ -155,8 +183,8 @@ class Stage(Computed):
         return self.body, self.where, self.domain
 
     @property
-    def identity(self) -> Hashable:
-        return self.shape, self.extents, self.reducer, self.copy, *self.expressions
+    def content(self) -> Hashable:
+        return self.shape, self.extents, self.reducer, self.is_recomputation, *self.expressions
 
     def rewritten(self, rule: algebra.Rule) -> Self:
         body, where, domain = algebra.rewrite_all(self.expressions, rule)
@@ -187,7 +215,7 @@ class Scatter(Computed):
         return tuple(dict.fromkeys((self.base, *(node.value for node in self.reads))))
 
     @property
-    def identity(self) -> Hashable:
+    def content(self) -> Hashable:
         return self.base, self.extents, self.reducer, *self.expressions
 
     def rewritten(self, rule: algebra.Rule) -> Self:
@@ -236,7 +264,7 @@ class Part(Value):
         return (self.bundle,)
 
     @property
-    def identity(self) -> Hashable:
+    def content(self) -> Hashable:
         return self.bundle, self.position
 
     def with_operands(self, new: Callable[[Value], Value]) -> Value:
@@ -258,6 +286,11 @@ class Scan(Bundle):
     sequences: int
     length: int
     reverse: bool = False
+    # Shared by the copies of one loop, which differ at most in how many results they stack.
+    identity: int = field(default_factory=_clock.__next__)
+
+    def renewed(self) -> Self:
+        return replace(super().renewed(), identity=next(_clock))
 
     @property
     def layouts(self) -> list[tuple[Shape, DType]]:
@@ -358,6 +391,7 @@ def mapped(like: Value, body: Expr) -> Stage:
         dtype=body.dtype,
         body=body,
         origin=like.origin,
+        may_recompute=like.may_recompute,
         index_names=like.index_names[: len(like.shape)],
     )
 

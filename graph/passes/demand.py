@@ -13,7 +13,7 @@ from ...dsl.ir.operations import Op
 from ...dsl.ir.values import Computed, Scatter, Stage, Value, topological
 
 
-def with_domains(roots: Sequence[Value]) -> list[Value]:
+def find_domains(roots: Sequence[Value]) -> list[Value]:
     """Give each stage, as its domain, the affine conditions that all of its reads are under."""
     order = topological(roots)
     position = {value: k for k, value in enumerate(order)}

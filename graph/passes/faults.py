@@ -8,17 +8,19 @@ from ...dsl.ir import affine, algebra
 from ...dsl.ir.dtypes import INT64
 from ...dsl.ir.expr import FALSE, ZERO
 from ...dsl.ir.values import Input, Value, mapped
-from ..planning.plan import Computation
+from ..computation import Computation
+from ..planning.plan import Plan
 
 
-def with_deferred_checks(computation: Computation) -> Computation:
-    """The computation with no checks, and with two more inputs: a ticket, and the fault word.
+def defer_checks(plan: Plan) -> Plan:
+    """Replace the checks by two more inputs: a ticket, and the fault word.
 
     If a check fails, all state keeps its old value, and the fault word becomes the ticket plus the
     check's number, unless it already tells of an earlier fault.
     """
-    if not computation.checks:
-        return computation
+    computation = plan.computation
+    if not (plan.limits.defers_checks and computation.checks):
+        return plan
     ticket, word = Input(shape=(), dtype=INT64), Input(shape=(), dtype=INT64)
     any_failed, code = FALSE, ZERO
     for number, check in reversed(list(enumerate(computation.checks))):
@@ -28,9 +30,10 @@ def with_deferred_checks(computation: Computation) -> Computation:
 
     updates: dict[Value, Value] = {
         old: replace(
-            mapped(new, algebra.select(failed.element, old.element, new.element)), serial=new.serial
+            mapped(new, algebra.select(failed.element, old.element, new.element)), order=new.order
         )
         for old, new in computation.updates.items()
     }
     updates[word] = mapped(word, algebra.select(affine.is_zero(word.element), code, word.element))
-    return Computation([*computation.inputs, ticket, word], computation.outputs, updates)
+    inputs = [*computation.inputs, ticket, word]
+    return replace(plan, computation=Computation(inputs, computation.outputs, updates))

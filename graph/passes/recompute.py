@@ -16,26 +16,26 @@ _LEAST_BYTES = 1 << 18  # anything smaller stays in cache anyway
 _LONGEST_REDUCTION = 256
 
 
-def with_recomputation(roots: Sequence[Value]) -> list[Value]:
+def recompute_bulky_stages(roots: Sequence[Value]) -> list[Value]:
     bulky: set[Value] = set()
     copies: dict[Value, Value] = {}
 
-    def recomputed(value: Value, serial: int) -> Value:
+    def recomputed(value: Value, order: int) -> Value:
         for source in topological([value], stop=lambda v: v not in bulky or v in copies):
             if source in bulky and source not in copies:
                 assert isinstance(source, Stage)
                 redirected = source.with_operands(lambda v: copies.get(v, v))
-                copies[source] = replace(redirected, copy=1, serial=serial)
+                copies[source] = replace(redirected, is_recomputation=True, order=order)
         return copies.get(value, value)
 
     def visit(_: Value, value: Value) -> Value:
         if not isinstance(value, Computed):
             return value
-        if value.origin.backward:
+        if value.may_recompute:
             return (
                 value
                 if _looks_for_winners(value)
-                else value.with_operands(lambda v: recomputed(v, value.serial))
+                else value.with_operands(lambda v: recomputed(v, value.order))
             )
         if isinstance(value, Stage) and _is_bulky(value, bulky):
             bulky.add(value)

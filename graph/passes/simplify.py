@@ -1,4 +1,4 @@
-"""Prepares a traced graph for fusion: nothing dead, nothing repeated, and no needless stage."""
+"""Small passes that take out of a traced graph what it repeats, or no longer needs."""
 
 from __future__ import annotations
 
@@ -13,27 +13,14 @@ from ...dsl.ir.expr import Expr, walk
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import Computed, Custom, Part, Scan, Stage, Value, identity_of, mapped
 from ..network import rebuilt
-from .demand import with_domains
-from .inlining import inline_arithmetic, inline_views
-from .recompute import with_recomputation
 
 
-def simplify(roots: Sequence[Value]) -> list[Value]:
-    """Values equal to `roots` that are cheaper to compute. They cannot be differentiated."""
-    roots = rebuilt(roots, lambda _, value: _without_gradient_forms(value))
-    roots = _merged(with_recomputation(_share_scans(roots)))
-    roots = _merged(inline_views(roots))
-    roots = with_domains(inline_arithmetic(roots))
-    return rebuilt(roots, lambda _, value: _settled(value))
-
-
-def tidied(roots: Sequence[Value]) -> list[Value]:
-    """The stages much as they were written, less copies, views and repeats: for people to read."""
-    return rebuilt(_merged(inline_views(roots)), lambda _, value: _settled(value))
+def drop_gradient_forms(roots: Sequence[Value]) -> list[Value]:
+    """Drop what only mattered to differentiation. The results cannot be differentiated."""
+    return rebuilt(roots, lambda _, value: _without_gradient_forms(value))
 
 
 def _without_gradient_forms(value: Value) -> Value:
-    """Drop what only mattered to differentiation."""
     if isinstance(value, Part) and isinstance(value.bundle, Custom):
         return value.bundle.results[value.position]
     if isinstance(value, Computed) and any(e.op is Op.DETACH for e in walk(*value.expressions)):
@@ -45,7 +32,7 @@ def _without_gradient_forms(value: Value) -> Value:
 
 def _shifted_logsumexp(stage: Stage) -> Value:
     def derived(body: Expr) -> Stage:
-        return replace(mapped(stage, body), serial=stage.serial)
+        return replace(mapped(stage, body), order=stage.order)
 
     peak = replace(stage, reducer=Reducer.MAX, name="")
     # An infinite peak would turn into inf - inf.
@@ -59,14 +46,14 @@ def _shifted_logsumexp(stage: Stage) -> Value:
     )
 
 
-def _share_scans(roots: Sequence[Value]) -> list[Value]:
+def share_scans(roots: Sequence[Value]) -> list[Value]:
     """A gradient runs its scan again with more outputs. Let that run serve the original too."""
     widest: dict[Hashable, Scan] = {}
 
     def note(_: Value, value: Value) -> Value:
         if isinstance(value, Scan):
-            widest[value.serial] = max(
-                value, widest.get(value.serial, value), key=lambda s: len(s.results)
+            widest[value.identity] = max(
+                value, widest.get(value.identity, value), key=lambda s: len(s.results)
             )
         return value
 
@@ -75,22 +62,26 @@ def _share_scans(roots: Sequence[Value]) -> list[Value]:
     def share(_: Value, value: Value) -> Value:
         if not isinstance(value, Scan):
             return value
-        results = widest[value.serial].results
+        results = widest[value.identity].results
         if results[: len(value.results)] != value.results:
             return value
-        return shared.setdefault((value.serial, value.inputs), replace(value, results=results))
+        return shared.setdefault((value.identity, value.inputs), replace(value, results=results))
 
     return rebuilt(rebuilt(roots, note), share)
 
 
-def _merged(roots: Sequence[Value]) -> list[Value]:
+def merge_equal_values(roots: Sequence[Value]) -> list[Value]:
     """Compute equal values once."""
     first: dict[Hashable, Value] = {}
-    return rebuilt(roots, lambda _, value: first.setdefault(value.identity, value))
+    return rebuilt(roots, lambda _, value: first.setdefault(value.content, value))
+
+
+def settle_choices(roots: Sequence[Value]) -> list[Value]:
+    """Make the choices that a stage's domain and `where` decide, and turn masks into `where`."""
+    return rebuilt(roots, lambda _, value: _settled(value))
 
 
 def _settled(value: Value) -> Value:
-    """Make the choices that the stage's domain and `where` decide, and turn masks into `where`."""
     if not isinstance(value, Stage):
         return value
     body, where = value.body, value.where

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 from ...dsl.ir.expr import Expr, walk
 from ...dsl.ir.kernel import Kernel, Step
@@ -12,6 +12,7 @@ from ...dsl.ir.operations import Op
 from ...dsl.ir.values import Computed, Scan, Stage, Value
 from ..network import Graph, in_source_order
 from .groups import Groups
+from .plan import Job, Limits, Plan
 
 _MOST_STEP_NODES = 600
 _MOST_GATHERED = 8
@@ -22,24 +23,11 @@ _LEAST_STREAMED_BYTES = 1 << 16
 
 # A shared axis: its variable in each step.
 _Axis = dict[Step, Expr]
-Task = Kernel | Scan
 
 
-@dataclass(frozen=True)
-class Limits:
-    """When steps are better left apart. A row is one value of their shared axes. These suit a CPU."""
-
-    row_bytes: int = 96 << 10  # the most that a row may pass between steps
-    plenty_of_rows: float = 4096  # with so many, even longer rows are a small part of the whole
-    least_rows: int = 8  # to keep the machine busy
-    small_work: int = 1 << 14  # a kernel with no more than this could not keep it busy anyway
-    columns_at_once: int = 1  # rows that lie side by side in memory only count in groups of so many
-    reread_bytes: float = math.inf  # of a contraction's operand that every tile goes through
-    step_stages: float = math.inf  # each holds registers until the step has stored them all
-
-
-def fuse(graph: Graph, roots: Collection[Value], limits: Limits) -> list[Task]:
-    """The kernels and scans that compute `graph`, each after those that it needs."""
+def fuse(plan: Plan) -> Plan:
+    """Make the kernels and scans that compute the graph, each after those that it needs."""
+    graph, roots, limits = plan.graph, set(plan.computation.roots), plan.limits
     steps = _steps(graph, limits)
     step_of: dict[Value, Step] = {
         stage: step for step in steps if isinstance(step, Step) for stage in step.stages
@@ -57,7 +45,7 @@ def fuse(graph: Graph, roots: Collection[Value], limits: Limits) -> list[Task]:
     }
     # The largest values go first: they gain most by staying in cache.
     edges = [(a, b) for a, b in graph.edges if a in step_of and b in step_of]
-    for value, reader in sorted(edges, key=lambda e: (-e[0].nbytes, e[1].serial, e[0].serial)):
+    for value, reader in sorted(edges, key=lambda e: (-e[0].nbytes, e[1].order, e[0].order)):
         first, second = groups.group_of[step_of[value]], groups.group_of[step_of[reader]]
         if first is second or not _may_join(value, reader):
             continue
@@ -66,21 +54,22 @@ def fuse(graph: Graph, roots: Collection[Value], limits: Limits) -> list[Task]:
         if _is_worthwhile(members, shared, limits) and groups.merge(first, second):
             axes[first] = shared
 
-    tasks: list[Task] = []
+    jobs: list[Job] = []
     for group in groups.in_order():
         if isinstance(group, Scan):
-            tasks.append(group)
+            jobs.append(Job(group, group.inputs, tuple(graph.successors(group))))
         elif isinstance(group, Step):
             members = [step for step in groups.members[group] if isinstance(step, Step)]
-            tasks.append(_kernel(members, axes[group], graph, roots))
-    return tasks
+            kernel = _kernel(members, axes[group], graph, roots)
+            jobs.append(Job(kernel, kernel.inputs, kernel.outputs))
+    return replace(plan, jobs=jobs)
 
 
 def _may_join(earlier: Value, later: Value) -> bool:
     if not (isinstance(earlier, Stage) and isinstance(later, Stage)):
         return False
     # A recomputation is there to run late, and a stage that gathers many values would delay its partner.
-    is_recomputation = later.copy and not earlier.copy
+    is_recomputation = later.is_recomputation and not earlier.is_recomputation
     return (
         not is_recomputation
         and sum(v.shape == later.shape for v in later.operands) <= _MOST_GATHERED
@@ -112,7 +101,7 @@ def _steps(graph: Graph, limits: Limits) -> list[Step | Value]:
 
     maps = [value for value in order if isinstance(value, Stage) and not value.reducer]
     for reader in maps:
-        for operand in sorted(reader.operands, key=lambda value: -value.serial):
+        for operand in sorted(reader.operands, key=lambda value: -value.order):
             join(operand, reader)
     # Neighbours that stream the same tensor, such as two gradients of one product, then load it once.
     last_reader: dict[Expr, Stage] = {}

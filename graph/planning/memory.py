@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 
 from ...base.integers import rounded_up
 from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.values import Scatter, Value
-from .ordering import Job
+from .plan import Job, Plan, Storage
 
 ALIGNMENT = 64
 
@@ -19,74 +19,60 @@ def aligned(size: int) -> int:
     return rounded_up(size, ALIGNMENT)
 
 
-@dataclass(eq=False)
-class Home:
-    """A stretch of memory. Values that overwrite each other have the same one."""
-
-    nbytes: int
-    external: int | None = None  # which of the caller's arrays; None for the arena
-    offset: int = 0
-    first_use: int = 0
-    last_use: int = 0
-
-
-def assign_homes(
-    jobs: Sequence[Job],
-    inputs: Sequence[Value],
-    outputs: Sequence[Value],
-    updates: Mapping[Value, Value],
-    kept: Iterable[Value],
-    checked_after: int,
-    out_of_place: Container[str],
-) -> tuple[dict[Value, Home], int]:
-    """The home of each value, and the arena's size.
-
-    `updates` maps a new value to the input that it replaces. It is written in place if that can be
-    done after the checks and after the last use of the old value. `kept` lasts to the end.
-    """
+def assign_storage(plan: Plan) -> Plan:
+    """New state is written in place if that can be after the checks and the old value's last use."""
+    computation, jobs, checked_after = plan.computation, plan.jobs, plan.checked_after
+    inputs, outputs, updates = computation.inputs, computation.outputs, computation.replaced_inputs
     last_read = {value: position for position, job in enumerate(jobs) for value in job.reads}
-    last_read |= dict.fromkeys((*kept, *outputs, *updates), len(jobs))
-    homes = {value: Home(value.nbytes, k) for k, value in enumerate(inputs)}
+    last_read |= dict.fromkeys(computation.roots, len(jobs))
+    storage = {value: Storage(value.nbytes, k) for k, value in enumerate(inputs)}
     results = {value: len(inputs) + k for k, value in enumerate(outputs)}
 
     def reusable(job: Job, value: Value, position: int) -> Value | None:
         """An operand, or a stale input, whose memory `value` can take."""
         if isinstance(value, Scatter):
             return value.base
-        if value in results or not isinstance(job.task, Kernel) or job.task.key in out_of_place:
+        if (
+            value in results
+            or not isinstance(job.task, Kernel)
+            or job.task.key in plan.out_of_place
+        ):
             return None
         if value in updates:
             old = updates[value]
             free = position >= checked_after and last_read.get(old, -1) <= position
             return old if free and job.task.may_overwrite(value, old) else None
-        taken = [homes.get(other) for other in job.writes]
+        taken = [storage.get(other) for other in job.writes]
         for operand in job.reads:
-            dies = last_read[operand] == position and homes[operand].external is None
-            if dies and homes[operand] not in taken and job.task.may_overwrite(value, operand):
+            dies = last_read[operand] == position and storage[operand].external is None
+            if dies and storage[operand] not in taken and job.task.may_overwrite(value, operand):
                 return operand
         return None
 
     for position, job in enumerate(jobs):
         for value in job.writes:
             donor = reusable(job, value, position)
-            home = homes[value] = homes[donor] if donor else Home(value.nbytes, first_use=position)
-            home.last_use = max(home.last_use, last_read.get(value, position))
+            stretch = storage[value] = (
+                storage[donor] if donor else Storage(value.nbytes, first_use=position)
+            )
+            stretch.last_use = max(stretch.last_use, last_read.get(value, position))
             if value in results:
-                home.external = results[value]
-    return homes, _pack([home for home in dict.fromkeys(homes.values()) if home.external is None])
+                stretch.external = results[value]
+    in_arena = [stretch for stretch in dict.fromkeys(storage.values()) if stretch.external is None]
+    return replace(plan, storage=storage, arena_bytes=_pack(in_arena))
 
 
-def _pack(homes: Sequence[Home]) -> int:
-    """Give each home the smallest gap that fits it when it is first written."""
+def _pack(stretches: Sequence[Storage]) -> int:
+    """Give each stretch the smallest gap that fits it when it is first written."""
     starting, ending = defaultdict(list), defaultdict(list)
-    for home in homes:
-        starting[home.first_use].append(home)
-        ending[home.last_use].append(home)
+    for stretch in stretches:
+        starting[stretch.first_use].append(stretch)
+        ending[stretch.last_use].append(stretch)
     gaps: list[tuple[int, int]] = []  # (start, end), in order
     size = 0
     for position in sorted(starting.keys() | ending.keys()):
-        for home in sorted(starting[position], key=lambda home: -home.nbytes):
-            needed = aligned(home.nbytes)
+        for stretch in sorted(starting[position], key=lambda stretch: -stretch.nbytes):
+            needed = aligned(stretch.nbytes)
             fitting = [gap for gap in gaps if gap[1] - gap[0] >= needed]
             at_end = gaps[-1] if gaps and gaps[-1][1] == size else (size, size)
             start, end = gap = min(fitting, key=lambda gap: gap[1] - gap[0], default=at_end)
@@ -94,9 +80,9 @@ def _pack(homes: Sequence[Home]) -> int:
                 gaps.remove(gap)
             if start + needed < end:
                 bisect.insort(gaps, (start + needed, end))
-            home.offset, size = start, max(size, start + needed)
-        for home in ending[position]:
-            _release(gaps, home.offset, home.offset + aligned(home.nbytes))
+            stretch.offset, size = start, max(size, start + needed)
+        for stretch in ending[position]:
+            _release(gaps, stretch.offset, stretch.offset + aligned(stretch.nbytes))
     return size
 
 

@@ -4,35 +4,21 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 import networkx as nx
 
-from ...dsl.ir.kernel import Kernel
-from ...dsl.ir.values import Scan, Value
+from ...dsl.ir.values import Scan
+from .plan import Job, Plan
 
 
-@dataclass(frozen=True, eq=False)
-class Job:
-    """A kernel or a scan, with the values that it takes and those that others take from it."""
-
-    task: Kernel | Scan
-    reads: tuple[Value, ...]
-    writes: tuple[Value, ...]
-
-    @property
-    def serial(self) -> int:
-        task = self.task
-        return (
-            task.serial if isinstance(task, Scan) else max(task.stages, key=lambda s: s.work).serial
-        )
+def _source_order(job: Job) -> int:
+    task = job.task
+    return (task if isinstance(task, Scan) else max(task.stages, key=lambda s: s.work)).order
 
 
-def ordered(
-    jobs: Sequence[Job], updates: Mapping[Value, Value], flags: Collection[Value]
-) -> list[Job]:
-    """`updates` maps a new value to the input that it replaces; `flags` are the run-time checks."""
+def order_jobs(plan: Plan) -> Plan:
+    jobs, updates, flags = plan.jobs, plan.computation.replaced_inputs, plan.computation.flags
     writer = {value: k for k, job in enumerate(jobs) for value in job.writes}
     readers = defaultdict(list)
     needs: nx.DiGraph[int] = nx.DiGraph()
@@ -52,7 +38,7 @@ def ordered(
         )
 
     def entry(k: int) -> tuple[bool, int, int]:
-        return prefers.in_degree(k) > 0, jobs[k].serial, k
+        return prefers.in_degree(k) > 0, _source_order(jobs[k]), k
 
     ready = sorted(entry(k) for k in needs if not needs.in_degree(k))
     order = []
@@ -67,4 +53,5 @@ def ordered(
         for other in freed:
             if not needs.in_degree(other):
                 heapq.heappush(ready, entry(other))
-    return order
+    checking = (k + 1 for k, job in enumerate(order) if flags.intersection(job.writes))
+    return replace(plan, jobs=order, checked_after=max(checking, default=0))

@@ -1,63 +1,80 @@
-"""From a traced graph to a plan: which kernels run, in what order, on which memory."""
+"""`Plan`: which kernels run, in what order, and on which memory."""
 
 from __future__ import annotations
 
-from collections import Counter
+import math
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 
-from ...dsl.ir.affine import flat_index, without_mod
-from ...dsl.ir.expr import collector_paused
 from ...dsl.ir.kernel import Kernel
-from ...dsl.ir.operations import Op
-from ...dsl.ir.values import Check, Input, Part, Scan, Scatter, Stage, Value, mapped, topological
-from ..network import Graph, graph_of, rebuilt
-from ..passes.simplify import simplify
-from .fusion import Limits, fuse
-from .memory import Home, assign_homes
-from .ordering import Job, ordered
+from ...dsl.ir.values import Part, Scan, Value
+from ..computation import Computation
+from ..network import Graph, graph_of
 
 
 @dataclass(frozen=True)
-class Computation:
-    """What a traced function does. `updates` maps an input to the value that it holds afterwards."""
+class Limits:
+    """What planning must know about a target. The defaults suit a CPU.
 
-    inputs: Sequence[Value]
-    outputs: Sequence[Value]
-    updates: Mapping[Value, Value] = field(default_factory=dict)
-    checks: Sequence[Check] = ()
+    Most say when steps are better left apart. A row is one value of their shared axes.
+    """
 
-    @property
-    def roots(self) -> list[Value]:
-        return [*self.outputs, *self.updates.values(), *(check.flag for check in self.checks)]
+    row_bytes: int = 96 << 10  # the most that a row may pass between steps
+    plenty_of_rows: float = 4096  # with so many, even longer rows are a small part of the whole
+    least_rows: int = 8  # to keep the machine busy
+    small_work: int = 1 << 14  # a kernel with no more than this could not keep it busy anyway
+    columns_at_once: int = 1  # rows that lie side by side in memory only count in groups of so many
+    reread_bytes: float = math.inf  # of a contraction's operand that every tile goes through
+    step_stages: float = math.inf  # each holds registers until the step has stored them all
+    defers_checks: bool = False  # it cannot stop in the middle of a call to ask the host
 
-    def with_roots(self, roots: Sequence[Value]) -> Computation:
-        new = iter(roots)
-        return Computation(
-            self.inputs,
-            [next(new) for _ in self.outputs],
-            {old: next(new) for old in self.updates},
-            [replace(check, flag=next(new)) for check in self.checks],
-        )
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A kernel or a scan, with the values that it takes and those that others take from it."""
+
+    task: Kernel | Scan
+    reads: tuple[Value, ...]
+    writes: tuple[Value, ...]
+
+
+@dataclass(eq=False)
+class Storage:
+    """A stretch of memory. Values that overwrite each other have the same one."""
+
+    nbytes: int
+    external: int | None = None  # which of the caller's arrays; None for the arena
+    offset: int = 0
+    first_use: int = 0
+    last_use: int = 0
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Run the first `checked_after` jobs, test the checks, run the rest, and then make the copies."""
+    """Run the first `checked_after` jobs, test the checks, run the rest, and then make the copies.
+
+    The passes of `pipeline.py` fill in the fields, from the first to the last.
+    """
 
     computation: Computation
-    graph: Graph
-    jobs: Sequence[Job]
-    checked_after: int
-    homes: Mapping[Value, Home]
-    arena_bytes: int
-    bodies: Mapping[Scan, Plan]
+    limits: Limits
+    out_of_place: Container[str]  # the keys of kernels that must not overwrite an operand
+    jobs: Sequence[Job] = ()
+    checked_after: int = 0
+    storage: Mapping[Value, Storage] = field(default_factory=dict)
+    arena_bytes: int = 0
+    bodies: Mapping[Scan, Plan] = field(default_factory=dict)
+
+    @cached_property
+    def graph(self) -> Graph:
+        return graph_of(self.computation.roots)
 
     @property
     def copies(self) -> list[tuple[Value, Value]]:
         """`(input, new value)` for the state that could not be written in place."""
         updates = self.computation.updates.items()
-        return [(old, new) for old, new in updates if self.homes[old] is not self.homes[new]]
+        return [(old, new) for old, new in updates if self.storage[old] is not self.storage[new]]
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -69,82 +86,7 @@ class Plan:
         return [kernel for kernels in nested for kernel in kernels]
 
 
-@collector_paused()
-def make_plan(
-    computation: Computation, out_of_place: Container[str] = (), limits: Limits | None = None
-) -> Plan:
-    """Kernels whose keys are in `out_of_place` are never made to overwrite an operand."""
-    computation = computation.with_roots(
-        _exclusive(list(map(_unreshaped, simplify(computation.roots))))
-    )
-    graph = graph_of(computation.roots)
-    updates = {new: old for old, new in computation.updates.items()}
-    flags = {check.flag for check in computation.checks}
-    jobs = [
-        Job(
-            task,
-            task.inputs,
-            tuple(graph.successors(task)) if isinstance(task, Scan) else task.outputs,
-        )
-        for task in fuse(graph, set(computation.roots), limits or Limits())
-    ]
-    jobs = ordered(jobs, updates, flags)
-    checked_after = max(
-        (k + 1 for k, job in enumerate(jobs) if flags.intersection(job.writes)), default=0
-    )
-    homes, arena_bytes = assign_homes(
-        jobs, computation.inputs, computation.outputs, updates, flags, checked_after, out_of_place
-    )
-    bodies = {
-        job.task: _body_plan(job.task, job.writes, out_of_place, limits)
-        for job in jobs
-        if isinstance(job.task, Scan)
-    }
-    return Plan(computation, graph, jobs, checked_after, homes, arena_bytes, bodies)
-
-
-def _body_plan(
-    scan: Scan, parts: Sequence[Value], out_of_place: Container[str], limits: Limits | None
-) -> Plan:
-    results = [scan.results[k] for k in live_results(scan, parts)]
-    return make_plan(Computation(scan.params, results), out_of_place, limits)
-
-
 def live_results(scan: Scan, parts: Sequence[Value]) -> list[int]:
     """The positions of the results that a scan's body must compute: the carries, and what is used."""
     used = {part.position for part in parts if isinstance(part, Part)}
     return sorted(used.union(range(scan.carries)))
-
-
-def _unreshaped(root: Value) -> Value:
-    """A result is only bytes to the plan, so a reshape of it needs no kernel."""
-    if isinstance(root, Stage) and not root.reducer and root.body.op is Op.READ:
-        source: Value = root.body.value
-        position = without_mod(flat_index(root.body.args, source.shape))
-        if source.size == root.size and position is flat_index(root.axes, root.shape):
-            return source
-    return root
-
-
-def _exclusive(roots: Sequence[Value]) -> list[Value]:
-    """Add a copy wherever a value needs memory that is its own: a result, or a scatter's base."""
-    uses = Counter(roots)
-    uses.update(operand for value in topological(roots) for operand in value.operands)
-
-    def copy(value: Value, serial: int) -> Value:
-        return replace(mapped(value, value.element), serial=serial)
-
-    def own_base(original: Value, value: Value) -> Value:
-        if not (isinstance(original, Scatter) and isinstance(value, Scatter)):
-            return value
-        is_read = any(access.value is value.base for access in value.reads)
-        if uses[original.base] == 1 and not is_read and not isinstance(value.base, Input):
-            return value
-        return replace(value, base=copy(value.base, value.serial))
-
-    results: dict[Value, None] = {}
-    for root in rebuilt(roots, own_base):
-        results[copy(root, root.serial) if root in results or isinstance(root, Input) else root] = (
-            None
-        )
-    return list(results)

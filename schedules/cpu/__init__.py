@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ...base.settings import is_verifying
 from ...dsl.ir import algebra
 from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.values import Scatter
@@ -11,6 +12,7 @@ from ..choices import Choices
 from ..loops import Loops
 from ..machine import Cpu
 from ..nest import argument_places
+from ..verifier import verify_loops
 from .builder import CpuBuilder
 from .parallel_product import has_enough_tiles, parallel_product
 from .row_kernel import row_kernel
@@ -40,4 +42,6 @@ def schedule(kernel: Kernel, machine: Cpu, choices: Choices, aliases: Mapping[in
     else:
         reduces = any(stage.reducer for stage in kernel.stages)
         family, body = "rows" if reduces else "elementwise", row_kernel(builder, kernel, places)
+    if is_verifying():
+        verify_loops(body)
     return Loops(body, len(kernel.arguments), builder.workspace_bytes, family)

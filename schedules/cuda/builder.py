@@ -7,10 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from ...base.integers import ceil_div, rounded_up
+from ...base.settings import is_verifying
 from ...dsl.ir.dtypes import DType
 from ...dsl.ir.expr import Expr
 from ..loops import Block, Buffer, Builder, Call, Pointer, Statement
 from ..machine import Gpu
+from ..verifier import verify_loops
 
 WARP = 32
 VECTOR_BYTES = 16
@@ -80,6 +82,8 @@ class GpuBuilder(Builder):
             ceil_div(block.extent, self.gpu.processors),
         )
         residents = self.pick("residents", min(fitting, 2), range(1, min(fitting, 4) + 1))
+        if is_verifying():
+            verify_loops(body, (block, self.thread))
         grid = Grid(block, self.thread, self._shared_bytes, residents, body)
         assert block.extent <= MOST_BLOCKS and grid.shared_bytes <= self.gpu.shared_bytes
         self._shared_in_use = self._shared_bytes = 0

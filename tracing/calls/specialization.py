@@ -12,7 +12,7 @@ from ...base.errors import ArgumentError, NotFiniteError
 from ...base.origin import Origin
 from ...dsl.ir.interpreter import interpret
 from ...dsl.ir.values import Value
-from ...graph.planning.plan import Computation
+from ...graph.computation import Computation
 from ...runtime.building import executable_for
 from ...runtime.executable import Executable
 from ...runtime.storage import Cell

@@ -11,7 +11,7 @@ from ...dsl.ir.expr import collector_paused
 from ...dsl.ir.operations import Op
 from ...dsl.ir.values import Input, Value, topological
 from ...dsl.scalar import Scalar
-from ...graph.planning.plan import Computation
+from ...graph.computation import Computation
 from ...graph.unreached import still_unreached
 from ...runtime.devices import CPU
 from ...runtime.storage import Cell, is_array

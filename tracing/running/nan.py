@@ -12,7 +12,7 @@ from ...base.errors import NotFiniteError
 from ...dsl.ir.interpreter import interpret
 from ...dsl.ir.primitives import Array
 from ...dsl.ir.values import Bundle, Custom, Input, Part, Value, topological
-from ...graph.planning.plan import Computation
+from ...graph.computation import Computation
 
 is_detecting: ContextVar[bool] = ContextVar("is_detecting", default=False)
 
@@ -42,7 +42,7 @@ def _first(tainted: set[Value], candidates: Sequence[Value]) -> Value | None:
     """Follows tainted values back to one whose own sources are not."""
     culprit = None
     while found := tainted.intersection(candidates):
-        culprit = min(found, key=lambda value: value.serial)
+        culprit = min(found, key=lambda value: value.order)
         candidates = _sources(culprit)
     return culprit
 

@@ -9,7 +9,8 @@ from eingrad.dsl.ir.interpreter import density
 from eingrad.dsl.ir.operations import Op
 from eingrad.dsl.ir.values import Computed, Input, Scatter, topological
 from eingrad.graph.autodiff import gradients
-from eingrad.graph.passes.simplify import simplify
+from eingrad.graph.computation import Computation
+from eingrad.graph.pipeline import make_plan
 
 
 def convolution(stride, dilation=1):
@@ -63,7 +64,11 @@ def derived(name):
         computation.outputs,
         [v for v in computation.inputs if v.dtype.is_floating_point],
     )
-    return simplify([y]), simplify(gradients([y], [Input(shape=y.shape, dtype=y.dtype)], targets))
+    dy = Input(shape=y.shape, dtype=y.dtype)
+    return [
+        make_plan(Computation([*computation.inputs, dy], roots)).computation.roots
+        for roots in ([y], gradients([y], [dy], targets))
+    ]
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -8,7 +8,7 @@ from steps import Step
 import eingrad as eg
 import eingrad.nn.functional as F
 from eingrad import nn, optim
-from eingrad.graph.planning.plan import make_plan
+from eingrad.graph.pipeline import make_plan
 
 
 def plan_of(f, *args):

@@ -1,0 +1,91 @@
+"""The passes that turn a traced graph into a plan, in the order in which they run."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import replace
+
+from ..base.settings import is_verifying
+from ..dsl.ir.expr import collector_paused
+from ..dsl.ir.values import Scan, Value
+from ..dsl.ir.verifier import Dialect, blaming
+from .computation import Computation
+from .passes.demand import find_domains
+from .passes.faults import defer_checks
+from .passes.inlining import inline_arithmetic, inline_views
+from .passes.recompute import recompute_bulky_stages
+from .passes.results import copy_shared_values, drop_final_reshapes
+from .passes.simplify import drop_gradient_forms, merge_equal_values, settle_choices, share_scans
+from .planning.fusion import fuse
+from .planning.memory import assign_storage
+from .planning.ordering import order_jobs
+from .planning.plan import Limits, Plan, live_results
+from .verifier import verify_plan
+
+Pass = Callable[[Plan], Plan]
+
+
+def on_roots(rewrite: Callable[[Sequence[Value]], list[Value]]) -> Pass:
+    """Make a pass of a function that gives, for each root of a graph, a value that equals it."""
+
+    def run(plan: Plan) -> Plan:
+        computation = plan.computation
+        return replace(plan, computation=computation.with_roots(rewrite(computation.roots)))
+
+    return run
+
+
+def _plan_scan_bodies(plan: Plan) -> Plan:
+    bodies = {}
+    for job in plan.jobs:
+        if isinstance(scan := job.task, Scan):
+            results = [scan.results[k] for k in live_results(scan, job.writes)]
+            body = Computation(scan.params, results)
+            bodies[scan] = make_plan(body, plan.limits, plan.out_of_place)
+    return replace(plan, bodies=bodies)
+
+
+PASSES: Sequence[tuple[str, Pass]] = (
+    ("drop gradient forms", on_roots(drop_gradient_forms)),
+    ("defer checks", defer_checks),
+    ("share scans", on_roots(share_scans)),
+    ("recompute bulky stages", on_roots(recompute_bulky_stages)),
+    ("merge equal values", on_roots(merge_equal_values)),
+    ("inline views", on_roots(inline_views)),
+    ("merge equal values again", on_roots(merge_equal_values)),
+    ("inline arithmetic", on_roots(inline_arithmetic)),
+    ("find domains", on_roots(find_domains)),
+    ("settle choices", on_roots(settle_choices)),
+    ("drop final reshapes", on_roots(drop_final_reshapes)),
+    ("copy shared values", on_roots(copy_shared_values)),
+    ("fuse", fuse),
+    ("order jobs", order_jobs),
+    ("assign storage", assign_storage),
+    ("plan scan bodies", _plan_scan_bodies),
+)
+
+
+def after_each_pass(
+    computation: Computation, limits: Limits, out_of_place: Container[str] = ()
+) -> Iterator[tuple[str, Plan]]:
+    """Run the passes, and yield the name of each with the plan that it left."""
+    plan, verified = Plan(computation, limits, out_of_place), set[Value]()
+    if is_verifying():
+        with blaming("tracing"):
+            verify_plan(plan, Dialect.STAGED, set())
+    for name, run in PASSES:
+        plan = run(plan)
+        if is_verifying():
+            with blaming(name):
+                verify_plan(plan, Dialect.SIMPLIFIED, verified)
+        yield name, plan
+
+
+@collector_paused()
+def make_plan(
+    computation: Computation, limits: Limits | None = None, out_of_place: Container[str] = ()
+) -> Plan:
+    """Run the passes, and keep only what the last one left."""
+    plans = after_each_pass(computation, limits or Limits(), out_of_place)
+    return deque(plans, maxlen=1)[0][1]

@@ -1,0 +1,69 @@
+"""Checks a plan as far as it has been filled in, by going through the motions of running it."""
+
+from __future__ import annotations
+
+from ..dsl.ir.dtypes import BOOL
+from ..dsl.ir.kernel import Kernel
+from ..dsl.ir.values import Value
+from ..dsl.ir.verifier import Dialect, require, verify_graph, verify_kernel
+from .planning.plan import Plan, Storage
+
+
+def verify_plan(plan: Plan, dialect: Dialect, verified: set[Value]) -> None:
+    """`verified` has the values that are known to be well formed, and gains the others."""
+    computation = plan.computation
+    verify_graph(computation.roots, computation.inputs, dialect, verified)
+    for old, new in computation.updates.items():
+        require(
+            (old.size, old.dtype) == (new.size, new.dtype), "new state does not fit the old", new
+        )
+    for flag in computation.flags:
+        require((flag.size, flag.dtype) == (1, BOOL), "a check must be one bool", flag)
+    if plan.jobs:
+        _verify_order(plan)
+    if plan.storage:
+        _verify_storage(plan)
+
+
+def _verify_order(plan: Plan) -> None:
+    known = set(plan.computation.inputs)
+    for job in plan.jobs:
+        require(known.issuperset(job.reads), "a job runs before what it reads", job.writes)
+        known.update(job.writes)
+        if isinstance(job.task, Kernel):
+            verify_kernel(job.task)
+    for root in plan.computation.roots:
+        require(root in known, "no job computes a result", root)
+
+
+def _verify_storage(plan: Plan) -> None:
+    inputs, storage = plan.computation.inputs, plan.storage
+    holding = {storage[value]: value for value in inputs}
+    for position, job in enumerate(plan.jobs):
+        for value in job.reads:
+            require(holding.get(storage[value]) is value, "a value is overwritten too soon", value)
+        for value in job.writes:
+            own = storage[value]
+            is_state = own.external is not None and own.external < len(inputs)
+            require(
+                not is_state or position >= plan.checked_after,
+                "state changes before the checks",
+                value,
+            )
+            require(value.nbytes <= own.nbytes, "a value is larger than its storage", value)
+            if own.external is None:
+                require(
+                    own.offset + own.nbytes <= plan.arena_bytes, "a value leaves the arena", value
+                )
+                for other in [other for other in holding if _overlap(own, other)]:
+                    is_needed = other is not own and holding[other] in (*job.reads, *job.writes)
+                    require(not is_needed, "a job writes over what it uses", value)
+                    del holding[other]
+            holding[own] = value
+    for root in plan.computation.roots:
+        require(holding.get(storage[root]) is root, "a result is overwritten", root)
+
+
+def _overlap(a: Storage, b: Storage) -> bool:
+    end = min(a.offset + a.nbytes, b.offset + b.nbytes)
+    return b.external is None and max(a.offset, b.offset) < end
