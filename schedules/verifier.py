@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from ..dsl.ir.dtypes import BOOL, INT64, DType
 from ..dsl.ir.expr import Expr
 from ..dsl.ir.verifier import Dialect, require, verify_expressions, verify_variables
-from .loops import Area, Assign, Call, For, If, Let, Prefetch, Statement, lane_of
+from .loops import Assign, Call, For, If, Let, Pointer, Prefetch, Statement, lane_of
 
 
 def verify_loops(body: Sequence[Statement], variables: Collection[Expr] = ()) -> None:
@@ -42,7 +42,7 @@ def verify_loops(body: Sequence[Statement], variables: Collection[Expr] = ()) ->
                 case Prefetch(_, address):
                     use([address], INT64, bound)
                 case Call(_, arguments):
-                    use((a.start if isinstance(a, Area) else a for a in arguments), None, bound)
+                    use((a.start if isinstance(a, Pointer) else a for a in arguments), None, bound)
 
     enter(body, frozenset(variables))
     verify_expressions(roots, Dialect.SCHEDULED)

@@ -11,6 +11,7 @@ from support import assert_close
 
 import eingrad as eg
 from eingrad.runtime.building import compile_plan, plan_for
+from eingrad.runtime.devices import CPU
 from eingrad.runtime.storage import Cell
 from eingrad.schedules.machine import host
 

@@ -1,4 +1,4 @@
-"""The verifier refuses each kind of ill-formed expression. That it takes the right ones, all other tests show."""
+"""The verifier refuses each kind of ill-formed code. All other tests show that it takes the rest."""
 
 import pytest
 
@@ -9,13 +9,13 @@ from eingrad.dsl.ir.expr import make
 from eingrad.dsl.ir.operations import Op
 from eingrad.dsl.ir.values import Input
 from eingrad.dsl.ir.verifier import FORMS, Dialect, IllFormedError, verify_expressions
-from eingrad.schedules.loops import Area, Assign, Buffer, For, Store, lane, loop
+from eingrad.schedules.loops import Assign, Buffer, For, Pointer, Store, lane, loop
 from eingrad.schedules.verifier import verify_loops
 
 (INDEX,) = affine.variables([8])
 TENSOR = Input(shape=(8,), dtype=FLOAT32)
 X, HALF = TENSOR.element, Input(shape=(8,), dtype=DType.float16).element
-MEMORY = Area(Buffer(FLOAT32, 8, "argument"))
+MEMORY = Pointer(Buffer(FLOAT32, 8, "argument"))
 LOADED = MEMORY.load(INDEX)
 
 
