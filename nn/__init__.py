@@ -7,6 +7,7 @@ from .fitting import fit, predict
 from .generation import generate
 from .gpt import GPT
 from .layers import Embedding, EmbeddingBag, LazyLinear, Linear, PReLU
+from .loop import TrainingLoop
 from .module import Module, ModuleDict, ModuleList, Parameter, Sequential
 from .normalization import (
     ILN,
@@ -82,6 +83,7 @@ from .stateless import (
     Upsample,
     ZeroPad2d,
 )
+from .stopping import Stopped
 from .transformer import (
     Transformer,
     TransformerDecoder,
@@ -182,8 +184,10 @@ __all__ = [
     "Softmax",
     "Softplus",
     "Softsign",
+    "Stopped",
     "Tanh",
     "Tokenizer",
+    "TrainingLoop",
     "Transformer",
     "TransformerDecoder",
     "TransformerDecoderLayer",

@@ -39,7 +39,26 @@ def save_checkpoint(
     optimizer: Optimizer | None = None,
     extra: Any = None,
 ) -> None:
-    """Write the file whole or not at all. `extra` is anything that JSON can hold."""
+    """Save weights, optimizer state and random state in one file, written whole or not at all.
+
+    `extra` is anything else to keep that JSON can hold.
+
+    >>> model = nn.Linear(2, 1)
+    >>> eg.save_checkpoint("model.safetensors", model, extra={"epoch": 3})
+    >>> eg.load_checkpoint("model.safetensors", model)
+    {'epoch': 3}
+    """
+    write_checkpoint(path, model, optimizer, extra, best={})
+
+
+def write_checkpoint(
+    path: PathLike,
+    model: Module | None,
+    optimizer: Optimizer | None,
+    extra: Any,
+    best: Mapping[str, Array],
+) -> None:
+    """Save a checkpoint that also holds `best`, the weights that a training loop will end with."""
     saved = optimizer.state_dict() if optimizer else {"state": {}, "param_groups": []}
     sizes = [len(group.pop("params")) for group in saved["param_groups"]]
     tensors = _tensors(model) | _prefixed("optimizer", flattened(saved["state"]))
@@ -51,8 +70,21 @@ def save_checkpoint(
             "child_streams": default_generator.children,
             "extra": extra,
         },
-        {name: _array(as_tensor(x)) for name, x in tensors.items()},
+        {name: _array(as_tensor(x)) for name, x in tensors.items()} | _prefixed("best", best),
     )
+
+
+def _under(prefix: str, contents: Contents) -> dict[str, Array]:
+    return {
+        name.removeprefix(f"{prefix}."): contents.array(name)
+        for name in contents.names
+        if name.startswith(f"{prefix}.")
+    }
+
+
+def read_best(path: PathLike) -> dict[str, Array]:
+    with _FORMAT.opened(path) as contents:
+        return _under("best", contents)
 
 
 def read_extra(path: PathLike) -> Any:
@@ -63,9 +95,15 @@ def read_extra(path: PathLike) -> Any:
 def load_checkpoint(
     path: PathLike, model: Module | None = None, optimizer: Optimizer | None = None
 ) -> Any:
-    """Restore what is given, and the random state, and return `extra`.
+    """Restore the model and optimizer that are given, and the random state; return the file's `extra`.
 
-    If anything is amiss, nothing changes.
+    If the file is damaged, newer or for another model, this raises `FileError` and changes nothing.
+
+    >>> trained, fresh = nn.Linear(2, 1), nn.Linear(2, 1)
+    >>> eg.save_checkpoint("model.safetensors", trained)
+    >>> eg.load_checkpoint("model.safetensors", fresh)
+    >>> fresh.weight.tolist() == trained.weight.tolist()
+    True
     """
     require_outside_jit("loading a checkpoint")
     own = _tensors(model)
@@ -85,13 +123,7 @@ def _state_dict(contents: Contents, optimizer: Optimizer) -> dict[str, Any]:
     groups, own = contents.header["param_groups"], optimizer.param_groups
     if len(groups) != len(own):
         raise FileError(f"it has {len(groups)} parameter groups, not {len(own)}")
-    states = nested(
-        {
-            name.removeprefix("optimizer."): contents.array(name)
-            for name in contents.names
-            if name.startswith("optimizer.")
-        }
-    )
+    states = nested(_under("optimizer", contents))
     sizes = contents.header.get("group_sizes")
     if sizes is None:  # a file without them has a state for every parameter
         sizes = [len(group["params"]) for group in own]

@@ -6,6 +6,7 @@ import atexit
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from itertools import accumulate
 from typing import Any
@@ -17,7 +18,7 @@ from ..base.errors import ArgumentError, DeviceError, GradientError, first_line
 from ..base.extras import require
 from ..dsl.ir.dtypes import FLOAT32, FLOAT64
 from ..tracing.differentiate import unreached_among, with_unreached
-from ..tracing.function import jit
+from ..tracing.function import Function, jit
 from ..tracing.random import default_generator
 from ..tracing.tensor import Tensor, from_dlpack
 from .module import Module
@@ -27,14 +28,36 @@ _PATIENCE = timedelta(hours=6)  # one rank may be tuning; one that has died is n
 _SEED_STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
-class World:
-    """The processes that `torchrun` started. Without it, this one alone, and PyTorch is not needed.
+@dataclass(frozen=True)
+class Step:
+    """A training step. Call it with this process's part of a batch, to get the mean loss.
 
-    On "cuda", each takes the GPU of its local rank, and they talk through NCCL; otherwise through gloo.
+    `program` is the compiled function of the batch that takes the time: the one to tune or profile.
+    `finish` does what is left, with that function's result.
     """
 
-    def __init__(self, device: str = "cpu") -> None:
-        self.rank, self.size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    program: Function[Any]
+    finish: Callable[[Any], Tensor]
+
+    def __call__(self, *batch: Any) -> Tensor:
+        return self.finish(self.program(*batch))
+
+
+class World:
+    """Joins the processes that `torchrun` started, so that they can train one model together.
+
+    Without `torchrun`, or with `alone`, it is this process only, and PyTorch is not needed. On "cuda",
+    each takes the GPU of its local rank, and they talk through NCCL; otherwise through gloo.
+
+    >>> world, model = eg.World(), nn.Linear(4, 1)
+    >>> world.share(model)
+    >>> world.rank, world.size, world.part_of(np.zeros((8, 4))).shape
+    (0, 1, (8, 4))
+    """
+
+    def __init__(self, device: str = "cpu", *, alone: bool = False) -> None:
+        launch = {} if alone else dict(os.environ)
+        self.rank, self.size = int(launch.get("RANK", 0)), int(launch.get("WORLD_SIZE", 1))
         self.device = device
         if self.size == 1:
             return
@@ -80,7 +103,7 @@ class World:
         default_generator.state.assign(state.numpy() + offset.view(np.int64))
 
     def part_of(self, batch: Any) -> Any:
-        """This process's rows of an array."""
+        """Take this process's rows of an array."""
         rows, rest = divmod(len(batch), self.size)
         if rest:
             raise ArgumentError(
@@ -89,7 +112,7 @@ class World:
         return batch[self.rank * rows : (self.rank + 1) * rows]
 
     def total(self, *numbers: float) -> list[float]:
-        """Each number, summed over all processes."""
+        """Sum each number over all processes. Each of them must call this, and waits for the rest."""
         if self.size == 1:
             return list(numbers)
         with self._talking() as distributed:
@@ -106,11 +129,14 @@ class World:
         params: Sequence[Tensor],
         slopes: Callable[..., Any],
         update: Callable[[list[Tensor]], object],
-    ) -> Callable[..., Any]:
-        """A training step: `slopes(*batch)` gives a loss and the gradients of `params`, and
-        `update` gets their means over all processes. The step returns the mean loss."""
+    ) -> Step:
+        """Make a training step whose gradients are averaged over all processes.
+
+        `slopes(*batch)` gives a loss and the gradients of `params`, and `update` gets their means.
+        """
         if self.size > 1:
-            return _AveragedStep(self, params, slopes, update)
+            averaging = _Averaging(self, params, slopes, update)
+            return Step(averaging.fill, averaging.finish)
 
         @jit
         def step(*batch: Any) -> Any:
@@ -118,10 +144,10 @@ class World:
             update(grads)
             return loss
 
-        return step
+        return Step(step, finish=lambda loss: loss)
 
 
-class _AveragedStep:
+class _Averaging:
     """Two programs, with one all-reduce between them. The first writes straight into its buffer."""
 
     def __init__(
@@ -161,8 +187,8 @@ class _AveragedStep:
         self.fill, self._apply, self._count = fill, apply, len(params)
         self._unused: list[int] | None = None  # by the loss of every process
 
-    def __call__(self, *batch: Any) -> Any:
-        unused = self.fill(*batch)
+    def finish(self, unused: list[int]) -> Any:
+        """Average the gradients, and update. `unused` are those that this process's loss lacks."""
         if self._unused is None:
             votes = self._world.total(*(k in unused for k in range(self._count)))
             self._unused = [k for k, vote in enumerate(votes) if vote == self._world.size]

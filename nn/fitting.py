@@ -1,11 +1,9 @@
-"""A small training loop for data that fits in memory, with validation and the best weights."""
+"""`fit` and `predict`, for data that fits in memory."""
 
 from __future__ import annotations
 
 import math
-import statistics
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,12 +11,14 @@ import numpy as np
 
 from ..base.errors import ArgumentError, ShapeError
 from ..dsl.ir.primitives import Array
-from ..tracing.differentiate import gradients
+from ..runtime.tensor_files import PathLike
 from ..tracing.function import jit
 from ..tracing.tensor import Tensor, tensor
+from .loop import TrainingLoop
 from .metrics import HIGHER_IS_BETTER
-from .module import Module
-from .optim import Optimizer, clip_grad_norm
+from .module import Module, in_mode
+from .optim import Optimizer
+from .resuming import digest
 
 
 @dataclass
@@ -30,16 +30,23 @@ class History:
     best_epoch: int | None = None
 
 
-@contextmanager
-def in_mode(model: Module, training: bool) -> Iterator[None]:
-    """Afterwards, each module is in the mode that it was in before."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.train(training)
-    try:
-        yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
+class _Epochs:
+    """Gives a step's batch, with the rows shuffled anew for each epoch. Steps must not go back."""
+
+    def __init__(
+        self, x: Array, y: Array, rows: Array, size: int, rng: np.random.Generator
+    ) -> None:
+        self._x, self._y, self._rows, self._size = x, y, rows, size
+        self._rng, self._epoch, self._order = rng, -1, rows
+        self.steps_in_each = len(rows) // size
+
+    def __call__(self, step: int) -> tuple[Array, Array]:
+        epoch, place = divmod(step, self.steps_in_each)
+        # All shuffles come from one stream, so a resumed run draws the earlier ones again.
+        while self._epoch < epoch:
+            self._epoch, self._order = self._epoch + 1, self._rng.permutation(self._rows)
+        batch = self._order[place * self._size : (place + 1) * self._size]
+        return self._x[batch], self._y[batch]
 
 
 def _predictor(model: Module, batch_size: int) -> Callable[[Array], Array]:
@@ -60,7 +67,11 @@ def _array(data: Any) -> Array:
 
 
 def predict(model: Module, inputs: Any, batch_size: int = 256) -> Array:
-    """The model's outputs in evaluation mode, a batch at a time."""
+    """Compute the model's outputs in evaluation mode, a batch at a time, as one NumPy array.
+
+    >>> nn.predict(nn.Linear(3, 2), np.ones((1000, 3), np.float32)).shape
+    (1000, 2)
+    """
     return _predictor(model, batch_size)(_array(inputs))
 
 
@@ -79,13 +90,27 @@ def fit(
     maximize: bool | None = None,
     clip: float | None = None,
     seed: int = 0,
+    checkpoint: PathLike | None = None,
 ) -> History:
-    """Train for so many `epochs`, or `steps`, on shuffled batches.
+    """Train a model on arrays, for so many `epochs` or `steps`, to lower `loss(outputs, targets)`.
 
-    `validation` is a share of the data to set aside, or a pair of arrays. After each epoch it is scored
-    by `metric(outputs, targets)`, or else by the loss, and the model ends with the best epoch's weights.
-    The best score is the lowest, unless `maximize` is set or the metric is one of our classifiers'.
-    Samples that do not fill a batch wait for the next epoch's shuffle.
+    Batches are shuffled, and samples that do not fill one wait for the next epoch's shuffle.
+
+    Args:
+        validation: A share of the data to set aside, or a pair of arrays. It is scored after each
+            epoch, and the model ends with the best epoch's weights.
+        metric: Gives the score from `(outputs, targets)`, in place of the loss.
+        maximize: Whether the highest score is best. By default, only for our classifiers' metrics.
+        clip: The largest norm of the gradients.
+        checkpoint: A file that is saved after each epoch and on Ctrl-C or SIGTERM. If it exists, the
+            run goes on from it. With one, a loss that is not finite raises, and leaves the file.
+
+    >>> x = np.linspace(-1, 1, 20, dtype=np.float32)[:, None]
+    >>> model = nn.Linear(1, 1)
+    >>> opt = optim.SGD(model.parameters(), 0.5)
+    >>> history = nn.fit(model, F.mse_loss, opt, x, 2 * x, epochs=20, validation=0.2)
+    >>> len(history.losses), history.scores[history.best_epoch] < 1e-4
+    (20, True)
     """
     x, y, rng = _array(inputs), _array(targets), np.random.default_rng(seed)
     if len(x) != len(y):
@@ -108,48 +133,38 @@ def fit(
         )
     if held_out is None and (metric or maximize):
         raise ArgumentError("a metric scores the validation data; set some aside with validation=")
-    if clip is not None and not clip > 0:
-        raise ArgumentError(f"clip must be positive, or None for no limit, not {clip}")
+    scorer = getattr(metric, "func", metric)  # A partial stands for its function.
     if maximize is None:
-        maximize = getattr(metric, "func", metric) in HIGHER_IS_BETTER
+        maximize = scorer in HIGHER_IS_BETTER
+    size = min(batch_size, len(rows))
+    batches, outputs_of = _Epochs(x, y, rows, size, rng), _predictor(model, max(size, 256))
 
-    @jit
-    def step(x: Tensor, y: Tensor) -> Tensor:
-        value = loss(model(x), y)
-        grads = gradients(value, optimizer.params)
-        optimizer.step(grads if clip is None else clip_grad_norm(grads, clip))
-        return value
-
-    size, history, best = min(batch_size, len(rows)), History(), None
-    per_epoch, outputs_of = len(rows) // size, _predictor(model, max(size, 256))
-    total = steps or (epochs or 0) * per_epoch
-    for done in range(0, total, per_epoch):
-        batches = rng.permutation(rows)[: min(per_epoch, total - done) * size].reshape(-1, size)
-        with in_mode(model, training=True):
-            history.losses.append(
-                statistics.fmean(float(step(x[batch], y[batch])) for batch in batches)
-            )
+    def validate() -> dict[str, float]:
         if held_out is None:
-            continue
-        outputs = outputs_of(held_out[0])
-        score = (
-            metric(outputs, held_out[1])
-            if metric
-            else float(loss(tensor(outputs), tensor(held_out[1])))
+            return {}
+        outputs, wanted = outputs_of(held_out[0]), held_out[1]
+        score = metric(outputs, wanted) if metric else loss(tensor(outputs), tensor(wanted))
+        return {"score": float(score)}
+
+    # With no checkpoint to go back to, a run that diverges goes on, and ends with its best weights.
+    saves = checkpoint is not None
+    loop = TrainingLoop(
+        model, optimizer, lambda x, y: loss(model(x), y), clip=clip, check_finite=saves
+    )
+    identity = {"seed": seed, "metric": getattr(scorer, "__name__", None)}
+    with in_mode(model, training=True):
+        metrics = loop.run(
+            batches,
+            steps or (epochs or 0) * batches.steps_in_each,
+            every=batches.steps_in_each,
+            validate=validate,
+            keep_best=None if held_out is None else "score",
+            maximize=maximize,
+            checkpoint=checkpoint,
+            identity=identity | {"data set": digest(x, y, *held_out or ())} if saves else None,
         )
-        history.scores.append(score)
-        record = (
-            history.scores[history.best_epoch]
-            if history.best_epoch is not None
-            else -math.inf
-            if maximize
-            else math.inf
-        )
-        if score > record if maximize else score < record:
-            history.best_epoch, best = (
-                len(history.scores) - 1,
-                {k: v.numpy() for k, v in model.state_dict().items()},
-            )
-    if best is not None:
-        model.load_state_dict(best)
-    return history
+    return History(
+        [row["train_loss"] for row in metrics],
+        [row["score"] for row in metrics if "score" in row],
+        loop.progress.best,
+    )

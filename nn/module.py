@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
 from ..base.errors import ArgumentError, BoundsError, DTypeError, ShapeError, TraceError
@@ -221,6 +222,18 @@ class Module(Watched):
             "".join(f"\n  {line}" for line in shapes + lines) + "\n" if lines else ", ".join(shapes)
         )
         return f"{type(self).__name__}({inside})"
+
+
+@contextmanager
+def in_mode(model: Module, training: bool) -> Iterator[None]:
+    """Put a model in training or evaluation mode, and afterwards each module back as it was."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.train(training)
+    try:
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
 
 
 def _joined(prefix: str, name: str) -> str:

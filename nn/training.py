@@ -1,26 +1,31 @@
-"""Trains a language model on a corpus, one compiled program per step."""
+"""The training loop, set up for a language model on a corpus."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 from .. import ops
-from ..base.errors import NotFiniteError
+from ..dsl.ir.primitives import Array
 from ..tracing.autocast import autocast
-from ..tracing.differentiate import gradients
 from ..tracing.function import jit
-from ..tracing.tensor import Tensor, portable
+from ..tracing.tensor import Tensor
 from .distributed import World
-from .fitting import in_mode
-from .module import Module
-from .optim import AdamW, GradScaler, clip_grad_norm, grad_norm, warmup_cosine
+from .loop import TrainingLoop
+from .module import Module, in_mode
+from .optim import AdamW, GradScaler, warmup_cosine
 from .text import IGNORED, Corpus
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """Holds a `Trainer`'s settings, which are those of `eingrad train`'s flags of the same names.
+
+    >>> from eingrad.nn.training import Recipe
+    >>> Recipe(steps=100, warmup=10, lr=0.5).rate(step=4)
+    0.25
+    """
+
     steps: int = 2000
     batch: int = 12
     lr: float = 1e-3
@@ -33,76 +38,60 @@ class Recipe:
     seed: int = 0
     dtype: str = "float32"  # of the products; weights are always kept in float32
 
+    def rate(self, step: int) -> float:
+        """Give the learning rate of a step, counted from 0."""
+        return warmup_cosine(step, self.steps, self.warmup, self.lr, self.min_lr)
 
-class Trainer:
-    """`update(tokens, targets)` is the compiled step; `step` feeds it this process's part of a batch."""
+
+class Trainer(TrainingLoop):
+    """Trains a model from tokens to logits to predict the next token, with AdamW, by a `Recipe`.
+
+    >>> from eingrad.nn.text import Corpus
+    >>> from eingrad.nn.training import Recipe, Trainer
+    >>> corpus = Corpus("abc" * 50, context=4)
+    >>> trainer = Trainer(nn.Embedding(3, 3), Recipe(lr=0.5, warmup=0))
+    >>> before = trainer.validation_loss(corpus)
+    >>> losses = [trainer.step(corpus) for _ in range(5)]
+    >>> trainer.validation_loss(corpus) < before / 2
+    True
+    """
 
     def __init__(self, model: Module, recipe: Recipe, world: World | None = None) -> None:
-        self.world = world or World()
-        self.model, self.recipe, self.steps_done = model, recipe, 0
+        self.recipe = recipe
         parameters = list(model.parameters())
         groups = [
             {"params": [p for p in parameters if p.ndim > 1]},
             {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
         ]
-        self.optimizer = AdamW(
-            groups, recipe.lr, (recipe.beta1, recipe.beta2), weight_decay=recipe.weight_decay
+        super().__init__(
+            model,
+            AdamW(
+                groups, recipe.lr, (recipe.beta1, recipe.beta2), weight_decay=recipe.weight_decay
+            ),
+            self._token_loss,
+            schedule=recipe.rate,
+            clip=recipe.clip or None,
+            scaler=GradScaler() if recipe.dtype == "float16" else None,
+            world=world or World(),
         )
-        self.scaler = GradScaler() if recipe.dtype == "float16" else None
-        self._gradient_norm = portable(ops.zeros(()))
-        self.update: Any = self.world.step(self.optimizer.params, self._slopes, self._apply)
-        # With several processes, the step is two programs, and this is the one that takes the time.
-        self.compiled_part: Any = getattr(self.update, "fill", self.update)
-        self._summed_loss = jit(lambda tokens, targets: self._loss(tokens, targets, "sum"))
+        self._summed_loss = jit(lambda tokens, targets: self._token_loss(tokens, targets, "sum"))
 
-    def _loss(self, tokens: Tensor, targets: Tensor, reduction: str) -> Any:
+    def _token_loss(self, tokens: Tensor, targets: Tensor, reduction: str = "mean") -> Any:
         with autocast(self.recipe.dtype):
             return ops.cross_entropy(
                 self.model(tokens).flatten(0, 1), targets.flatten(), reduction=reduction
             )
 
-    def _slopes(self, tokens: Tensor, targets: Tensor) -> Any:
-        loss, scaler = self._loss(tokens, targets, "mean"), self.scaler
-        grads = gradients(scaler.scale(loss) if scaler else loss, self.optimizer.params)
-        return loss, scaler.unscale(grads) if scaler else grads
-
-    def _apply(self, grads: Any) -> None:
-        self._gradient_norm.assign(grad_norm(grads))
-        grads = clip_grad_norm(grads, self.recipe.clip) if self.recipe.clip else grads
-        if self.scaler:
-            self.scaler.step(self.optimizer, grads)
-        else:
-            self.optimizer.step(grads)
-
-    def batch(self, corpus: Corpus) -> list[Any]:
-        """This process's part of the next one."""
-        whole = corpus.training_batch(self.recipe.batch, self.recipe.seed, self.steps_done)
-        return list(map(self.world.part_of, whole))
+    def batch(self, corpus: Corpus) -> tuple[Array, Array]:
+        """Give the tokens and targets that the next step trains on."""
+        return corpus.training_batch(self.recipe.batch, self.recipe.seed, self.progress.step)
 
     def step(self, corpus: Corpus) -> float:
         """Train on the next batch, and return its loss."""
-        recipe, batch = self.recipe, self.batch(corpus)
-        self.optimizer.lr = warmup_cosine(
-            self.steps_done, recipe.steps, recipe.warmup, recipe.lr, recipe.min_lr
-        )
-        self.steps_done += 1
-        try:
-            loss = float(self.update(*batch))
-        except NotFiniteError as error:
-            raise NotFiniteError(
-                f"at step {self.steps_done}, {error.message}", error.origin
-            ) from error
-        if not math.isfinite(loss):
-            raise NotFiniteError(f"the loss became {loss} at step {self.steps_done}")
-        # A scaler expects to overflow now and then, and skips those steps, until its scale is gone.
-        if not math.isfinite(self._gradient_norm) and not (
-            self.scaler and self.scaler.get_scale() >= 1
-        ):
-            raise NotFiniteError(f"a gradient is not finite at step {self.steps_done}")
-        return loss
+        return self.train_on(self.batch(corpus))
 
     def validation_loss(self, corpus: Corpus, most_batches: int | None = None) -> float:
-        """The mean loss per token of the validation text, or of a sample of it."""
+        """Compute the mean loss per token of the validation text, or of a sample of it."""
         total, count = 0.0, 0
         with in_mode(self.model, training=False):
             for batch in corpus.validation_batches(self.recipe.batch, most_batches):

@@ -6,7 +6,7 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..base.files import partial_files, write_atomically
 from ..base.plots import saved_figure
 from ..nn import Module, Tokenizer, gpt2_config, pretrained
 from ..nn.checkpoint import read_extra
+from ..nn.resuming import Progress
 from ..nn.text import Alphabet, Vocabulary
 from ..nn.training import Recipe
 from ..tracing.random import manual_seed
@@ -28,7 +29,7 @@ _LOCK = ".lock"
 
 @dataclass
 class Run:
-    """What a checkpoint has as its `extra`, besides the tensors."""
+    """A run's settings. Its checkpoint's `extra` has these, and the training loop's `Progress`."""
 
     architecture: Architecture
     recipe: Recipe
@@ -42,20 +43,15 @@ class Run:
     device: str = "cpu"
     hardware: str = ""
     tuning: list[str] = field(default_factory=list)  # the records that its kernels were built with
-    step: int = 0
-    scaler: dict[str, float] = field(default_factory=dict)
-    metrics: list[dict[str, Any]] = field(default_factory=list)
-    losses: list[float] = field(default_factory=list)  # since the last line of the metrics
 
     @classmethod
     def read(cls, checkpoint: Path) -> Run:
-        extra = read_extra(checkpoint)
+        extra, progress = read_extra(checkpoint), {entry.name for entry in fields(Progress)}
         try:
-            parts = {
-                "architecture": Architecture(**extra["architecture"]),
-                "recipe": Recipe(**extra["recipe"]),
-            }
-            return cls(**extra | parts)
+            settings = {name: extra[name] for name in extra if name not in progress}
+            settings["architecture"] = Architecture(**extra["architecture"])
+            settings["recipe"] = Recipe(**extra["recipe"])
+            return cls(**settings)
         except (KeyError, TypeError) as error:
             raise FileError(f"{checkpoint} was not written by eingrad train") from error
 

@@ -7,14 +7,14 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rich.progress import Progress
 
 from ..base.errors import ArgumentError, FileError, NotFiniteError
-from ..nn import GPT, Module, Tokenizer, gpt2_config
-from ..nn.checkpoint import load_checkpoint
+from ..nn import GPT, Module, Stopped, Tokenizer, gpt2_config
 from ..nn.distributed import World
 from ..nn.text import Alphabet, Corpus, python_reference, read_text
 from ..nn.training import Trainer
@@ -25,7 +25,7 @@ from ..tracing.random import manual_seed
 from ..tracing.running.nan import detect_nan
 from . import models, runs
 from .display import console, progress_bars
-from .loop import Loop
+from .reporting import Reporter
 from .runs import Run
 from .sample import LENGTH, TEMPERATURE, print_sample
 
@@ -39,14 +39,17 @@ def _digest(corpus: Corpus) -> str:
 
 
 def _text_of(run: Run) -> tuple[str, str]:
-    """And what to call it."""
+    """Read the run's text, and say what to call it."""
     if run.text is None:
         return python_reference(), _REFERENCE
     return read_text(Path(run.text), run.encoding), Path(run.text).name
 
 
 def _readings(run: Run) -> Iterator[tuple[str, str]]:
-    """A run whose text was not UTF-8 may have begun when all such text was read in these last ways."""
+    """Yield each way in which the run may have read its text, with what to call it.
+
+    Earlier releases read all text that was not UTF-8 in one of the last two ways.
+    """
     refusal = None
     try:
         yield _text_of(run)
@@ -65,7 +68,7 @@ def _readings(run: Run) -> Iterator[tuple[str, str]]:
 
 
 def _corpus_of(run: Run, folder: Path) -> tuple[Corpus, str]:
-    """The one that the run was trained on, and what to call it."""
+    """Rebuild the corpus that the run was trained on, and say what to call it."""
     vocabulary = run.vocabulary(folder)
     for text, name in _readings(run):
         if run.pretrained or Alphabet.of(text) == vocabulary:
@@ -78,6 +81,8 @@ def _corpus_of(run: Run, folder: Path) -> tuple[Corpus, str]:
 
 @dataclass
 class Session:
+    """A run with its model and text in memory. `name` is what messages call the text."""
+
     run: Run
     trainer: Trainer
     corpus: Corpus
@@ -85,7 +90,7 @@ class Session:
 
     @classmethod
     def begin(cls, run: Run, source: str | None, asked: Mapping[str, Any]) -> Session:
-        """With a source, from that pretrained model. `asked` is what the user set of the architecture."""
+        """Start a run, from the pretrained `source` if any. `asked` has the architecture flags given."""
         world = World(run.device)
         as_device(world.device)
         (text, name), context = _text_of(run), run.architecture.context
@@ -106,24 +111,19 @@ class Session:
                 )
             run.pretrained = gpt2_config.config_of(gpt)
         run.text, run.text_digest = run.text and str(Path(run.text).resolve()), _digest(corpus)
-        world.share(model.to(device=world.device))
-        return cls(run, Trainer(model, run.recipe, world), corpus, name)
+        return cls(run, Trainer(model.to(device=world.device), run.recipe, world), corpus, name)
 
     @classmethod
     def resume(cls, run: Run, folder: Path, model_spec: str | None) -> Session:
         world, (corpus, name) = World(run.device), _corpus_of(run, folder)
         trainer = Trainer(run.empty_model(model_spec).to(device=world.device), run.recipe, world)
-        load_checkpoint(folder / runs.CHECKPOINT, trainer.model, trainer.optimizer)
-        world.share(trainer.model)
-        trainer.steps_done = run.step
-        if trainer.scaler:
-            trainer.scaler.load_state_dict(run.scaler)
+        trainer.load(folder / runs.CHECKPOINT)
         return cls(run, trainer, corpus, name)
 
     def train(
         self, folder: Path | None, stamp: object, tune_seconds: float, finds_nan: bool
     ) -> int:
-        """Returns the exit status. `stamp` is the folder's, from before anything was read from it."""
+        """Train, and return the exit status. `stamp` is the folder's, from before it was read."""
         run, model, is_first = self.run, self.trainer.model, self.trainer.world.is_first
         size = sum(parameter.numel() for parameter in model.parameters())
         self._say(
@@ -132,7 +132,7 @@ class Session:
         self._settle_kernels(tune_seconds)
         with records.pinned(run.tuning), progress_bars(quiet=not is_first) as progress:
             start = time.perf_counter()
-            program = self.trainer.compiled_part.compile(*self.trainer.batch(self.corpus))
+            program = self.trainer.update.program.compile(*self._own_batch())
             progress.console.print(
                 f"Compiled {len(program.kernels)} kernels in {time.perf_counter() - start:.1f} s"
             )
@@ -141,13 +141,18 @@ class Session:
             with self._writing_to(folder, stamp) if folder else nullcontext():
                 stopped_by = self._run_steps(folder, progress, finds_nan)
         if stopped_by:
-            self._say(f"Saved step {run.step}. To go on: eingrad train --resume {folder}")
+            step = self.trainer.progress.step
+            self._say(f"Saved step {step}. To go on: eingrad train --resume {folder}")
             return 128 + stopped_by
         if is_first:
             self._say(f"Saved to {folder}. A sample:\n")
             vocabulary, context = self.corpus.vocabulary, run.architecture.context
             print_sample(model, vocabulary, context, "", LENGTH, TEMPERATURE, run.recipe.seed)
         return 0
+
+    def _own_batch(self) -> list[Any]:
+        """Give this process's part of the next batch, as an example to compile or tune with."""
+        return list(map(self.trainer.world.part_of, self.trainer.batch(self.corpus)))
 
     def _say(self, message: object) -> None:
         console(quiet=not self.trainer.world.is_first).print(
@@ -156,10 +161,10 @@ class Session:
 
     def _settle_kernels(self, tune_seconds: float) -> None:
         """A new run takes the tuning records of the moment, and keeps them for good."""
-        run, trainer, world = self.run, self.trainer, self.trainer.world
+        run, trainer = self.run, self.trainer
+        world, step = trainer.world, trainer.progress.step
         if tune_seconds and world.is_first:
-            batch = trainer.batch(self.corpus)
-            self._say(tuning.tune(trainer.compiled_part, *batch, seconds=tune_seconds))
+            self._say(tuning.tune(trainer.update.program, *self._own_batch(), seconds=tune_seconds))
         world.total(0)  # the others wait for what that found
         machine = as_device(world.device).machine
         hardware = f"{machine}, {world.size} process{'es' * (world.size > 1)}"
@@ -167,10 +172,10 @@ class Session:
             run.hardware = hardware
             run.tuning = [record.line() for record in records.winning_records(machine)]
         elif run.hardware == hardware:
-            self._say(f"Going on from step {run.step}")
+            self._say(f"Going on from step {step}")
         else:
             self._say(
-                f"Going on from step {run.step}; it ran on {run.hardware}, so rounding will differ"
+                f"Going on from step {step}; it ran on {run.hardware}, so rounding will differ"
             )
 
     @contextmanager
@@ -179,17 +184,29 @@ class Session:
             if isinstance(self.corpus.vocabulary, Tokenizer):
                 self.corpus.vocabulary.save_pretrained(folder)
             yield
-            runs.plot_losses(folder, self.run.metrics)
+            runs.plot_losses(folder, self.trainer.progress.metrics)
             if self.run.pretrained and isinstance(self.trainer.model, GPT):
                 self.trainer.model.save_pretrained(folder)
 
     def _run_steps(self, folder: Path | None, progress: Progress, finds_nan: bool) -> int:
-        loop = Loop(self.run, self.trainer, self.corpus, folder, progress)
-        if finds_nan:
-            with detect_nan():
-                return loop.until_stopped()
+        """Train, and return the number of the signal that cut the run short, or else 0."""
+        recipe = self.run.recipe
+        reporter = Reporter(self.run, self.trainer, self.corpus, folder, progress)
         try:
-            return loop.until_stopped()
+            with detect_nan() if finds_nan else nullcontext():
+                self.trainer.run(
+                    partial(self.corpus.training_batch, recipe.batch, recipe.seed),
+                    recipe.steps,
+                    every=self.run.eval_every,
+                    validate=reporter.validate,
+                    checkpoint=reporter.save,
+                    on_step=reporter.on_step,
+                )
+        except Stopped as stop:
+            return stop.signal if stop.step < recipe.steps else 0
         except NotFiniteError as error:
+            if finds_nan:
+                raise
             advice = "try a lower --lr, or find the cause with --detect-nan"
             raise NotFiniteError(f"{error.message}; {advice}", error.origin) from error
+        return 0

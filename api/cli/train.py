@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from ..base.errors import ArgumentError
+from ..nn.resuming import Progress
 from ..nn.training import Recipe
 from . import models, runs
 from .models import Architecture
@@ -153,7 +154,8 @@ def _resumed(folder: Path, given: dict[str, Any]) -> Run:
             raise ArgumentError(
                 f"{folder} was begun with {_flag(name)} {value}, which cannot change"
             )
-    if (steps := given.get("steps", run.recipe.steps)) < run.step:
-        raise ArgumentError(f"{folder} has done {run.step} steps already")
+    done = Progress.read(folder / runs.CHECKPOINT).step
+    if (steps := given.get("steps", run.recipe.steps)) < done:
+        raise ArgumentError(f"{folder} has done {done} steps already")
     changes = {name: given[name] for name in ("eval_every", "device", "encoding") if name in given}
     return replace(run, recipe=replace(run.recipe, steps=steps), **changes)

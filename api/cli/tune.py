@@ -83,7 +83,7 @@ def _workload(
         tokens = np.random.default_rng(0).integers(
             architecture.vocab, size=(2, recipe.batch, architecture.context)
         )
-        return Trainer(built.to(device=device), recipe).compiled_part, tuple(tokens)
+        return Trainer(built.to(device=device), recipe).update.program, tuple(tokens)
     if not (
         isinstance(built, tuple)
         and len(built) == 2

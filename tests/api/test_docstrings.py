@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import eingrad as eg
+import eingrad.nn.training  # It and nn.text are public, but `import eingrad` does not load them.
 
 NAMES = {"eg": eg, "nn": eg.nn, "F": eg.nn.functional, "optim": eg.optim, "np": np}
 MODULES = [module for name, module in sorted(sys.modules.items()) if name.startswith("eingrad.")]

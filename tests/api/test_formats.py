@@ -14,8 +14,8 @@ import pytest
 import eingrad as eg
 from eingrad import nn, optim
 from eingrad.cli import main
-from eingrad.cli.runs import Run
 from eingrad.nn import checkpoint
+from eingrad.nn.resuming import Progress
 from eingrad.schedules import records
 from eingrad.schedules.machine import host
 from eingrad.tracing import saving
@@ -51,7 +51,9 @@ def test_run_1(tmp_path, capsys):
     assert main(["sample", str(run), "--prompt", "ab", "--length", "4", "--temperature", "0"]) == 0
     assert capsys.readouterr().out == "abcabc\n"
     assert main(["train", str(tmp_path / "text"), "--resume", str(run), "--steps", "31"]) == 0
-    assert [row["step"] for row in Run.read(run / "checkpoint.safetensors").metrics] == [30, 31]
+    saved, first = run / "checkpoint.safetensors", FORMATS / "run-1/checkpoint.safetensors"
+    assert [row["step"] for row in Progress.read(saved).metrics] == [30, 31]
+    assert checkpoint.read_extra(saved).keys() ^ checkpoint.read_extra(first).keys() <= {"encoding"}
 
 
 @pytest.mark.skipif(

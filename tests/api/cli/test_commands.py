@@ -1,43 +1,28 @@
 import json
 
 import pytest
+from support import run_python
 
-from eingrad.cli import main
+from eingrad.cli import main, session
 from eingrad.cli.runs import Run
 
-SMALL = ["--layers", "1", "--heads", "2", "--width", "32", "--context", "16", "--warmup", "5"]
+SMALL = ["--layers", "1", "--heads", "2", "--width", "32", "--context", "16", "--dropout", "0.1"]
 PHRASE = "the quick [b]brown[/b] fox. "
 
 
 @pytest.fixture
-def text(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def text(tmp_path):
     (tmp_path / "text.txt").write_text(PHRASE * 100)
     return "text.txt"
 
 
 def test_train_then_sample(text, tmp_path, capsys):
-    assert (
-        main(
-            [
-                "train",
-                text,
-                *SMALL,
-                "--steps",
-                "250",
-                "--eval-every",
-                "100",
-                "--lr",
-                "0.01",
-                "--out",
-                "run",
-            ]
-        )
-        == 0
-    )
+    flags = "--steps 125 --eval-every 50 --warmup 5 --lr 0.01 --out run"
+    assert main(["train", text, *SMALL, *flags.split()]) == 0
     assert "tokens/s" in capsys.readouterr().out
+    assert (tmp_path / "run/loss.png").read_bytes().startswith(b"\x89PNG")
     rows = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
-    assert [row["step"] for row in rows] == [100, 200, 250]
+    assert [row["step"] for row in rows] == [50, 100, 125]
     assert rows[-1]["val_loss"] < 0.2 and rows[-1]["train_loss"] < rows[0]["train_loss"]
 
     assert main(["sample", "run", "--prompt", "the q", "--temperature", "0", "--length", "51"]) == 0
@@ -46,8 +31,8 @@ def test_train_then_sample(text, tmp_path, capsys):
     assert "never seen 'Z'" in capsys.readouterr().err
 
 
-def test_a_run_is_never_overwritten_silently(text, tmp_path, capsys):
-    train = ["train", text, *SMALL, "--steps", "1"]
+def test_a_run_is_never_overwritten_silently(undrawn, tiny, text, tmp_path, capsys):
+    train = ["train", text, *tiny, "--steps", "1"]
     assert main(train) == main(train) == 0
     assert sorted(path.name for path in (tmp_path / "runs").iterdir()) == ["text-1", "text-2"]
     checkpoint = tmp_path / "runs/text-1/checkpoint.safetensors"
@@ -91,14 +76,33 @@ def test_a_mistake_gets_one_line(arguments, cause, text, tmp_path, capsys):
     assert not (tmp_path / "runs").exists()
 
 
-def test_users_text_is_neither_markup_nor_a_terminal_command(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_users_text_is_neither_markup_nor_a_terminal_command(
+    undrawn, tiny, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(session, "LENGTH", 40)
     (tmp_path / "[red]:cat:.txt").write_text("ab\x1b[2J" * 200)
-    assert main(["train", "[red]:cat:.txt", *SMALL, "--steps", "20"]) == 0
+    assert main(["train", "[red]:cat:.txt", *tiny, "--steps", "1"]) == 0
     output = capsys.readouterr().out
     assert "on [red]:cat:.txt" in output and "\\x1b" in output and "\x1b" not in output
 
 
-def test_the_rate_falls_from_a_low_lr_too(text, tmp_path):
-    assert main(["train", text, *SMALL, "--steps", "1", "--lr", "1e-5", "--out", "run"]) == 0
+def test_the_rate_falls_from_a_low_lr_too(undrawn, tiny, text, tmp_path):
+    assert main(["train", text, *tiny, "--steps", "1", "--lr", "1e-5", "--out", "run"]) == 0
     assert Run.read(tmp_path / "run/checkpoint.safetensors").recipe.min_lr == pytest.approx(1e-6)
+
+
+UNTIL_THE_PICTURE = """
+import sys
+from eingrad.cli import main, runs
+
+loaded = []
+runs.plot_losses = lambda *_: loaded.append("matplotlib" in sys.modules)
+for command in (["--help"], ["info"], sys.argv[1:]):
+    assert main(command) == 0
+print(loaded, "matplotlib" in sys.modules)
+"""
+
+
+def test_matplotlib_is_not_loaded_before_something_is_drawn(text, tiny):
+    output = run_python("-c", UNTIL_THE_PICTURE, "train", text, *tiny, "--steps", "1")
+    assert output.endswith("[False] False\n")

@@ -1,6 +1,7 @@
-"""Nothing is lost: real processes are stopped, killed and starved of disk, and go on bit for bit."""
+"""Nothing is lost: runs are stopped, killed and starved of disk, and go on bit for bit."""
 
 import json
+import multiprocessing
 import os
 import resource
 import shutil
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,13 +19,15 @@ import eingrad as eg
 from eingrad.base.files import write_atomically
 from eingrad.cli import main, runs
 from eingrad.cli.runs import Run
+from eingrad.nn.resuming import Progress
+from eingrad.nn.text import Corpus
 from eingrad.nn.training import Trainer
 from eingrad.schedules import records
 from eingrad.schedules.machine import host
 from eingrad.schedules.records import Record, Variant
 
 SMALL = "--layers 1 --heads 2 --width 32 --context 16 --dropout 0.1"
-TRAIN = f"train text {SMALL} --steps 1500 --eval-every 200".split()
+TRAIN = f"train text {SMALL} --steps 30 --eval-every 4".split()
 CHECKPOINT = Path("run/checkpoint.safetensors")
 # Its gradient is NaN from the step at which the counter reaches 25, while its loss stays finite.
 MODEL = """
@@ -46,12 +50,6 @@ class Model(eg.nn.Module):
 """
 
 
-@pytest.fixture(autouse=True)
-def text(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("text").write_text("".join(f"{n} squared is {n * n}.\n" for n in range(300)))
-
-
 def outcome(folder):
     tensors = safetensors.numpy.load_file(f"{folder}/checkpoint.safetensors")
     rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
@@ -60,11 +58,9 @@ def outcome(folder):
     ]
 
 
-def start(*arguments, **options):
+def start(*arguments):
     command = [sys.executable, "-m", "eingrad", *arguments]
-    return subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
-    )
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
 def stop_after_a_checkpoint(process, number):
@@ -72,46 +68,75 @@ def stop_after_a_checkpoint(process, number):
         return CHECKPOINT.exists() and CHECKPOINT.stat().st_mtime_ns
 
     before = stamp()
-    while stamp() == before or not Run.read(CHECKPOINT).step:
+    while stamp() == before or not Progress.read(CHECKPOINT).step:
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.002)
     process.send_signal(number)
     return process.communicate(timeout=120)[0]
 
 
-def test_a_run_goes_on_bit_for_bit_however_it_was_stopped(monkeypatch):
+def at_steps(monkeypatch, events):
+    """Call each event in the middle of the step of that number, counted from 1."""
+    training_batch = Corpus.training_batch
+
+    def batch(corpus, size, seed, step):
+        events.pop(step + 1, lambda: None)()
+        return training_batch(corpus, size, seed, step)
+
+    monkeypatch.setattr(Corpus, "training_batch", batch)
+
+
+def test_a_run_goes_on_bit_for_bit_however_it_was_stopped(undrawn, monkeypatch, capsys):
     assert main([*TRAIN, "--out", "straight"]) == 0
-    assert Path("straight/loss.png").read_bytes().startswith(b"\x89PNG")
+    signals = {6: signal.SIGINT, 12: signal.SIGTERM, 19: signal.SIGKILL}
+    events = {step: partial(signal.raise_signal, number) for step, number in signals.items()}
+    at_steps(monkeypatch, events)
 
-    process = start(*TRAIN, "--out", "run")
-    output = stop_after_a_checkpoint(process, signal.SIGINT)
-    assert process.returncode == 130 and f"Saved step {Run.read(CHECKPOINT).step}." in output
+    assert main([*TRAIN, "--out", "run"]) == 130
+    assert "Saved step 6." in capsys.readouterr().out and Progress.read(CHECKPOINT).step == 6
+    assert main(["train", "--resume", "run"]) == 143
+    assert "Saved step 12." in capsys.readouterr().out and Progress.read(CHECKPOINT).step == 12
 
-    process = start("train", "--resume", "run")
-    output = stop_after_a_checkpoint(process, signal.SIGTERM)
-    assert process.returncode == 143 and f"Saved step {Run.read(CHECKPOINT).step}." in output
+    again = [*TRAIN, "--out", "run", "--resume"]
+    (child := multiprocessing.get_context("fork").Process(target=main, args=[again])).start()
+    child.join(120)
+    assert (child.exitcode, Progress.read(CHECKPOINT).step) == (-signal.SIGKILL, 16)
+    events.clear()
+    Path("run/.checkpoint.safetensors.123.partial").write_text("as a kill in a save leaves it")
 
-    stop_after_a_checkpoint(start(*TRAIN, "--out", "run", "--resume"), signal.SIGKILL)
-    Path("run/.checkpoint.safetensors.123.partial").write_text(
-        "as a kill in the middle of a save leaves it"
-    )
-
-    good, most = CHECKPOINT.read_bytes(), (CHECKPOINT.stat().st_size // 2,) * 2
-    process = start(
-        "train",
-        "--resume",
-        "run",
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, most),
-    )
-    (line,) = process.communicate(timeout=120)[1].splitlines()
+    good, limits = CHECKPOINT.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    events[18] = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (len(good) // 2, limits[1]))
+    try:
+        assert main(["train", "--resume", "run"]) == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    (line,) = capsys.readouterr().err.splitlines()
     assert "cannot write the checkpoint" in line and CHECKPOINT.read_bytes() == good
 
-    assert Run.read(CHECKPOINT).step < 1500
     assert main(["train", "text", "--resume", "run"]) == 0
     assert outcome("run") == outcome("straight") and not list(Path("run").glob(".*.partial"))
 
 
-def test_a_run_keeps_its_own_tuning_records(monkeypatch, tmp_path):
+@pytest.mark.slow
+def test_a_process_can_be_stopped_from_outside_at_any_moment():
+    train = [*TRAIN, "--steps", "1500", "--eval-every", "200"]
+    assert main([*train, "--out", "straight"]) == 0
+
+    process = start(*train, "--out", "run")
+    output = stop_after_a_checkpoint(process, signal.SIGINT)
+    assert process.returncode == 130 and f"Saved step {Progress.read(CHECKPOINT).step}." in output
+
+    process = start("train", "--resume", "run")
+    output = stop_after_a_checkpoint(process, signal.SIGTERM)
+    assert process.returncode == 143 and f"Saved step {Progress.read(CHECKPOINT).step}." in output
+
+    stop_after_a_checkpoint(start(*train, "--out", "run", "--resume"), signal.SIGKILL)
+    assert Progress.read(CHECKPOINT).step < 1500
+    assert main(["train", "text", "--resume", "run"]) == 0
+    assert outcome("run") == outcome("straight") and not list(Path("run").glob(".*.partial"))
+
+
+def test_a_run_keeps_its_own_tuning_records(undrawn, tiny, monkeypatch, tmp_path):
     from eingrad.codegen import cache
 
     monkeypatch.setenv("EINGRAD_CACHE_DIR", str(tmp_path / "cache"))
@@ -120,7 +145,7 @@ def test_a_run_keeps_its_own_tuning_records(monkeypatch, tmp_path):
         "eingrad.runtime.building.binaries",
         lambda requests: used.extend(requests) or binaries(requests),
     )
-    assert main([*TRAIN, "--steps", "1", "--out", "first"]) == 0
+    assert main(["train", "text", *tiny, "--steps", "1", "--out", "first"]) == 0
     keys = {
         request.kernel.key
         for request in used
@@ -134,15 +159,15 @@ def test_a_run_keeps_its_own_tuning_records(monkeypatch, tmp_path):
         )
 
     record(2)
-    assert main([*TRAIN, "--steps", "1", "--out", "run"]) == 0
+    assert main(["train", "text", *tiny, "--steps", "1", "--out", "run"]) == 0
     record(3)
     used.clear()
-    assert main(["train", "--resume", "run", "--steps", "2"]) == 0
+    assert main(["train", "--resume", "run", "--steps", "2", *tiny]) == 0
     first_uses = {request.kernel.key: request.variant for request in reversed(used)}
     assert {first_uses[key].decisions for key in keys if key in first_uses} == {(("tile_rows", 2),)}
 
 
-def test_what_would_not_be_the_same_run_is_refused(capsys):
+def test_what_would_not_be_the_same_run_is_refused(undrawn, capsys):
     assert main([*TRAIN, "--steps", "3", "--out", "run"]) == 0
     good = CHECKPOINT.read_bytes()
     Path("other").write_text(Path("text").read_text()[::-1])
@@ -158,16 +183,11 @@ def test_what_would_not_be_the_same_run_is_refused(capsys):
     assert CHECKPOINT.read_bytes() == good
 
 
-def test_two_runs_cannot_share_a_folder(capsys):
-    process = start(*TRAIN, "--steps", "9999999", "--out", "run")
-    try:
-        while not CHECKPOINT.exists() and process.poll() is None:
-            time.sleep(0.05)
-        assert main(["train", "--resume", "run"]) == 1
-        assert "another eingrad train is writing to run" in capsys.readouterr().err
-    finally:
-        process.kill()
-        process.communicate()
+def test_two_runs_cannot_share_a_folder(undrawn, monkeypatch, capsys):
+    statuses = []
+    at_steps(monkeypatch, {2: lambda: statuses.append(main(["train", "--resume", "run"]))})
+    assert main([*TRAIN, "--steps", "2", "--out", "run"]) == 0
+    assert statuses == [1] and "another eingrad train is writing to run" in capsys.readouterr().err
 
 
 def test_a_gradient_that_is_not_finite_stops_the_run_and_can_be_traced(capsys):
@@ -175,7 +195,7 @@ def test_a_gradient_that_is_not_finite_stops_the_run_and_can_be_traced(capsys):
     train = ["train", "text", "--model", "model.py:Model", "--out", "run", "--eval-every", "5"]
     assert main(train) == 1
     assert "a gradient is not finite at step 25" in capsys.readouterr().err
-    assert Run.read(CHECKPOINT).step == 20
+    assert Progress.read(CHECKPOINT).step == 20
     assert main([*train, "--resume", "--detect-nan"]) == 1
     message = capsys.readouterr().err
     assert "at step 25, the gradient of square made the first NaN" in message
@@ -187,35 +207,35 @@ def test_a_loss_that_is_not_finite_replaces_no_checkpoint(capsys):
         main([*TRAIN, "--out", "run", "--eval-every", "1", "--lr", "1e12", "--warmup", "1000000"])
         == 1
     )
-    step = Run.read(CHECKPOINT).step
+    step = Progress.read(CHECKPOINT).step
     assert f"step {step + 1}" in capsys.readouterr().err
     assert main(["sample", "run", "--length", "1"]) == 0
 
 
-def test_a_run_goes_on_with_its_text_as_it_was_first_read(capsys):
+def test_a_run_goes_on_with_its_text_as_it_was_first_read(undrawn, tiny, capsys):
     """Windows-1251 used to be read as Windows-1252."""
     Path("text").write_bytes(("Модель учится писать простые предложения.\n" * 20).encode("cp1251"))
-    first = f"train text {SMALL} --steps 1 --out run --encoding windows-1252"
-    assert main(first.split()) == 0
+    first = "train text --steps 1 --out run --encoding windows-1252"
+    assert main([*first.split(), *tiny]) == 0
     run = Run.read(CHECKPOINT)
-    model = run.empty_model(None)
+    model = run.empty_model(tiny[-1])
     optimizer = Trainer(model, run.recipe).optimizer
     extra = eg.load_checkpoint(CHECKPOINT, model, optimizer)
     del extra["encoding"]
     eg.save_checkpoint(CHECKPOINT, model, optimizer, extra)
-    assert main(["train", "--resume", "run", "--steps", "2"]) == 0
+    assert main(["train", "--resume", "run", "--steps", "2", *tiny]) == 0
     assert "read as windows-1252 as before" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "model.safetensors"])
 def test_what_a_kill_leaves_is_removed(name):
-    code = (
-        "import os, sys, pathlib, eingrad.base.files as files; "
-        "os.fsync = lambda _: os.kill(os.getpid(), 9); "
-        "files.write_atomically(pathlib.Path(sys.argv[1]), b'new')"
-    )
+    def write_until_killed():
+        os.fsync = lambda _: signal.raise_signal(signal.SIGKILL)
+        write_atomically(Path("run", name), b"new")
+
     Path("run").mkdir()
-    subprocess.run([sys.executable, "-c", code, f"run/{name}"], check=False)
+    (child := multiprocessing.get_context("fork").Process(target=write_until_killed)).start()
+    child.join(120)
     (left,) = Path("run").iterdir()
     shutil.copy(left, left.name)
     (in_hand := Path(f".{name}.{os.getpid()}-0.partial")).touch()
