@@ -29,13 +29,12 @@ def all_at_offset_zero(plan):
 
 def with_crossed_axes(plan):
     def crossed(kernel):
-        first, *others = kernel.steps
-        if not others or min(first.leader.shape[1:], default=1) == 1:
-            return kernel
-        axis = (first.leader.axes[1], *kernel.shared_axes[0][1:])
-        return replace(kernel, shared_axes=(axis,))
+        (*earlier, own), last = kernel.shared_axes[0], kernel.steps[-1].leader
+        other = next(var for var in last.variables if var.free and var is not own)
+        return replace(kernel, shared_axes=((*earlier, other),))
 
-    return replace(plan, jobs=[replace(job, task=crossed(job.task)) for job in plan.jobs])
+    jobs = (replace(j, task=crossed(j.task)) if j.task.passed else j for j in plan.jobs)
+    return replace(plan, jobs=list(jobs))
 
 
 STRAY = algebra.cast(affine.variable(7, 3), eg.float32)
