@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: train test test-slow test-gpu lint bench bench-gpu
+.PHONY: train test test-bulk test-slow test-gpu lint bench bench-gpu
 
 train: $(VENV)/.core
 	$(BIN)/eingrad train $(ARGS)
@@ -10,8 +10,11 @@ train: $(VENV)/.core
 test: $(VENV)/.test
 	$(BIN)/pytest -n 2 $(ARGS)
 
+test-bulk: $(VENV)/.test
+	$(BIN)/pytest -n 2 -m 'bulk and not slow' $(ARGS)
+
 test-slow: $(VENV)/.test
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -m 'bulk or slow' $(ARGS)
 
 test-gpu: $(VENV)/.test
 	$(BIN)/pytest tests/cuda --gpu -m '' $(ARGS)

@@ -28,9 +28,16 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    """The tests neither read nor fill the user's cache."""
-    os.environ["EINGRAD_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+def private_cache(tmp_path_factory, pytestconfig):
+    """The tests neither read nor fill the user's cache.
+
+    All workers and later runs share their compiled code, which is keyed by the compiler's source.
+    `--cache-clear` starts afresh. Tuning logs would change what a test compiles, so they stay apart.
+    """
+    folder = tmp_path_factory.mktemp("cache")
+    for name in ("kernels", "emulator"):
+        (folder / name).symlink_to(pytestconfig.cache.mkdir(name))
+    os.environ["EINGRAD_CACHE_DIR"] = str(folder)
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 ATTENTION = EXAMPLES / "distance_attention.py"
 
 
+@pytest.mark.bulk
 def test_a_new_attention_has_the_right_gradient_and_trains(normal):
     example = runpy.run_path(ATTENTION)
     assert eg.gradcheck(example["distance_attention"], *(normal(1, 2, 40, 4) for _ in range(3)))
@@ -70,6 +71,7 @@ def number_pairs():
     )
 
 
+@pytest.mark.bulk
 def test_the_translator_learns_a_small_language(tmp_path, capsys):
     (tmp_path / "pairs.tsv").write_text(number_pairs())
     bleu, chrf = translate.main(

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 from support import run_python
+from tiers import mostly_bulk
 
 import eingrad as eg
 from eingrad.codegen import cache, identity, sealed
@@ -21,7 +22,7 @@ print((eg.ones(300, 300) @ eg.ones(300, 300)).exp().isinf().sum().item(), len(co
 """
 
 
-@pytest.mark.parametrize("has_compiler", [True, False])
+@pytest.mark.parametrize("has_compiler", mostly_bulk([True, False], 2))
 def test_kernels_are_reused_and_damage_is_repaired(has_compiler, tmp_path):
     environment = (
         os.environ | {"EINGRAD_CACHE_DIR": str(tmp_path)} | ({} if has_compiler else {"PATH": ""})
@@ -81,6 +82,7 @@ def test_code_is_never_taken_from_a_folder_that_others_control(tmp_path, monkeyp
     assert sealed.unsealed("key", tmp_path / "ours") is None and not (tmp_path / "more").exists()
 
 
+@pytest.mark.bulk
 def test_several_processes_can_fill_one_cache_at_once(tmp_path):
     environment = os.environ | {"EINGRAD_CACHE_DIR": str(tmp_path)}
     with ThreadPoolExecutor(3) as pool:

@@ -3,11 +3,12 @@
 import pytest
 from programs import Program
 from support import run_python
+from tiers import mostly_bulk
 
 pytestmark = pytest.mark.filterwarnings("ignore:var.*degrees of freedom")
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", mostly_bulk(range(60), 3))
 def test_a_generated_program_agrees_with_pytorch(seed):
     Program.generated(seed).check()
 
@@ -19,6 +20,7 @@ def test_thousands_of_generated_programs_agree_with_pytorch(first):
         Program.generated(seed).check()
 
 
+@pytest.mark.bulk
 def test_a_failure_gives_its_seed_and_a_script_that_runs(monkeypatch, pytestconfig):
     program = Program.generated(1)
     program.expected[-1][0] = program.expected[-1][0] + 100

@@ -178,6 +178,7 @@ def line_network(norm):
     return network(*features, *dense(400, 64, 2, between=[nn.ReLU()]))
 
 
+@pytest.mark.bulk
 def test_lines_and_their_metrics():
     training, (x, labels) = lines()
     model = train(line_network(lambda _: nn.Identity()), *training, 2e-4, 64, steps=1000)
@@ -186,6 +187,7 @@ def test_lines_and_their_metrics():
         assert getattr(metrics, name)(probabilities, labels) > 0.95
 
 
+@pytest.mark.bulk
 def test_lines_with_batch_norm():
     training, test = lines()
     model = train(
@@ -249,6 +251,7 @@ def test_mnist_with_weights_trained_in_pytorch(mnist, tmp_path):
     assert error_rate(ours, *mnist[1]) < 0.1
 
 
+@pytest.mark.bulk
 def test_the_cifar_network_follows_pytorch(normal):
     def layers(lib):
         features = [lib.Conv2d(3, 8, 5, bias=False), lib.ReLU(), lib.MaxPool2d(2), lib.Flatten()]
@@ -263,6 +266,7 @@ def test_the_cifar_network_follows_pytorch(normal):
     assert history.losses == pytest.approx(list(torch_steps(theirs, [(x, labels)] * 5)), rel=1e-3)
 
 
+@pytest.mark.bulk
 def test_a_translation_step_stays_finite():
     from translate import Translator
 

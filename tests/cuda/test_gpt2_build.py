@@ -26,6 +26,7 @@ def distinct_kernels(arch):
     return {kernel.binary: kernel for kernel in programs()[arch].kernels}.values()
 
 
+@pytest.mark.bulk
 @pytest.mark.parametrize("arch", TARGETS)
 def test_nvcc_compiles_it_with_no_spills_but_to_fit_a_second_block(arch, toolkit, tmp_path):
     (tmp_path / "step.cu").write_text(programs()[arch].source())

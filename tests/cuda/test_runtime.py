@@ -14,6 +14,7 @@ import pytest
 import steps
 import torch
 from support import assert_close, assert_same
+from tiers import mostly_bulk
 
 import eingrad as eg
 import eingrad.nn.functional as F
@@ -182,7 +183,9 @@ def gpt_step(device, dtype):
 TOKENS = np.random.default_rng(0).integers(37, size=(3, 4, 33))
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 2e-2)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), mostly_bulk([("bfloat16", 2e-2), ("float32", 1e-4)], 2)
+)
 def test_three_steps_of_a_gpt_match_the_cpu(dtype, tolerance, either_order):
     results = []
     for device in ("cuda", "cpu"):
@@ -316,6 +319,7 @@ def test_a_saved_program_keeps_its_state_on_the_gpu(tmp_path, monkeypatch):
         loaded(np.array([0, 3])).tolist()
 
 
+@pytest.mark.bulk
 def test_profile_and_tune(gpu, normal, monkeypatch, tmp_path):
     monkeypatch.setenv("EINGRAD_CACHE_DIR", str(tmp_path))
     if gpu:
@@ -328,6 +332,7 @@ def test_profile_and_tune(gpu, normal, monkeypatch, tmp_path):
     assert_close(eg.matmul(a, a), a.numpy() @ a.numpy())
 
 
+@pytest.mark.bulk
 def test_the_command_line_trains_and_samples(tmp_path, capsys):
     (tmp_path / "text").write_text("abcdefg " * 100)
     sizes = "--steps 40 --warmup 0 --lr 0.03 --layers 1 --width 16 --heads 1 --context 8 --batch 4"
@@ -364,6 +369,7 @@ def test_the_command_line_trains_and_samples(tmp_path, capsys):
         assert capsys.readouterr().out == "abcdefg abcdef\n"
 
 
+@pytest.mark.bulk
 def test_the_step_benchmark_runs(capsys, monkeypatch):
     monkeypatch.setitem(steps.STEPS, "char", steps.Step(2, 11, 16, 32, 1, 1))
     gpu_benchmark.main(["char", "--peers", "--rounds", "1", "--steps", "1"])

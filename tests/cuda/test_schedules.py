@@ -1,6 +1,5 @@
 """Every GPU family, with its default and with sampled choices, must give the interpreter's results."""
 
-import itertools
 import random
 import re
 import subprocess
@@ -14,6 +13,7 @@ from generated import LARGE, SMALL, check_compiled, for_examples
 from programs import Program
 from schedule_cases import CASES, program_of, sampled
 from support import assert_close, assert_same, check_against_interpreter
+from tiers import mostly_bulk
 
 import eingrad as eg
 import eingrad.nn.functional as F
@@ -56,7 +56,7 @@ def check_schedules(f, arrays, rng, tolerance):
 @pytest.mark.parametrize(
     ("dtype", "seed"),
     [
-        *itertools.product(("float32", "bfloat16"), (None, 0)),
+        *mostly_bulk([("bfloat16", None), ("bfloat16", 0), ("float32", 0), ("float32", None)], 2),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in zip(("float16", "float64", "float32", "bfloat16"), range(1, 5), strict=True)
@@ -117,6 +117,7 @@ def test_generated_programs_agree_with_pytorch(first, gpu):
         Program.generated(seed).check("cuda")
 
 
+@pytest.mark.bulk
 @pytest.mark.parametrize("dtype", eg.DType)
 def test_nvcc_takes_every_type(dtype, toolkit, tmp_path):
     """The emulator's compiler is g++, which takes more."""

@@ -3,6 +3,7 @@ import pytest
 import torch
 from models import reference_gpt
 from support import assert_close
+from tiers import mostly_bulk
 
 import eingrad as eg
 import eingrad.nn.functional as F
@@ -30,7 +31,9 @@ def reference_loss(reference, tokens, targets):
     )
 
 
-@pytest.mark.parametrize(("config", "batch"), [(DEFAULT, 12), (AWKWARD, 5), (LONG, 2)])
+@pytest.mark.parametrize(
+    ("config", "batch"), mostly_bulk([(AWKWARD, 5), (DEFAULT, 12), (LONG, 2)], 3)
+)
 def test_loss_and_every_gradient_match_pytorch(config, batch):
     model, reference = twins(config)
     tokens, targets = np.random.default_rng(0).integers(

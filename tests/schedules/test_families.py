@@ -8,6 +8,7 @@ import pytest
 from schedule_cases import CASES, program_of, sampled
 from steps import Step
 from support import assert_close
+from tiers import mostly_bulk
 
 import eingrad as eg
 from eingrad.runtime.building import compile_plan, plan_for
@@ -19,9 +20,13 @@ from eingrad.schedules.machine import host
 SHAPES = [(32, 16), (64, 32), (16, 32)]
 
 
-@pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(
-    "seed", [0, 1, 2, *(pytest.param(k, marks=pytest.mark.slow) for k in range(3, 15))]
+    ("name", "seed"),
+    [
+        # Each case comes in `make test` once, and the cases take turns at the shapes.
+        *mostly_bulk([(n, (k + s) % 3) for k, n in enumerate(CASES) for s in range(3)], 3),
+        *(pytest.param(n, seed, marks=pytest.mark.slow) for n in CASES for seed in range(3, 15)),
+    ],
 )
 def test_sampled_schedules_match_the_interpreter(name, seed, normal):
     f, arrays = program_of(CASES[name], normal)
@@ -52,7 +57,7 @@ TARGETS = {
 }
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", mostly_bulk(reversed(TARGETS), 3))
 def test_a_training_step_builds_for_each_kind_of_vector_unit(name):
     target, vector, register = TARGETS[name]
     step, args = Step(2, 11, 20, 24, 2, 1, {"dropout": 0.1, "bias": True}).eingrad()

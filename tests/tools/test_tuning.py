@@ -53,6 +53,7 @@ def test_a_winner_is_found_within_the_budget_and_used_from_then_on(key, tmp_path
     assert (tmp_path / "plot.png").stat().st_size > 1000
 
 
+@pytest.mark.bulk
 def test_a_training_step_is_tuned_on_valid_indices_and_its_state_is_left_alone():
     model = nn.Sequential(nn.Embedding(50, 64), nn.Dropout(0.1), nn.Linear(64, 50))
     opt, ids = optim.SGD(model.parameters(), momentum=0.9), np.arange(512) % 50
@@ -71,6 +72,7 @@ def test_a_training_step_is_tuned_on_valid_indices_and_its_state_is_left_alone()
     assert [(k.name, k.failures, k.error) for k in report.kernels if k.failures or k.error] == []
 
 
+@pytest.mark.bulk
 def test_candidates_that_hang_crash_or_are_wrong_are_skipped(monkeypatch, tmp_path):
     monkeypatch.setattr(tuning, "Bench", FaultyBench)
     monkeypatch.setenv("ALL_CANDIDATES_FAIL", "1")
@@ -90,6 +92,7 @@ def start_tuner(seconds):
     return subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE)
 
 
+@pytest.mark.bulk
 def test_ctrl_c_keeps_what_was_found_and_the_next_run_goes_on(key):
     tuner, deadline = start_tuner(600), time.monotonic() + 120
     while len(records.trials(key, host())) < 8 and time.monotonic() < deadline:
@@ -106,6 +109,7 @@ def test_ctrl_c_keeps_what_was_found_and_the_next_run_goes_on(key):
     assert later and {r.variant for r in first} & {r.variant for r in later} <= {records.DEFAULT}
 
 
+@pytest.mark.bulk
 def test_two_tuners_at_once_lose_nothing(key):
     tuners = [start_tuner(20), start_tuner(20)]
     assert [(tuner.communicate(timeout=120), tuner.returncode)[1] for tuner in tuners] == [0, 0]
@@ -114,6 +118,7 @@ def test_two_tuners_at_once_lose_nothing(key):
     assert records.read_log(records.own_log())[0].variant == SLOW
 
 
+@pytest.mark.bulk
 def test_a_schedule_from_tvms_stock_space_can_be_found_and_replayed():
     def f(a, b):
         return eg.compute(
@@ -131,6 +136,7 @@ def test_a_schedule_from_tvms_stock_space_can_be_found_and_replayed():
     assert_close(function(unaligned, A), np.tril(A) @ A + 1)
 
 
+@pytest.mark.bulk
 def test_the_command_line_tunes_exports_and_imports(key, tmp_path, monkeypatch, capsys):
     (tmp_path / "mine.py").write_text(SETUP + "\ndef work(): return eg.matmul, (a, a)")
     log = str(tmp_path / "shared.jsonl")

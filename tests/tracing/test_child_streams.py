@@ -4,6 +4,7 @@ import json
 
 import pytest
 from support import run_python
+from tiers import mostly_bulk
 
 LOADER = """
 import json, sys
@@ -55,6 +56,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.bulk
 @pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_data_loader_workers(method, tmp_path):
     (tmp_path / "script.py").write_text(LOADER)
@@ -63,7 +65,8 @@ def test_data_loader_workers(method, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "method", ["os.fork", "spawn", pytest.param("forkserver", marks=pytest.mark.slow)]
+    "method",
+    [*mostly_bulk(["os.fork", "spawn"], 2), pytest.param("forkserver", marks=pytest.mark.slow)],
 )
 def test_children_leave_the_parents_stream_alone_and_resume(method, tmp_path):
     (tmp_path / "script.py").write_text(FORKS)

@@ -38,6 +38,7 @@ def test_a_forked_child_runs_parallel_kernels_and_exits():
     assert run_python("-c", code, env=environment) == f"{601 % 256} [300.0, 302.0] 300.0\n"
 
 
+@pytest.mark.bulk
 @on_linux
 def test_kernels_stay_on_the_cpus_that_are_allowed():
     last = max(os.sched_getaffinity(0))
@@ -194,6 +195,7 @@ def check_chain(length):
     np.testing.assert_allclose(found[1], slope, rtol=1e-9, atol=1e-300)
 
 
+@pytest.mark.bulk
 def test_the_work_for_a_chain_grows_linearly():
     """It counts calls, of Python's functions and of built-in ones, so no clock is involved."""
 
@@ -214,10 +216,12 @@ def test_the_work_for_a_chain_grows_linearly():
     assert calls(2000) < 4.4 * calls(500)
 
 
+@pytest.mark.bulk
 def test_a_chain_of_ten_thousand_operators():
     check_chain(10_000)
 
 
+@pytest.mark.bulk
 @on_linux
 def test_memory_stays_flat_over_twenty_thousand_steps():
     code = RESIDENT + (

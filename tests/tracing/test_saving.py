@@ -54,6 +54,7 @@ def training_step():
     return step
 
 
+@pytest.mark.bulk
 def test_a_training_step_goes_on_in_a_new_process(tmp_path):
     step = training_step()
     step(TOKENS, weight=1.0)

@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from support import assert_close, assert_same, run_python
+from tiers import mostly_bulk
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_leaves
 from torch_modules import MODULES, Apply
@@ -63,7 +64,7 @@ def made(name):
     return module, inputs_of(*specs)
 
 
-@pytest.mark.parametrize("name", MODULES)
+@pytest.mark.parametrize("name", mostly_bulk(MODULES, 4))
 def test_modules(name):
     module, inputs = made(name)
     check(eg.from_torch(module, inputs), module, *inputs)
@@ -323,6 +324,7 @@ def check_resnet(model):
     check(eg.from_torch(model, torch.ones(1, 3, 32, 32)), model, torch.randn(2, 3, 64, 64))
 
 
+@pytest.mark.bulk
 def test_a_small_distilbert():
     config = transformers.DistilBertConfig(
         vocab_size=50, dim=16, n_layers=1, n_heads=2, hidden_dim=24
@@ -330,6 +332,7 @@ def test_a_small_distilbert():
     check_distilbert(transformers.DistilBertModel(config).eval())
 
 
+@pytest.mark.bulk
 @pytest.mark.parametrize("width", [2, pytest.param(64, marks=pytest.mark.slow)])
 def test_a_resnet_18(width):
     sizes = {"embedding_size": width, "hidden_sizes": [width << k for k in range(4)]}
