@@ -163,7 +163,6 @@ from .tools.tuning import tune as tune
 from .tracing import child_streams as _child_streams  # noqa: F401
 from .tracing.autocast import autocast as autocast
 from .tracing.calls.recompiles import RecompileWarning as RecompileWarning
-from .tracing.calls.specialization import interpreted as interpreted
 from .tracing.differentiate import (
     grad as grad,
     gradients as gradients,
@@ -176,6 +175,7 @@ from .tracing.notation import compute as compute, reindex as reindex, scatter_ma
 from .tracing.program import Program as Program
 from .tracing.random import Generator as Generator, manual_seed as manual_seed
 from .tracing.running.nan import detect_nan as detect_nan
+from .tracing.running.runner import interpreted as interpreted
 from .tracing.saving import load as load
 from .tracing.scan import scan as scan
 from .tracing.tensor import (

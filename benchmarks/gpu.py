@@ -12,7 +12,7 @@ import numpy as np
 from steps import GPU_STEP, STEPS
 
 import eingrad as eg
-from eingrad.runtime.devices import as_device
+from eingrad.runtime.registry import as_device
 
 CHECKED_STEPS = 3
 

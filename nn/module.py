@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 
 from ..base.errors import ArgumentError, BoundsError, DTypeError, ShapeError, TraceError
 from ..dsl.ir.dtypes import DType, as_dtype
-from ..runtime.devices import as_device, names_device
-from ..runtime.storage import Cell
+from ..runtime.registry import as_device, names_device
+from ..tracing.backing import Backing
 from ..tracing.tensor import Tensor, as_tensor, detaching, tensor
 from ..tracing.trace import current_trace
 from ..tracing.watched import Watched, will_write
@@ -40,7 +40,7 @@ class Parameter(Tensor):
     def is_frozen(self) -> bool:  # type: ignore[override]
         return not self.requires_grad
 
-    def on_backing(self, backing: Cell) -> Tensor:
+    def on_backing(self, backing: Backing) -> Tensor:
         like = object.__new__(type(self))
         like.backing, like.view_, like.requires_grad = backing, None, self.requires_grad
         return like

@@ -10,7 +10,7 @@ from .. import ops
 from ..base.errors import ArgumentError
 from ..ops.activations import require_probability
 from ..ops.axes import per_axis
-from ..runtime.storage import is_array
+from ..runtime.foreign import is_array
 from ..tracing.tensor import Tensor
 from .module import Module
 

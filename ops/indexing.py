@@ -12,7 +12,7 @@ from ..dsl.capture import position
 from ..dsl.ir.dtypes import BOOL, INT64
 from ..dsl.ir.values import Shape
 from ..dsl.scalar import as_scalar
-from ..runtime.storage import is_array
+from ..runtime.foreign import is_array
 from ..tracing.function import op
 from ..tracing.notation import compute, reindex, scatter_max
 from ..tracing.tensor import Tensor, as_tensor, tensor

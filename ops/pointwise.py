@@ -13,8 +13,8 @@ from ..dsl import capture
 from ..dsl.ir.dtypes import BOOL, DType, as_dtype, promote
 from ..dsl.ir.operations import Op
 from ..dsl.scalar import Scalar, as_scalar, call
-from ..runtime.devices import as_device, names_device
-from ..runtime.storage import is_array
+from ..runtime.foreign import is_array
+from ..runtime.registry import as_device, names_device
 from ..tracing.function import op
 from ..tracing.notation import compute, detached
 from ..tracing.tensor import Tensor, as_tensor, tensor

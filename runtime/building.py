@@ -21,7 +21,7 @@ from ..schedules.cuda.builder import WARP
 from ..schedules.cuda.rows import STEP_SHARED_BYTES
 from ..schedules.machine import Gpu, Machine
 from ..schedules.records import Variant
-from .devices import Device
+from .device import Device
 from .executable import CompiledPlan, Executable
 from .launch_list import LaunchList, requests_for
 

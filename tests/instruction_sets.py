@@ -8,8 +8,8 @@ from unittest import mock
 
 import eingrad as eg
 from eingrad.codegen import portable
-from eingrad.runtime import devices
-from eingrad.runtime.devices import CPU
+from eingrad.runtime import cpu as cpu_device
+from eingrad.runtime.cpu import CPU
 from eingrad.schedules import records
 from eingrad.schedules.machine import host, machine_for
 
@@ -65,7 +65,7 @@ def compiled_for(machine):
         # Or no kernel small enough for a test would use a second thread.
         mock.patch("eingrad.schedules.cpu._LEAST_PARALLEL_WORK", 0),
         mock.patch.object(CPU, "allocate", _spoiled_memory),
-        mock.patch.object(devices, "_arena", devices._Arena()),
+        mock.patch.object(cpu_device, "_arena", cpu_device._Arena()),
         records.pinned([]),  # makes every program build again
     ):
         try:

@@ -15,7 +15,7 @@ from instruction_sets import targets
 from program_grammar import Generator
 
 import eingrad as eg
-from eingrad.runtime.storage import as_array
+from eingrad.runtime.foreign import as_array
 
 CALLS = 3
 # Of the largest element, by the narrowest float that a program names.

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import eingrad as eg
-from eingrad.runtime.storage import as_array
+from eingrad.runtime.foreign import as_array
 from eingrad.tracing.trees import leaves_of
 
 TOLERANCE = {"float64": 1e-10, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}

@@ -10,7 +10,8 @@ import numpy as np
 from ..base.errors import ArgumentError, GradientError
 from ..dsl.ir.dtypes import FLOAT64
 from ..dsl.ir.primitives import Array
-from ..runtime.storage import is_array
+from ..runtime.foreign import is_array
+from ..tracing.backing import Backing
 from ..tracing.differentiate import gradients, is_smooth
 from ..tracing.function import Function, as_function, jit
 from ..tracing.tensor import Tensor, tensor
@@ -81,8 +82,8 @@ def gradcheck(
 def _on_copies(f: Function[Any], points: Sequence[Array]) -> list[Tensor]:
     """`f(points)`, with copies of any state that it writes. So each call draws the same numbers."""
     traced, arguments = f.specialize((points,), {})
-    outputs = traced.run(traced.with_state_copied(traced.input_backings(arguments)))
-    return list(map(Tensor, outputs[: len(traced.results)]))
+    outputs = traced.runner.run(traced.runner.with_state_copied(traced.input_arrays(arguments)))
+    return [Tensor(Backing.of(array)) for array in outputs[: len(traced.results)]]
 
 
 def _derivative(f: _Flat, count: int) -> _Flat:

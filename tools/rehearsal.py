@@ -63,11 +63,11 @@ class Rehearsal:
         self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self._traced, arguments = as_function(f).specialize(args, kwargs)
-        originals = self._traced.input_backings(arguments)
-        self._inputs = self._traced.with_state_copied(originals)
+        originals = self._traced.input_arrays(arguments)
+        self._inputs = self._traced.runner.with_state_copied(originals)
         self.device = self._traced.device
-        self._state = [(self._inputs[k], originals[k]) for k in self._traced.written]
-        self._outputs = self._traced.new_outputs()
+        self._state = [(self._inputs[k], originals[k]) for k in self._traced.runner.written]
+        self._outputs = self._traced.runner.new_outputs()
 
     def build(self, variants: Mapping[str, Variant]) -> Candidate:
         plan = plan_for(self._traced.computation, self.device.machine, variants)
@@ -76,16 +76,18 @@ class Rehearsal:
     def run(self, built: Candidate, observer: Observer | None) -> float:
         """One call, from the state as it was given. Returns the seconds that it took."""
         for copy, original in self._state:
-            self.device.copy(copy.address, original.address, copy.nbytes)
+            copy.copy_from(original)
         seconds = self.device.seconds(
-            lambda: self._traced.launch(built.executable, self._inputs, self._outputs, observer)
+            lambda: self._traced.runner.launch(
+                built.executable, self._inputs, self._outputs, observer
+            )
         )
         self.device.synchronize()
         return seconds
 
     def results(self, built: Candidate) -> list[Array]:
         self.run(built, None)
-        return [np.array(cell.read()) for cell in self._outputs]
+        return [np.array(x.read()) for x in self._outputs]
 
     def _timed_run(self, built: Candidate) -> tuple[float, dict[int, float], Counter[int]]:
         seconds: dict[int, float] = defaultdict(float)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from ..base.errors import ArgumentError
 from ..dsl.ir.dtypes import FLOAT32, FLOAT64, DType, as_dtype
-from ..runtime.devices import names_device
+from ..runtime.registry import names_device
 from .tensor import Tensor
 from .trees import converted
 

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime.storage import Cell
+from ..runtime.cpu import CPU
+from ..runtime.device import DeviceArray
 from .random import default_generator
 
 _forking = threading.local()
@@ -21,7 +22,7 @@ _parents_memory: list[Any] = []  # a forked child must not give a GPU's memory b
 
 def _next_seed() -> int:
     """In the parent, whose own draws stay as they were."""
-    seed, draws = default_generator.state.backing.read().view(np.uint64).tolist()
+    seed, draws = default_generator.state.backing.array.read().view(np.uint64).tolist()
     default_generator.children += 1
     sequence = np.random.SeedSequence(seed, spawn_key=(draws, default_generator.children))
     return int(sequence.generate_state(1, np.uint64).view(np.int64)[0])
@@ -29,9 +30,9 @@ def _next_seed() -> int:
 
 def _adopt(seed: int) -> _SpawnedStream:
     """In the child. The backing stays the same, since traces hold it."""
-    backing, new = default_generator.state.backing, Cell.holding(np.array([seed, 0], np.int64))
+    backing = default_generator.state.backing
     _parents_memory.append(backing.memory)
-    backing.memory, backing.address, backing.device = new.memory, new.address, new.device
+    backing.memory, backing.device = DeviceArray.holding(np.array([seed, 0], np.int64), CPU), CPU
     default_generator.children = 0
     return _SpawnedStream()
 

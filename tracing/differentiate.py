@@ -13,11 +13,21 @@ from ..dsl.ir.values import Value, filled, topological
 from ..graph import autodiff
 from ..graph.computation import Computation
 from ..graph.unreached import reached_from, still_unreached
-from ..runtime.storage import Cell, is_array
+from ..runtime.foreign import is_array
+from .backing import Backing
 from .calls.arguments import Arguments
 from .calls.specializer import name_arguments, specialize_call
 from .function import Function, jit
-from .tensor import Tensor, as_tensor, portable, route_of, tensor, tensor_of, value_of
+from .tensor import (
+    Tensor,
+    as_tensor,
+    portable,
+    route_of,
+    tensor,
+    tensor_of,
+    uninitialised,
+    value_of,
+)
 from .trace import current_trace
 from .trees import leaves_like, leaves_of, like, map_leaves, unflatten
 
@@ -243,7 +253,7 @@ def _vjp_at_once(
     def both(*primals: Any) -> Any:
         result, pull_back = vjp(f, *primals)
         cotangent = map_leaves(
-            lambda y: portable(Tensor(Cell.empty(y.shape, y.dtype))) if is_smooth(y) else None,
+            lambda y: portable(uninitialised(y.shape, y.dtype)) if is_smooth(y) else None,
             result,
         )
         seeds.extend(filter(is_smooth, leaves_of(cotangent)))
@@ -257,15 +267,14 @@ def _vjp_at_once(
     )
     results, stored = whole.results, computation.outputs[len(whole.results) :]
     count = len(results) - len(arguments.backings)
-    backings = whole.input_backings(arguments)
-    snapshot = [backing.copy() for backing in backings]
-    forward = replace(
-        whole,
-        computation=replace(computation, outputs=[*results[:count], *stored]),
+    inputs = whole.input_arrays(arguments)
+    snapshot = [array.copy() for array in inputs]
+    forward = whole.computing(
+        replace(computation, outputs=[*results[:count], *stored]),
         result_structure=forward_structure,
         unreached=(),
     )
-    backward = replace(whole, computation=Computation(computation.inputs, results[count:]))
+    backward = whole.computing(Computation(computation.inputs, results[count:])).runner
     result = forward(arguments)
 
     def pull_back(cotangent: Any) -> tuple[Any, ...]:
@@ -278,8 +287,9 @@ def _vjp_at_once(
                 raise ShapeError(
                     f"a cotangent has shape {dy.shape}, but its value has {seed.shape}"
                 )
-            if seed.backing in backings:
-                given[backings.index(seed.backing)] = dy.backing
-        return tuple(unflatten(backward_structure, map(Tensor, backward.run(given))))
+            if seed.backing.array in inputs:
+                given[inputs.index(seed.backing.array)] = dy.backing.array
+        found = (Tensor(Backing.of(array)) for array in backward.run(given))
+        return tuple(unflatten(backward_structure, found))
 
     return result, pull_back

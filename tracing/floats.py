@@ -6,17 +6,15 @@ import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from ..base.origin import here
+from ..dsl.ir.dtypes import FLOAT64, Strength
+from ..dsl.ir.values import Input
 from ..dsl.scalar import Scalar, as_scalar
-
-if TYPE_CHECKING:
-    from .trace import Trace
-
-# From the floats that a call was given to the value that something has in that call.
-Evaluate = Callable[[Sequence[float]], Any]
+from .trace import Evaluate, Trace, current_trace
 
 
 class RuntimeFloat:
@@ -122,15 +120,21 @@ def _evaluator(number: Any) -> Evaluate:
     return number.evaluate if type(number) is RuntimeFloat else lambda _: number
 
 
+def float_input(trace: Trace, key: Hashable, evaluate: Evaluate) -> RuntimeFloat:
+    """Return a float that each call supplies to the program. Equal keys share one input."""
+    if key not in trace.float_inputs:
+        trace.float_inputs[key] = Input(shape=(), dtype=FLOAT64, origin=here()), evaluate
+    source, evaluate = trace.float_inputs[key]
+    return RuntimeFloat(trace, Scalar(source.element, FLOAT64, Strength.NUMBER), evaluate)
+
+
 def runtime_float(read: Callable[[], float], key: Hashable | None = None) -> float:
     """`read()`. Inside `jit`, it is read again at each call, with no recompile.
 
     Calls with equal keys share one value; the key is `read` itself by default.
     """
-    from .trace import current_trace
-
     if (trace := current_trace()) is None:
         return read()
     if trace.listener:
         trace.listener.reads_later(read)
-    return trace.float_from(key or read, lambda _: read())  # type: ignore[return-value]
+    return float_input(trace, key or read, lambda _: read())  # type: ignore[return-value]

@@ -7,25 +7,23 @@ import functools
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from ..base.errors import ArgumentError, TraceError
 from ..base.forks import fork_safe_lock
 from ..base.origin import inside_operator
-from ..runtime.storage import is_array
+from ..runtime.foreign import is_array
 from .autocast import Precision, in_precision
 from .calls.arguments import Arguments
 from .calls.recompiles import Recompiles
 from .calls.specialization import Specialization
 from .calls.specializer import name_arguments, run_at_once, specialize_call
 from .custom import with_custom_gradient
+from .program import Program
 from .tensor import Tensor, tensor
 from .trace import current_trace
 from .trees import converted
 from .watched import is_built_in
-
-if TYPE_CHECKING:
-    from .program import Program
 
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
@@ -107,8 +105,6 @@ class Function(Generic[Result]):
 
     def compile(self, *args: Any, target: Any = None, **kwargs: Any) -> Program:
         """The program for arguments like these, not yet run, for this machine or any TVM target."""
-        from .program import Program
-
         return Program(*self.specialize(args, kwargs), target)
 
 

@@ -200,7 +200,7 @@ class Program:
                 "these arguments differ in shape or type from those that the program was compiled for"
             )
         self._require_current(arguments)
-        self._traced.executable = self._build.executable
+        self._traced.runner.executable = self._build.executable
         return self._traced(arguments)
 
     def __repr__(self) -> str:

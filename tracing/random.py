@@ -14,9 +14,8 @@ from ..dsl import capture
 from ..dsl.ir.dtypes import FLOAT32, INT32, INT64
 from ..dsl.ir.operations import Op
 from ..dsl.scalar import Scalar, call
-from ..runtime.storage import Cell
 from .notation import compute
-from .tensor import Tensor, portable, tensor, tensor_of
+from .tensor import portable, tensor, tensor_of, uninitialised
 from .trace import current_trace
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
@@ -53,7 +52,7 @@ class Generator:
                 "a Generator with no seed would get the same one at each compiled call; "
                 "make it outside the function, or pass it as an argument"
             )
-        self.state = portable(Tensor(Cell.empty((2,), INT64)))
+        self.state = portable(uninitialised((2,), INT64))
         self.manual_seed(secrets.randbits(63) if seed is None else seed)
 
     def manual_seed(self, seed: int) -> Generator:

@@ -24,20 +24,22 @@ from ..dsl.ir.dtypes import BOOL, DType
 from ..dsl.ir.primitives import Array
 from ..dsl.ir.values import Check, Input
 from ..dsl.views import IndexMap
-from ..runtime.devices import CPU, Device, as_device
+from ..runtime.cpu import CPU
+from ..runtime.device import Device, DeviceArray
 from ..runtime.executable import CompiledPlan, Executable
 from ..runtime.launch_list import LaunchList
-from ..runtime.storage import Cell
+from ..runtime.registry import as_device
 from ..runtime.tensor_files import Format, PathLike
 from ..schedules.machine import Machine
 from .autocast import half_type
+from .backing import Backing
 from .calls.arguments import Arguments
 from .calls.entry_point import EntryPoint
 from .calls.specialization import Specialization
-from .floats import Evaluate
 from .running.overlaps import overlapping
+from .running.runner import Runner
 from .tensor import Tensor, viewed
-from .trace import current_trace
+from .trace import Evaluate, current_trace
 from .trees import flatten, unflatten
 
 FORMAT_VERSION = 1
@@ -114,9 +116,9 @@ def save(
     named: Mapping[str, Tensor],
     autocast: DType | None,
 ) -> None:
-    state, first = arguments.captured or [], len(arguments.backings)
+    state, first = arguments.captured, len(arguments.backings)
     # The file has a copy of each tensor, and a write to one copy would not show in another.
-    if any(overlapping(state, [k - first for k in traced.written])):
+    if any(overlapping(state, [k - first for k in traced.runner.written])):
         raise ArgumentError(
             "this program assigns to memory that two of its tensors share through DLPack, "
             "which a saved one could not; make one a view of the other"
@@ -144,8 +146,8 @@ def save(
         "classes": _classes(unflatten(arguments.structure, arguments.leaves)),
         "autocast": autocast,
         "floats": list(map(source, traced.floats)),
-        "written": traced.written,
-        "accesses": traced.accesses,
+        "written": traced.runner.written,
+        "accesses": traced.runner.accesses,
         "differentiated": traced.differentiated,
         "unreached": traced.unreached,
         "outputs": [(value.shape, value.dtype) for value in computation.outputs],
@@ -173,9 +175,9 @@ def save(
     _write(path, header, [content for content, _ in packed], state)
 
 
-def _write(path: PathLike, header: Any, code: Sequence[bytes], state: Sequence[Cell]) -> None:
+def _write(path: PathLike, header: Any, code: Sequence[bytes], state: Sequence[Backing]) -> None:
     arrays = {f"code.{k}": np.frombuffer(content, np.uint8) for k, content in enumerate(code)}
-    arrays |= {f"state.{k}": backing.read() for k, backing in enumerate(state)}
+    arrays |= {f"state.{k}": backing.array.read() for k, backing in enumerate(state)}
     # The author's folders are nobody else's business.
     checks = [
         (kind, text, place | {"file": Path(place["file"]).name})
@@ -201,43 +203,44 @@ def load(path: PathLike) -> SavedProgram:
         raise type(error)(f"{path} cannot run here: {error.message}") from error
 
 
-class _Restored(EntryPoint):
-    def __init__(
-        self, header: dict[str, Any], state: list[Cell], loaded: Executable, device: Device
-    ) -> None:
-        def source(where: dict[str, Any]) -> Evaluate:
-            return lambda given: given[where["argument"]] if "argument" in where else where["value"]
-
-        leaves: list[Any] = []
-        structure, flag = flatten(_decoded(header["result"]), leaves), Input(shape=(), dtype=BOOL)
-        super().__init__(device, state, list(map(source, header["floats"])), structure, leaves)
-        self.written, self._loaded = header["written"], loaded
-        self.accesses, self.differentiated, self.unreached = (
-            header.get(key, ()) for key in ("accesses", "differentiated", "unreached")
-        )
-        self.outputs = [(tuple(shape), DType(dtype)) for shape, dtype in header["outputs"]]
-        self.checks = [
+class _SavedRunner(Runner):
+    def __init__(self, header: dict[str, Any], executable: Executable, device: Device) -> None:
+        flag = Input(shape=(), dtype=BOOL)
+        outputs = [(tuple(shape), DType(dtype)) for shape, dtype in header["outputs"]]
+        checks = [
             Check(flag, getattr(errors, kind), text, Origin(**origin, has_source=False))
             for kind, text, origin in header["checks"]
         ]
+        super().__init__(device, header["written"], outputs, checks, header.get("accesses", ()))
+        self._executable = executable
 
     @property
     def executable(self) -> Executable:
-        return self._loaded
-
-    def require_separate(self, arguments: Arguments) -> None:
-        """With no source, there is no tracing again for a tensor that comes by two routes."""
-        owners = [x.backing if isinstance(x, Tensor) else None for x in arguments.arrays]
-        owners += self.captured
-        counts = Counter(owners)
-        if any(owners[k] and counts[owners[k]] > 1 for k in (*self.written, *self.differentiated)):
-            raise ArgumentError(
-                "this program assigns to a tensor that it was given twice, or takes its gradient; "
-                "pass a .clone()"
-            )
+        return self._executable
 
 
-def _strided(backing: Cell, shape: Sequence[int], offset: int, strides: Sequence[int]) -> Tensor:
+def _entry_point(header: dict[str, Any], runner: Runner) -> EntryPoint:
+    def source(where: dict[str, Any]) -> Evaluate:
+        return lambda given: given[where["argument"]] if "argument" in where else where["value"]
+
+    leaves: list[Any] = []
+    structure = flatten(_decoded(header["result"]), leaves)
+    marks = {key: header.get(key, ()) for key in ("differentiated", "unreached")}
+    return EntryPoint(runner, list(map(source, header["floats"])), structure, leaves, **marks)
+
+
+def _require_separate(arguments: Arguments, touched: Sequence[int]) -> None:
+    """With no source, there is no tracing again for a tensor that comes by two routes."""
+    backings = [x if isinstance(x, Backing) else None for x in arguments.sources]
+    counts = Counter(backings)
+    if any(backings[k] and counts[backings[k]] > 1 for k in touched):
+        raise ArgumentError(
+            "this program assigns to a tensor that it was given twice, or takes its gradient; "
+            "pass a .clone()"
+        )
+
+
+def _strided(backing: Backing, shape: Sequence[int], offset: int, strides: Sequence[int]) -> Tensor:
     axes = affine.variables(tuple(shape))
     position = affine.combine(*zip(strides, axes, strict=True), constant=offset)
     subscripts = tuple(affine.unflatten(position, backing.shape))
@@ -258,8 +261,11 @@ class SavedProgram:
             [binaries[k] for k in header["kernels"]],
             {size: binaries[k] for size, k in header["copiers"]},
         )
-        state = [Cell.holding(arrays.pop(f"state.{k}"), device) for k in range(header["state"])]
-        self._invocation = _Restored(header, state, device.load(code), device)
+        self._state = [
+            Backing.of(DeviceArray.holding(arrays.pop(f"state.{k}"), device))
+            for k in range(header["state"])
+        ]
+        self._entry = _entry_point(header, _SavedRunner(header, device.load(code), device))
         self._accepted: set[Any] = set()
         # Its callers cannot keep out of each other's state, such as that of its random numbers.
         self._turn = fork_safe_lock() if header["written"] else nullcontext()
@@ -280,13 +286,14 @@ class SavedProgram:
                 raise ArgumentError(
                     f"this program's Python looked at a float argument, which must stay {value}"
                 )
-        if self._invocation.written or self._invocation.differentiated:
-            self._invocation.require_separate(arguments)
+        arguments.captured = self._state
+        if touched := (*self._entry.runner.written, *self._entry.differentiated):
+            _require_separate(arguments, touched)
         with self._turn:
-            return self._invocation(arguments)
+            return self._entry(arguments)
 
     def _check(self, arguments: Arguments) -> None:
-        header, device = self._header, self._invocation.device
+        header, device = self._header, self._entry.device
         given = [[list(backing.shape), backing.dtype] for backing in arguments.backings]
         # As text, in which True is not 1.
         if (
@@ -322,7 +329,7 @@ class SavedProgram:
 
     def state_dict(self) -> dict[str, Tensor]:
         """The tensors themselves, of the model that was named when the program was saved."""
-        state = self._invocation.captured
+        state = self._state
         whole = {name: Tensor(state[k]) for name, k in self._header["names"].items()}
         return whole | {
             name: _strided(state[k], *strides)
@@ -332,4 +339,4 @@ class SavedProgram:
     def save(self, path: PathLike) -> None:
         """The program with its state as that is now."""
         with self._turn:
-            _write(path, self._header, self._code, self._invocation.captured)
+            _write(path, self._header, self._code, self._state)

@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from ..base.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from ..base.errors import DTypeError, ShapeError, TraceError
 from ..base.origin import here
 from ..dsl import capture
 from ..dsl.ir import affine, algebra, primitives
 from ..dsl.ir.dtypes import FLOAT32, DType, as_dtype
+from ..dsl.ir.expr import collector_paused
 from ..dsl.ir.operations import Op
 from ..dsl.ir.primitives import Array
 from ..dsl.ir.values import Shape, Stage, Value
 from ..dsl.scalar import Scalar, as_scalar
 from ..dsl.views import IndexMap, broadcast_indices
-from ..runtime.cuda import dlpack
-from ..runtime.cuda.device import CudaDevice
-from ..runtime.devices import CPU, Device, as_device
-from ..runtime.executable import address_of
-from ..runtime.storage import DLPACK_CPU, DLPACK_CUDA, Cell, as_array, is_array, is_on_gpu
+from ..runtime import dlpack
+from ..runtime.cpu import CPU
+from ..runtime.device import Device, DeviceArray
+from ..runtime.foreign import as_array, is_array, is_on_host
+from ..runtime.registry import as_device, device_of
+from .backing import Backing
 from .floats import RuntimeFloat
 from .methods import Methods
-from .trace import Trace, current_trace, escaped, untraced, use_device
+from .running.runner import GraphRunner
+from .trace import Trace, current_trace, escaped, recording_into, untraced, use_device
 
 _MOST_PARENTS = 32  # outside a trace, where a loop of `x = x[1:]` would keep them all
 
@@ -48,12 +51,12 @@ class Tensor(Methods):
     __array_priority__ = 1000  # so that `numpy_array + tensor` comes to us
     is_frozen = False  # no gradient passes to it
 
-    def __init__(self, backing: Cell, view: View | None = None) -> None:
-        if not isinstance(backing, Cell):
+    def __init__(self, backing: Backing, view: View | None = None) -> None:
+        if not isinstance(backing, Backing):
             raise DTypeError("make a tensor with eg.tensor(data), not eg.Tensor(data)")
         self.backing, self.view_ = backing, view
 
-    def on_backing(self, backing: Cell) -> Tensor:
+    def on_backing(self, backing: Backing) -> Tensor:
         """A tensor that a trace treats as it would this one, with other elements."""
         return Tensor(backing)
 
@@ -199,7 +202,7 @@ class Tensor(Methods):
         backing = self.backing
         backing.is_exported, backing.is_unreached = True, False
         own, wanted = self.__dlpack_device__(), options.get("dl_device")
-        if wanted not in (None, own, (DLPACK_CPU, 0)):
+        if wanted not in (None, own, CPU.dlpack_id):
             raise BufferError(f"this tensor is on {self.device}; move it with .to(device) first")
         is_moved = wanted not in (None, own)
         is_scattered = bool(self.view_ and self.numel() and not self.view_.to_backing.strided)
@@ -208,18 +211,18 @@ class Tensor(Methods):
                 raise BufferError("only a copy of this tensor can be exported in that form")
             copy = tensor(self, device="cpu" if is_moved else None)
             return copy.__dlpack__(**options | {"copy": None})
-        if backing.device is CPU and self.dtype is not DType.bfloat16:
+        if backing.device.is_host and self.dtype is not DType.bfloat16:
             return memory_of(self).__dlpack__(**options)
         layout = (self.view_ and self.view_.to_backing.strided) or (
             0,
             affine.strides_of(self.shape),
         )
-        return dlpack.exported(backing, self.shape, *layout, options.get("stream"))
+        backing.device.lend_to(options.get("stream"))
+        return dlpack.exported(backing.array, self.shape, *layout)
 
-    def __dlpack_device__(self) -> Any:
+    def __dlpack_device__(self) -> tuple[int, int]:
         _require_elements(self)
-        device = self.backing.device
-        return (DLPACK_CUDA, device.index) if isinstance(device, CudaDevice) else (DLPACK_CPU, 0)
+        return self.backing.device.dlpack_id
 
     def __reduce__(self) -> Any:
         return tensor, (self.numpy(), None, self.device)
@@ -243,27 +246,36 @@ def _as_element_of(like: Tensor, value: Any) -> Tensor:
     return tensor(value, None if is_array(value) else like.dtype)
 
 
-def _at_once(f: Callable[[], Any]) -> Any:
-    from .calls.specializer import run_at_once
-
-    return run_at_once(f)
+@collector_paused()
+def _run_on_device(f: Callable[[], Sequence[Tensor]]) -> list[DeviceArray]:
+    """Run a copy or an assignment as a kernel, where NumPy cannot reach the memory."""
+    with recording_into(trace := Trace()):
+        outputs = list(map(value_of, f()))
+    computation, inputs, _ = trace.computation((), outputs)
+    return GraphRunner(computation, trace.device, trace.accesses(inputs)).call(inputs, (), inputs)
 
 
 def _assign_now(target: Tensor, value: Tensor) -> None:
     _require_elements(target)
     backing, device = target.backing, target.backing.device
     backing.is_unreached = False
-    if device is not CPU and (target.view_ or value.backing.device is device):
+    if not device.is_host and (target.view_ or value.backing.device is device):
         source = value if value.backing.device is device else tensor(value, device=device)
-        _at_once(lambda: target.assign(source) is None)
+
+        def assignment() -> list[Tensor]:
+            target.assign(source)
+            return []
+
+        _run_on_device(assignment)
         return
     new = memory_of(value)
     if value.dtype is not target.dtype:
         new = primitives.evaluate(Op.CAST, [new], target.dtype)
     if target.view_:
-        target.view_.to_backing.write_array(backing.read(), np.broadcast_to(new, target.shape))
+        whole = backing.array.read()
+        target.view_.to_backing.write_array(whole, np.broadcast_to(new, target.shape))
     else:
-        backing.write(new)
+        backing.array.write(new)
 
 
 def _require_elements(x: Tensor) -> None:
@@ -282,7 +294,8 @@ def _require_elements(x: Tensor) -> None:
 def memory_of(x: Tensor) -> Array:
     """The elements on the host, with no copy if that can be helped. In a trace there are none."""
     _require_elements(x)
-    return x.view_.to_backing.read_array(x.backing.read()) if x.view_ else x.backing.read()
+    whole = x.backing.array.read()
+    return x.view_.to_backing.read_array(whole) if x.view_ else whole
 
 
 def value_of(x: Tensor) -> Value:
@@ -305,7 +318,7 @@ def tensor_of(value: Value, trace: Trace | None = None) -> Tensor:
     """A new handle on a node of the current trace."""
     if trace := trace or current_trace():
         trace.count_tensor()
-    return Tensor(Cell(value.shape, value.dtype, trace=trace, value=value))
+    return Tensor(Backing(value.shape, value.dtype, trace=trace, value=value))
 
 
 def detaching(x: Tensor) -> View:
@@ -352,7 +365,7 @@ def tensor(data: Any, dtype: object = None, device: object = None) -> Tensor:
             shape, body = (), algebra.cast(as_scalar(data).expr, wanted or FLOAT32)
         return tensor_of(Stage(shape=shape, dtype=body.dtype, body=body, origin=here()))
     with untraced():
-        backing = _copied(data, wanted, None if device is None else as_device(device))
+        backing = Backing.of(_copied(data, wanted, None if device is None else as_device(device)))
     if trace is None:
         return Tensor(backing)
     # In a trace the data is a constant: assigning to the result must not change the next call's.
@@ -360,45 +373,36 @@ def tensor(data: Any, dtype: object = None, device: object = None) -> Tensor:
     return tensor_of(trace.read(backing))
 
 
-def _copied(source: Any, dtype: DType | None, device: Device | None) -> Cell:
-    if not isinstance(source, Tensor) and is_on_gpu(source):
+def _copied(source: Any, dtype: DType | None, device: Device | None) -> DeviceArray:
+    if not isinstance(source, Tensor) and not is_on_host(source):
         shared = from_dlpack(source)
         copy = _copied(shared, dtype, device)
-        assert isinstance(shared.backing.device, CudaDevice)
-        dlpack.give_back(source, shared.backing.device)
+        shared.backing.device.give_back(source)
         return copy
-    if (
-        isinstance(source, Tensor)
-        and source.backing.device is not CPU
-        and device in (None, source.backing.device)
-    ):
+    home = source.backing.device if isinstance(source, Tensor) else CPU
+    if not home.is_host and device in (None, home):
         _require_elements(source)
         layout = source.view_.to_backing.strided if source.view_ else (0, ())
         if layout and source.is_contiguous() and dtype in (None, source.dtype):
             # No kernel, which would be another one for each offset.
-            start = source.backing.address + layout[0] * source.dtype.itemsize
-            return replace(source.backing, shape=source.shape, address=start).copy()
-        backing: Cell = _at_once(lambda: tensor(source, dtype, source.backing.device)).backing
-        return backing
+            part: DeviceArray = source.backing.array.part(layout[0], source.shape)
+            return part.copy()
+        return _run_on_device(lambda: [tensor(source, dtype, home)])[0]
     array = memory_of(source) if isinstance(source, Tensor) else _array_from(source, dtype)
     if dtype is not None and array.dtype != dtype.numpy:
         array = primitives.evaluate(Op.CAST, [array], dtype)
-    return Cell.holding(array, device or CPU)
+    return DeviceArray.holding(array, device or CPU)
 
 
 def from_dlpack(array: Any) -> Tensor:
     """A tensor that shares the memory of another library's array, on the CPU or on a GPU."""
-    if is_on_gpu(array):
-        backing, view = dlpack.imported(array)
-        return Tensor(backing, View(view) if view else None)
-    memory = as_array(array)
-    if not (memory.flags.c_contiguous and memory.flags.aligned and memory.flags.writeable):
-        raise ArgumentError(
-            "on the CPU, only a contiguous, aligned and writable array can be shared; eg.tensor makes a copy"
-        )
-    return Tensor(
-        Cell(memory.shape, as_dtype(memory.dtype), memory, address_of(memory), is_exported=True)
-    )
+    memory, view = device_of(array).borrow(array)
+    return Tensor(Backing.of(memory, is_exported=True), View(view) if view else None)
+
+
+def uninitialised(shape: Shape, dtype: DType) -> Tensor:
+    """Make a real tensor on the CPU, even inside a trace, with whatever its memory held before."""
+    return Tensor(Backing.of(DeviceArray.empty(shape, dtype, CPU)))
 
 
 def portable(x: Tensor) -> Tensor:

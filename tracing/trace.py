@@ -10,15 +10,18 @@ from typing import Any
 from ..base.errors import DeviceError, TraceError
 from ..base.origin import here
 from ..dsl.capture import capturing
-from ..dsl.ir.dtypes import FLOAT64, Strength
-from ..dsl.ir.values import Check, Input, Value
-from ..dsl.scalar import Scalar
-from ..runtime.devices import CPU, Device, as_device
-from ..runtime.storage import Cell
-from .floats import Evaluate, RuntimeFloat
+from ..dsl.ir.values import Check, Input, Value, topological
+from ..graph.computation import Computation
+from ..runtime.cpu import CPU
+from ..runtime.device import Device
+from ..runtime.registry import as_device
+from .backing import Backing
 from .watched import Listener, listener
 
 MAX_TENSORS = 100_000
+
+# From the floats that a call was given to the value that something has in that call.
+Evaluate = Callable[[Sequence[float]], Any]
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
@@ -51,12 +54,12 @@ class Trace:
         self.listener: Listener | None = None
         self.device = CPU  # until it meets a tensor on a GPU, or is asked for one
         self.checks: list[Check] = []
-        self.initial: dict[Cell, Input] = {}  # of the backings that exist outside the trace
-        self.latest: dict[Cell, Value] = {}
+        self.initial: dict[Backing, Input] = {}  # of the backings that exist outside the trace
+        self.latest: dict[Backing, Value] = {}
         self.earlier: dict[Hashable, list[Value]] = {}  # what each backing or view held before
-        self.first_write: dict[Cell, int] = {}  # when, by a count of accesses
-        self.last_read: dict[Cell, int] = {}
-        self.differentiated: set[Cell] = set()  # those that a gradient was asked for
+        self.first_write: dict[Backing, int] = {}  # when, by a count of accesses
+        self.last_read: dict[Backing, int] = {}
+        self.differentiated: set[Backing] = set()  # those that a gradient was asked for
         self.unreached: set[Value] = set()  # gradients of what the loss did not use
         self.frozen: dict[Hashable, Any] = {}  # the views through which frozen parameters are read
         self.float_inputs: dict[Hashable, tuple[Input, Evaluate]] = {}
@@ -82,9 +85,10 @@ class Trace:
         if self is not _current.get():
             raise escaped(what)
 
-    def read(self, backing: Cell) -> Value:
+    def read(self, backing: Backing) -> Value:
         if backing.trace is not None:
-            backing.trace.require_active("tensor")
+            if backing.trace is not _current.get():
+                raise escaped("tensor")
             assert backing.value is not None
             return backing.value
         if backing not in self.latest:
@@ -106,7 +110,7 @@ class Trace:
             )
         self.device = device
 
-    def write(self, backing: Cell, value: Value) -> None:
+    def write(self, backing: Backing, value: Value) -> None:
         old = self.read(backing)
         if self.steps and (backing.trace is None or not old.is_inside(self.steps[-1].scope)):
             raise TraceError(
@@ -119,18 +123,52 @@ class Trace:
         else:
             backing.value = value
 
-    def float_from(self, key: Hashable, evaluate: Evaluate) -> RuntimeFloat:
-        if key not in self.float_inputs:
-            self.float_inputs[key] = Input(shape=(), dtype=FLOAT64, origin=here()), evaluate
-        source, evaluate = self.float_inputs[key]
-        return RuntimeFloat(self, Scalar(source.element, FLOAT64, Strength.NUMBER), evaluate)
-
     def assume(self, evaluate: Evaluate) -> Any:
         """The outcome for this call's floats. The trace serves only calls that have the same one."""
         self.require_active("float")
         outcome = evaluate(self._floats)
         self.assumptions.append((evaluate, outcome))
         return outcome
+
+    def accesses(self, inputs: Sequence[Backing]) -> list[tuple[int | None, int | None]]:
+        """Say when each input was first written, and when it was last read."""
+        return [(self.first_write.get(x), self.last_read.get(x)) for x in inputs]
+
+    def computation(
+        self, arguments: Sequence[Value], outputs: Sequence[Value]
+    ) -> tuple[Computation, list[Backing], list[Evaluate]]:
+        """Return the graph, with the tensors and floats that follow `arguments` among its inputs."""
+        updates: dict[Value, Value] = {
+            old: new for x, old in self.initial.items() if (new := self.latest[x]) is not old
+        }
+        roots = Computation((), outputs, updates, self.checks).roots
+        needed = {value for value in topological(roots) if isinstance(value, Input)} | set(updates)
+        captured = {x: value for x, value in self.initial.items() if value in needed and x.memory}
+        floats = {value: get for value, get in self.float_inputs.values() if value in needed}
+        inputs = [*arguments, *captured.values(), *floats]
+        if not needed.issubset(inputs):
+            raise escaped("tensor")
+        self._require_one_device(needed)
+        computation = Computation(inputs, outputs, updates, self.checks)
+        return computation, list(captured), list(floats.values())
+
+    def _require_one_device(self, needed: set[Value]) -> None:
+        for backing, value in self.initial.items():
+            # As in PyTorch, a single number on the CPU may be read anywhere.
+            is_number = (
+                backing.device is CPU and not backing.shape and self.latest[backing] is value
+            )
+            if (
+                value in needed
+                and backing.device is not self.device
+                and not (backing.follows_program or is_number)
+            ):
+                what = repr(value.name) if value.name else "a tensor"
+                raise DeviceError(
+                    f"{what} of shape {backing.shape} is on {backing.device.name}, but the rest of "
+                    f"this program is on {self.device.name}; move it with .to({self.device.name!r})",
+                    value.origin,
+                )
 
 
 def untraced() -> AbstractContextManager[None]:

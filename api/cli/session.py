@@ -18,7 +18,7 @@ from ..nn import GPT, Module, Stopped, Tokenizer, gpt2_config
 from ..nn.distributed import World
 from ..nn.text import Alphabet, Corpus, python_reference, read_text
 from ..nn.training import Trainer
-from ..runtime.devices import as_device
+from ..runtime.registry import as_device
 from ..schedules import records
 from ..tools import tuning
 from ..tracing.random import manual_seed

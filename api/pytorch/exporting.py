@@ -17,7 +17,9 @@ from torch.autograd import forward_ad
 
 from ..base.errors import ArgumentError, GradientError
 from ..dsl.ir.dtypes import as_dtype
-from ..runtime.storage import Cell
+from ..runtime.cpu import CPU
+from ..runtime.device import DeviceArray
+from ..tracing.backing import Backing
 from ..tracing.calls.specialization import Specialization
 from ..tracing.differentiate import gradients
 from ..tracing.function import Function, as_function, jit
@@ -158,7 +160,7 @@ class _Order:
     def _traced(self, args: Sequence[Any]) -> tuple[Specialization, Any]:
         # PyTorch leaves out trailing arguments that have their defaults.
         traced, arguments = self._function.specialize((*args, *self._defaults[len(args) :]), {})
-        if traced.written or traced.effects:
+        if traced.runner.written or traced.effects:
             raise ArgumentError(
                 f"{self._name.partition('_')[2]} assigns to a tensor or to Python state, or draws "
                 "random numbers, which its backward could not repeat in PyTorch; return new "
@@ -174,9 +176,8 @@ class _Order:
     def _infer(self, *args: Any) -> list[Any]:
         def stand_in(leaf: Any) -> Any:
             if isinstance(leaf, torch.Tensor):
-                return Tensor(
-                    Cell(tuple(map(int, leaf.shape)), as_dtype(leaf.dtype), memory=object())
-                )
+                shape, dtype = tuple(map(int, leaf.shape)), as_dtype(leaf.dtype)
+                return Tensor(Backing.of(DeviceArray(shape, dtype, None, 0, CPU)))  # never run
             return leaf
 
         like = next((leaf for leaf in leaves_of(args) if isinstance(leaf, torch.Tensor)), None)

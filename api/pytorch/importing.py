@@ -12,7 +12,7 @@ import torch
 
 from ..base.errors import ArgumentError, FileError
 from ..nn import Module, Parameter
-from ..runtime.devices import names_device
+from ..runtime.registry import names_device
 from ..tracing.tensor import Tensor, tensor
 from .evaluating import Library, name_of
 from .skeletons import span_of

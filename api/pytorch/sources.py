@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from ..base.errors import ArgumentError
 from ..dsl.ir.dtypes import as_dtype
 from ..nn import Module
-from ..runtime.storage import is_array
+from ..runtime.foreign import is_array
 from ..tracing.function import jit
 from ..tracing.state.snapshot import Snapshot
 from ..tracing.tensor import as_tensor

@@ -11,7 +11,7 @@ from numbers import Real
 from typing import Any
 
 from ...base.errors import ArgumentError, GradientError, ShapeError, TraceError
-from ...runtime.storage import is_array
+from ...runtime.foreign import is_array
 from ...tracing.differentiate import unreached_among
 from ...tracing.floats import runtime_float
 from ...tracing.function import op

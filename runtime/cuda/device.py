@@ -17,17 +17,22 @@ from ...base.forks import fork_safe_lock
 from ...base.integers import ceil_div
 from ...codegen.cuda import nvrtc
 from ...codegen.cuda.binary import CudaBinary
-from ...dsl.ir.dtypes import DType
+from ...dsl.ir.dtypes import INT64, DType
 from ...dsl.ir.primitives import Array
-from ...dsl.ir.values import Shape
+from ...dsl.ir.values import Check, Shape
+from ...dsl.views import IndexMap
+from ...schedules.cuda.builder import VECTOR_BYTES
 from ...schedules.machine import LEAST_CAPABILITY, Gpu
-from ..devices import Device
-from ..executable import CompiledPlan, Executable, address_of
+from .. import dlpack
+from ..device import Device, DeviceArray
+from ..executable import CompiledPlan, Executable, Observer, address_of
+from ..foreign import DLPACK_CUDA, pytorch_of
 from .driver import STREAM, api, call
 from .faults import Faults
 from .launcher import GraphLauncher
 
 _ATOMIC_WORD = 4  # an atomic on a narrower type touches the whole word
+_LEGACY_STREAM, _NO_WAITING = 1, -1  # as DLPack numbers them
 
 
 class Allocation:
@@ -86,12 +91,14 @@ class Graph:
 
 
 class CudaDevice(Device):
+    is_host = False
     queues_work = True
 
     def __init__(self, index: int) -> None:
         if index >= (count := call("cuDeviceGetCount")):
             raise DeviceError(f"there is no GPU number {index}; the driver finds {count}")
         self.index, self.name = index, f"cuda:{index}" if index else "cuda"
+        self.dlpack_id = DLPACK_CUDA, index
         driver, handle = api(), call("cuDeviceGet", index)
 
         def attribute(name: str) -> int:
@@ -122,7 +129,7 @@ class CudaDevice(Device):
             weakref.WeakKeyDictionary()
         )
         self._arena: tuple[Allocation | None, int, int] = None, 0, -1
-        self.faults = Faults(self)
+        self.faults = Faults(self, self.lock, lambda word: self._download(word, (), INT64))
 
     @property
     def machine(self) -> Gpu:
@@ -182,7 +189,7 @@ class CudaDevice(Device):
     def load(self, compiled: CompiledPlan) -> Executable:
         return Executable(compiled, GraphLauncher(compiled, self).run)
 
-    def download(self, address: int, shape: Shape, dtype: DType) -> Array:
+    def _download(self, address: int, shape: Shape, dtype: DType) -> Array:
         """As `read`, but it does not look for faults."""
         array = np.empty(shape, dtype.numpy)
         if array.size:
@@ -191,7 +198,7 @@ class CudaDevice(Device):
 
     def read(self, address: int, shape: Shape, dtype: DType) -> Array:
         self.faults.raise_any()
-        return self.download(address, shape, dtype)
+        return self._download(address, shape, dtype)
 
     def write(self, address: int, array: Array) -> None:
         # The driver has taken its own copy of pageable memory by the time that this returns.
@@ -201,6 +208,20 @@ class CudaDevice(Device):
     def copy(self, to: int, source: int, nbytes: int) -> None:
         if nbytes:
             self.call("cuMemcpyDtoDAsync", to, source, nbytes, STREAM)
+
+    def launch(
+        self,
+        executable: Executable,
+        inputs: Sequence[DeviceArray],
+        outputs: Sequence[DeviceArray],
+        checks: Sequence[Check],
+        observer: Observer | None,
+    ) -> None:
+        """A program with checks has two more inputs, by which it reports one that fails."""
+        extra = (self.faults.ticket(checks), self.faults.word) if checks else ()
+        super().launch(executable, [*inputs, *extra], outputs, checks, observer)
+        if checks:
+            self.faults.may_be_set = True
 
     def synchronize(self) -> None:
         self.call("cuStreamSynchronize", STREAM)
@@ -223,10 +244,28 @@ class CudaDevice(Device):
                 self.call("cuEventSynchronize", end)
                 return float(self.call("cuEventElapsedTime", start, end)) / 1e3
 
-    def hand_over(self, stream: int) -> None:
+    def _hand_over(self, stream: int) -> None:
         """Make another stream wait for the work so far."""
         with self._event() as event:
             self.call("cuStreamWaitEvent", stream, event, 0)
+
+    def borrow(self, foreign: Any) -> tuple[DeviceArray, IndexMap | None]:
+        with self.current():  # PyTorch only exports from the current GPU
+            return dlpack.imported(foreign, self, _LEGACY_STREAM, VECTOR_BYTES)
+
+    def give_back(self, foreign: Any) -> None:
+        if not (torch := pytorch_of(foreign)):
+            self.call("cuStreamSynchronize", STREAM)  # DLPack does not tell which stream it uses
+        elif stream := torch.cuda.current_stream(self.index).cuda_stream:
+            self._hand_over(stream)
+
+    def lend_to(self, stream: int | None) -> None:
+        self.faults.raise_any()
+        if stream not in (None, _LEGACY_STREAM, _NO_WAITING):
+            self._hand_over(stream)
+
+    def __reduce__(self) -> Any:
+        return cuda_device, (self.index,)
 
 
 _opening = fork_safe_lock()

@@ -7,7 +7,7 @@ import emulator as emulation
 import pytest
 
 import eingrad as eg
-from eingrad.runtime.devices import as_device
+from eingrad.runtime.registry import as_device
 
 
 @pytest.fixture(scope="session")

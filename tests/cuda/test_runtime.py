@@ -20,8 +20,8 @@ import eingrad as eg
 import eingrad.nn.functional as F
 from eingrad import nn, optim
 from eingrad.cli import main
-from eingrad.runtime.cuda import dlpack
-from eingrad.runtime.devices import as_device
+from eingrad.runtime import dlpack
+from eingrad.runtime.registry import as_device
 from eingrad.schedules import records
 from eingrad.tools import tuning
 
@@ -230,7 +230,10 @@ def test_dlpack_shares_memory_both_ways(normal):
     assert x.__dlpack_device__() == (2, 0)
     whole, part = eg.from_dlpack(x), eg.from_dlpack(x.T[3:, ::2])
     x.mul_(2)
-    assert whole.backing.address == x.backing.address and (whole.dtype, part.device) == (
+    assert whole.backing.array.address == x.backing.array.address and (
+        whole.dtype,
+        part.device,
+    ) == (
         "bfloat16",
         "cuda",
     )
@@ -260,7 +263,7 @@ def test_dlpack_makes_the_consumer_s_stream_wait(emulator, monkeypatch):
     assert (theirs.dtype, theirs.stride(), theirs.data_ptr()) == (
         torch.int16,
         (1, 3),
-        x.backing.address,
+        x.backing.array.address,
     )
 
 
@@ -270,7 +273,7 @@ def test_dlpack_with_pytorch_on_another_stream():
         x = torch.ones(2048, 2048, device="cuda")
         y = eg.neg(x @ x)
         shared = torch.from_dlpack(y)
-        assert shared.data_ptr() == y.backing.address and (shared == -2048).all()
+        assert shared.data_ptr() == y.backing.array.address and (shared == -2048).all()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs PyTorch on a real GPU")

@@ -19,8 +19,8 @@ import eingrad as eg
 import eingrad.nn.functional as F
 from eingrad.codegen.cuda import nvrtc
 from eingrad.runtime.building import build, plan_for
-from eingrad.runtime.devices import as_device
-from eingrad.runtime.storage import Cell
+from eingrad.runtime.device import DeviceArray
+from eingrad.runtime.registry import as_device
 
 GPU_CASES = {
     "aligned linear": (lambda x, w, b: F.gelu(F.linear(x, w, b)), (136, 72), (144, 72), (144,)),
@@ -41,13 +41,13 @@ def on_gpu(f):
 def check_schedules(f, arrays, rng, tolerance):
     """With no `rng`, the defaults."""
     traced, arguments = on_gpu(f).specialize(tuple(arrays), {})
-    inputs, device = traced.input_backings(arguments), traced.device
+    inputs, device = traced.input_arrays(arguments), traced.device
     with eg.interpreted():
-        expected = traced.run(inputs)
+        expected = traced.runner.run(inputs)
     plan = plan_for(traced.computation, device.machine, {})
     variants = {k.key: sampled(k, device.machine, rng) for k in plan.kernels} if rng else {}
-    outputs = [Cell.empty(cell.shape, cell.dtype, device) for cell in expected]
-    traced.launch(build(plan, device, variants), inputs, outputs)
+    outputs = [DeviceArray.empty(x.shape, x.dtype, device) for x in expected]
+    traced.runner.launch(build(plan, device, variants), inputs, outputs)
     for actual, wanted in zip(outputs, expected, strict=True):
         assert_close(actual.read(), wanted.read(), tolerance)
 

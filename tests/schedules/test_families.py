@@ -12,8 +12,8 @@ from tiers import mostly_bulk
 
 import eingrad as eg
 from eingrad.runtime.building import compile_plan, plan_for
-from eingrad.runtime.devices import CPU
-from eingrad.runtime.storage import Cell
+from eingrad.runtime.cpu import CPU
+from eingrad.runtime.device import DeviceArray
 from eingrad.schedules.machine import host
 
 # The lanes and registers of AVX2, AVX-512 and NEON. LLVM runs any of them on this machine.
@@ -32,19 +32,19 @@ def test_sampled_schedules_match_the_interpreter(name, seed, normal):
     f, arrays = program_of(CASES[name], normal)
     traced, arguments = f.specialize(tuple(arrays), {})
     with eg.interpreted():
-        expected = traced.run(traced.input_backings(arguments))
+        expected = traced.runner.run(traced.input_arrays(arguments))
     rng, (vector_bytes, registers) = random.Random(f"{name}{seed}"), SHAPES[seed % 3]
     machine = replace(
         host(), vector_bytes=vector_bytes, registers=registers, threads=rng.choice([1, 2, 3, 8])
     )
     plan = plan_for(traced.computation, machine, {})
     code = compile_plan(plan, machine, {k.key: sampled(k, machine, rng) for k in plan.kernels})
-    outputs = [Cell.holding(np.full(cell.shape, np.nan, "f")) for cell in expected]
-    arena = Cell.holding(
-        np.full(code.launch_list.arena_bytes // 4 + 1, np.nan, "f")
+    outputs = [DeviceArray.holding(np.full(x.shape, np.nan, "f"), CPU) for x in expected]
+    arena = DeviceArray.holding(
+        np.full(code.launch_list.arena_bytes // 4 + 1, np.nan, "f"), CPU
     )  # stale reads must show
     CPU.load(code).run(
-        [cell.address for cell in (*traced.input_backings(arguments), *outputs)], arena.address
+        [x.address for x in (*traced.input_arrays(arguments), *outputs)], arena.address
     )
     for actual, wanted in zip(outputs, expected, strict=True):
         assert_close(actual.read(), wanted.read(), 1e-4)

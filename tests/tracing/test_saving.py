@@ -117,7 +117,7 @@ def test_hardware_that_lacks_its_instructions_refuses_it(tmp_path, monkeypatch, 
     eg.jit(model).compile(x, target={"kind": "llvm", "mcpu": "generic"}).save(tmp_path / "any")
     assert_close(eg.load(tmp_path / "any")(x), model(x))
     avx2 = replace(host(), triple="x86_64-pc-linux-gnu", features=("+sse2", "+avx2", "-avx512f"))
-    monkeypatch.setattr("eingrad.runtime.devices.host", lambda: avx2)
+    monkeypatch.setattr("eingrad.runtime.cpu.host", lambda: avx2)
     for name, cause in {"avx512": r"lacks .*avx512f", "arm": "for aarch64"}.items():
         with pytest.raises(eg.DeviceError, match=cause):
             eg.load(tmp_path / name)

@@ -13,7 +13,7 @@ from typing import Any
 from ...base.errors import ArgumentError
 from ...base.settings import uses_tuning_logs
 from ...codegen.cache import Request, as_built
-from ...runtime.devices import CPU
+from ...runtime.cpu import CPU
 from ...runtime.launch_list import requests_for
 from ...schedules import records
 from ...schedules.records import OURS, STOCK, Record, Variant

@@ -16,8 +16,8 @@ from ...dsl.ir.expr import reads
 from ...dsl.ir.interpreter import evaluate
 from ...dsl.ir.primitives import Array
 from ...dsl.ir.values import Stage, Value
-from ...runtime.devices import as_device
-from ...runtime.storage import Cell
+from ...runtime.device import DeviceArray
+from ...runtime.registry import as_device
 from ...schedules.machine import host
 from ...schedules.records import DEFAULT, Variant
 
@@ -42,8 +42,10 @@ class Bench:
         self._request, self._given, self._best = request, given, request.variant
         kernel, aliases = request.kernel, dict(request.aliases)
         self._device = as_device(device)
-        cells = [Cell.empty(value.shape, value.dtype, self._device) for value in kernel.arguments]
-        self._cells = [cells[aliases.get(k, k)] for k in range(len(cells))]
+        arrays = [
+            DeviceArray.empty(value.shape, value.dtype, self._device) for value in kernel.arguments
+        ]
+        self._arrays = [arrays[aliases.get(k, k)] for k in range(len(arrays))]
         self._built = {}
         self._fill("real")
         if len(self.build(list({DEFAULT, self._best}))) != len({DEFAULT, self._best}):
@@ -68,8 +70,8 @@ class Bench:
             self._built |= {variant: binary for variant, binary in built if binary}
         size = max((binary.workspace_bytes for binary in self._built.values()), default=0)
         self._workspace, address = self._device.allocate((size,), DType.uint8)
-        self._table = Cell.holding(
-            np.array([*(cell.address for cell in self._cells), address]), self._device
+        self._table = DeviceArray.holding(
+            np.array([*(x.address for x in self._arrays), address]), self._device
         )
         return [variant for variant in variants if variant in self._built]
 
@@ -115,7 +117,7 @@ class Bench:
         rng, count = np.random.default_rng(0), len(self._request.kernel.inputs)
         # Outputs first, as one may share an input's memory: an element left unwritten must show.
         for k, value in reversed(list(enumerate(self._request.kernel.arguments))):
-            array = self._cells[k].read()
+            array = self._arrays[k].read()
             flat = array.reshape(-1)
             if k >= count:
                 flat.view(np.uint8)[:] = 0x7F if value.dtype is not DType.bool else 0
@@ -130,18 +132,16 @@ class Bench:
                 flat[:] = np.resize(block.astype(flat.dtype), flat.size)
                 if inputs == "nan" and flat.size > 1:
                     flat[rng.integers(flat.size)] = np.nan
-            self._cells[k].write(array)
+            self._arrays[k].write(array)
 
     def _outputs(self, variant: Variant, inputs: str) -> Iterator[Array]:
         """Copies of the elements that matter: those in each output's domain."""
         self._fill(inputs)
         kernel, count = self._request.kernel, len(self._request.kernel.inputs)
-        given = {
-            value: cell.read() for value, cell in zip(kernel.inputs, self._cells, strict=False)
-        }
+        given = {value: x.read() for value, x in zip(kernel.inputs, self._arrays, strict=False)}
         needed = [_domain_mask(output, given) for output in kernel.outputs]
         self._run(variant)
-        results = zip((cell.read() for cell in self._cells[count:]), needed, strict=True)
+        results = zip((x.read() for x in self._arrays[count:]), needed, strict=True)
         return iter([array.copy() if mask is None else array[mask] for array, mask in results])
 
 

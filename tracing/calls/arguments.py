@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ...dsl.ir.dtypes import as_dtype
-from ...runtime.devices import CPU, address_of
-from ...runtime.storage import Cell, as_array, is_array, is_on_gpu
+from ...runtime.cpu import on_cpu
+from ...runtime.foreign import as_array, is_array, is_on_host
 from ..autocast import half_type
+from ..backing import Backing
 from ..state.objects import is_plain_object
 from ..tensor import Tensor, from_dlpack, memory_of, tensor
 from ..trees import flatten, subtrees_of
@@ -40,7 +40,17 @@ class Arguments:
     """
 
     __slots__ = (
-        *("_marks", "_subtrees", "_tree", "arrays", "captured", "backings", "floats", "kinds"),
+        *(
+            "_marks",
+            "_subtrees",
+            "_tree",
+            "arrays",
+            "borrowed",
+            "captured",
+            "backings",
+            "floats",
+            "kinds",
+        ),
         *("leaves", "objects", "signature", "state", "structure"),
     )
 
@@ -51,13 +61,14 @@ class Arguments:
         self.leaves: list[Any] = []
         self.structure = flatten(self._tree, self.leaves)
         self.arrays: list[Any] = []
-        self.backings: list[Cell] = []
+        self.backings: list[Backing] = []
+        self.borrowed: list[Any] = []  # the arrays that their device must give back after the run
         self.floats: list[float] = []
         self.objects: list[Any] = []  # the leaves that may have state inside
         self.kinds: list[Hashable] = list(map(self._kind, self.leaves))
         self.signature = (self.structure, half_type.get(), *self.kinds)
         self.state: Sequence[Any] = ()
-        self.captured: list[Cell] | None = None
+        self.captured: Sequence[Backing] = ()
 
     @property
     def key(self) -> Hashable:
@@ -69,6 +80,11 @@ class Arguments:
         if self._subtrees is None:
             self._subtrees = subtrees_of(self._tree, [])
         return self._subtrees
+
+    @property
+    def sources(self) -> list[Any]:
+        """The memory that each input is in or was copied from: a backing, or a foreign array."""
+        return [*(x.backing if isinstance(x, Tensor) else x for x in self.arrays), *self.captured]
 
     def _kind(self, leaf: Any) -> Any:
         if type(leaf) in _PLAIN:
@@ -83,9 +99,12 @@ class Arguments:
             self.floats.append(float(leaf))
             return float
         elif is_array(leaf) and not isinstance(leaf, type):
-            is_host = type(leaf) is np.ndarray or not is_on_gpu(leaf)
-            backing = _borrowed(as_array(leaf)) if is_host else _backing_of(from_dlpack(leaf))
-            backing.follows_program = is_host
+            if type(leaf) is np.ndarray or is_on_host(leaf):
+                backing = Backing.of(on_cpu(as_array(leaf)))
+                backing.follows_program = True
+            else:
+                backing = _backing_of(from_dlpack(leaf))
+                self.borrowed.append(leaf)
         else:
             self.objects.append(leaf)
             if is_plain_object(leaf):  # the snapshot tells these apart, by what is read of them
@@ -104,14 +123,8 @@ def _is_hashable(x: object) -> bool:
     return True
 
 
-def _backing_of(x: Tensor) -> Cell:
+def _backing_of(x: Tensor) -> Backing:
+    """Return its own backing, or for a view, one that has just its elements."""
     if x.view_ is None and x.backing.memory is not None:
         return x.backing
-    return _borrowed(memory_of(x)) if x.backing.device is CPU else tensor(x).backing
-
-
-def _borrowed(array: Any) -> Cell:
-    """The array's own memory if kernels can use it, and otherwise a copy."""
-    if array.flags.c_contiguous and array.flags.aligned:
-        return Cell(array.shape, as_dtype(array.dtype), array, address_of(array))
-    return Cell.holding(array)
+    return Backing.of(on_cpu(memory_of(x))) if x.backing.device.is_host else tensor(x).backing

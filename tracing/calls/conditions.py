@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...runtime.storage import Cell
+from ..backing import Backing
 from ..state.snapshot import Binding, Snapshot
 from ..tensor import Tensor
 from ..watched import same
@@ -43,7 +43,7 @@ class Conditions:
     touchy_arguments: Collection[int]
     touchy_state: Collection[int]
     captured: Sequence[int]
-    _derived: tuple[Binding | None, list[Cell], set[int]] = field(
+    _derived: tuple[Binding | None, list[Backing], set[int]] = field(
         default_factory=lambda: (None, [], set()), init=False
     )
 
@@ -53,7 +53,7 @@ class Conditions:
                 return None
         return self.snapshot.match(given)
 
-    def hold_with(self, captured: list[Cell]) -> bool:
+    def hold_with(self, captured: Sequence[Backing]) -> bool:
         """Whether the state is as an earlier call found it, with the very same backings."""
         binding = self._match(self.snapshot.latest.given)
         return binding is not None and self._derive(binding)[1] == captured
@@ -72,7 +72,7 @@ class Conditions:
     def bind(self, arguments: Arguments, binding: Binding) -> None:
         arguments.state, arguments.captured = binding.objects, self._derive(binding)[1]
 
-    def _derive(self, binding: Binding) -> tuple[Any, list[Cell], set[int]]:
+    def _derive(self, binding: Binding) -> tuple[Any, list[Backing], set[int]]:
         if (derived := self._derived)[0] is not binding:
             at = binding.objects.__getitem__
             touchy = set(map(id, map(at, self.touchy_state))) | self.snapshot.identities

@@ -12,7 +12,7 @@ from typing import Any
 
 from ...base.errors import TraceError
 from ...base.origin import Origin, here
-from ...runtime.storage import Cell
+from ..backing import Backing
 from ..state.authors import author_of_module
 from ..state.effects import new_tensors
 from ..state.objects import cached_by, is_users_cache
@@ -169,7 +169,7 @@ class Recorder:
                     store or origin,
                 )
 
-    def snapshot(self, walk: Walk, backings: Sequence[Cell]) -> Snapshot:
+    def snapshot(self, walk: Walk, backings: Sequence[Backing]) -> Snapshot:
         """Of the `backings`, those that the walk has not found are known by their identity too."""
         readers = [*self._read_later, *(read for read, _ in self.expectations)]
         held = [x for read in readers for x in _held_by(read) if id(x) in walk.nodes]

@@ -2,48 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ...base.errors import ArgumentError, NotFiniteError
+from ...base.errors import ArgumentError
 from ...base.origin import Origin
-from ...dsl.ir.interpreter import interpret
 from ...dsl.ir.values import Value
 from ...graph.computation import Computation
-from ...runtime.building import executable_for
-from ...runtime.executable import Executable
-from ...runtime.storage import Cell
-from ...schedules import records
-from ..floats import Evaluate
-from ..running import nan
+from ..backing import Backing
+from ..running.runner import GraphRunner
 from ..state.effects import Call, Effects, is_made_anew
 from ..tensor import Tensor
+from ..trace import Evaluate
 from ..watched import same
 from .arguments import Arguments
 from .conditions import Conditions
 from .entry_point import EntryPoint
 
-_interpreting: ContextVar[bool] = ContextVar("interpreting", default=False)
-
-
-@contextmanager
-def interpreted() -> Iterator[None]:
-    """Run everything on the NumPy interpreter: slow, but with no compiler to wait for or to doubt."""
-    token = _interpreting.set(True)
-    try:
-        yield
-    finally:
-        _interpreting.reset(token)
-
 
 @dataclass(eq=False)
 class Specialization(EntryPoint):
-    """The computation's outputs are the function's results, and then what its effects store."""
+    """The trace of a function for one kind of call and one shape of Python's state.
 
-    computation: Computation
+    The computation's outputs are the function's results, and then what its effects store.
+    """
+
+    runner: GraphRunner
     assumptions: list[tuple[Evaluate, Any]]
     conditions: Conditions | None = None  # one that runs at once, and only once, has none
     effects: Effects | None = None
@@ -51,25 +36,15 @@ class Specialization(EntryPoint):
     # The plain values that it reads and then changes: each one's key and line, and a hash of it.
     counts: Mapping[tuple[Any, Origin | None], int] = field(default_factory=dict)
     rebound: dict[Value, Value] | None = None  # the effects as assignments, if they can be that
-    _built: tuple[int, Executable] | None = field(default=None, init=False)
-
-    def __post_init__(self) -> None:
-        computation = self.computation
-        self.written = [
-            k for k, value in enumerate(computation.inputs) if value in computation.updates
-        ]
-        self.outputs = [(value.shape, value.dtype) for value in computation.outputs]
-        self.checks = computation.checks
 
     @property
-    def executable(self) -> Executable:
-        if self._built is None or self._built[0] != records.changes():
-            self._built = records.changes(), executable_for(self.computation, self.device)
-        return self._built[1]
+    def computation(self) -> Computation:
+        return self.runner.computation
 
-    @executable.setter
-    def executable(self, loaded: Executable) -> None:
-        self._built = records.changes(), loaded
+    def computing(self, computation: Computation, **changes: Any) -> Specialization:
+        """Return a copy that runs another computation of the same inputs."""
+        runner = GraphRunner(computation, self.device, self.runner.accesses)
+        return replace(self, runner=runner, **changes)
 
     def fits(self, arguments: Arguments) -> bool:
         for evaluate, outcome in self.assumptions:
@@ -87,7 +62,7 @@ class Specialization(EntryPoint):
         return self.computation.outputs[: sum(leaf is Tensor for leaf in self.result_leaves)]
 
     def self_contained(self) -> Specialization:
-        """The same with no Python state to look after, as a saved program is."""
+        """Return the same with no Python state to look after, as a saved program is."""
         if self.conditions and self.conditions.as_is:
             raise ArgumentError(
                 "this program was compiled for an argument that it also reaches by another route, "
@@ -107,39 +82,14 @@ class Specialization(EntryPoint):
         in_place = replace(
             computation, outputs=self.results, updates={**computation.updates, **updates}
         )
-        return replace(self, computation=in_place, effects=None)
+        return self.computing(in_place, effects=None)
 
-    def _finish(self, arguments: Arguments, outputs: list[Cell]) -> Iterable[Any]:
+    def _finish(self, arguments: Arguments, outputs: list[Backing]) -> Iterable[Any]:
         if not self.effects:
             return self.result_leaves
-        if self.checks and self.effects.has_writes:
+        if self.runner.checks and self.effects.has_writes:
             self.device.synchronize()  # a GPU's fault would otherwise come to light after them
         stored = outputs[len(outputs) - len(self.effects.outputs) :]
         call = Call(arguments.state, arguments.subtrees, arguments.floats, stored)
         made = iter(self.effects.apply(call))
         return (next(made) if is_made_anew(leaf) else leaf for leaf in self.result_leaves)
-
-    def _compute(self, inputs: Sequence[Cell]) -> list[Cell]:
-        if not _interpreting.get():
-            return super()._compute(inputs)
-        outputs = self.new_outputs()
-        self._raise_for(_interpret(self.computation, inputs, outputs))
-        return outputs
-
-    def _nan_error(self, inputs: Sequence[Cell]) -> NotFiniteError:
-        return nan.error_for(self.computation, [backing.read() for backing in inputs])
-
-
-def _interpret(
-    computation: Computation, inputs: Sequence[Cell], outputs: Sequence[Cell]
-) -> int | None:
-    backings = dict(zip(computation.inputs, inputs, strict=True))
-    arrays = {value: backing.read() for value, backing in backings.items()}
-    results = [result.copy() for result in interpret(computation.roots, arrays)]
-    targets = [*outputs, *(backings[old] for old in computation.updates)]
-    for number, flag in enumerate(results[len(targets) :]):
-        if flag:
-            return number
-    for target, result in zip(targets, results, strict=False):
-        target.write(result)
-    return None

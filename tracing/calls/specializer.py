@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from ...base.errors import ArgumentError, DeviceError
+from ...base.errors import ArgumentError
 from ...base.origin import Origin
 from ...dsl.ir.expr import collector_paused
 from ...dsl.ir.operations import Op
-from ...dsl.ir.values import Input, Value, topological
+from ...dsl.ir.values import Input, Value
 from ...dsl.scalar import Scalar
-from ...graph.computation import Computation
 from ...graph.unreached import still_unreached
-from ...runtime.devices import CPU
-from ...runtime.storage import Cell, is_array
+from ...runtime.foreign import is_array
+from ..backing import Backing
 from ..floats import RuntimeFloat
 from ..running.overlaps import overlapping
+from ..running.runner import GraphRunner
 from ..state.effects import Effects, Make, is_made_anew, rebound_tensors
 from ..state.paths import Action
 from ..state.slots import ELEMENTS, Change, is_atom
@@ -89,7 +89,7 @@ class _Attempt:
         with recording_into(trace):
             try:
                 name_arguments(f, stand_ins.args, stand_ins.kwargs)
-                trace.last_read.clear()
+                trace.last_read.clear()  # making and naming the stand-ins is no use of them
                 leaves: list[Any] = []
                 result = f(*stand_ins.args, **stand_ins.kwargs)
                 structure = (flatten_result if sources else flatten)(result, leaves)
@@ -117,16 +117,14 @@ class _Attempt:
         returned = list(filter(is_made_anew, results)) if recorder else []
         places = self._places(walk) if changes or returned else {}
         effects = Effects([change for change, _ in changes], returned, places)
-        computation, captured, floats = self._computation([*outputs, *effects.outputs])
-        traced = Specialization(
-            trace.device, captured, floats, structure, results, computation, trace.assumptions
-        )
-        backings = [*self._stand_ins.backings, *captured]
-        traced.accesses = [(trace.first_write.get(c), trace.last_read.get(c)) for c in backings]
-        traced.differentiated = [
-            k for k, backing in enumerate(backings) if backing in trace.differentiated
-        ]
+        given = self._stand_ins.inputs
+        computation, captured, floats = trace.computation(given, [*outputs, *effects.outputs])
+        inputs = [*self._stand_ins.backings, *captured]
+        runner = GraphRunner(computation, trace.device, trace.accesses(inputs))
+        traced = Specialization(runner, floats, structure, results, trace.assumptions)
+        traced.differentiated = [k for k, x in enumerate(inputs) if x in trace.differentiated]
         traced.unreached = still_unreached(computation.outputs, trace.unreached)
+        self._arguments.captured = captured
         if recorder:
             traced.conditions = self._conditions(walk, captured, changes)
             traced.effects = effects
@@ -181,32 +179,10 @@ class _Attempt:
                     places[key] = lambda call, k=position: call.arguments[k]  # type: ignore[misc]
         return places
 
-    def _computation(self, outputs: list[Value]) -> tuple[Computation, list[Cell], list[Any]]:
-        trace = self._trace
-        updates: dict[Value, Value] = {
-            old: new
-            for backing, old in trace.initial.items()
-            if (new := trace.latest[backing]) is not old
-        }
-        roots = Computation((), outputs, updates, trace.checks).roots
-        needed = {value for value in topological(roots) if isinstance(value, Input)} | set(updates)
-        captured = {
-            backing: value
-            for backing, value in trace.initial.items()
-            if value in needed and backing.memory is not None
-        }
-        floats = {value: get for value, get in trace.float_inputs.values() if value in needed}
-        inputs = [*self._stand_ins.inputs, *captured.values(), *floats]
-        if not needed.issubset(inputs):
-            raise escaped("tensor")
-        _require_one_device(trace, needed)
-        computation = Computation(inputs, outputs, updates, trace.checks)
-        return computation, list(captured), list(floats.values())
-
     def _conditions(
         self,
         walk: Walk,
-        captured: list[Cell],
+        captured: list[Backing],
         changes: Sequence[tuple[Change, Origin | None]],
     ) -> Conditions:
         trace, recorder = self._trace, self._recorder
@@ -235,23 +211,6 @@ def _is_count(change: Change) -> bool:
         is_atom(x) or type(x) is RuntimeFloat or (type(x) is list and all(map(is_atom, x)))
         for x in (change.old, change.new)
     )
-
-
-def _require_one_device(trace: Trace, needed: set[Value]) -> None:
-    for backing, value in trace.initial.items():
-        # As in PyTorch, a single number on the CPU may be read anywhere.
-        is_number = backing.device is CPU and not backing.shape and trace.latest[backing] is value
-        if (
-            value in needed
-            and backing.device is not trace.device
-            and not (backing.follows_program or is_number)
-        ):
-            what = repr(value.name) if value.name else "a tensor"
-            raise DeviceError(
-                f"{what} of shape {backing.shape} is on {backing.device.name}, but the rest of "
-                f"this program is on {trace.device.name}; move it with .to({trace.device.name!r})",
-                value.origin,
-            )
 
 
 def name_arguments(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:

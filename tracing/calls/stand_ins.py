@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection
+from dataclasses import replace
+from itertools import count
 from typing import Any
 
-from ...runtime.storage import Cell
+from ..backing import Backing
+from ..floats import float_input
 from ..tensor import Tensor
 from ..trace import Trace
 from ..trees import children_of, with_children
@@ -17,17 +20,17 @@ class StandIns:
     """`subtrees` lines up with that of the arguments. Those at `as_is`, and all inside them, are kept."""
 
     def __init__(self, trace: Trace, arguments: Arguments, as_is: Collection[int]) -> None:
-        self.backings = [
-            Cell(c.shape, c.dtype, device=c.device, follows_program=c.follows_program)
-            for c in arguments.backings
-        ]
+        self.backings = list(map(_without_memory, arguments.backings, arguments.arrays))
         self.inputs = list(map(trace.read, self.backings))
-        trace.last_read.clear()
         self.subtrees: list[Any] = []
         self.replaced: dict[int, Any] = {}  # by position
         self.kept: list[int] = []
         self._trace, self._as_is = trace, as_is
-        self._kinds, self._backings, self._floats = iter(arguments.kinds), iter(self.backings), 0
+        self._kinds, self._backings, self._floats = (
+            iter(arguments.kinds),
+            iter(self.backings),
+            count(),
+        )
         self.args, self.kwargs = self._for(arguments.subtrees[0], False)
 
     def _for(self, x: Any, is_kept: bool) -> Any:
@@ -49,13 +52,17 @@ class StandIns:
     def _for_leaf(self, leaf: Any) -> Any:
         kind = next(self._kinds)
         if kind is float:
-            self._floats += 1
-            return self._trace.float_from(self._floats - 1, operator.itemgetter(self._floats - 1))
+            position = next(self._floats)
+            return float_input(self._trace, position, operator.itemgetter(position))
         if not (isinstance(kind, tuple) and kind[0] is Tensor):
             return leaf
         backing = next(self._backings)
-        if not isinstance(leaf, Tensor):
-            return Tensor(backing)
-        if leaf.backing.is_unreached:
-            self._trace.unreached.add(self._trace.initial[backing])
-        return leaf.on_backing(backing)
+        return leaf.on_backing(backing) if isinstance(leaf, Tensor) else Tensor(backing)
+
+
+def _without_memory(real: Backing, argument: Any) -> Backing:
+    # A view comes as a copy of its elements, so only the argument itself can tell this.
+    is_unreached = isinstance(argument, Tensor) and argument.backing.is_unreached
+    return replace(
+        real, memory=None, is_exported=False, has_parameter=False, is_unreached=is_unreached
+    )

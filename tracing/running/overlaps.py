@@ -8,20 +8,24 @@ from typing import Any
 from numpy.lib.array_utils import byte_bounds
 
 from ...base.errors import ArgumentError
-from ...runtime.storage import Cell, as_array, is_on_gpu
-from ..tensor import Tensor, from_dlpack
+from ...runtime.foreign import as_array, is_on_host
+from ...runtime.registry import device_of
+from ..backing import Backing
+
+# When a trace first wrote an input and when it last read it, if ever, by a count of its accesses.
+Access = tuple[int | None, int | None]
 
 
 def _bounds(x: Any) -> tuple[int, int]:
-    """Of a backing, a tensor or another library's array."""
-    if not isinstance(x, Cell | Tensor) and not is_on_gpu(x):
+    """Return the range of addresses of a backing, or of another library's array."""
+    if not isinstance(x, Backing) and is_on_host(x):
         return byte_bounds(as_array(x))
-    backing = x if isinstance(x, Cell) else (x if isinstance(x, Tensor) else from_dlpack(x)).backing
-    return backing.address, backing.address + backing.nbytes
+    array = x.array if isinstance(x, Backing) else device_of(x).borrow(x)[0]
+    return array.address, array.address + array.nbytes
 
 
 def overlapping(inputs: Sequence[Any], written: Collection[int]) -> Iterator[tuple[int, int]]:
-    """Pairs of positions: an input that is written, and another in the same memory."""
+    """Yield pairs of positions: an input that is written, and another in the same memory."""
     spans = sorted((*_bounds(x), k) for k, x in enumerate(inputs))
     spans, written = [span for span in spans if span[0] < span[1]], set(written)
     for position, (_, end, first) in enumerate(spans):
@@ -33,11 +37,9 @@ def overlapping(inputs: Sequence[Any], written: Collection[int]) -> Iterator[tup
 
 
 def to_copy(
-    inputs: Sequence[Any],
-    written: Collection[int],
-    accesses: Sequence[tuple[int | None, int | None]],
+    inputs: Sequence[Any], written: Collection[int], accesses: Sequence[Access]
 ) -> set[int]:
-    """The inputs whose old elements are wanted, while another's new ones are written over them."""
+    """Find the inputs whose old elements are wanted, while another's new ones are written over them."""
     found = set()
     for target, other in overlapping(inputs, written):
         first_write, last_read = (accesses[target][0], accesses[other][1]) if accesses else (0, 1)

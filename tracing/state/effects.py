@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...dsl.ir.values import Input, Value
-from ...runtime.storage import Cell
+from ..backing import Backing
 from ..floats import RuntimeFloat
 from ..tensor import Tensor, as_tensor, value_of, viewed
 from ..trees import copy_of
@@ -32,7 +32,7 @@ class Call:
     objects: Sequence[Any]  # of the state
     arguments: Sequence[Any]  # every container and leaf
     floats: Sequence[float]
-    outputs: Sequence[Cell]
+    outputs: Sequence[Backing]
     made: dict[int, Any] = field(default_factory=dict)
 
 
@@ -193,12 +193,12 @@ def _blank(kind: type) -> Any:
 
 
 def _handle(base: Any, view: Any) -> Tensor:
-    whole = Tensor(base) if type(base) is Cell else as_tensor(base)
+    whole = Tensor(base) if type(base) is Backing else as_tensor(base)
     return viewed(whole, view) if view else whole
 
 
 def rebound_tensors(
-    changes: Sequence[Change], walk: Walk, inputs: Mapping[Cell, Input]
+    changes: Sequence[Change], walk: Walk, inputs: Mapping[Backing, Input]
 ) -> dict[Value, Value] | None:
     """The changes as assignments to the old tensors, if those would do just the same."""
     holders = Counter(edge.node for node in walk.found for edge in node.edges.values() if changes)

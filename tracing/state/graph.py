@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...base.origin import Origin
-from ...runtime.storage import Cell
+from ..backing import Backing
 from ..tensor import Tensor, View
 from . import slots
 from .slots import Change, Slot, is_atom
@@ -40,7 +40,7 @@ def _fields_of(value: Any) -> tuple[str, ...]:
     """Of our own objects: those that any use depends on."""
     if issubclass(type(value), Tensor):
         return ("backing", "view_", "requires_grad")[: 2 + hasattr(value, "requires_grad")]
-    if type(value) is Cell:
+    if type(value) is Backing:
         return ("is_unreached",) * value.is_unreached
     return ("parent",) * (type(value) is View)
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...base.errors import TraceError
-from ...runtime.storage import as_array, is_array, is_on_gpu
+from ...runtime.foreign import as_array, is_array, is_on_host
 from ..floats import RuntimeFloat
 from ..tensor import Tensor, from_dlpack
 from .authors import Author, author_of
@@ -129,7 +129,7 @@ def _index(key: Any) -> Any:
 def _on_host(x: Any) -> Any:
     if isinstance(x, np.ndarray) or not is_array(x):
         return np.asanyarray(memoryview(x) if isinstance(x, _BUFFERS) else x)
-    return from_dlpack(x).numpy() if is_on_gpu(x) else as_array(x)
+    return as_array(x) if is_on_host(x) else from_dlpack(x).numpy()
 
 
 def _read_form(x: Any, *_: object) -> Any:
@@ -146,7 +146,7 @@ def _read_elements(whole: Any, key: Any, absent: Any) -> Any:
 
 
 def _write_elements(whole: Any, key: Any, elements: Any) -> None:
-    is_copy = not (is_array(whole) or isinstance(whole, _BUFFERS)) or is_on_gpu(whole)
+    is_copy = not (is_array(whole) or isinstance(whole, _BUFFERS)) or not is_on_host(whole)
     if is_copy or not (isinstance(elements, tuple) and isinstance(elements[2], bytes)):
         raise TraceError(
             f"this function writes to a {type(whole).__name__}, which a compiled call cannot do "

@@ -12,7 +12,7 @@ from itertools import compress, count, repeat
 from operator import call, is_, is_not
 from typing import Any
 
-from ...runtime.storage import Cell
+from ..backing import Backing
 from ..tensor import Tensor, View
 from ..watched import same
 from . import slots
@@ -25,7 +25,7 @@ _MOST_ROUNDS = 80  # of matching; each goes one level deeper
 
 
 def _can_give_way(node: Node) -> bool:
-    if issubclass(type(node.value), Tensor | Cell | View | types.MethodType):
+    if issubclass(type(node.value), Tensor | Backing | View | types.MethodType):
         return not node.is_key
     is_known = issubclass(type(node.value), CONTAINERS) or is_plain_object(node.value)
     return is_known and node.is_followed and not node.is_key
@@ -35,7 +35,7 @@ def _is_like(old: Any, new: Any) -> bool:
     """As far as can be told without looking inside."""
     if type(old) is not type(new):
         return False
-    if type(old) is Cell:
+    if type(old) is Backing:
         return new.trace is None and old.kind == new.kind
     return type(old) is not View or bool(old.to_backing == new.to_backing)
 

@@ -82,13 +82,13 @@ def test_inductor_takes_it_too():
 
 
 def test_memory_is_shared(monkeypatch):
-    seen, launch = [], eg.tracing.calls.entry_point.EntryPoint.launch
+    seen, launch = [], eg.tracing.running.runner.Runner.launch
 
     def spy(self, executable, inputs, outputs):
-        seen.extend(cell.address for cell in (*inputs, *outputs))
+        seen.extend(array.address for array in (*inputs, *outputs))
         launch(self, executable, inputs, outputs)
 
-    monkeypatch.setattr(eg.tracing.calls.entry_point.EntryPoint, "launch", spy)
+    monkeypatch.setattr(eg.tracing.running.runner.Runner, "launch", spy)
     inputs = tensors((6, 8), (8,))
     y = eg.to_torch(rms_norm)(*inputs)
     assert {x.data_ptr() for x in (*inputs, y)} <= set(seen)

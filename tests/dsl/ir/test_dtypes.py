@@ -7,7 +7,7 @@ import torch
 from support import assert_same, check_against_torch
 
 import eingrad as eg
-from eingrad.runtime.storage import as_array
+from eingrad.runtime.foreign import as_array
 
 NAMES = [str(dtype) for dtype in eg.DType]
 

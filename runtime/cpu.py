@@ -1,11 +1,10 @@
-"""Where tensors live and programs run. This file has the CPU; `cuda/` has the GPUs."""
+"""The CPU as a device. Its arrays are NumPy's, and its work is done by the time a call returns."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import math
-import re
 import threading
 import time
 import weakref
@@ -15,61 +14,19 @@ from typing import Any
 
 import numpy as np
 
-from ..base.errors import DeviceError
+from ..base.errors import ArgumentError
 from ..base.resources import require_memory
 from ..codegen.llvm.binary import LlvmBinary
-from ..dsl.ir.dtypes import DType
+from ..dsl.ir.dtypes import DType, as_dtype
 from ..dsl.ir.primitives import Array
 from ..dsl.ir.values import Shape
 from ..graph.planning.memory import ALIGNMENT
 from ..schedules.machine import Machine, host
+from .device import Device, DeviceArray
 from .executable import CompiledPlan, Executable, HostLauncher, KernelFunction, address_of
+from .foreign import DLPACK_CPU, as_array
 
 _LEAST_POOLED_BYTES, _MOST_POOLED_BYTES, _MOST_POOLED_BLOCKS = 128 << 10, 40 << 20, 8
-
-
-class Device:
-    """Its work is done in the order in which it was asked for."""
-
-    name: str
-    queues_work = False  # its calls return before their work is done
-
-    @property
-    def machine(self) -> Machine:
-        raise NotImplementedError
-
-    def allocate(self, shape: Shape, dtype: DType, pooled: bool = False) -> tuple[Any, int]:
-        """Uninitialised memory, which lasts as long as the object that is returned, and its address."""
-        raise NotImplementedError
-
-    def read(self, address: int, shape: Shape, dtype: DType) -> Array:
-        """A copy on the host."""
-        raise NotImplementedError
-
-    def write(self, address: int, array: Array) -> None:
-        """From a contiguous array on the host."""
-        raise NotImplementedError
-
-    def copy(self, to: int, source: int, nbytes: int) -> None:
-        raise NotImplementedError
-
-    def kernel(self, binary: Any) -> KernelFunction:
-        """Load one kernel, which this device's back end has compiled."""
-        raise NotImplementedError
-
-    def load(self, compiled: CompiledPlan) -> Executable:
-        """Load all the kernels of a plan."""
-        raise NotImplementedError
-
-    def seconds(self, work: Callable[[], object]) -> float:
-        """Call `work`, and say how long the device took over it."""
-        raise NotImplementedError
-
-    def synchronize(self) -> None:
-        """Wait for all work, and raise for any fault in it."""
-
-    def __reduce__(self) -> Any:
-        return as_device, (self.name,)
 
 
 class _Arena(threading.local):
@@ -86,11 +43,6 @@ class _Arena(threading.local):
 
 
 _arena = _Arena()
-
-
-def arena_growth(size: int) -> int:
-    """The bytes that this thread would have to add, to have an arena of that size."""
-    return max(size - _arena.size, 0)
 
 
 class _Pool:
@@ -116,7 +68,7 @@ class _Pool:
 
 
 class _Cpu(Device):
-    name = "cpu"
+    name, dlpack_id, is_host = "cpu", (DLPACK_CPU, 0), True
 
     def __init__(self) -> None:
         self._pool = _Pool()
@@ -153,28 +105,33 @@ class _Cpu(Device):
         launcher = HostLauncher(compiled.launch_list, kernels, self.copy, _arena.address)
         return Executable(compiled, launcher.run)
 
+    def require_room(self, executable: Executable, output_bytes: int) -> None:
+        growth = max(executable.compiled.launch_list.arena_bytes - _arena.size, 0)
+        require_memory(output_bytes + growth, "this program")
+
     def seconds(self, work: Callable[[], object]) -> float:
         start = time.perf_counter()
         work()
         return time.perf_counter() - start
 
+    def borrow(self, foreign: Any) -> tuple[DeviceArray, None]:
+        array = as_array(foreign)
+        if not (array.flags.c_contiguous and array.flags.aligned and array.flags.writeable):
+            raise ArgumentError(
+                "on the CPU, only a contiguous, aligned and writable array can be shared; "
+                "eg.tensor makes a copy"
+            )
+        return on_cpu(array), None
+
+    def __reduce__(self) -> str:
+        return "CPU"
+
 
 CPU: Device = _Cpu()
 
 
-def names_device(spec: object) -> bool:
-    """Tells a device from a dtype, where an argument can be either."""
-    return isinstance(spec, Device) or str(spec).partition(":")[0] in ("cpu", "cuda", "mps")
-
-
-def as_device(spec: object) -> Device:
-    """From "cpu", "cuda", "cuda:1", or PyTorch's object for one of those."""
-    if isinstance(spec, Device):
-        return spec
-    if str(spec) == "cpu":
-        return CPU
-    if not (match := re.fullmatch(r"cuda(?::([0-9]{1,3}))?", str(spec))):
-        raise DeviceError(f"device {str(spec)!r} is not supported; use 'cpu' or 'cuda'")
-    from .cuda.device import cuda_device
-
-    return cuda_device(int(match[1] or 0))
+def on_cpu(array: Array) -> DeviceArray:
+    """Use the array's own memory if kernels can read it, and otherwise a copy."""
+    if array.flags.c_contiguous and array.flags.aligned:
+        return DeviceArray(array.shape, as_dtype(array.dtype), array, address_of(array), CPU)
+    return DeviceArray.holding(array, CPU)

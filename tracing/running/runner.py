@@ -1,0 +1,180 @@
+"""Runs a program on the memory behind tensors: compiled, interpreted, or on the lookout for NaN."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ...base.errors import NotFiniteError
+from ...dsl.ir.dtypes import DType
+from ...dsl.ir.interpreter import interpret
+from ...dsl.ir.values import Check, Shape
+from ...graph.computation import Computation
+from ...runtime.building import executable_for
+from ...runtime.device import Device, DeviceArray
+from ...runtime.executable import Executable, Observer
+from ...schedules import records
+from ..backing import Backing, moving
+from . import nan, overlaps
+from .overlaps import Access
+
+_interpreting: ContextVar[bool] = ContextVar("interpreting", default=False)
+
+
+@contextmanager
+def interpreted() -> Iterator[None]:
+    """Run everything on the NumPy interpreter: slow, but with no compiler to wait for or to doubt."""
+    token = _interpreting.set(True)
+    try:
+        yield
+    finally:
+        _interpreting.reset(token)
+
+
+@dataclass(eq=False)
+class Runner:
+    """Runs compiled code whose inputs are some arrays, and then some Python floats."""
+
+    device: Device
+    written: list[int]  # the positions of the inputs that it assigns to
+    outputs: list[tuple[Shape, DType]]
+    checks: Sequence[Check]
+    accesses: Sequence[Access]  # for each array among the inputs
+
+    @property
+    def executable(self) -> Executable:
+        raise NotImplementedError
+
+    def arrays_for(self, inputs: Sequence[Backing], floats: Sequence[float]) -> list[DeviceArray]:
+        """Bring all the inputs to the program's device."""
+        device = self.device
+        arrays = [backing.on(device) for backing in inputs]
+        if floats:
+            whole = DeviceArray.holding(np.array(floats, np.float64), device)
+            arrays += [whole.part(k, ()) for k in range(len(floats))]
+        return arrays
+
+    def call(
+        self, inputs: Sequence[Backing], floats: Sequence[float], sources: Sequence[Any]
+    ) -> list[DeviceArray]:
+        """Run on tensors' memory, minding those that it writes, which may move or be shared.
+
+        An input may be a copy, so `sources` has the backing or foreign array that each came from.
+        """
+        if not self.written:
+            return self.run(self.arrays_for(inputs, floats))
+        written = [sources[k] for k in self.written]
+        with moving if any(backing.follows_program for backing in written) else nullcontext():
+            arrays = self.arrays_for(inputs, floats)
+            if any(backing.is_exported for backing in written):
+                for k in overlaps.to_copy(sources, self.written, self.accesses):
+                    arrays[k] = arrays[k].copy()
+            outputs = self.run(arrays)
+        for backing in written:
+            backing.is_unreached = False
+        return outputs
+
+    def with_state_copied(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
+        """Return the inputs, with copies in place of those that a run would change."""
+        arrays = list(inputs)
+        for k in self.written:
+            arrays[k] = arrays[k].copy()
+        return arrays
+
+    def new_outputs(self) -> list[DeviceArray]:
+        device = self.device
+        return [DeviceArray.empty(shape, dtype, device, True) for shape, dtype in self.outputs]
+
+    def run(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
+        """Run on arrays that are on the device, and return new outputs."""
+        if not nan.is_detecting.get():
+            return self._compute(inputs)
+        # On copies of the state, which take its place only if all is well.
+        copies = self.with_state_copied(inputs)
+        outputs = self._compute(copies)
+        if any(nan.has_nan(x.read()) for x in (*outputs, *(copies[k] for k in self.written))):
+            raise self._nan_error(inputs)
+        for k in self.written:
+            inputs[k].copy_from(copies[k])
+        return outputs
+
+    def _nan_error(self, inputs: Sequence[DeviceArray]) -> NotFiniteError:
+        return NotFiniteError(
+            "this program made a NaN; run its source to find out which operator did"
+        )
+
+    @cached_property
+    def _output_bytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.outputs)
+
+    def _compute(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
+        executable = self.executable
+        self.device.require_room(executable, self._output_bytes)
+        outputs = self.new_outputs()
+        self.launch(executable, inputs, outputs)
+        return outputs
+
+    def launch(
+        self,
+        executable: Executable,
+        inputs: Sequence[DeviceArray],
+        outputs: Sequence[DeviceArray],
+        observer: Observer | None = None,
+    ) -> None:
+        """Run some build of this program, into outputs that exist already."""
+        failed = self.device.launch(executable, inputs, outputs, self.checks, observer)
+        if failed is not None:
+            raise _error_of(self.checks[failed])
+
+
+class GraphRunner(Runner):
+    """A runner that has the program's graph, which it compiles at the first run, or interprets."""
+
+    def __init__(
+        self, computation: Computation, device: Device, accesses: Sequence[Access]
+    ) -> None:
+        written = [k for k, value in enumerate(computation.inputs) if value in computation.updates]
+        outputs = [(value.shape, value.dtype) for value in computation.outputs]
+        super().__init__(device, written, outputs, computation.checks, accesses)
+        self.computation = computation
+        self._built: tuple[int, Executable] | None = None
+
+    @property
+    def executable(self) -> Executable:
+        """The code, which is built again when the tuning records change."""
+        if self._built is None or self._built[0] != records.changes():
+            self._built = records.changes(), executable_for(self.computation, self.device)
+        return self._built[1]
+
+    @executable.setter
+    def executable(self, executable: Executable) -> None:
+        self._built = records.changes(), executable
+
+    def _nan_error(self, inputs: Sequence[DeviceArray]) -> NotFiniteError:
+        return nan.error_for(self.computation, [array.read() for array in inputs])
+
+    def _compute(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
+        if not _interpreting.get():
+            return super()._compute(inputs)
+        computation, outputs = self.computation, self.new_outputs()
+        arrays = dict(zip(computation.inputs, inputs, strict=True))
+        given = {value: array.read() for value, array in arrays.items()}
+        results = [result.copy() for result in interpret(computation.roots, given)]
+        targets = [*outputs, *(arrays[old] for old in computation.updates)]
+        for check, has_failed in zip(self.checks, results[len(targets) :], strict=True):
+            if has_failed:
+                raise _error_of(check)
+        for target, result in zip(targets, results, strict=False):
+            target.write(result)
+        return outputs
+
+
+def _error_of(check: Check) -> Exception:
+    return check.error(check.message, check.origin)
