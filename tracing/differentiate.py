@@ -272,6 +272,7 @@ def _vjp_at_once(
     forward = whole.computing(
         replace(computation, outputs=[*results[:count], *stored]),
         result_structure=forward_structure,
+        result_leaves=whole.result_leaves[: len(whole.result_leaves) - len(arguments.backings)],
         unreached=(),
     )
     backward = whole.computing(Computation(computation.inputs, results[count:])).runner
