@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .. import ops
 from ..base.errors import ArgumentError, ShapeError
 from ..tracing.tensor import Tensor, as_tensor
+from . import gpt2_config, gpt2_weights, pretrained
 from .attention import KVCache, join_heads, split_heads
+from .gpt2_config import not_a_gpt2
 from .layers import Embedding, Linear
 from .module import Module, ModuleList
 from .normalization import LayerNorm
@@ -125,17 +126,82 @@ class GPT(Module):
                     module.bias.assign(0)
 
     @staticmethod
-    def from_pretrained(source: str | os.PathLike[str], dropout: float | None = None) -> GPT:
-        """A GPT-2 from a folder or from the Hugging Face hub, in evaluation mode."""
-        from . import pretrained
+    def from_pretrained(source: pretrained.Source, dropout: float | None = None) -> GPT:
+        """Load a GPT-2 from a folder or from the Hugging Face hub, in evaluation mode.
 
-        return pretrained.load(source, dropout)
+        `dropout` replaces all of its dropout probabilities.
 
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """As a folder that transformers loads."""
-        from . import pretrained
+        >>> nn.GPT(vocab=10, context=8, width=4, heads=2, layers=1).save_pretrained("tiny")
+        >>> nn.GPT.from_pretrained("tiny").context
+        8
+        """
+        config = gpt2_config.checked(pretrained.read_config(source))
+        with pretrained.opened_weights(source) as file:
+            keys, tie = gpt2_weights.keys_by_name(file), "tie_word_embeddings"
+            if config.get(tie, True) and not gpt2_weights.drop_tied_head(file, keys):
+                config[tie] = False  # As in transformers, the stored weights overrule the config.
+            model = GPT.from_config(config, dropout)
+            gpt2_weights.fill(model.state_dict(), file, keys)
+        return model.eval()
 
-        pretrained.save(self, folder)
+    def save_pretrained(self, folder: pretrained.Source) -> None:
+        """Write the model as a folder that transformers loads."""
+        pretrained.save(folder, self.to_config(), gpt2_weights.as_stored(self.state_dict()))
+
+    @staticmethod
+    def from_config(config: Mapping[str, Any], dropout: float | None = None) -> GPT:
+        """Build a model with random weights, from a config that `to_config` gave or that is checked."""
+        settings = gpt2_config.DEFAULTS | dict(config)
+        model = GPT(
+            *(
+                settings[key]
+                for key in ("vocab_size", "n_positions", "n_embd", "n_head", "n_layer")
+            ),
+            bias=True,
+            tie=settings["tie_word_embeddings"],
+            init_std=settings["initializer_range"],
+            approximate=gpt2_config.APPROXIMATIONS[settings["activation_function"]],
+        )
+        for norm in _norms(model):
+            norm.eps = settings["layer_norm_epsilon"]
+        for key, layers in _dropouts(model).items():
+            for layer in layers:
+                layer.p = settings[key] if dropout is None else dropout
+        model.config = dict(config)
+        is_double = config.get("dtype", config.get("torch_dtype")) == "float64"
+        return model.double() if is_double else model
+
+    def to_config(self) -> dict[str, Any]:
+        """Describe the model as a `config.json` does. Raise if it has changes that no config can say."""
+        _require_standard_parts(self)
+        (vocab, width), context = self.wte.weight.shape, len(self.wpe.weight)
+        blocks: list[Any] = list(self.h)
+        head = self.lm_head
+        gpt2_weights.require_standard(
+            self.state_dict(), vocab, context, width, len(blocks), bool(head)
+        )
+        by_layer = {key: [layer.p for layer in layers] for key, layers in _dropouts(self).items()}
+        by_layer |= {
+            "n_head": [block.attn.heads for block in blocks],
+            "activation_function": [
+                "gelu_new" if block.mlp.approximate == "tanh" else "gelu" for block in blocks
+            ],
+            "layer_norm_epsilon": [norm.eps for norm in _norms(self)],
+            "dtype": [str(x.dtype) for x in self.parameters()],
+        }
+        for key, values in by_layer.items():
+            if len(set(values)) != 1:
+                raise not_a_gpt2(f"its layers differ in {key}")
+        settings = {key: values[0] for key, values in by_layer.items()} | {
+            "model_type": "gpt2",
+            "architectures": ["GPT2LMHeadModel"],
+            "vocab_size": vocab,
+            "n_positions": context,
+            "n_embd": width,
+            "n_layer": len(blocks),
+            "tie_word_embeddings": head is None or head.weight is self.wte.weight,
+        }
+        return gpt2_config.updated(self.config, settings)
 
     def forward(self, tokens: Any, cache: KVCache | None = None) -> Any:
         """With a cache, the tokens follow those that it has seen."""
@@ -158,3 +224,34 @@ class GPT(Module):
         if cache:
             cache.advance(count)
         return ops.linear(self.ln_f(x), (self.lm_head or self.wte).weight)
+
+
+def _norms(model: GPT) -> list[LayerNorm]:
+    return [module for module in model.modules() if isinstance(module, LayerNorm)]
+
+
+def _dropouts(model: GPT) -> dict[str, list[Any]]:
+    blocks: list[Any] = list(model.h)
+    return {
+        "embd_pdrop": [model.drop],
+        "attn_pdrop": [block.attn.attn_dropout for block in blocks],
+        "resid_pdrop": [
+            layer for block in blocks for layer in (block.attn.resid_dropout, block.mlp.dropout)
+        ],
+    }
+
+
+def _require_standard_parts(model: GPT) -> None:
+    parts: dict[str, type] = {"": GPT, "wte": Embedding, "wpe": Embedding, "drop": Dropout}
+    parts |= {"h": ModuleList, "ln_f": LayerNorm, "lm_head": Linear}
+    block = {"": Block, ".attn": SelfAttention, ".mlp": FeedForward}
+    block |= dict.fromkeys([".ln_1", ".ln_2"], LayerNorm)
+    block |= dict.fromkeys([".attn.c_attn", ".attn.c_proj", ".mlp.c_fc", ".mlp.c_proj"], Linear)
+    block |= dict.fromkeys([".attn.attn_dropout", ".attn.resid_dropout", ".mlp.dropout"], Dropout)
+    parts |= {f"h.{k}{name}": kind for k in range(len(model.h)) for name, kind in block.items()}
+    for name, module in model.named_modules():
+        forward = getattr(module.forward, "__func__", None)
+        if getattr(module, "attention", None) is not None:
+            raise not_a_gpt2("it has your own attention")
+        if name not in parts or forward is not parts[name].forward:  # type: ignore[attr-defined]
+            raise not_a_gpt2(f"{name or 'its forward'} is your own")

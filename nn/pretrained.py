@@ -1,4 +1,8 @@
-"""The GPT-2 family in Hugging Face's format, read and written with no PyTorch."""
+"""Hugging Face's model folders, read and written with no PyTorch.
+
+Nothing here knows an architecture. A model's `from_pretrained` and `save_pretrained` turn these
+configs and arrays into its own, as `GPT`'s do.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,21 +22,16 @@ from ..base.errors import FileError, first_line
 from ..base.extras import require
 from ..base.files import write_atomically
 from ..dsl.ir.primitives import Array
-from .gpt import GPT
-from .gpt2_config import checked, config_of, from_config
 
 Source = str | os.PathLike[str]
 CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
 
-_TRANSPOSED = re.compile(r"\.c_\w+\.weight$")  # stored as (inputs, outputs)
-_MASKS = re.compile(r"h\.\d+\.attn\.(masked_)?bias")
-_HEAD = "lm_head.weight"
 _CHUNK, _MARGIN = 1 << 16, 256  # characters
 _WORD_END = re.compile(r"(?<=\S)\s|(?<=\w)\W")
 
 
 def file_of(source: Source, name: str) -> Path:
-    """From a folder, or from the hub's model of that name."""
+    """Find a file in a folder, or download it from the hub's model of that name."""
     if Path(source).is_dir():
         if not Path(source, name).is_file():
             raise FileError(f"{source} has no {name}")
@@ -49,69 +49,23 @@ def file_of(source: Source, name: str) -> Path:
 def read_config(source: Source) -> dict[str, Any]:
     path = file_of(source, CONFIG)
     try:
-        config = dict(json.loads(path.read_bytes()))
+        return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise FileError(f"{path} is damaged") from error
-    return checked(config)
 
 
-def load(source: Source, dropout: float | None = None) -> GPT:
-    config, path = read_config(source), file_of(source, WEIGHTS)
+@contextmanager
+def opened_weights(source: Source) -> Iterator[Any]:
+    """Open a model's safetensors file. A `FileError` inside is reported with the file's name."""
+    path = file_of(source, WEIGHTS)
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            keys = _keys_by_name(file)
-            if config.get("tie_word_embeddings", True) and (head := keys.pop(_HEAD, None)):
-                # As in transformers, the stored weights overrule the config.
-                embedding = keys.setdefault("wte.weight", head)
-                if not np.array_equal(file.get_tensor(head), file.get_tensor(embedding)):
-                    config["tie_word_embeddings"], keys[_HEAD] = False, head
-            model = from_config(config, dropout)
-            _fill(model, file, keys)
+            yield file
     except (FileError, safetensors.SafetensorError) as error:
         raise FileError(f"cannot load {path}: {getattr(error, 'message', error)}") from error
-    return model.eval()
 
 
-def _keys_by_name(file: Any) -> dict[str, str]:
-    """The key of each stored weight, by our name for it."""
-    keys: dict[str, str] = {}
-    for key in file.keys():  # noqa: SIM118
-        name = key.removeprefix("transformer.")
-        if _MASKS.fullmatch(name):
-            if not _is_causal(file.get_tensor(key)):
-                raise FileError(f"its {key} is not that of causal attention")
-        elif file.get_slice(key).get_dtype() not in ("F16", "BF16", "F32", "F64"):
-            raise FileError(f"its {key} is of type {file.get_slice(key).get_dtype()}")
-        elif keys.setdefault(name, key) != key:
-            raise FileError(f"it has both {key} and {keys[name]}")
-    return keys
-
-
-def _is_causal(mask: Array) -> bool:
-    """Older files store each layer's mask, and the very low score that it leaves."""
-    if mask.ndim < 2:
-        return bool((mask.astype(np.float32) < -9000).all())
-    return bool(((mask != 0) == np.tril(np.ones(mask.shape[-2:], bool))).all())
-
-
-def _fill(model: GPT, file: Any, keys: Mapping[str, str]) -> None:
-    own = model.state_dict()
-    for name, key in keys.items():
-        weights = file.get_tensor(key).T if _TRANSPOSED.search(name) else file.get_tensor(key)
-        if name not in own or own[name].shape != weights.shape:
-            raise FileError(f"its {key} has no place in the model that {CONFIG} describes")
-        own[name].assign(weights)
-    if missing := own.keys() - keys.keys():
-        raise FileError(f"it lacks {min(missing)}")
-
-
-def save(model: GPT, folder: Source) -> None:
-    config, arrays = config_of(model), {}
-    for name, x in model.state_dict().items():
-        key = name if name == _HEAD else f"transformer.{name}"
-        arrays[key] = np.ascontiguousarray(x.numpy().T) if _TRANSPOSED.search(name) else x.numpy()
-        if re.search(r"(\.c_\w+|ln_\w)\.weight$", name):  # a GPT-2 always has biases
-            arrays.setdefault(key.replace("weight", "bias"), np.zeros(len(x), x.dtype.numpy))
+def save(folder: Source, config: Mapping[str, Any], arrays: dict[str, Array]) -> None:
     _write(folder, WEIGHTS, safetensors.numpy.save(arrays, {"format": "pt"}))
     _write(folder, CONFIG, json.dumps(config, indent=2, default=float).encode())
 

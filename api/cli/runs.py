@@ -15,7 +15,7 @@ import filelock
 from ..base.errors import ArgumentError, FileError
 from ..base.files import partial_files, write_atomically
 from ..base.plots import saved_figure
-from ..nn import Module, Tokenizer, gpt2_config, pretrained
+from ..nn import GPT, Module, Tokenizer, pretrained
 from ..nn.checkpoint import read_extra
 from ..nn.resuming import Progress
 from ..nn.text import Alphabet, Vocabulary
@@ -71,7 +71,7 @@ class Run:
             raise ArgumentError("this run fine-tuned a pretrained model, so it takes no --model")
         manual_seed(self.recipe.seed)  # for whatever it draws and does not save
         return (
-            gpt2_config.from_config(self.pretrained)
+            GPT.from_config(self.pretrained)
             if self.pretrained
             else build_model(self.architecture, spec)
         )

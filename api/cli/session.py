@@ -14,7 +14,7 @@ from typing import Any
 from rich.progress import Progress
 
 from ..base.errors import ArgumentError, FileError, NotFiniteError
-from ..nn import GPT, Module, Stopped, Tokenizer, gpt2_config
+from ..nn import GPT, Module, Stopped, Tokenizer
 from ..nn.distributed import World
 from ..nn.text import Alphabet, Corpus, python_reference, read_text
 from ..nn.training import Trainer
@@ -109,7 +109,7 @@ class Session:
                 raise ArgumentError(
                     f"{source} sees at most {gpt.context} tokens; pass --context {gpt.context} or less"
                 )
-            run.pretrained = gpt2_config.config_of(gpt)
+            run.pretrained = gpt.to_config()
         run.text, run.text_digest = run.text and str(Path(run.text).resolve()), _digest(corpus)
         return cls(run, Trainer(model.to(device=world.device), run.recipe, world), corpus, name)
 
