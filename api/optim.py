@@ -1,31 +1,6 @@
-"""Optimizers, gradient clipping and rate schedules."""
+"""Optimizers, gradient clipping and rate schedules, under the name that they have in PyTorch."""
 
-from .nn.optim import (
-    LAMB,
-    SGD,
-    Adam,
-    AdamW,
-    GradientAccumulator,
-    GradScaler,
-    Optimizer,
-    clip_grad_norm,
-    grad_norm,
-    lamb_update,
-    lr_scheduler,
-    warmup_cosine,
-)
+from .nn import optim as _optim
+from .nn.optim import *  # noqa: F403
 
-__all__ = [
-    "LAMB",
-    "SGD",
-    "Adam",
-    "AdamW",
-    "GradScaler",
-    "GradientAccumulator",
-    "Optimizer",
-    "clip_grad_norm",
-    "grad_norm",
-    "lamb_update",
-    "lr_scheduler",
-    "warmup_cosine",
-]
+globals()["__all__"] = vars(_optim)["__all__"]

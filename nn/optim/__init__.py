@@ -1,26 +1,16 @@
 """Optimizers, gradient clipping and rate schedules."""
 
-from . import lr_scheduler
-from .accumulation import GradientAccumulator
-from .adam import Adam, AdamW
-from .clipping import clip_grad_norm, grad_norm
-from .lamb import LAMB, lamb_update
-from .optimizer import Optimizer
-from .rates import warmup_cosine
-from .scaling import GradScaler
-from .sgd import SGD
+from . import lr_scheduler as lr_scheduler
+from .accumulation import GradientAccumulator as GradientAccumulator
+from .adam import Adam as Adam, AdamW as AdamW
+from .clipping import clip_grad_norm as clip_grad_norm, grad_norm as grad_norm
+from .lamb import LAMB as LAMB, lamb_update as lamb_update
+from .optimizer import Optimizer as Optimizer
+from .rates import warmup_cosine as warmup_cosine
+from .scaling import GradScaler as GradScaler
+from .sgd import SGD as SGD
 
-__all__ = [
-    "LAMB",
-    "SGD",
-    "Adam",
-    "AdamW",
-    "GradScaler",
-    "GradientAccumulator",
-    "Optimizer",
-    "clip_grad_norm",
-    "grad_norm",
-    "lamb_update",
-    "lr_scheduler",
-    "warmup_cosine",
+# Type checkers go by `name as name`, and would take an `__all__` that is computed for an empty one.
+globals()["__all__"] = ["lr_scheduler"] + [
+    name for name, value in globals().items() if callable(value)
 ]
