@@ -20,25 +20,33 @@ from .module import Module
 
 
 def split_heads(x: Tensor, heads: int) -> Any:
-    """From (..., position, features) to (..., head, position, features per head)."""
+    """Reshape (..., position, features) to (..., head, position, features per head)."""
     return x.unflatten(-1, (heads, x.shape[-1] // heads)).transpose(-3, -2)
 
 
 def join_heads(x: Tensor) -> Any:
+    """Undo `split_heads`."""
     return x.transpose(-3, -2).flatten(-2)
 
 
 @op
 def _written(held: Tensor, new: Tensor, start: Tensor) -> Any:
-    """`held`, with `new` from position `start` on. A write past the end raises."""
+    """Copy `held`, with `new` from position `start` on. A write past the end raises."""
     cleared = compute(lambda *b, t, d: ops.where(t < start, held[*b, t, d], 0))
     return scatter_add(cleared, lambda *b, t, d: ((*b, start + t, d), new[*b, t, d]))
 
 
 class KVCache(Watched):
-    """The keys and values of up to `length` positions, for each attention layer that is given it.
+    """Keeps each attention layer's keys and values, so that a model reads each token only once.
 
-    `position` counts the tokens so far. It is data, so one program serves every token.
+    It has room for `length` positions. `position` counts the tokens so far. It is data, so one program
+    serves every token.
+
+    >>> model, cache = nn.GPT(vocab=5, context=8, width=4, heads=2, layers=1), nn.KVCache(8)
+    >>> _ = model([[1, 2]], cache=cache)
+    >>> logits = model([[3]], cache=cache)
+    >>> int(cache.position), np.allclose(logits, model([[1, 2, 3]])[:, -1:], atol=1e-6)
+    (3, True)
     """
 
     def __init__(self, length: int) -> None:
@@ -49,7 +57,7 @@ class KVCache(Watched):
             self.position = portable(ops.zeros((), dtype="int64"))
 
     def at(self, depth: int) -> KVCache:
-        """The same cache, for one place in a stack. A layer that serves in several has keys for each."""
+        """Give this cache for one place in a stack, so a layer that is used twice has two sets of keys."""
         part = copy.copy(self)
         part._depth = depth
         return part
@@ -77,15 +85,20 @@ class KVCache(Watched):
         return held_keys, held_values, visible
 
     def advance(self, count: int) -> None:
-        """Once every layer has seen `count` new tokens. The models that take a cache call this."""
+        """Move on, once every layer has seen `count` new tokens. Models that take a cache call this."""
         self.position.add_(count)
 
     def reset(self) -> None:
+        """Forget all tokens, to start on another text."""
         self.position.assign(0)
 
 
 class PositionalEncoding(Module):
-    """Adds sinusoids to (..., position, features), counting positions from `start`."""
+    """Adds sinusoids to (..., position, features), counting positions from `start`.
+
+    >>> nn.PositionalEncoding()(eg.zeros(1, 4)).tolist()  # the sines and cosines of position 0
+    [[0.0, 1.0, 0.0, 1.0]]
+    """
 
     def __init__(self, dropout: float = 0.0) -> None:
         self.dropout = dropout
@@ -98,13 +111,15 @@ class PositionalEncoding(Module):
 
 
 def _as_bias(mask: Tensor, dtype: object) -> Any:
-    """True means "may not attend", as in PyTorch's modules."""
+    """Turn a mask into a term for the scores. True means "may not attend", as in PyTorch."""
     if mask.dtype is not BOOL and not mask.dtype.is_floating_point:
         raise DTypeError(f"a mask must be of bools or floats, not {mask.dtype}; use mask.bool()")
     return ops.where(mask, -math.inf, 0.0).to(dtype) if mask.dtype is BOOL else mask
 
 
 class MultiheadAttention(Module):
+    """Projects queries, keys and values, attends in `num_heads` heads, and projects the result."""
+
     def __init__(
         self,
         embed_dim: int,
@@ -159,7 +174,7 @@ class MultiheadAttention(Module):
     def _bias(
         self, q: Tensor, keys: int, attn_mask: Any, key_padding_mask: Any, valid_lens: Any
     ) -> Any:
-        """All the masks as one term to add to the scores, or None."""
+        """Combine all the masks into one term to add to the scores, or give None."""
         batch, heads, queries = q.shape[:3]
         terms = []
         for name, mask, shapes, layout in (
@@ -193,10 +208,11 @@ class MultiheadAttention(Module):
         valid_lens: Any = None,
         cache: KVCache | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """The output, and the weights if they are wanted. A query that may see no key gets zeros.
+        """Return the output, and the weights if they are wanted.
 
-        `is_causal` needs no `attn_mask`. `valid_lens` is how many keys each batch entry, or each of its
-        queries, may see. With a `cache`, attention is causal over all that it has been given.
+        A query that may see no key gets zeros. `is_causal` needs no `attn_mask`. `valid_lens` is how
+        many keys each batch entry, or each of its queries, may see. With a `cache`, attention is
+        causal over all that it has been given.
         """
         inputs = [as_tensor(x) for x in (query, key, value)]
         is_batched = inputs[0].ndim == 3

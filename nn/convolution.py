@@ -142,10 +142,16 @@ class _ConvTranspose(_Convolution):
 
 
 # fmt: off
-class Conv1d(_Conv, rank=1): ...
-class Conv2d(_Conv, rank=2): ...
-class Conv3d(_Conv, rank=3): ...
-class ConvTranspose1d(_ConvTranspose, rank=1): ...
-class ConvTranspose2d(_ConvTranspose, rank=2): ...
-class ConvTranspose3d(_ConvTranspose, rank=3): ...
+class Conv1d(_Conv, rank=1):
+    """Convolves (batch, channel, length) with learned filters."""
+class Conv2d(_Conv, rank=2):
+    """Convolves (batch, channel, height, width) with learned filters."""
+class Conv3d(_Conv, rank=3):
+    """Convolves (batch, channel, depth, height, width) with learned filters."""
+class ConvTranspose1d(_ConvTranspose, rank=1):
+    """Applies the transpose of a convolution to (batch, channel, length)."""
+class ConvTranspose2d(_ConvTranspose, rank=2):
+    """Applies the transpose of a convolution to (batch, channel, height, width)."""
+class ConvTranspose3d(_ConvTranspose, rank=3):
+    """Applies the transpose of a convolution to (batch, channel, depth, height, width)."""
 # fmt: on

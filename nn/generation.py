@@ -43,6 +43,14 @@ def generate(
 
     Call `model.eval()` first. A model whose `takes_cache` is true reads each token once, for as long
     as the text fits the context. After that every position shifts, and it reads the whole window.
+
+    A `temperature` of 0 always takes the likeliest token, and `top_k` draws only from so many of the
+    likeliest. With no `seed`, draws come from the default generator.
+
+    >>> counter = nn.Embedding(4, 4)  # gives the highest logit to the next number
+    >>> _ = counter.weight.assign(np.roll(np.eye(4), 1, axis=1))
+    >>> list(nn.generate(counter, prompt=[0], count=5, context=8, temperature=0))
+    [1, 2, 3, 0, 1]
     """
     if not len(prompt):
         raise ArgumentError("the prompt is empty; give at least one token")

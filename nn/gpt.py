@@ -77,10 +77,19 @@ class Block(Module):
 
 
 class GPT(Module):
-    """From tokens of shape (batch, position) to logits. With `tie`, the output layer is the embedding.
+    """Predicts each next token: it maps tokens (batch, position) to logits (batch, position, vocab).
 
-    `attention(q, k, v)` replaces causal attention, and must do its own masking and dropout.
-    `approximate` is GELU's.
+    Args:
+        context: The most positions that it sees at once.
+        width: The features of each position, which the `heads` divide among them.
+        tie: Whether the output layer is the embedding.
+        attention: A function of `(q, k, v)` that replaces causal attention, and must do its own
+            masking and dropout.
+        approximate: GELU's, "none" or "tanh".
+
+    >>> model = nn.GPT(vocab=10, context=8, width=4, heads=2, layers=1)
+    >>> model([[3, 1, 4]]).shape
+    (1, 3, 10)
     """
 
     def __init__(
@@ -204,7 +213,7 @@ class GPT(Module):
         return gpt2_config.updated(self.config, settings)
 
     def forward(self, tokens: Any, cache: KVCache | None = None) -> Any:
-        """With a cache, the tokens follow those that it has seen."""
+        """Compute the logits. With a cache, the tokens follow those that it has seen."""
         tokens = as_tensor(tokens)
         if not tokens.ndim or tokens.shape[-1] > self.context:
             raise ShapeError(
@@ -231,6 +240,7 @@ def _norms(model: GPT) -> list[LayerNorm]:
 
 
 def _dropouts(model: GPT) -> dict[str, list[Any]]:
+    """Group a model's dropout layers by the setting of the config that gives their probability."""
     blocks: list[Any] = list(model.h)
     return {
         "embd_pdrop": [model.drop],
@@ -242,6 +252,7 @@ def _dropouts(model: GPT) -> dict[str, list[Any]]:
 
 
 def _require_standard_parts(model: GPT) -> None:
+    """Raise if the user has added a module, or changed what one computes."""
     parts: dict[str, type] = {"": GPT, "wte": Embedding, "wpe": Embedding, "drop": Dropout}
     parts |= {"h": ModuleList, "ln_f": LayerNorm, "lm_head": Linear}
     block = {"": Block, ".attn": SelfAttention, ".mlp": FeedForward}

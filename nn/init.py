@@ -25,18 +25,22 @@ _UNIFORM_BOUND = math.sqrt(3)  # for a variance of one
 
 
 def constant_(tensor: Tensor, val: float) -> Tensor:
+    """Fill a tensor with `val`."""
     return tensor.assign(val)
 
 
 def zeros_(tensor: Tensor) -> Tensor:
+    """Fill a tensor with zeros."""
     return tensor.assign(0)
 
 
 def ones_(tensor: Tensor) -> Tensor:
+    """Fill a tensor with ones."""
     return tensor.assign(1)
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
+    """Give the factor on initial weights that makes up for a nonlinearity's loss of variance."""
     slope = 0.01 if param is None else param
     gains = {
         "tanh": 5 / 3,
@@ -67,10 +71,12 @@ def _kaiming_std(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> floa
 
 
 def xavier_normal_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+    """Fill with normal draws whose variance is `2 * gain**2 / (fan_in + fan_out)`."""
     return normal_(tensor, 0.0, _xavier_std(tensor, gain))
 
 
 def xavier_uniform_(tensor: Tensor, gain: float = 1.0) -> Tensor:
+    """Fill with uniform draws whose variance is `2 * gain**2 / (fan_in + fan_out)`."""
     bound = _UNIFORM_BOUND * _xavier_std(tensor, gain)
     return uniform_(tensor, -bound, bound)
 
@@ -78,11 +84,13 @@ def xavier_uniform_(tensor: Tensor, gain: float = 1.0) -> Tensor:
 def kaiming_normal_(
     tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
 ) -> Tensor:
+    """Fill with normal draws whose variance is the nonlinearity's squared gain over the fan."""
     return normal_(tensor, 0.0, _kaiming_std(tensor, a, mode, nonlinearity))
 
 
 def kaiming_uniform_(
     tensor: Tensor, a: float = 0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
 ) -> Tensor:
+    """Fill with uniform draws whose variance is the nonlinearity's squared gain over the fan."""
     bound = _UNIFORM_BOUND * _kaiming_std(tensor, a, mode, nonlinearity)
     return uniform_(tensor, -bound, bound)

@@ -25,6 +25,8 @@ def fan_in_uniform(shape: Sequence[int], fan_in: int, device: object, dtype: obj
 
 
 class Linear(Module):
+    """Computes `input @ weight.T + bias`."""
+
     def __init__(
         self,
         in_features: int,
@@ -64,6 +66,8 @@ class LazyLinear(Linear):
 
 
 class Embedding(Module):
+    """Looks up a learned vector for each index."""
+
     def __init__(
         self,
         num_embeddings: int,
@@ -88,6 +92,8 @@ class Embedding(Module):
 
 
 class EmbeddingBag(Module):
+    """Looks up learned vectors, and takes the mean, sum or maximum of each bag of them."""
+
     def __init__(
         self,
         num_embeddings: int,
@@ -123,6 +129,8 @@ class EmbeddingBag(Module):
 
 
 class PReLU(Module):
+    """Multiplies negative elements by a learned slope, or by one for each channel."""
+
     def __init__(
         self,
         num_parameters: int = 1,

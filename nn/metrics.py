@@ -26,7 +26,7 @@ __all__ = [
 
 
 def _numbers(data: Any) -> Array:
-    """Floats keep their precision, so that a threshold is rounded as they were."""
+    """Convert to an array of floats. Floats keep their type, so a threshold rounds as they did."""
     is_tensor = isinstance(data, Tensor) or hasattr(data, "requires_grad")
     array = tensor(data).numpy() if is_tensor else np.asarray(data)
     if array.dtype.kind in "OSU":
@@ -44,10 +44,20 @@ def _errors(predictions: Any, targets: Any) -> Array:
 
 
 def mean_absolute_error(predictions: Any, targets: Any) -> float:
+    """Average the absolute differences between two arrays of one shape.
+
+    >>> nn.metrics.mean_absolute_error([1.0, 2.0], [1.0, 5.0])
+    1.5
+    """
     return float(np.abs(_errors(predictions, targets)).mean())
 
 
 def mean_squared_error(predictions: Any, targets: Any) -> float:
+    """Average the squared differences between two arrays of one shape.
+
+    >>> nn.metrics.mean_squared_error([1.0, 2.0], [1.0, 5.0])
+    4.5
+    """
     return float(np.square(_errors(predictions, targets)).mean())
 
 
@@ -56,7 +66,7 @@ def _is_whole(x: Array) -> bool:
 
 
 def _classified(scores: Any, labels: Any) -> tuple[Array, Array]:
-    """Scores of shape (samples,) or (samples, classes), and a class number for each sample."""
+    """Give scores of shape (samples,) or (samples, classes), and a class number for each sample."""
     scores, labels = (
         x[:, 0] if x.shape[1:] == (1,) else x for x in (_numbers(scores), _numbers(labels))
     )
@@ -93,7 +103,7 @@ def _require_probabilities(scores: Array) -> None:
 
 
 def _other_class(labels: Array) -> int:
-    """The one that is not 1, where each sample has one score."""
+    """Find the class that is not 1, where each sample has one score."""
     other = -1 if labels.min() < 0 else 0
     if not np.isin(labels, (other, 1)).all():
         raise ArgumentError(
@@ -104,7 +114,7 @@ def _other_class(labels: Array) -> int:
 
 
 def _are_classes(scores: Array, labels: Array) -> bool:
-    """Where zeros and ones could be either, they give the same result as probabilities."""
+    """Tell predicted classes from probabilities. Zeros and ones score the same as either."""
     return (
         scores.ndim == 1
         and _is_whole(scores)
@@ -113,7 +123,11 @@ def _are_classes(scores: Array, labels: Array) -> bool:
 
 
 def accuracy(scores: Any, labels: Any) -> float:
-    """The likeliest class is predicted, and the first of several."""
+    """Compute the share of samples whose likeliest class is the label. The first wins a tie.
+
+    >>> nn.metrics.accuracy([[0.9, 0.1], [0.4, 0.6]], [0, 0])
+    0.5
+    """
     scores, labels = _classified(scores, labels)
     if scores.ndim == 2:
         scores = scores.argmax(1)
@@ -133,7 +147,7 @@ def _positive_class(positive: int | None, classes: list[int]) -> int:
 
 
 def _of_one_class(scores: Array, labels: Array, positive: int | None) -> tuple[Array, int]:
-    """The column that speaks of the positive class, and that class."""
+    """Pick the column that speaks of the positive class, and give that class too."""
     if scores.ndim == 1:
         return scores, _positive_class(positive, [_other_class(labels), 1])
     _require_probabilities(scores)  # a column of logits does not even rank the samples
@@ -155,19 +169,31 @@ def _hits(scores: Any, labels: Any, positive: int | None, threshold: float) -> t
 def precision(
     scores: Any, labels: Any, positive: int | None = None, threshold: float = 0.5
 ) -> float:
-    """Of class 1, unless another is named. 0 if nothing is predicted positive."""
+    """Compute the share of predicted positives that are right, or 0 if there are none.
+
+    Class 1, or the class `positive`, is predicted from a probability of `threshold` up.
+
+    >>> nn.metrics.precision([0.9, 0.6, 0.2], [1, 0, 0])
+    0.5
+    """
     predicted, actual = _hits(scores, labels, positive, threshold)
     return float((predicted & actual).sum() / max(predicted.sum(), 1))
 
 
 def recall(scores: Any, labels: Any, positive: int | None = None, threshold: float = 0.5) -> float:
-    """Of class 1, unless another is named. 0 if nothing is positive."""
+    """Compute the share of actual positives that are predicted, or 0 if there are none.
+
+    Class 1, or the class `positive`, is predicted from a probability of `threshold` up.
+
+    >>> nn.metrics.recall([0.9, 0.6, 0.2], [1, 0, 1])
+    0.5
+    """
     predicted, actual = _hits(scores, labels, positive, threshold)
     return float((predicted & actual).sum() / max(actual.sum(), 1))
 
 
 def _sweep(scores: Any, labels: Any, positive: int | None) -> tuple[Array, Array]:
-    """The true and the false positives as the threshold falls past each distinct score."""
+    """Count the true and the false positives as the threshold falls past each distinct score."""
     scores, labels = _classified(scores, labels)
     column, positive = _of_one_class(scores, labels, positive)
     _, group = np.unique(
@@ -180,14 +206,26 @@ def _sweep(scores: Any, labels: Any, positive: int | None) -> tuple[Array, Array
 
 
 def roc_auc(scores: Any, labels: Any, positive: int | None = None) -> float:
-    """NaN unless both kinds of label occur. One score for each sample may also be a logit."""
+    """Compute the chance that a positive sample scores above a negative one, with ties as half.
+
+    It is NaN unless both kinds of label occur. One score for each sample may also be a logit.
+
+    >>> nn.metrics.roc_auc([0.9, 0.6, 0.3, 0.1], [1, 0, 1, 0])
+    0.75
+    """
     true, false = _sweep(scores, labels, positive)
     pairs = true[-1] * false[-1]
     return float(np.trapezoid(np.r_[0, true], np.r_[0, false]) / pairs) if pairs else np.nan
 
 
 def pr_auc(scores: Any, labels: Any, positive: int | None = None) -> float:
-    """As average precision, with no interpolation. 0 if nothing is positive."""
+    """Compute the area under the precision-recall curve, as average precision.
+
+    There is no interpolation. It is 0 if nothing is positive.
+
+    >>> nn.metrics.pr_auc([0.9, 0.6, 0.3, 0.1], [1, 0, 0, 1])
+    0.75
+    """
     true, false = _sweep(scores, labels, positive)
     return float(np.diff(true, prepend=0) @ (true / (true + false)) / max(true[-1], 1))
 

@@ -65,7 +65,10 @@ class IncompatibleKeys(NamedTuple):
 
 
 class Module(Watched):
-    """Attributes that are parameters or modules belong to it. Subclasses define `forward`."""
+    """The base of all models. Subclasses define `forward`.
+
+    Attributes that are parameters or modules belong to it.
+    """
 
     training: bool
     _buffers: tuple[tuple[str, bool], ...] = ()  # names, and whether each is saved
@@ -111,7 +114,7 @@ class Module(Watched):
     def _walk(
         self, prefix: str = "", above: tuple[Module, ...] = ()
     ) -> Iterator[tuple[str, Module]]:
-        """Every path to a module, so one that is shared appears more than once."""
+        """Yield every path to a module, so one that is shared appears more than once."""
         yield prefix, self
         for name, child in self.named_children():
             if not any(child is other for other in (*above, self)):
@@ -143,7 +146,7 @@ class Module(Watched):
         return (buffer for _, buffer in self.named_buffers())
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The parameters and persistent buffers themselves, not copies, under PyTorch's keys."""
+        """Give the parameters and persistent buffers themselves, not copies, under PyTorch's keys."""
         return dict(
             self._named(lambda m, name, x: isinstance(x, Parameter) or (name, True) in m._buffers)
         )
@@ -274,6 +277,8 @@ def assign_all(own: Mapping[str, Tensor], given: Mapping[str, Any]) -> None:
 
 
 class ModuleList(Module):
+    """Holds modules by position, so that their parameters belong to its owner."""
+
     def __init__(self, modules: Iterable[Module] = ()) -> None:
         self.extend(modules)
 
@@ -330,6 +335,8 @@ class Sequential(ModuleList):
 
 
 class ModuleDict(Module):
+    """Holds modules by name, so that their parameters belong to its owner."""
+
     def __init__(self, modules: Mapping[str, Module] | None = None) -> None:
         for name, module in (modules or {}).items():
             self[name] = module

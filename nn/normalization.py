@@ -24,6 +24,8 @@ class _Affine(Module):
 
 
 class LayerNorm(_Affine):
+    """Gives the last axes a mean of 0 and a variance of 1, then scales and shifts them."""
+
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -41,6 +43,8 @@ class LayerNorm(_Affine):
 
 
 class RMSNorm(_Affine):
+    """Divides the last axes by their root mean square, then scales them."""
+
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -57,6 +61,8 @@ class RMSNorm(_Affine):
 
 
 class GroupNorm(_Affine):
+    """Normalises each group of channels of each sample, then scales and shifts each channel."""
+
     def __init__(
         self,
         num_groups: int,
@@ -162,17 +168,30 @@ class _InstanceNorm(_Tracking):
 
 
 # fmt: off
-class BatchNorm1d(_BatchNorm, ranks=(2, 3)): ...
-class BatchNorm2d(_BatchNorm, ranks=(4,)): ...
-class BatchNorm3d(_BatchNorm, ranks=(5,)): ...
-class InstanceNorm1d(_InstanceNorm, ranks=(3,)): ...
-class InstanceNorm2d(_InstanceNorm, ranks=(4,)): ...
-class InstanceNorm3d(_InstanceNorm, ranks=(5,)): ...
+class BatchNorm1d(_BatchNorm, ranks=(2, 3)):
+    """Normalises each channel of (batch, channel) or (batch, channel, length) over the batch."""
+class BatchNorm2d(_BatchNorm, ranks=(4,)):
+    """Normalises each channel of (batch, channel, height, width) over the batch."""
+class BatchNorm3d(_BatchNorm, ranks=(5,)):
+    """Normalises each channel of (batch, channel, depth, height, width) over the batch."""
+class InstanceNorm1d(_InstanceNorm, ranks=(3,)):
+    """Normalises each channel of each sample over the last axis."""
+class InstanceNorm2d(_InstanceNorm, ranks=(4,)):
+    """Normalises each channel of each sample over the last two axes."""
+class InstanceNorm3d(_InstanceNorm, ranks=(5,)):
+    """Normalises each channel of each sample over the last three axes."""
 # fmt: on
 
 
 class AdaILN(Module):
-    """Adaptive layer-instance normalisation (Kim et al., 2019). `rho` counts as far as it lies in [0, 1]."""
+    """Mixes instance and layer normalisation, then applies each sample's `gamma` and `beta`.
+
+    This is the adaptive layer-instance norm of Kim et al., 2019. `rho` is the learned share of
+    instance norm in each channel, and counts as far as it lies in [0, 1].
+
+    >>> nn.AdaILN(3)(eg.randn(2, 3, 4, 4), gamma=eg.ones(2, 3), beta=eg.zeros(2, 3)).shape
+    (2, 3, 4, 4)
+    """
 
     def __init__(self, num_features: int, eps: float = 1e-5, rho: float = 0.9) -> None:
         self.eps, self.rho = eps, parameter((num_features,), rho)
@@ -182,7 +201,11 @@ class AdaILN(Module):
 
 
 class ILN(Module):
-    """As `AdaILN`, with a `gamma` and a `beta` of its own."""
+    """Mixes instance and layer normalisation as `AdaILN` does, with a learned `gamma` and `beta`.
+
+    >>> abs(nn.ILN(3)(5 + eg.randn(2, 3, 4, 4)).mean().item()) < 1e-5
+    True
+    """
 
     def __init__(self, num_features: int, eps: float = 1e-5, rho: float = 0.0) -> None:
         self.eps = eps

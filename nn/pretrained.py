@@ -79,7 +79,16 @@ def _write(folder: Source, name: str, content: bytes) -> None:
 
 
 class Tokenizer:
-    """A pretrained model's own, from its `tokenizer.json`."""
+    """Turns text into a pretrained model's tokens and back, as its `tokenizer.json` says.
+
+    >>> import tokenizers
+    >>> learned = tokenizers.ByteLevelBPETokenizer()
+    >>> learned.train_from_iterator(["to be or not to be"], show_progress=False)
+    >>> learned.save("tokenizer.json")
+    >>> tokenizer = nn.Tokenizer.from_pretrained(".")  # or a name on the Hugging Face hub
+    >>> tokenizer.decode(tokenizer.encode("not to be"))
+    'not to be'
+    """
 
     def __init__(self, path: Source) -> None:
         self._library = require("tokenizers", "pretrained")
@@ -92,9 +101,11 @@ class Tokenizer:
 
     @classmethod
     def from_pretrained(cls, source: Source) -> Tokenizer:
+        """Load the tokenizer of a folder, or of a model on the Hugging Face hub."""
         return cls(file_of(source, TOKENIZER))
 
     def save_pretrained(self, folder: Source) -> None:
+        """Write `tokenizer.json` into a folder."""
         _write(folder, TOKENIZER, self._tokenizer.to_str().encode())
 
     @property
@@ -102,6 +113,7 @@ class Tokenizer:
         return int(self._tokenizer.get_vocab_size())
 
     def encode(self, text: str) -> Array:
+        """Turn a text of any length into an array of tokens, with no special ones added."""
         # In pieces, as the library takes a hundred times a text's size.
         dtype, pieces, start = np.min_scalar_type(self.size), [], 0
         while start < len(text):
@@ -120,9 +132,10 @@ class Tokenizer:
         return self._ids(before + after) == self._ids(before) + self._ids(after)
 
     def decode(self, tokens: Iterable[int]) -> str:
+        """Turn tokens back into text."""
         return str(self._tokenizer.decode(list(map(int, tokens)), skip_special_tokens=False))
 
     def stream(self, tokens: Iterable[int]) -> Iterator[str]:
-        """The text as it comes. One character can take several tokens."""
+        """Yield the text as its tokens come. One character can take several tokens."""
         decoder = self._library.decoders.DecodeStream(skip_special_tokens=False)
         return (decoder.step(self._tokenizer, token) or "" for token in tokens)

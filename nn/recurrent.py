@@ -82,6 +82,8 @@ class _Cell(_Recurrent):
 
 
 class RNNCell(_Cell):
+    """Takes one step of an Elman network: from an input and a state to the next state."""
+
     def __init__(
         self,
         input_size: int,
@@ -94,11 +96,15 @@ class RNNCell(_Cell):
 
 
 class GRUCell(_Cell):
+    """Takes one step of a gated recurrent unit: from an input and a state to the next state."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__("gru", *args, **kwargs)
 
 
 class LSTMCell(_Cell):
+    """Takes one step of an LSTM: from an input and a pair `(h, c)` to the next pair."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__("lstm", *args, **kwargs)
 
@@ -129,7 +135,7 @@ class _Layers(_Recurrent):
                 self._add_weights(f"_l{layer}{direction}", inputs, device, dtype)
 
     def forward(self, input: Any, hx: Any = None) -> Any:
-        """The last layer's output at each step, and every layer's last state."""
+        """Return the last layer's output at each step, and every layer's last state."""
         x = as_tensor(input)
         if x.ndim not in (2, 3) or x.shape[-1] != self.input_size:
             raise ShapeError(
@@ -149,6 +155,8 @@ class _Layers(_Recurrent):
 
 
 class RNN(_Layers):
+    """Runs a stack of Elman networks over a sequence."""
+
     def __init__(
         self,
         input_size: int,
@@ -164,10 +172,14 @@ class RNN(_Layers):
 
 
 class GRU(_Layers):
+    """Runs a stack of gated recurrent units over a sequence."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__("gru", *args, **kwargs)
 
 
 class LSTM(_Layers):
+    """Runs a stack of long short-term memories over a sequence."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__("lstm", *args, **kwargs)

@@ -15,10 +15,14 @@ from .module import Module, ModuleList
 
 
 class Siren(Module):
-    """Linear layers of the given widths, with `sin(omega * x)` between them.
+    """Applies linear layers of the given widths, with `sin(omega * x)` between them.
 
     Weights and biases start within sqrt(6 / inputs) / omega. With `wide_first_layer`, the first
     layer's start within 1 / inputs, which spans many periods.
+
+    >>> picture = nn.Siren([2, 16, 16, 3])  # from a point in the plane to a colour
+    >>> picture(eg.rand(100, 2)).shape
+    (100, 3)
     """
 
     def __init__(

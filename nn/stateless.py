@@ -57,62 +57,110 @@ class Applies(Module):
 
 
 # fmt: off
-class ReLU(Applies, function=ops.relu, in_place=True): ...
-class ReLU6(Applies, function=ops.relu6, in_place=True): ...
-class LeakyReLU(Applies, function=ops.leaky_relu, in_place=True): ...
-class ELU(Applies, function=ops.elu, in_place=True): ...
-class SELU(Applies, function=ops.selu, in_place=True): ...
-class SiLU(Applies, function=ops.silu, in_place=True): ...
-class Mish(Applies, function=ops.mish, in_place=True): ...
-class Hardtanh(Applies, function=ops.hardtanh, in_place=True): ...
-class Hardsigmoid(Applies, function=ops.hardsigmoid, in_place=True): ...
-class Hardswish(Applies, function=ops.hardswish, in_place=True): ...
-class GELU(Applies, function=ops.gelu): ...
-class GLU(Applies, function=ops.glu): ...
-class Sigmoid(Applies, function=ops.sigmoid): ...
-class LogSigmoid(Applies, function=ops.logsigmoid): ...
-class Tanh(Applies, function=ops.tanh): ...
-class Softplus(Applies, function=ops.softplus): ...
-class Softsign(Applies, function=ops.softsign): ...
-class Softmax(Applies, function=ops.softmax): ...
-class LogSoftmax(Applies, function=ops.log_softmax): ...
+class ReLU(Applies, function=ops.relu, in_place=True):
+    """Replaces negative elements with zero."""
+class ReLU6(Applies, function=ops.relu6, in_place=True):
+    """Clamps each element to the range from 0 to 6."""
+class LeakyReLU(Applies, function=ops.leaky_relu, in_place=True):
+    """Multiplies negative elements by `negative_slope`."""
+class ELU(Applies, function=ops.elu, in_place=True):
+    """Replaces each negative `x` with `alpha * (exp(x) - 1)`."""
+class SELU(Applies, function=ops.selu, in_place=True):
+    """Applies an ELU that is scaled to keep a mean of 0 and a variance of 1."""
+class SiLU(Applies, function=ops.silu, in_place=True):
+    """Computes `x * sigmoid(x)`."""
+class Mish(Applies, function=ops.mish, in_place=True):
+    """Computes `x * tanh(softplus(x))`."""
+class Hardtanh(Applies, function=ops.hardtanh, in_place=True):
+    """Clamps each element to the range from `min_val` to `max_val`."""
+class Hardsigmoid(Applies, function=ops.hardsigmoid, in_place=True):
+    """Computes `relu6(x + 3) / 6`."""
+class Hardswish(Applies, function=ops.hardswish, in_place=True):
+    """Computes `x * relu6(x + 3) / 6`."""
+class GELU(Applies, function=ops.gelu):
+    """Multiplies each `x` by the chance that a standard normal draw is below it."""
+class GLU(Applies, function=ops.glu):
+    """Multiplies the first half of an axis by the sigmoid of the second half."""
+class Sigmoid(Applies, function=ops.sigmoid):
+    """Computes `1 / (1 + exp(-x))`."""
+class LogSigmoid(Applies, function=ops.logsigmoid):
+    """Computes `log(sigmoid(x))` without overflow."""
+class Tanh(Applies, function=ops.tanh):
+    """Computes the hyperbolic tangent of each element."""
+class Softplus(Applies, function=ops.softplus):
+    """Computes `log(1 + exp(beta * x)) / beta`, a smooth ReLU."""
+class Softsign(Applies, function=ops.softsign):
+    """Computes `x / (1 + abs(x))`."""
+class Softmax(Applies, function=ops.softmax):
+    """Turns scores into probabilities that sum to 1 along `dim`."""
+class LogSoftmax(Applies, function=ops.log_softmax):
+    """Turns scores into log-probabilities along `dim`."""
 
-class MaxPool1d(Applies, function=ops.max_pool1d, last=["ceil_mode"]): ...
-class MaxPool2d(Applies, function=ops.max_pool2d, last=["ceil_mode"]): ...
-class MaxPool3d(Applies, function=ops.max_pool3d, last=["ceil_mode"]): ...
-class AvgPool1d(Applies, function=ops.avg_pool1d): ...
-class AvgPool2d(Applies, function=ops.avg_pool2d): ...
-class AvgPool3d(Applies, function=ops.avg_pool3d): ...
-class AdaptiveMaxPool1d(Applies, function=ops.adaptive_max_pool1d): ...
-class AdaptiveMaxPool2d(Applies, function=ops.adaptive_max_pool2d): ...
-class AdaptiveMaxPool3d(Applies, function=ops.adaptive_max_pool3d): ...
-class AdaptiveAvgPool1d(Applies, function=ops.adaptive_avg_pool1d): ...
-class AdaptiveAvgPool2d(Applies, function=ops.adaptive_avg_pool2d): ...
-class AdaptiveAvgPool3d(Applies, function=ops.adaptive_avg_pool3d): ...
+class MaxPool1d(Applies, function=ops.max_pool1d, last=["ceil_mode"]):
+    """Takes the largest element of each window over the last axis."""
+class MaxPool2d(Applies, function=ops.max_pool2d, last=["ceil_mode"]):
+    """Takes the largest element of each window over the last two axes."""
+class MaxPool3d(Applies, function=ops.max_pool3d, last=["ceil_mode"]):
+    """Takes the largest element of each window over the last three axes."""
+class AvgPool1d(Applies, function=ops.avg_pool1d):
+    """Takes the mean of each window over the last axis."""
+class AvgPool2d(Applies, function=ops.avg_pool2d):
+    """Takes the mean of each window over the last two axes."""
+class AvgPool3d(Applies, function=ops.avg_pool3d):
+    """Takes the mean of each window over the last three axes."""
+class AdaptiveMaxPool1d(Applies, function=ops.adaptive_max_pool1d):
+    """Resizes the last axis to `output_size`, with the maximum of each window."""
+class AdaptiveMaxPool2d(Applies, function=ops.adaptive_max_pool2d):
+    """Resizes the last two axes to `output_size`, with the maximum of each window."""
+class AdaptiveMaxPool3d(Applies, function=ops.adaptive_max_pool3d):
+    """Resizes the last three axes to `output_size`, with the maximum of each window."""
+class AdaptiveAvgPool1d(Applies, function=ops.adaptive_avg_pool1d):
+    """Resizes the last axis to `output_size`, with the mean of each window."""
+class AdaptiveAvgPool2d(Applies, function=ops.adaptive_avg_pool2d):
+    """Resizes the last two axes to `output_size`, with the mean of each window."""
+class AdaptiveAvgPool3d(Applies, function=ops.adaptive_avg_pool3d):
+    """Resizes the last three axes to `output_size`, with the mean of each window."""
 
-class Upsample(Applies, function=ops.interpolate): ...
-class PixelShuffle(Applies, function=ops.pixel_shuffle): ...
-class PixelUnshuffle(Applies, function=ops.pixel_unshuffle): ...
-class LocalResponseNorm(Applies, function=ops.local_response_norm): ...
+class Upsample(Applies, function=ops.interpolate):
+    """Resizes the axes after the channels, by interpolation."""
+class PixelShuffle(Applies, function=ops.pixel_shuffle):
+    """Turns groups of channels into squares of pixels."""
+class PixelUnshuffle(Applies, function=ops.pixel_unshuffle):
+    """Turns squares of pixels into groups of channels."""
+class LocalResponseNorm(Applies, function=ops.local_response_norm):
+    """Scales each element down by the squares of its neighbouring channels."""
 
-class MSELoss(Applies, function=ops.mse_loss, tensors=2): ...
-class L1Loss(Applies, function=ops.l1_loss, tensors=2): ...
-class SmoothL1Loss(Applies, function=ops.smooth_l1_loss, tensors=2): ...
-class HuberLoss(Applies, function=ops.huber_loss, tensors=2): ...
-class BCELoss(Applies, function=ops.binary_cross_entropy, tensors=2): ...
-class BCEWithLogitsLoss(Applies, function=ops.binary_cross_entropy_with_logits, tensors=2): ...
-class KLDivLoss(Applies, function=ops.kl_div, tensors=2): ...
-class NLLLoss(Applies, function=ops.nll_loss, tensors=2): ...
-class CrossEntropyLoss(Applies, function=ops.cross_entropy, tensors=2): ...
+class MSELoss(Applies, function=ops.mse_loss, tensors=2):
+    """Measures the squared difference between outputs and targets."""
+class L1Loss(Applies, function=ops.l1_loss, tensors=2):
+    """Measures the absolute difference between outputs and targets."""
+class SmoothL1Loss(Applies, function=ops.smooth_l1_loss, tensors=2):
+    """Measures the absolute difference, rounded to a parabola below `beta`."""
+class HuberLoss(Applies, function=ops.huber_loss, tensors=2):
+    """Measures half the squared difference below `delta`, and grows linearly above it."""
+class BCELoss(Applies, function=ops.binary_cross_entropy, tensors=2):
+    """Measures the binary cross-entropy of probabilities."""
+class BCEWithLogitsLoss(Applies, function=ops.binary_cross_entropy_with_logits, tensors=2):
+    """Measures the binary cross-entropy of logits."""
+class KLDivLoss(Applies, function=ops.kl_div, tensors=2):
+    """Measures the Kullback-Leibler divergence between targets and log-probabilities."""
+class NLLLoss(Applies, function=ops.nll_loss, tensors=2):
+    """Takes the negated log-probability of each target class."""
+class CrossEntropyLoss(Applies, function=ops.cross_entropy, tensors=2):
+    """Measures the cross-entropy of logits, against classes or their probabilities."""
 # fmt: on
 
 
 class Identity(Module):
+    """Returns its input."""
+
     def forward(self, input: Any) -> Any:
         return input
 
 
 class Flatten(Module):
+    """Merges the axes from `start_dim` to `end_dim` into one."""
+
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         self.start_dim, self.end_dim = start_dim, end_dim
 
@@ -121,6 +169,8 @@ class Flatten(Module):
 
 
 class Dropout(Module):
+    """In training, zeroes each element with probability `p`, and scales up the rest."""
+
     _drop: ClassVar[Callable[..., Any]] = staticmethod(ops.dropout)
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
@@ -135,6 +185,8 @@ class Dropout(Module):
 
 
 class Dropout2d(Dropout):
+    """In training, zeroes each whole channel with probability `p`, and scales up the rest."""
+
     _drop = staticmethod(ops.dropout2d)
 
 
@@ -161,12 +213,20 @@ class _ConstantPad(_Pad):
 
 
 # fmt: off
-class ConstantPad1d(_ConstantPad, rank=1): ...
-class ConstantPad2d(_ConstantPad, rank=2): ...
-class ConstantPad3d(_ConstantPad, rank=3): ...
-class ZeroPad2d(_Pad, rank=2): ...
-class ReflectionPad1d(_Pad, rank=1, mode="reflect"): ...
-class ReflectionPad2d(_Pad, rank=2, mode="reflect"): ...
-class ReplicationPad1d(_Pad, rank=1, mode="replicate"): ...
-class ReplicationPad2d(_Pad, rank=2, mode="replicate"): ...
+class ConstantPad1d(_ConstantPad, rank=1):
+    """Pads the last axis with `value`."""
+class ConstantPad2d(_ConstantPad, rank=2):
+    """Pads the last two axes with `value`."""
+class ConstantPad3d(_ConstantPad, rank=3):
+    """Pads the last three axes with `value`."""
+class ZeroPad2d(_Pad, rank=2):
+    """Pads the last two axes with zeros."""
+class ReflectionPad1d(_Pad, rank=1, mode="reflect"):
+    """Pads the last axis with the mirror image of what is next to each edge."""
+class ReflectionPad2d(_Pad, rank=2, mode="reflect"):
+    """Pads the last two axes with the mirror image of what is next to each edge."""
+class ReplicationPad1d(_Pad, rank=1, mode="replicate"):
+    """Pads the last axis by repeating each edge."""
+class ReplicationPad2d(_Pad, rank=2, mode="replicate"):
+    """Pads the last two axes by repeating each edge."""
 # fmt: on

@@ -9,7 +9,19 @@ from contextlib import contextmanager
 
 
 class Stopped(KeyboardInterrupt):
-    """Training was stopped by the signal numbered `signal`, and its checkpoint is at `step`."""
+    """Says that the signal numbered `signal` stopped training, and that `step` steps are saved.
+
+    >>> import signal
+    >>> model = nn.Linear(1, 1)
+    >>> loop = nn.TrainingLoop(model, optim.SGD(model.parameters()), lambda x: model(x).sum())
+    >>> def terminate(loss, seconds):
+    ...     signal.raise_signal(signal.SIGTERM)
+    >>> try:
+    ...     loop.run(lambda step: [eg.ones(1, 1)], 100, checkpoint="run", on_step=terminate)
+    ... except nn.Stopped as stop:
+    ...     print(stop)
+    signal 15 stopped training; step 1 is saved
+    """
 
     def __init__(self, signal: int, step: int) -> None:
         super().__init__(signal, step)

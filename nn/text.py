@@ -24,7 +24,16 @@ _CURE = "name its encoding with --encoding, or save it as UTF-8"
 
 
 def read_text(path: Path, encoding: str | None = None, errors: str = "strict") -> str:
-    """A file's text, with "\\n" for every line end. If it had to guess the encoding, it says which."""
+    """Read a text file, with "\\n" for every line end.
+
+    With no `encoding`, a file that is not UTF-8 is read as the likeliest, which is named on stderr.
+
+    >>> from pathlib import Path
+    >>> from eingrad.nn.text import read_text
+    >>> _ = Path("menu").write_bytes("café".encode("latin-1"))
+    >>> read_text(Path("menu"), "latin-1")
+    'café'
+    """
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -76,7 +85,7 @@ def _guessed(path: Path, content: bytes, as_utf8: UnicodeDecodeError) -> tuple[s
 
 
 def _is_mostly_utf8(content: bytes) -> bool:
-    """Whether it has as many valid characters beyond ASCII as it has faults."""
+    """Say whether it has as many valid characters beyond ASCII as it has faults."""
     valid = len(content.decode("utf-8", "ignore"))
     faults = len(content.decode("utf-8", "replace")) - valid
     return valid - len(content.decode("ascii", "ignore")) >= faults
@@ -91,13 +100,20 @@ def _undecodable(path: Path, error: UnicodeDecodeError, encoding: str) -> FileEr
 
 
 def python_reference() -> str:
-    """The language reference that ships with Python."""
+    """Give the language reference that ships with Python, as a text to train on.
+
+    >>> from eingrad.nn.text import python_reference
+    >>> "assert" in python_reference()
+    True
+    """
     from pydoc_data.topics import topics
 
     return "\n".join(topics.values())
 
 
 class Vocabulary(Protocol):
+    """Turns text into tokens, and tokens into pieces of text, as `Alphabet` and `Tokenizer` do."""
+
     def encode(self, text: str) -> Array: ...
 
     def stream(self, tokens: Iterable[int]) -> Iterator[str]: ...
@@ -108,7 +124,12 @@ class Vocabulary(Protocol):
 
 @dataclass(frozen=True)
 class Alphabet:
-    """A token is a character's position in `characters`, which are sorted."""
+    """Makes each character a token: its position in `characters`, which are sorted.
+
+    >>> from eingrad.nn.text import Alphabet
+    >>> Alphabet.of("banana").encode("nab").tolist()
+    [2, 0, 1]
+    """
 
     characters: str
 
@@ -143,12 +164,19 @@ def _code_points(text: str) -> Array:
 
 
 class Corpus:
-    """The first 90% of a text to train on, and the rest to validate on."""
+    """Cuts a text into batches of `context` tokens: its first 90% to train on, the rest to validate on.
+
+    `name` is what errors call the text. With no `vocabulary`, a token is one of its characters.
+
+    >>> from eingrad.nn.text import Corpus
+    >>> tokens, targets = Corpus("abc" * 50, context=4).training_batch(size=2, seed=0, step=0)
+    >>> tokens.shape, np.array_equal(targets, (tokens + 1) % 3)
+    ((2, 4), True)
+    """
 
     def __init__(
         self, text: str, context: int, name: str = "the text", vocabulary: Vocabulary | None = None
     ) -> None:
-        """By default, a token is one of the text's characters."""
         self.vocabulary = vocabulary or Alphabet.of(text)
         tokens = self.vocabulary.encode(text)
         cut = int(len(tokens) * _TRAINING_SHARE)
@@ -161,7 +189,7 @@ class Corpus:
         self.training, self.validation = np.split(tokens, [cut])
 
     def training_batch(self, size: int, seed: int, step: int) -> tuple[Array, Array]:
-        """Tokens and their successors. They depend on nothing but the arguments."""
+        """Draw tokens and their successors. They depend on nothing but the arguments."""
         require_memory(4 * 8 * size * self.context, f"a batch of {size:,}")
         starts = np.random.default_rng([seed, step]).integers(
             len(self.training) - self.context, size=size
@@ -172,7 +200,7 @@ class Corpus:
     def validation_batches(
         self, size: int, most: int | None = None
     ) -> Iterator[tuple[Array, Array]]:
-        """Batches that predict every token once; or at most `most` of them, evenly spread."""
+        """Yield batches that predict every token once; or at most `most` of them, evenly spread."""
         last = len(self.validation) - 1
         starts = np.arange(0, last, self.context)
         starts = starts[:: ceil_div(len(starts), most * size) if most else 1]

@@ -86,6 +86,8 @@ class _Layer(Module):
 
 
 class TransformerEncoderLayer(_Layer):
+    """Applies self-attention and then a feed-forward network, each with a residual and a norm."""
+
     attentions = ("self_attn",)
 
     def forward(
@@ -104,6 +106,8 @@ class TransformerEncoderLayer(_Layer):
 
 
 class TransformerDecoderLayer(_Layer):
+    """Applies self-attention, attention to the encoder's memory, and a feed-forward network."""
+
     attentions = ("self_attn", "multihead_attn")
     multihead_attn: MultiheadAttention
 
@@ -147,6 +151,8 @@ class _Stack(Module):
 
 
 class TransformerEncoder(_Stack):
+    """Applies `num_layers` copies of an encoder layer in turn, and then `norm`."""
+
     def __init__(
         self, encoder_layer: TransformerEncoderLayer, num_layers: int, norm: Module | None = None
     ) -> None:
@@ -165,6 +171,8 @@ class TransformerEncoder(_Stack):
 
 
 class TransformerDecoder(_Stack):
+    """Applies `num_layers` copies of a decoder layer in turn, and then `norm`."""
+
     def __init__(
         self, decoder_layer: TransformerDecoderLayer, num_layers: int, norm: Module | None = None
     ) -> None:
@@ -188,6 +196,8 @@ class TransformerDecoder(_Stack):
 
 
 class Transformer(Module):
+    """Encodes a source sequence, and decodes a target sequence that attends to it."""
+
     def __init__(
         self,
         d_model: int = 512,

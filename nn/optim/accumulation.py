@@ -12,7 +12,16 @@ from ...tracing.watched import Watched
 
 
 class GradientAccumulator(Watched):
-    """`add` each part's gradients, and then step on what `take` gives. Both work inside `jit`."""
+    """Averages the gradients of several small batches, to step as if on one large one.
+
+    `add` each part's gradients, and then step on what `take` gives. Both work inside `jit`.
+
+    >>> accumulator = optim.GradientAccumulator([nn.Parameter([0.0])])
+    >>> accumulator.add([eg.tensor([1.0])])
+    >>> accumulator.add([eg.tensor([3.0])])
+    >>> accumulator.take()[0].tolist()
+    [2.0]
+    """
 
     def __init__(self, params: Iterable[Tensor]) -> None:
         self._sums = [ops.zeros_like(param, dtype=param.dtype.working) for param in params]
@@ -20,6 +29,7 @@ class GradientAccumulator(Watched):
         self._unused: tuple[int, ...] | None = None  # by every loss so far
 
     def add(self, grads: Iterable[Tensor]) -> None:
+        """Add one gradient for each parameter to the sums."""
         grads = list(grads)
         if [grad.shape for grad in grads] != [total.shape for total in self._sums]:
             raise ShapeError(
@@ -32,7 +42,7 @@ class GradientAccumulator(Watched):
         self._unused = tuple(k for k in unreached_among(grads) if earlier is None or k in earlier)
 
     def take(self) -> list[Tensor]:
-        """The mean of what was added. It then starts again."""
+        """Return the mean of what was added, and start again."""
         means = [total / self._count.clamp(min=1) for total in self._sums]
         for total in (*self._sums, self._count):
             total.zero_()

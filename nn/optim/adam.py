@@ -12,6 +12,8 @@ from .optimizer import Optimizer
 
 
 class Adam(Optimizer):
+    """Moves each weight by its gradient's running mean, over the root of its running mean square."""
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -80,6 +82,8 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
+    """Updates as Adam does, but shrinks the weights by `weight_decay` apart from the gradient."""
+
     def __init__(
         self,
         params: Iterable[Any],

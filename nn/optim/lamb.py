@@ -25,9 +25,15 @@ def lamb_update(
     eps: float = 1e-6,
     weight_decay: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The new weights and the two new moments, each in its old dtype. Nothing is changed.
+    """Compute a step of `LAMB` without changing anything: the new weights and the two new moments.
 
-    `step` counts from 1; pass it as a tensor and it needs no recompile. Half types work in float32.
+    Each keeps its dtype, and half types work in float32. `step` counts from 1; pass it as a tensor and
+    it needs no recompile.
+
+    >>> weight, grad, zeros = eg.tensor([3.0, 4.0]), eg.tensor([1.0, 0.0]), eg.zeros(2)
+    >>> new, exp_avg, exp_avg_sq = optim.lamb_update(weight, grad, zeros, zeros, step=1, lr=0.1)
+    >>> new.tolist()
+    [2.5, 4.0]
     """
     if len({x.shape for x in (param, grad, exp_avg, exp_avg_sq)}) > 1:
         raise ShapeError(
@@ -46,6 +52,14 @@ def lamb_update(
 
 
 class LAMB(Optimizer):
+    """Moves each tensor in Adam's direction, by `lr` times the norm of its weights.
+
+    >>> weight = nn.Parameter([3.0, 4.0])
+    >>> optim.LAMB([weight], lr=0.1).step([eg.tensor([1.0, 0.0])])
+    >>> weight.tolist()
+    [2.5, 4.0]
+    """
+
     slots = ("exp_avg", "exp_avg_sq")
 
     def __init__(

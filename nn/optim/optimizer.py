@@ -31,8 +31,9 @@ def require_outside_jit(action: str) -> None:
 
 
 class Optimizer(Watched):
-    """Subclasses name their per-parameter state in `slots`, and define `update`.
+    """Updates parameters by the gradients that `step` is given.
 
+    Subclasses name their per-parameter state in `slots`, and define `update`.
     `params` is a list of tensors, or of dicts with a "params" entry and settings of their own.
     `param_groups` and `state` are PyTorch's, and may be changed between steps.
     """

@@ -17,10 +17,16 @@ from .optimizer import Optimizer, settings_of
 
 
 class GradScaler(Watched):
-    """Take the gradients of `scale(loss)`, `unscale` them, clip them if you like, and `step`.
+    """Scales the loss up, so that small gradients do not vanish in float16.
 
-    A step whose gradients are not finite is skipped, and lowers the scale. `growth_interval` good
-    steps in a row raise it. All of this happens on the device.
+    Take the gradients of `scale(loss)`, `unscale` them, clip them if you like, and `step`. A step whose
+    gradients are not finite is skipped, and lowers the scale. `growth_interval` good steps in a row
+    raise it. All of this happens on the device.
+
+    >>> weight, scaler = nn.Parameter([1.0]), optim.GradScaler(init_scale=1024)
+    >>> scaler.step(optim.SGD([weight]), [eg.tensor([np.inf])])
+    >>> weight.tolist(), scaler.get_scale()
+    ([1.0], 512.0)
     """
 
     def __init__(

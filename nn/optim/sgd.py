@@ -12,6 +12,8 @@ from .optimizer import Optimizer
 
 
 class SGD(Optimizer):
+    """Moves each weight against its gradient, or with `momentum`, against a decaying sum of them."""
+
     slots = ("momentum_buffer",)
 
     def __init__(

@@ -18,7 +18,10 @@ def require(condition: bool, message: str) -> None:
 
 
 class LRScheduler:
-    """A subclass defines `get_lr`: each group's rate, now that `last_epoch` steps have been taken."""
+    """Changes an optimizer's rates at each `step`.
+
+    A subclass defines `get_lr`: each group's rate, now that `last_epoch` steps have been taken.
+    """
 
     _is_initial = False  # true in the step that the constructor takes
     _unsaved: tuple[str, ...] = ("optimizer", "_is_initial")

@@ -43,7 +43,7 @@ class CosineAnnealingLR(LRScheduler):
 
 
 class CosineAnnealingWarmRestarts(LRScheduler):
-    """A cosine over `T_0` steps, again and again, each `T_mult` times as long as the last."""
+    """Follows a cosine over `T_0` steps, again and again, each `T_mult` times as long as the last."""
 
     def __init__(
         self,

@@ -40,7 +40,7 @@ class _FromFunctions(LRScheduler):
 
 
 class LambdaLR(_FromFunctions):
-    """The initial rate times `lr_lambda(epoch)`."""
+    """Sets the rate to the initial one times `lr_lambda(epoch)`."""
 
     def get_lr(self) -> list[float]:
         return self._scaled(self.base_lrs)
