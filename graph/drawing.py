@@ -14,7 +14,11 @@ _MOST_INCHES = 300  # keeps a raster image within what libraries will write and 
 
 
 def draw(graph: nx.DiGraph[str], path: str | os.PathLike[str]) -> None:
-    """Write a `Program.graph` to `path`, as PNG, SVG or PDF. Data flows downwards."""
+    """Write a `Program.graph` to `path`, as PNG, SVG or PDF. Data flows downwards.
+
+    >>> program = eg.jit(lambda x: x.exp().sum()).compile(eg.zeros(8))
+    >>> eg.draw(program.graph, "graph.svg")
+    """
     rows = _rows(graph)
     place = {
         node: (k - (len(row) - 1) / 2, -depth)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 
 from .dtypes import BOOL, INT64
 from .expr import FALSE, TRUE, ZERO, Expr, Role, Variable, in_order, make
@@ -21,10 +22,12 @@ def _wrapped(number: int) -> int:
     return (number + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
+@lru_cache(maxsize=1024)
 def integer(number: int) -> Expr:
     return make(Op.CONST, (), INT64, _wrapped(int(number)))
 
 
+@lru_cache(maxsize=1024)
 def variable(slot: int, extent: int, role: Role = Role.AXIS) -> Expr:
     """A loop variable. A loop of one step needs none."""
     return ZERO if extent == 1 else make(Op.VAR, (), INT64, Variable(slot, extent, role))

@@ -109,7 +109,7 @@ def _new(op: Op, args: tuple[Expr, ...], dtype: DType, value: Any) -> Expr:
         node.order = (0, (value.role << 40) + value.slot, next(_serials))
     else:
         detail = value if op in (Op.CONST, Op.LINEAR) else None
-        text = f"{op}{detail}{[arg.order[:2] for arg in args]}"
+        text = f"{op._value_}{detail}{[arg.order[:2] for arg in args]}"
         node.order = (1, zlib.crc32(text.encode()), next(_serials))
     return node
 
@@ -160,16 +160,22 @@ ZERO = make(Op.CONST, (), INT64, 0)
 def walk(*roots: Expr, stop: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
     """Every node once, arguments first. Nodes for which `stop` holds are not entered."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(roots)]
-    while stack:
-        node, finished = stack.pop()
-        if finished:
+    path: list[tuple[Expr, Iterator[Expr]]] = []  # each entered node, and what follows it
+    waiting = iter(roots)
+    while True:
+        for node in waiting:
+            if node not in seen:
+                seen.add(node)
+                if node.args and not (stop and stop(node)):
+                    path.append((node, waiting))
+                    waiting = iter(node.args)
+                    break
+                yield node
+        else:
+            if not path:
+                return
+            node, waiting = path.pop()
             yield node
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            if node.args and not (stop and stop(node)):
-                stack.extend((arg, False) for arg in reversed(node.args))
 
 
 def reads(*roots: Expr) -> list[Expr]:
