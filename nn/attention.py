@@ -137,12 +137,8 @@ class MultiheadAttention(Module):
             raise ArgumentError(
                 f"embed_dim, {embed_dim}, must be a multiple of num_heads, {num_heads}"
             )
-        self.embed_dim, self.num_heads, self.dropout, self.batch_first = (
-            embed_dim,
-            num_heads,
-            dropout,
-            batch_first,
-        )
+        self.embed_dim, self.num_heads = embed_dim, num_heads
+        self.dropout, self.batch_first = dropout, batch_first
         widths = embed_dim, kdim or embed_dim, vdim or embed_dim
 
         def projection(outputs: int, inputs: int) -> Tensor:

@@ -18,6 +18,7 @@ _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 class _Convolution(Module):
     _rank: ClassVar[int]
+    out_channels: int
 
     def __init_subclass__(cls, rank: int = 0) -> None:
         if rank:
@@ -27,10 +28,10 @@ class _Convolution(Module):
         self,
         channels: tuple[int, int],
         kernel_size: Sizes,
-        outputs: int,
         groups: int,
         bias: bool,
-        **placement: object,
+        device: object,
+        dtype: object,
     ) -> None:
         if groups < 1 or any(count % groups for count in channels):
             raise ArgumentError(
@@ -38,8 +39,9 @@ class _Convolution(Module):
             )
         self.kernel_size, self.groups = per_axis(kernel_size, self._rank, "kernel_size"), groups
         shape = (channels[0], channels[1] // groups, *self.kernel_size)
-        self.weight = fan_in_uniform(shape, math.prod(shape[1:]), **placement)
-        self.bias = fan_in_uniform((outputs,), math.prod(shape[1:]), **placement) if bias else None
+        fan_in = math.prod(shape[1:])
+        self.weight = fan_in_uniform(shape, fan_in, device, dtype)
+        self.bias = fan_in_uniform((self.out_channels,), fan_in, device, dtype) if bias else None
 
 
 class _Conv(_Convolution):
@@ -62,20 +64,11 @@ class _Conv(_Convolution):
                 f"padding_mode must be one of {', '.join(_PADDING_MODES)}, not {padding_mode!r}"
             )
         self.in_channels, self.out_channels = in_channels, out_channels
-        self.stride, self.dilation = (
-            per_axis(stride, self._rank, "stride"),
-            per_axis(dilation, self._rank, "dilation"),
-        )
+        self.stride = per_axis(stride, self._rank, "stride")
+        self.dilation = per_axis(dilation, self._rank, "dilation")
         self.padding, self.padding_mode = padding, padding_mode
-        self._add_weights(
-            (out_channels, in_channels),
-            kernel_size,
-            out_channels,
-            groups,
-            bias,
-            device=device,
-            dtype=dtype,
-        )
+        channels = (out_channels, in_channels)
+        self._add_weights(channels, kernel_size, groups, bias, device, dtype)
 
     def forward(self, input: Tensor) -> Any:
         padding = self.padding
@@ -84,10 +77,8 @@ class _Conv(_Convolution):
                 d * (k - 1) + 1 for d, k in zip(self.dilation, self.kernel_size, strict=True)
             )
             pairs = list(zip(*margins(padding, spans, self.stride), strict=True))
-            input, padding = (
-                ops.pad(input, [n for pair in reversed(pairs) for n in pair], self.padding_mode),
-                0,
-            )
+            input = ops.pad(input, [n for pair in reversed(pairs) for n in pair], self.padding_mode)
+            padding = 0
         convolve = getattr(ops, f"conv{self._rank}d")
         return convolve(
             input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups
@@ -111,21 +102,10 @@ class _ConvTranspose(_Convolution):
         dtype: object = None,
     ) -> None:
         self.in_channels, self.out_channels = in_channels, out_channels
-        self.stride, self.padding, self.output_padding, self.dilation = (
-            stride,
-            padding,
-            output_padding,
-            dilation,
-        )
-        self._add_weights(
-            (in_channels, out_channels),
-            kernel_size,
-            out_channels,
-            groups,
-            bias,
-            device=device,
-            dtype=dtype,
-        )
+        self.stride, self.padding = stride, padding
+        self.output_padding, self.dilation = output_padding, dilation
+        channels = (in_channels, out_channels)
+        self._add_weights(channels, kernel_size, groups, bias, device, dtype)
 
     def forward(self, input: Tensor) -> Any:
         convolve = getattr(ops, f"conv_transpose{self._rank}d")

@@ -56,10 +56,8 @@ def generate(
         raise ArgumentError("the prompt is empty; give at least one token")
     if not temperature >= 0 or (top_k is not None and top_k < 1):
         raise ArgumentError(f"the temperature cannot be {temperature} with top_k {top_k}")
-    tokens, generator = (
-        list(map(int, prompt)),
-        default_generator if seed is None else Generator(seed),
-    )
+    tokens = list(map(int, prompt))
+    generator = default_generator if seed is None else Generator(seed)
     # No longer than it need be, in few enough sizes that their kernels are reused.
     cache = KVCache(min(max(1 << (len(tokens) + count - 1).bit_length(), _LEAST_CACHE), context))
     sample = jit(lambda logits: _sampled(logits, temperature, top_k, generator))

@@ -55,12 +55,9 @@ class LazyLinear(Linear):
     def forward(self, input: Tensor) -> Any:
         if isinstance(self.weight, UninitializedParameter):
             with untraced():
+                has_bias, like = self.bias is not None, self.weight
                 super().__init__(
-                    input.shape[-1],
-                    self.out_features,
-                    self.bias is not None,
-                    self.weight.device,
-                    self.weight.dtype,
+                    input.shape[-1], self.out_features, has_bias, like.device, like.dtype
                 )
         return super().forward(input)
 
@@ -77,11 +74,8 @@ class Embedding(Module):
         device: object = None,
         dtype: object = None,
     ) -> None:
-        self.num_embeddings, self.embedding_dim, self.padding_idx = (
-            num_embeddings,
-            embedding_dim,
-            padding_idx,
-        )
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.padding_idx = padding_idx
         self.weight = parameter((num_embeddings, embedding_dim), 0.0, device, dtype)
         ops.normal_(self.weight)
         if padding_idx is not None:
@@ -105,11 +99,8 @@ class EmbeddingBag(Module):
         device: object = None,
         dtype: object = None,
     ) -> None:
-        self.mode, self.include_last_offset, self.padding_idx = (
-            mode,
-            include_last_offset,
-            padding_idx,
-        )
+        self.mode, self.include_last_offset = mode, include_last_offset
+        self.padding_idx = padding_idx
         self.weight = Embedding(
             num_embeddings, embedding_dim, padding_idx, device=device, dtype=dtype
         ).weight

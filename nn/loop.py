@@ -95,11 +95,9 @@ class TrainingLoop:
             raise ArgumentError(
                 f"a batch is a tuple of the loss's arguments, not a {type(batch).__name__}"
             )
-        part, progress, schedule = (
-            list(map(self.world.part_of, batch)),
-            self.progress,
-            self._schedule,
-        )
+        part = list(map(self.world.part_of, batch))
+        progress = self.progress
+        schedule = self._schedule
         if callable(schedule):
             self.optimizer.lr = schedule(progress.step)
         progress.step += 1
@@ -187,7 +185,7 @@ class TrainingLoop:
         return progress.metrics
 
     def _join_processes(self) -> None:
-        """Give all the first one's weights. None goes on, to write, until all have read."""
+        """Give every process the first one's weights, and wait until all have read the checkpoint."""
         self.world.share(self.model)
         (total,) = self.world.total(self.progress.step)
         if total != self.progress.step * self.world.size:

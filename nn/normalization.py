@@ -120,16 +120,8 @@ class _Tracking(_Affine):
                 f"{type(self).__name__} takes a tensor of rank "
                 f"{' or '.join(map(str, self._ranks))}, not {x.shape}"
             )
-        return norm(
-            x,
-            self.running_mean if tracks else None,
-            self.running_var if tracks else None,
-            self.weight,
-            self.bias,
-            from_input,
-            momentum,
-            self.eps,
-        )
+        running = (self.running_mean, self.running_var) if tracks else (None, None)
+        return norm(x, *running, self.weight, self.bias, from_input, momentum, self.eps)
 
 
 class _BatchNorm(_Tracking):

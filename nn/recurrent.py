@@ -16,23 +16,16 @@ class _Recurrent(Module):
     """What cells and layers share. An LSTM's state is a pair; any other is one tensor."""
 
     def __init__(self, kind: str, input_size: int, hidden_size: int, bias: bool) -> None:
-        self.kind, self.input_size, self.hidden_size, self.bias = (
-            kind,
-            input_size,
-            hidden_size,
-            bias,
-        )
+        self.kind, self.input_size = kind, input_size
+        self.hidden_size, self.bias = hidden_size, bias
 
     def _add_weights(self, suffix: str, inputs: int, device: object, dtype: object) -> None:
         gates = KINDS[self.kind][0] * self.hidden_size
         shapes = (gates, inputs), (gates, self.hidden_size), (gates,), (gates,)
         for name, shape in zip(Weights._fields, shapes, strict=True):
             is_wanted = self.bias or len(shape) == 2
-            setattr(
-                self,
-                name + suffix,
-                fan_in_uniform(shape, self.hidden_size, device, dtype) if is_wanted else None,
-            )
+            weight = fan_in_uniform(shape, self.hidden_size, device, dtype) if is_wanted else None
+            setattr(self, name + suffix, weight)
 
     def _weights(self, suffix: str) -> Weights:
         return Weights(*(getattr(self, name + suffix) for name in Weights._fields))
@@ -73,10 +66,8 @@ class _Cell(_Recurrent):
     def forward(self, input: Any, hx: Any = None) -> Any:
         x, weights = as_tensor(input), self._weights("")
         state = self._state(hx, (*x.shape[:-1], self.hidden_size), x)
-        from_input, from_state = (
-            ops.linear(x, weights.weight_ih, weights.bias_ih),
-            ops.linear(state[0], weights.weight_hh, weights.bias_hh),
-        )
+        from_input = ops.linear(x, weights.weight_ih, weights.bias_ih)
+        from_state = ops.linear(state[0], weights.weight_hh, weights.bias_hh)
         state = KINDS[self.kind][1](from_input, from_state, state)
         return state if len(state) > 1 else state[0]
 

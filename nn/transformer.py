@@ -44,30 +44,19 @@ class _Layer(Module):
             raise ArgumentError(
                 f"activation must be 'relu', 'gelu' or a function, not {activation!r}"
             )
+        placement: dict[str, Any] = {"device": device, "dtype": dtype}
         for name in self.attentions:
-            setattr(
-                self,
-                name,
-                MultiheadAttention(
-                    d_model,
-                    nhead,
-                    dropout,
-                    bias,
-                    batch_first=batch_first,
-                    device=device,
-                    dtype=dtype,
-                ),
+            attention = MultiheadAttention(
+                d_model, nhead, dropout, bias, batch_first=batch_first, **placement
             )
+            setattr(self, name, attention)
         self.linear1 = Linear(d_model, dim_feedforward, bias, device, dtype)
         self.linear2 = Linear(dim_feedforward, d_model, bias, device, dtype)
         self.dropout, self.norm_first = Dropout(dropout), norm_first
         self.activation = getattr(ops, activation) if isinstance(activation, str) else activation
         for number in range(1, len(self.attentions) + 2):
-            setattr(
-                self,
-                f"norm{number}",
-                LayerNorm(d_model, layer_norm_eps, bias=bias, device=device, dtype=dtype),
-            )
+            norm = LayerNorm(d_model, layer_norm_eps, bias=bias, **placement)
+            setattr(self, f"norm{number}", norm)
             setattr(self, f"dropout{number}", Dropout(dropout))
 
     def _run(self, x: Any, *attentions: Callable[[Tensor], Any]) -> Any:

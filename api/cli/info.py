@@ -19,27 +19,16 @@ def info() -> None:
     machine = host()
     kernels = [path.stat().st_size for path in kernel_directory().glob("*")]
     packages = ("eingrad", "apache-tvm", "apache-tvm-ffi", "numpy")
+    versions = [f"{package} {version(package)}" for package in packages]
+    bits, mebibytes = 8 * machine.vector_bytes, sum(kernels) / 2**20
+    tuning = f"{len(records.winners(machine))} records apply here" if uses_tuning_logs() else "off"
     rows = [
-        (
-            "processor",
-            f"{machine.name}, {machine.registers} registers of {8 * machine.vector_bytes} bits",
-        ),
+        ("processor", f"{machine.name}, {machine.registers} registers of {bits} bits"),
         ("GPU", _gpu()),
         ("threads", str(machine.threads)),
-        (
-            "versions",
-            ", ".join(
-                [*(f"{p} {version(p)}" for p in packages), f"Python {platform.python_version()}"]
-            ),
-        ),
-        (
-            "kernel cache",
-            f"{kernel_directory()} ({len(kernels)} kernels, {sum(kernels) / 2**20:.1f} MiB)",
-        ),
-        (
-            "tuning",
-            f"{len(records.winners(machine))} records apply here" if uses_tuning_logs() else "off",
-        ),
+        ("versions", ", ".join([*versions, f"Python {platform.python_version()}"])),
+        ("kernel cache", f"{kernel_directory()} ({len(kernels)} kernels, {mebibytes:.1f} MiB)"),
+        ("tuning", tuning),
         ("your log", _described(records.own_log())),
         *(("shipped log", _described(path)) for path in records.shipped_logs()),
     ]

@@ -72,7 +72,7 @@ ModelSpec = Annotated[
 
 
 def load_object(spec: str) -> Any:
-    """What `file.py:name` names."""
+    """Run the file of `file.py:name`, and return its object of that name."""
     file, _, name = spec.rpartition(":")
     if not file.endswith(".py") or not name:
         raise ArgumentError(f"expected FILE.py:NAME, not {spec!r}")
@@ -91,7 +91,7 @@ def load_object(spec: str) -> Any:
 
 
 def build(architecture: Architecture, spec: str | None, asked: Iterable[str] = ()) -> Any:
-    """What the spec names; or, if that is a function or a class, what it returns.
+    """Give what the spec names; or, if that is a function or a class, what it returns.
 
     It must take the settings that the user `asked` for.
     """

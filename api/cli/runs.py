@@ -62,7 +62,7 @@ class Run:
         return Tokenizer.from_pretrained(folder) if self.pretrained else Alphabet(self.alphabet)
 
     def empty_model(self, spec: str | None) -> Module:
-        """To load the checkpoint into. Opening a checkpoint never runs code that it names."""
+        """Build the model to load the checkpoint into. Code that a checkpoint names is never run."""
         if self.model and not spec:
             raise ArgumentError(
                 f"this run trained your own model; name it again with --model {self.model!r}"
@@ -70,11 +70,9 @@ class Run:
         if spec and self.pretrained:
             raise ArgumentError("this run fine-tuned a pretrained model, so it takes no --model")
         manual_seed(self.recipe.seed)  # for whatever it draws and does not save
-        return (
-            GPT.from_config(self.pretrained)
-            if self.pretrained
-            else build_model(self.architecture, spec)
-        )
+        if self.pretrained:
+            return GPT.from_config(self.pretrained)
+        return build_model(self.architecture, spec)
 
 
 def _partial_files(folder: Path) -> list[Path]:
@@ -94,7 +92,7 @@ def require_unused(folder: Path | None, overwrite: bool) -> None:
 
 
 def new_folder(stem: str) -> Path:
-    """The first free `runs/STEM-N`."""
+    """Make the first free `runs/STEM-N`."""
     Path("runs").mkdir(exist_ok=True)
     for number in itertools.count(1):
         try:
@@ -106,7 +104,7 @@ def new_folder(stem: str) -> Path:
 
 
 def stamp(folder: Path | None) -> object:
-    """Changes whenever the checkpoint is replaced."""
+    """Give a value that changes whenever the folder's checkpoint is replaced."""
     status = (folder / CHECKPOINT).stat() if folder and (folder / CHECKPOINT).exists() else None
     return status and (status.st_ino, status.st_mtime_ns)
 
@@ -135,14 +133,12 @@ def claimed(folder: Path, expected: object) -> Iterator[None]:
         lock.release()
 
 
-def exported_files(folder: Path | None, keep_tokenizer: bool) -> list[Path]:
-    """Those that the run now in the folder wrote for transformers."""
+def exported_files(folder: Path, keep_tokenizer: bool) -> list[Path]:
+    """List the files that the run now in the folder wrote for transformers."""
     with suppress(FileError):
-        if folder and Run.read(folder / CHECKPOINT).pretrained:
-            names = [pretrained.CONFIG, pretrained.WEIGHTS] + [pretrained.TOKENIZER] * (
-                not keep_tokenizer
-            )
-            return [folder / name for name in names]
+        if Run.read(folder / CHECKPOINT).pretrained:
+            tokenizer = [] if keep_tokenizer else [pretrained.TOKENIZER]
+            return [folder / name for name in (pretrained.CONFIG, pretrained.WEIGHTS, *tokenizer)]
     return []
 
 

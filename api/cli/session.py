@@ -59,10 +59,8 @@ def _readings(run: Run) -> Iterator[tuple[str, str]]:
         for encoding, errors in (("windows-1252", "strict"), ("utf-8", "replace")):
             with suppress(FileError):
                 path = Path(run.text)
-                yield (
-                    read_text(path, encoding, errors),
-                    f"{path.name}, read as {encoding} as before",
-                )
+                text = read_text(path, encoding, errors)
+                yield text, f"{path.name}, read as {encoding} as before"
     if refusal:
         raise refusal
 

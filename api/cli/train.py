@@ -143,7 +143,7 @@ def _settings_of(kind: type, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _resumed(folder: Path, given: dict[str, Any]) -> Run:
-    """The run's own settings. Its first command can be repeated, but only a few flags can change."""
+    """Read a run's settings. Its first command can be repeated, but only a few flags can change."""
     run = Run.read(folder / runs.CHECKPOINT)
     if given.get("overwrite"):
         raise ArgumentError("--resume and --overwrite contradict each other")

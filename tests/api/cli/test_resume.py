@@ -117,7 +117,7 @@ def test_a_run_goes_on_bit_for_bit_however_it_was_stopped(undrawn, monkeypatch, 
     assert outcome("run") == outcome("straight") and not list(Path("run").glob(".*.partial"))
 
 
-@pytest.mark.slow
+@pytest.mark.bulk
 def test_a_process_can_be_stopped_from_outside_at_any_moment():
     train = [*TRAIN, "--steps", "1500", "--eval-every", "200"]
     assert main([*train, "--out", "straight"]) == 0
