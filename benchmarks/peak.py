@@ -4,8 +4,8 @@ import time
 
 import numpy as np
 
-from eingrad.codegen.build import compile_loops
 from eingrad.codegen.llvm.binary import LlvmBinary
+from eingrad.codegen.llvm.build import compile_loops
 from eingrad.dsl.ir import affine
 from eingrad.dsl.ir.algebra import apply
 from eingrad.dsl.ir.dtypes import FLOAT32

@@ -131,7 +131,7 @@ def _from_disk(request: Request) -> AnyBinary | None:
 @delaying_forks()
 def compiled(request: Request) -> AnyBinary:
     """Compile afresh, and keep nothing."""
-    from . import build
+    from .llvm import build
 
     kernel, machine, variant = request.kernel, request.machine, request.variant
     decisions, aliases = dict(variant.decisions), dict(request.aliases)

@@ -48,7 +48,7 @@ def compiler_digest() -> str:
     import tvm
     import tvm_ffi
 
-    from . import build
+    from .llvm import build
 
     llvm = tvm.target.codegen.llvm_version_major()
     parts = (

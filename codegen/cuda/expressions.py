@@ -13,7 +13,7 @@ from ...dsl.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from ...dsl.ir.expr import TRUE, Expr, walk
 from ...dsl.ir.operations import Op
 from ...schedules.loops import Buffer
-from ..tir_expressions import BINARY, Tir
+from ..llvm.expressions import BINARY, Tir
 
 C_TYPES = {
     "uint8": "uchar",

@@ -36,8 +36,8 @@ class LlvmBinary:
     @delaying_forks()
     def function(self) -> Callable[[int], None]:
         """Takes the address of a table of addresses: the arguments', and then the workspace's."""
-        from ..tir import ENTRY
         from .loading import from_ir
+        from .statements import ENTRY
 
         module = self.module if self.code else from_ir(self.source().encode())
         function: Callable[[int], None] = module[ENTRY]

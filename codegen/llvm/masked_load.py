@@ -26,7 +26,7 @@ from ...dsl.ir.dtypes import DType
 from ...dsl.ir.expr import TRUE, Expr
 from ...schedules.loops import lane
 from ...schedules.machine import Cpu
-from ..tir_expressions import Tir, alike, intrinsic, lanes_of, shuffle, vector_of, widened
+from .expressions import Tir, alike, intrinsic, lanes_of, shuffle, vector_of, widened
 
 
 @cache

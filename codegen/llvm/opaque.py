@@ -19,8 +19,8 @@ from ...dsl.ir.expr import ZERO, Expr, walk
 from ...dsl.ir.operations import Op
 from ...schedules.loops import Buffer, load
 from ..legalize import legalize
-from ..tir import LocalsWriter, sequence
-from ..tir_expressions import Expressions, Tir, converted, lanes_of, type_name, widened
+from .expressions import Expressions, Tir, converted, lanes_of, type_name, widened
+from .statements import LocalsWriter, sequence
 
 _OPERATOR = "eingrad.opaque"  # takes an expression's number, and then its operands
 tvm.ir.register_op_attr(_OPERATOR, "TCallEffectKind", tirx.CallEffectKind.Pure.value)

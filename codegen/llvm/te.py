@@ -17,7 +17,7 @@ from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import Stage, Value, identity_of
 from ...schedules.nest import accumulator_type_for
-from ..tir_expressions import Tir, constant, index
+from .expressions import Tir, constant, index
 from .opaque import Opaque
 
 _MOST_STEPS = 4  # the stock space grows exponentially with them

@@ -15,7 +15,7 @@ from ..nest import argument_places
 from ..verifier import verify_loops
 from .builder import CpuBuilder
 from .parallel_product import has_enough_tiles, parallel_product
-from .row_kernel import row_kernel
+from .rows import row_kernel
 from .scatter import scatter_loops
 
 # Waking the other threads costs about as much as this many instructions on single elements.

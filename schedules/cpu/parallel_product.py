@@ -15,7 +15,7 @@ from ..nest import Placement, nest_of
 from ..ranges import Span
 from .builder import CpuBuilder
 from .product import Product
-from .row_kernel import serial_loops
+from .rows import serial_loops
 
 _OUTPUTS_PER_THREAD = 256  # with fewer, threads do better to split the reduction
 # In multiply-adds of one element: what it costs to stream in an element of each operand.

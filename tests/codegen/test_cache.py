@@ -57,7 +57,7 @@ def test_anything_that_changes_the_code_changes_the_key(monkeypatch):
         replace(base, aliases=((1, 0),)),
     ]
     keys = {base.key, *(other.key for other in others)}
-    monkeypatch.setattr("eingrad.codegen.build.VERSION", "9.9")
+    monkeypatch.setattr("eingrad.codegen.llvm.build.VERSION", "9.9")
     monkeypatch.setattr(cache, "compiler_digest", cache.compiler_digest.__wrapped__)
     assert len(keys | {replace(base).key}) == len(others) + 2
 

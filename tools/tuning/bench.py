@@ -30,7 +30,7 @@ _ROUNDING = {DType.float64: 1e-11, DType.float32: 2e-5, DType.float16: 2e-3, DTy
 
 class Bench:
     def __init__(self) -> None:
-        from ...codegen import build  # noqa: F401  (loads TVM while the other worker starts too)
+        from ...codegen.llvm import build  # noqa: F401  (loads TVM while the other worker starts too)
 
         self._built: dict[Variant, AnyBinary] = {}
 

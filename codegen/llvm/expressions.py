@@ -10,12 +10,12 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from ..base.integers import ceil_div
-from ..dsl.ir import affine
-from ..dsl.ir.dtypes import BOOL, INT32, INT64, DType
-from ..dsl.ir.expr import Expr, walk
-from ..dsl.ir.operations import Op
-from ..schedules.loops import lane_of
+from ...base.integers import ceil_div
+from ...dsl.ir import affine
+from ...dsl.ir.dtypes import BOOL, INT32, INT64, DType
+from ...dsl.ir.expr import Expr, walk
+from ...dsl.ir.operations import Op
+from ...schedules.loops import lane_of
 
 Tir = Any  # TVM ships no type information
 

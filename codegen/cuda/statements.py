@@ -11,8 +11,8 @@ from ...schedules.cuda.builder import Grid
 from ...schedules.loops import Assign, Buffer, Call, For, If, Let, Pointer, Statement
 from ...schedules.machine import Gpu
 from ..legalize import legalize
-from ..tir import StatementWriter, sequence
-from ..tir_expressions import Tir, pointer_type
+from ..llvm.expressions import Tir, pointer_type
+from ..llvm.statements import StatementWriter, sequence
 from .expressions import C_TYPES, Expressions, converted, stored_type, type_of
 from .scalars import lane_by_lane, lanes_of
 from .writing import written_by_tvm

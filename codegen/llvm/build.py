@@ -8,15 +8,15 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from ..dsl.ir.kernel import Kernel
-from ..schedules import cuda
-from ..schedules.choices import Choices, Decisions
-from ..schedules.cpu import schedule
-from ..schedules.loops import Loops
-from ..schedules.machine import Cpu, Gpu
-from .cuda.binary import CudaBinary, LaunchShape
-from .cuda.source import function_source
-from .tir import ENTRY, allocating_on_cpu, prim_func, taking_table
+from ...dsl.ir.kernel import Kernel
+from ...schedules import cuda
+from ...schedules.choices import Choices, Decisions
+from ...schedules.cpu import schedule
+from ...schedules.loops import Loops
+from ...schedules.machine import Cpu, Gpu
+from ..cuda.binary import CudaBinary, LaunchShape
+from ..cuda.statements import function_source
+from .statements import ENTRY, allocating_on_cpu, prim_func, taking_table
 
 VERSION = str(tvm.__version__)
 
@@ -57,9 +57,9 @@ def build_cuda(
 
 def build_stock(kernel: Kernel, machine: Cpu, trace: str) -> Any:
     """The kernel's TE form under a trace from TVM's own space, through all of TVM's passes."""
-    from ..schedules.search import replayed
-    from .llvm.opaque import Opaque
-    from .llvm.te import te_function
+    from ...schedules.search import replayed
+    from .opaque import Opaque
+    from .te import te_function
 
     opaque, target = Opaque(), machine.tvm_target()
     function = taking_table(replayed(te_function(kernel, opaque), trace).mod["main"])

@@ -8,12 +8,12 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from ..dsl.ir import affine
-from ..dsl.ir.dtypes import BOOL
-from ..dsl.ir.expr import TRUE, Expr, walk
-from ..dsl.ir.interpreter import evaluate
-from ..dsl.ir.operations import Op
-from ..schedules.loops import (
+from ...dsl.ir import affine
+from ...dsl.ir.dtypes import BOOL
+from ...dsl.ir.expr import TRUE, Expr, walk
+from ...dsl.ir.interpreter import evaluate
+from ...dsl.ir.operations import Op
+from ...schedules.loops import (
     Assign,
     Buffer,
     For,
@@ -26,10 +26,9 @@ from ..schedules.loops import (
     lane_of,
     stride,
 )
-from ..schedules.machine import Cpu
-from .legalize import legalize
-from .llvm.masked_load import masked_load, pieces_of
-from .tir_expressions import (
+from ...schedules.machine import Cpu
+from ..legalize import legalize
+from .expressions import (
     Expressions,
     Tir,
     alike,
@@ -43,6 +42,7 @@ from .tir_expressions import (
     vector_of,
     widened,
 )
+from .masked_load import masked_load, pieces_of
 
 ENTRY = "kernel"
 _WIDEST_SHUFFLED_LOAD = 4  # in vectors
