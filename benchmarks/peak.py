@@ -9,6 +9,7 @@ from eingrad.codegen.llvm.build import compile_loops
 from eingrad.dsl.ir import affine
 from eingrad.dsl.ir.algebra import apply
 from eingrad.dsl.ir.dtypes import FLOAT32
+from eingrad.dsl.ir.operations import Op
 from eingrad.schedules.choices import Choices
 from eingrad.schedules.cpu.builder import CpuBuilder
 from eingrad.schedules.loops import Assign, Buffer, Loops, Pointer, lane, loop
@@ -31,7 +32,7 @@ def peak_flops():
         affine.flat_index((task, affine.integer(k), own), data.shape) for k in range(len(chains))
     ]
     pairs = list(zip(chains, places, strict=True))
-    step = Assign([chain.store(own, apply("fma", chain.load(own), 0.5, 0.25)) for chain in chains])
+    step = Assign([chain.store(own, apply(Op.FMA, chain.load(own), 0.5, 0.25)) for chain in chains])
     body = [
         Assign([chain.store(own, memory.load(place)) for chain, place in pairs]),
         *loop(builder.var(STEPS), [step]),

@@ -14,15 +14,12 @@ from typing import TypeVar
 
 from ..base.forks import delaying_forks, fork_safe_lock
 from ..dsl.ir.kernel import Kernel
-from ..schedules.families import options_of
-from ..schedules.machine import Gpu, Machine, host, thread_count
+from ..schedules.machine import Machine, thread_count
 from ..schedules.records import DEFAULT, Variant
-from .cuda.binary import CUDA_SOURCE, CudaBinary
+from .backend import Binary
+from .backends import backend_for
 from .identity import compiler_digest
-from .llvm.binary import LIBRARY, LLVM_IR, LlvmBinary
-from .sealed import kernel_directory, store
 
-AnyBinary = LlvmBinary | CudaBinary
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -42,7 +39,7 @@ class Request:
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-_in_use: weakref.WeakValueDictionary[str, AnyBinary] = weakref.WeakValueDictionary()
+_in_use: weakref.WeakValueDictionary[str, Binary] = weakref.WeakValueDictionary()
 _in_use_lock = fork_safe_lock()
 _given_up: set[str] = set()  # the keys of requests whose variant cannot be built
 _progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress", default=None)
@@ -59,7 +56,7 @@ def compile_progress(report: Callable[[int, int], None]) -> Iterator[None]:
 
 
 def on_all_cores(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """For compiling: it counts towards `compile_progress`."""
+    """Do the work for each item in a pool of threads, and report it to `compile_progress`."""
     pool, report = ThreadPoolExecutor(thread_count()), _progress.get()
     try:
         futures = [pool.submit(work, item) for item in items]
@@ -77,7 +74,7 @@ def as_built(request: Request) -> Request:
     return replace(request, variant=DEFAULT) if request.key in _given_up else request
 
 
-def binaries(requests: Sequence[Request]) -> list[AnyBinary]:
+def binaries(requests: Sequence[Request]) -> list[Binary]:
     """Compile each distinct kernel once, on all cores."""
     requests = list(map(as_built, requests))
     with _in_use_lock:
@@ -93,15 +90,13 @@ def binaries(requests: Sequence[Request]) -> list[AnyBinary]:
     return [found[request.key] for request in requests]
 
 
-def _prepared(request: Request) -> AnyBinary | None:
-    """None if its variant is of no use."""
+def _prepared(request: Request) -> Binary | None:
+    """Fetch it from the disk, or compile and store it. Gives None if its variant is of no use."""
+    backend = backend_for(request.machine)
     try:
-        binary = _from_disk(request)
-        if not binary and not _is_applicable(request):
-            return None
-        binary = binary or _stored(request)
-        if isinstance(binary, LlvmBinary) and request.machine == host():
-            _ = binary.function
+        binary: Binary | None = backend.fetch(request.key)
+        if not binary and _is_applicable(request):
+            binary = backend.store(compiled(request), request.key)
     except Exception:  # whatever a bad record makes TVM raise
         if request.variant == DEFAULT:
             raise
@@ -111,46 +106,17 @@ def _prepared(request: Request) -> AnyBinary | None:
 
 def _is_applicable(request: Request) -> bool:
     """A schedule passes over decisions that it does not offer, and some must be left."""
-    kernel, machine, variant = request.kernel, request.machine, request.variant
+    backend, variant = backend_for(request.machine), request.variant
     if variant.trace or not variant.decisions:
-        return not (variant.trace and isinstance(machine, Gpu))
-    options = options_of(kernel, machine, dict(request.aliases))
+        return backend.has_stock_space or not variant.trace
+    options = backend.search_space(request.kernel, dict(request.aliases))
     return any(choice in options.get(name, ()) for name, choice in variant.decisions)
 
 
-def _from_disk(request: Request) -> AnyBinary | None:
-    stem = kernel_directory() / request.key
-    if isinstance(request.machine, Gpu):
-        return CudaBinary.from_file(request.key, stem.with_suffix(CUDA_SOURCE))
-    found = (
-        LlvmBinary.from_file(request.key, stem.with_suffix(suffix)) for suffix in (LIBRARY, LLVM_IR)
-    )
-    return next(filter(None, found), None)
-
-
 @delaying_forks()
-def compiled(request: Request) -> AnyBinary:
+def compiled(request: Request) -> Binary:
     """Compile afresh, and keep nothing."""
-    from .llvm import build
-
-    kernel, machine, variant = request.kernel, request.machine, request.variant
-    decisions, aliases = dict(variant.decisions), dict(request.aliases)
-    if isinstance(machine, Gpu):
-        return build.build_cuda(kernel, machine, decisions, aliases, request.key[:12])
-    if variant.trace:
-        return LlvmBinary(build.build_stock(kernel, machine, variant.trace), 0, "stock")
-    module, loops = build.build(kernel, machine, decisions, aliases)
-    return LlvmBinary(module, loops.workspace_bytes, loops.family)
-
-
-def _stored(request: Request) -> AnyBinary:
-    binary, key = compiled(request), request.key
-    suffix, content = (
-        binary.as_file(key, link=request.machine == host())
-        if isinstance(binary, LlvmBinary)
-        else binary.as_file(key)
+    binary: Binary = backend_for(request.machine).compile(
+        request.kernel, request.variant, dict(request.aliases), request.key
     )
-    path = kernel_directory() / f"{key}{suffix}"
-    store(path, content)
-    # The library takes a fraction of the memory that LLVM would hold on to.
-    return (suffix == LIBRARY and LlvmBinary.from_file(key, path)) or binary
+    return binary

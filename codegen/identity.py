@@ -13,6 +13,7 @@ import numpy as np
 
 from .. import dsl, schedules
 from ..base.forks import delaying_forks
+from .backends import load_compilers
 
 
 def _contents(folder: Traversable) -> Iterator[tuple[str, bytes]]:
@@ -48,13 +49,12 @@ def compiler_digest() -> str:
     import tvm
     import tvm_ffi
 
-    from .llvm import build
-
+    load_compilers()
     llvm = tvm.target.codegen.llvm_version_major()
     parts = (
         _FILES_AT_IMPORT,
         _files_digest(),
-        build.VERSION,
+        tvm.__version__,
         tvm_ffi.__version__,
         llvm,
         np.__version__,

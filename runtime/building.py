@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections import OrderedDict
 from collections.abc import Mapping
 
 from ..base.forks import fork_safe_lock
 from ..base.settings import uses_tuning_logs
+from ..codegen.backends import backend_for
 from ..codegen.cache import Request, binaries
 from ..dsl.ir.dtypes import DType
 from ..dsl.ir.fingerprint import graph_fingerprint
@@ -15,11 +15,9 @@ from ..dsl.ir.kernel import Kernel
 from ..dsl.ir.values import Input
 from ..graph.computation import Computation
 from ..graph.pipeline import make_plan
-from ..graph.planning.plan import Limits, Plan
+from ..graph.planning.plan import Plan
 from ..schedules import records
-from ..schedules.cuda.builder import WARP
-from ..schedules.cuda.rows import STEP_SHARED_BYTES
-from ..schedules.machine import Gpu, Machine
+from ..schedules.machine import Machine
 from ..schedules.records import Variant
 from .device import Device
 from .executable import CompiledPlan, Executable
@@ -31,28 +29,18 @@ _executables_lock = fork_safe_lock()
 
 
 def plan_for(computation: Computation, machine: Machine, variants: Mapping[str, Variant]) -> Plan:
-    if isinstance(machine, Gpu):
-        limits = Limits(
-            row_bytes=machine.shared_bytes - STEP_SHARED_BYTES - 1024,
-            plenty_of_rows=math.inf,  # a row must fit in a block's shared memory, however many there are
-            least_rows=machine.processors,
-            small_work=1 << 18,
-            columns_at_once=WARP,
-            reread_bytes=8 << 20,
-            step_stages=24,
-            defers_checks=True,
-        )
-        return make_plan(computation, limits)
+    """Plan a computation within the limits of the machine's back end."""
+    backend = backend_for(machine)
     # TVM's stock schedules may use an output as scratch, so those kernels cannot work in place.
-    return make_plan(
-        computation, Limits(), {key for key, variant in variants.items() if variant.trace}
-    )
+    stock = {key for key, variant in variants.items() if variant.trace and backend.has_stock_space}
+    return make_plan(computation, backend.limits, stock)
 
 
 def compile_plan(plan: Plan, machine: Machine, variants: Mapping[str, Variant]) -> CompiledPlan:
+    """Compile its kernels, each under its entry in `variants` or else by default."""
     compiled = binaries(requests_for(plan, machine, variants))
     launch_list = LaunchList.of(plan, [binary.workspace_bytes for binary in compiled])
-    sizes = sorted(launch_list.copied_sizes()) if isinstance(machine, Gpu) else []
+    sizes = sorted(launch_list.copied_sizes()) if backend_for(machine).copies_are_kernels else []
     copiers = binaries([Request(_copy_kernel(size), machine) for size in sizes])
     return CompiledPlan(launch_list, compiled, dict(zip(sizes, copiers, strict=True)))
 
@@ -63,6 +51,7 @@ def _copy_kernel(nbytes: int) -> Kernel:
 
 
 def build(plan: Plan, device: Device, variants: Mapping[str, Variant]) -> Executable:
+    """Compile a plan, and load it onto the device."""
     return device.load(compile_plan(plan, device.machine, variants))
 
 

@@ -4,17 +4,32 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
-from ..base.errors import DeviceError
 from ..base.forks import delaying_forks
 from ..base.resources import usable_cpus
 from ..base.settings import setting
 from ..dsl.ir.dtypes import DType
 
 
+@runtime_checkable
+class Machine(Protocol):
+    """A processor that kernels can be compiled for. Its `repr` holds all that their code depends on."""
+
+    kind: ClassVar[str]  # TVM's name for the kind of target, which selects the back end
+
+    @property
+    def name(self) -> str:
+        """Tuning records are keyed by this, and by `threads`."""
+
+    @property
+    def threads(self) -> int:
+        """How much runs side by side."""
+
+
 @dataclass(frozen=True)
 class Cpu:
+    kind: ClassVar[str] = "llvm"
     triple: str
     cpu: str
     features: tuple[str, ...]
@@ -42,48 +57,12 @@ class Cpu:
         import tvm
 
         config = {
-            "kind": "llvm",
+            "kind": self.kind,
             "mtriple": self.triple,
             "mcpu": self.cpu,
             "num-cores": self.threads,
         }
         return tvm.target.Target(config | {"mattr": list(self.features)} | extra)
-
-
-@dataclass(frozen=True)
-class Gpu:
-    capability: int  # 90 for sm_90
-    processors: int
-    shared_bytes: int  # the most that one block can have
-
-    @property
-    def name(self) -> str:
-        return f"cuda-sm_{self.capability}"
-
-    @property
-    def threads(self) -> int:
-        """What tuning records are keyed by, besides the name: how much runs side by side."""
-        return self.processors
-
-    def __str__(self) -> str:
-        return f"{self.name}, {self.processors} multiprocessors"
-
-
-Machine = Cpu | Gpu
-
-LEAST_CAPABILITY = 80  # the first with tensor cores for bfloat16
-# For a target that is only named: the largest card of each generation, from NVIDIA's data sheets.
-_GPUS = {
-    gpu.capability: gpu
-    for gpu in (
-        Gpu(80, 108, 163 << 10),
-        Gpu(86, 84, 99 << 10),
-        Gpu(89, 142, 99 << 10),
-        Gpu(90, 132, 227 << 10),
-        Gpu(100, 148, 227 << 10),
-        Gpu(120, 188, 99 << 10),
-    )
-}
 
 
 @cache
@@ -96,6 +75,7 @@ def thread_count() -> int:
 @cache
 @delaying_forks()
 def host() -> Cpu:
+    """The CPU that this process runs on."""
     import tvm
 
     triple, cpu, features = (
@@ -104,30 +84,13 @@ def host() -> Cpu:
     )
     # A virtual machine may lack features that its CPU's name implies, so list them all.
     flags = sorted(f"{'+' if int(present) else '-'}{name}" for name, present in features.items())
-    return _machine(str(triple), str(cpu), tuple(flags), thread_count())
+    return _cpu(str(triple), str(cpu), tuple(flags), thread_count())
 
 
-@delaying_forks()
-def machine_for(target: Any) -> Machine:
-    """The machine behind a TVM target: a tag, a dict or a `Target`."""
-    if isinstance(target, Machine):
-        return target
-    import tvm
-
-    try:
-        target = tvm.target.Target(target)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise DeviceError(f"{target!r} is not a TVM target") from error
+def cpu_for(target: Any) -> Cpu:
+    """The CPU that a TVM target for LLVM names."""
     attributes = target.attrs
-    if target.kind.name == "cuda":
-        arch = str(attributes.get("arch"))
-        if not (gpu := _GPUS.get(int("0" + "".join(filter(str.isdecimal, arch))))):
-            known = ", ".join(f"sm_{capability}" for capability in _GPUS)
-            raise DeviceError(f"a CUDA target needs one of the architectures {known}, not {arch}")
-        return gpu
-    if target.kind.name != "llvm":
-        raise DeviceError(f"only llvm and cuda targets are supported, not {target.kind.name}")
-    return _machine(
+    return _cpu(
         str(attributes.get("mtriple", host().triple)),
         str(attributes.get("mcpu", "generic")),
         tuple(map(str, attributes.get("mattr", ()))),
@@ -135,7 +98,7 @@ def machine_for(target: Any) -> Machine:
     )
 
 
-def _machine(triple: str, cpu: str, features: tuple[str, ...], threads: int) -> Cpu:
+def _cpu(triple: str, cpu: str, features: tuple[str, ...], threads: int) -> Cpu:
     import tvm
 
     if not triple.startswith("x86"):

@@ -7,11 +7,11 @@ from functools import cache
 from unittest import mock
 
 import eingrad as eg
-from eingrad.codegen import portable
+from eingrad.codegen.backends import backend_for, machine_for
 from eingrad.runtime import cpu as cpu_device
 from eingrad.runtime.cpu import CPU
 from eingrad.schedules import records
-from eingrad.schedules.machine import host, machine_for
+from eingrad.schedules.machine import host
 
 # LLVM picks other instructions for each maker's processors.
 X86 = {
@@ -27,7 +27,7 @@ def runnable(cpus):
     for cpu in cpus if host().triple.startswith("x86") else ():
         machine = machine_for({"kind": "llvm", "mcpu": cpu})
         with suppress(eg.DeviceError):
-            portable.require_met(portable.requirements(machine), host())
+            backend_for(host()).require(backend_for(machine).requirements())
             found.append(machine)
     return found
 

@@ -5,7 +5,7 @@ import operators
 
 import eingrad as eg
 import eingrad.nn.functional as F
-from eingrad.schedules.families import options_of
+from eingrad.codegen.backends import backend_for
 from eingrad.schedules.records import Variant
 
 IDS = np.random.default_rng(0).integers(11, size=(40, 9))
@@ -50,5 +50,5 @@ def program_of(case, normal):
 
 
 def sampled(kernel, machine, rng):
-    options = options_of(kernel, machine, {})
+    options = backend_for(machine).search_space(kernel, {})
     return Variant(tuple((name, rng.choice(values)) for name, values in options.items()))

@@ -11,8 +11,9 @@ import networkx as nx
 
 from ..base.errors import ArgumentError, DeviceError
 from ..base.origin import Origin
-from ..codegen.cache import AnyBinary, Request, as_built, compiled
-from ..codegen.cuda.binary import CudaBinary, translation_unit
+from ..codegen.backend import Binary
+from ..codegen.backends import backend_for, machine_for
+from ..codegen.cache import Request, as_built, compiled
 from ..dsl.ir.kernel import Kernel
 from ..dsl.ir.printing import Printer
 from ..dsl.ir.values import Computed
@@ -22,7 +23,7 @@ from ..runtime.building import compile_plan, plan_for
 from ..runtime.executable import Executable
 from ..runtime.launch_list import requests_for
 from ..schedules import records
-from ..schedules.machine import Gpu, Machine, machine_for
+from ..schedules.machine import Machine
 from ..schedules.records import DEFAULT, winners
 from . import saving
 from .autocast import half_type
@@ -35,7 +36,7 @@ class CompiledKernel:
     """One launch of a program. Launches with equal keys run the same code."""
 
     request: Request
-    binary: AnyBinary
+    binary: Binary
 
     @property
     def kernel(self) -> Kernel:
@@ -68,7 +69,10 @@ class CompiledKernel:
 
     def source(self) -> str:
         """Its LLVM IR, or its CUDA source."""
-        return compiled(self.request).source()
+        return self._with_source().source()
+
+    def _with_source(self) -> Binary:
+        return self.binary if self.binary.has_source else compiled(self.request)
 
     def __repr__(self) -> str:
         shapes = ", ".join(str(list(output.shape)) for output in self.kernel.outputs)
@@ -153,14 +157,8 @@ class Program:
 
     def source(self) -> str:
         """Each distinct kernel: as LLVM IR, or for a GPU as one file that nvcc compiles as it is."""
-        distinct = {kernel.binary: kernel for kernel in self.kernels}
-        if isinstance(self.machine, Gpu):
-            return translation_unit(
-                f"// {k.name!a}\n{binary.functions}"
-                for binary, k in distinct.items()
-                if isinstance(binary, CudaBinary)
-            )
-        return "\n".join(f"; {k.family} kernel {k.name!a}\n{k.source()}" for k in distinct.values())
+        distinct = {kernel.binary: kernel for kernel in self.kernels}.values()
+        return backend_for(self.machine).listing([(k.name, k._with_source()) for k in distinct])
 
     def save(self, path: str | os.PathLike[str], model: Any = None) -> None:
         """Write its code, and the present values of all the state that it uses, for `eg.load`.

@@ -18,13 +18,12 @@ from ..base import errors
 from ..base.errors import ArgumentError, DeviceError, TraceError
 from ..base.forks import fork_safe_lock
 from ..base.origin import Origin
-from ..codegen import portable
+from ..codegen.backends import backend_for, device_for
 from ..dsl.ir import affine
 from ..dsl.ir.dtypes import BOOL, DType
 from ..dsl.ir.primitives import Array
 from ..dsl.ir.values import Check, Input
 from ..dsl.views import IndexMap
-from ..runtime.cpu import CPU
 from ..runtime.device import Device, DeviceArray
 from ..runtime.executable import CompiledPlan, Executable
 from ..runtime.launch_list import LaunchList
@@ -136,10 +135,11 @@ def save(
         binary: k
         for k, binary in enumerate(dict.fromkeys((*code.binaries, *code.copiers.values())))
     }
-    packed = [portable.pack(binary, machine) for binary in distinct]
+    backend = backend_for(machine)
+    packed = list(map(backend.pack, distinct))
     computation, places = traced.computation, {backing: k for k, backing in enumerate(state)}
     header = {
-        "target": portable.requirements(machine),
+        "target": backend.requirements(),
         "call": _call_form(arguments),
         "arguments": [(backing.shape, backing.dtype) for backing in arguments.backings],
         "fixed_floats": [(k, arguments.floats[k]) for k in sorted(decisive.seen)],
@@ -251,11 +251,12 @@ class SavedProgram:
     """Call it as the function was called. It has its own copy of the state, which `save` writes again."""
 
     def __init__(self, header: dict[str, Any], arrays: dict[str, Array]) -> None:
-        device = as_device("cuda") if "capability" in header["target"] else CPU
-        portable.require_met(header["target"], device.machine)
+        device = as_device(device_for(header["target"]))
+        backend = backend_for(device.machine)
+        backend.require(header["target"])
         self._header = header
         self._code = [arrays[f"code.{k}"].tobytes() for k in range(len(header["code"]))]
-        binaries = list(map(portable.unpack, self._code, header["code"]))
+        binaries = list(map(backend.unpack, self._code, header["code"]))
         code = CompiledPlan(
             LaunchList.from_dict(header["layout"]),
             [binaries[k] for k in header["kernels"]],

@@ -8,10 +8,6 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from ..sealed import sealed, unsealed
-
-CUDA_SOURCE = ".cu"
-
 
 class LaunchShape(NamedTuple):
     function: str
@@ -38,20 +34,9 @@ class CudaBinary:
     launches: list[LaunchShape]
     machine_code: bytes | None = None  # a saved program has this, and no source
 
+    @property
+    def has_source(self) -> bool:
+        return self.machine_code is None
+
     def source(self) -> str:
         return translation_unit([self.functions])
-
-    def as_file(self, key: str) -> tuple[str, bytes]:
-        return CUDA_SOURCE, sealed(
-            key, self.functions.encode(), [self.workspace_bytes, self.family, self.launches]
-        )
-
-    @classmethod
-    def from_file(cls, key: str, path: Path) -> CudaBinary | None:
-        """None if the file is missing or damaged."""
-        if (content := unsealed(key, path)) is None:
-            return None
-        code, (workspace_bytes, family, launches) = content
-        return cls(
-            code.decode(), workspace_bytes, family, [LaunchShape(*shape) for shape in launches]
-        )

@@ -7,7 +7,7 @@ from functools import cache
 
 from ...base.errors import DeviceError
 from ...base.forks import delaying_forks
-from ...schedules.machine import Gpu
+from ...schedules.cuda.gpu import Gpu
 from ..sealed import kernel_directory, sealed, store, unsealed
 
 INSTALL_HINT = 'run pip install ".[cuda]" in the eingrad checkout'

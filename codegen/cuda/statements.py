@@ -8,8 +8,8 @@ from tvm import tirx
 from ...dsl.ir import affine
 from ...dsl.ir.expr import Expr
 from ...schedules.cuda.builder import Grid
+from ...schedules.cuda.gpu import Gpu
 from ...schedules.loops import Assign, Buffer, Call, For, If, Let, Pointer, Statement
-from ...schedules.machine import Gpu
 from ..legalize import legalize
 from ..llvm.expressions import Tir, pointer_type
 from ..llvm.statements import StatementWriter, sequence

@@ -17,8 +17,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ...base.errors import FileError, first_line
 from ...base.forks import delaying_forks
-from ..sealed import sealed, unsealed
+from ..sealed import unsealed
 
 LIBRARY, LLVM_IR = ".so", ".ll"
 # A kernel calls into TVM, which it finds as it is loaded. Apple's linker must be told to allow that.
@@ -43,19 +44,18 @@ class LlvmBinary:
         function: Callable[[int], None] = module[ENTRY]
         return function
 
+    @property
+    def has_source(self) -> bool:
+        return self.code is None
+
     @delaying_forks()
     def source(self) -> str:
-        """Only a binary that was just compiled still has it."""
         return str(self.module.inspect_source("ll"))
 
     def exported(self, link: bool) -> tuple[str, bytes]:
-        """A suffix, and the code."""
+        """The suffix and content of its file: a library if it can be linked, and otherwise IR."""
         library = self._linked() if link else None
         return (LIBRARY, library) if library else (LLVM_IR, self.source().encode())
-
-    def as_file(self, key: str, link: bool) -> tuple[str, bytes]:
-        suffix, code = self.exported(link)
-        return suffix, sealed(key, code, [self.workspace_bytes, self.family])
 
     @delaying_forks()
     def _linked(self) -> bytes | None:
@@ -94,3 +94,22 @@ class LlvmBinary:
         except (OSError, ValueError, TypeError, RuntimeError):
             return None
         return cls(module, workspace_bytes, family, (path.suffix, code))
+
+    @classmethod
+    @delaying_forks()
+    def from_saved(cls, suffix: str, code: bytes) -> LlvmBinary:
+        """Load what `exported` gave, in this process or another."""
+        from .loading import from_ir, from_library
+
+        if suffix == LLVM_IR:
+            return cls(from_ir(code), 0, "saved", (suffix, code))
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                path = Path(folder, f"kernel{LIBRARY}")
+                path.write_bytes(code)
+                return cls(from_library(path), 0, "saved", (suffix, code))
+        except (OSError, RuntimeError) as error:
+            raise FileError(
+                f"cannot load a saved program's code ({first_line(error)}); "
+                "set TMPDIR to a folder that has room, and from which programs may run"
+            ) from error

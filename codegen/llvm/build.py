@@ -1,32 +1,16 @@
-"""Compiles a kernel with TVM."""
+"""Compiles a scheduled kernel to an LLVM module, with TVM."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import tvm
 from tvm import tirx
 
 from ...dsl.ir.kernel import Kernel
-from ...schedules import cuda
-from ...schedules.choices import Choices, Decisions
-from ...schedules.cpu import schedule
 from ...schedules.loops import Loops
-from ...schedules.machine import Cpu, Gpu
-from ..cuda.binary import CudaBinary, LaunchShape
-from ..cuda.statements import function_source
+from ...schedules.machine import Cpu
 from .statements import ENTRY, allocating_on_cpu, prim_func, taking_table
-
-VERSION = str(tvm.__version__)
-
-
-def build(
-    kernel: Kernel, machine: Cpu, decisions: Decisions, aliases: Mapping[int, int]
-) -> tuple[Any, Loops]:
-    """The kernel as an LLVM module, and the loops that it runs."""
-    loops = schedule(kernel, machine, Choices(decisions), aliases)
-    return compile_loops(loops, machine), loops
 
 
 def compile_loops(loops: Loops, machine: Cpu) -> Any:
@@ -42,20 +26,7 @@ def compile_loops(loops: Loops, machine: Cpu) -> Any:
     return tvm.get_global_func("target.build.llvm")(module, target)
 
 
-def build_cuda(
-    kernel: Kernel, gpu: Gpu, decisions: Decisions, aliases: Mapping[int, int], name: str
-) -> CudaBinary:
-    """The kernel as CUDA functions whose names start with `name`."""
-    scheduled = cuda.schedule(kernel, gpu, Choices(decisions), aliases)
-    grids = {f"{scheduled.family}_{name}_{k}": grid for k, grid in enumerate(scheduled.grids)}
-    functions = (function_source(n, grid, scheduled.arguments, gpu) for n, grid in grids.items())
-    launches = [
-        LaunchShape(n, g.block.extent, g.thread.extent, g.shared_bytes) for n, g in grids.items()
-    ]
-    return CudaBinary("\n".join(functions), scheduled.workspace_bytes, scheduled.family, launches)
-
-
-def build_stock(kernel: Kernel, machine: Cpu, trace: str) -> Any:
+def compile_stock(kernel: Kernel, machine: Cpu, trace: str) -> Any:
     """The kernel's TE form under a trace from TVM's own space, through all of TVM's passes."""
     from ...schedules.search import replayed
     from .opaque import Opaque

@@ -22,7 +22,7 @@ from ...dsl.ir.primitives import Array
 from ...dsl.ir.values import Check, Shape
 from ...dsl.views import IndexMap
 from ...schedules.cuda.builder import VECTOR_BYTES
-from ...schedules.machine import LEAST_CAPABILITY, Gpu
+from ...schedules.cuda.gpu import LEAST_CAPABILITY, Gpu
 from .. import dlpack
 from ..device import Device, DeviceArray
 from ..executable import CompiledPlan, Executable, Observer, address_of

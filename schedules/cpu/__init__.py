@@ -7,19 +7,28 @@ from collections.abc import Mapping
 from ...base.settings import is_verifying
 from ...dsl.ir import algebra
 from ...dsl.ir.kernel import Kernel
-from ...dsl.ir.values import Scatter
 from ..choices import Choices
-from ..loops import Loops
+from ..families import Family, first_suited, is_empty, reduces, scatters
+from ..loops import Loops, Statement
 from ..machine import Cpu
 from ..nest import argument_places
 from ..verifier import verify_loops
 from .builder import CpuBuilder
-from .parallel_product import has_enough_tiles, parallel_product
+from .parallel_product import is_large_product, parallel_product
 from .rows import row_kernel
 from .scatter import scatter_loops
 
 # Waking the other threads costs about as much as this many instructions on single elements.
 _LEAST_PARALLEL_WORK = 100_000
+
+# A kernel goes to the first of these that suits it.
+FAMILIES: list[Family[CpuBuilder, Statement]] = [
+    Family("empty", is_empty, lambda *_: []),
+    Family("scatter", scatters, scatter_loops),
+    Family("contraction", is_large_product, parallel_product),
+    Family("rows", reduces, row_kernel),
+    Family("elementwise", lambda *_: True, row_kernel),
+]
 
 
 def schedule(kernel: Kernel, machine: Cpu, choices: Choices, aliases: Mapping[int, int]) -> Loops:
@@ -30,18 +39,8 @@ def schedule(kernel: Kernel, machine: Cpu, choices: Choices, aliases: Mapping[in
         (1, machine.threads) if _LEAST_PARALLEL_WORK / 8 < work < _LEAST_PARALLEL_WORK * 8 else ()
     )
     builder = CpuBuilder(choices, machine, choices.pick("threads", default, others))
-
-    places = argument_places(kernel, aliases)
-    step = kernel.steps[0]
-    if not step.leader.work:
-        family, body = "empty", []
-    elif isinstance(step.leader, Scatter):
-        family, body = "scatter", scatter_loops(builder, step.leader, places)
-    elif len(kernel.steps) == 1 and has_enough_tiles(builder, step):
-        family, body = "contraction", parallel_product(builder, step, places)
-    else:
-        reduces = any(stage.reducer for stage in kernel.stages)
-        family, body = "rows" if reduces else "elementwise", row_kernel(builder, kernel, places)
+    family = first_suited(FAMILIES, builder, kernel)
+    body = family.build(builder, kernel, argument_places(kernel, aliases))
     if is_verifying():
         verify_loops(body)
-    return Loops(body, len(kernel.arguments), builder.workspace_bytes, family)
+    return Loops(body, len(kernel.arguments), builder.workspace_bytes, family.name)

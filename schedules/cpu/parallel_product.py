@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from ...base.integers import ceil_div
 from ...dsl.ir import affine
 from ...dsl.ir.expr import ZERO, Expr
-from ...dsl.ir.kernel import Step
+from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.values import Value
 from ..loops import Block, let, share
 from ..nest import Placement, nest_of
@@ -22,13 +22,17 @@ _OUTPUTS_PER_THREAD = 256  # with fewer, threads do better to split the reductio
 _LEFT_COST, _RIGHT_COST = 6, 12
 
 
-def has_enough_tiles(builder: CpuBuilder, step: Step) -> bool:
+def is_large_product(builder: CpuBuilder, kernel: Kernel) -> bool:
+    """Whether the kernel is one contraction, with enough outputs for every thread."""
+    step = kernel.steps[0]
     enough = builder.threads == 1 or step.leader.size >= builder.threads * _OUTPUTS_PER_THREAD
-    return step.contraction is not None and enough
+    return len(kernel.steps) == 1 and step.contraction is not None and enough
 
 
-def parallel_product(builder: CpuBuilder, step: Step, places: Mapping[Value, Placement]) -> Block:
-    nest, _ = nest_of(builder, step, {}, places)
+def parallel_product(
+    builder: CpuBuilder, kernel: Kernel, places: Mapping[Value, Placement]
+) -> Block:
+    nest, _ = nest_of(builder, kernel.steps[0], {}, places)
     if not (roles := nest.contraction):
         return builder.on_all_threads(ZERO, serial_loops(builder, nest))
     batch_shape = [var.extent for var in roles.batch]

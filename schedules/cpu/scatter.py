@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.expr import ZERO, Expr
+from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.operations import Op
 from ...dsl.ir.values import Scatter, Value
 from ..loops import Assign, Block, lane, share, stride, when
@@ -15,9 +16,9 @@ from ..ranges import Span, nested, tiles
 from .builder import CpuBuilder
 
 
-def scatter_loops(
-    builder: CpuBuilder, scatter: Scatter, places: Mapping[Value, Placement]
-) -> Block:
+def scatter_loops(builder: CpuBuilder, kernel: Kernel, places: Mapping[Value, Placement]) -> Block:
+    scatter = kernel.steps[0].leader
+    assert isinstance(scatter, Scatter)
     result = places[scatter]
     body, where, *indices = with_loads(scatter.expressions, places, {})
     where = algebra.both(where, algebra.inside(indices, scatter.shape))

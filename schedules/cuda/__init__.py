@@ -6,16 +6,26 @@ from collections.abc import Mapping
 
 from ...dsl.ir.kernel import Kernel, Step
 from ...dsl.ir.operations import Op
-from ...dsl.ir.values import Scatter
 from ..choices import Choices
-from ..machine import Gpu
-from ..nest import argument_places, nest_of
-from .builder import GpuBuilder, Grids
+from ..families import Family, first_suited, is_empty, reduces, scatters
+from ..nest import argument_places
+from .builder import GpuBuilder, Grid, Grids
+from .gpu import Gpu
 from .multipliers import half_form
 from .product import THREADS
 from .rows import row_kernel
-from .scatter import scatter_grid
-from .whole import whole_nest
+from .scatter import scatter_grids
+from .whole import whole_step
+
+# A kernel goes to the first of these that suits it.
+FAMILIES: list[Family[GpuBuilder, Grid]] = [
+    Family("empty", is_empty, lambda *_: []),
+    Family("scatter", scatters, scatter_grids),
+    Family("rows", lambda _, kernel: len(kernel.steps) > 1, row_kernel),
+    Family("contraction", lambda _, kernel: bool(kernel.steps[0].contraction), whole_step),
+    Family("reduction", reduces, whole_step),
+    Family("elementwise", lambda *_: True, whole_step),
+]
 
 
 def _multiplies_halves(step: Step) -> bool:
@@ -26,20 +36,6 @@ def _multiplies_halves(step: Step) -> bool:
 def schedule(kernel: Kernel, gpu: Gpu, choices: Choices, aliases: Mapping[int, int]) -> Grids:
     """The kernel's launches. `aliases` maps an output's argument number to the input that it overwrites."""
     builder = GpuBuilder(choices, gpu, THREADS, any(map(_multiplies_halves, kernel.steps)))
-    places, step = argument_places(kernel, aliases), kernel.steps[0]
-    if not step.leader.work:
-        family, grids = "empty", []
-    elif isinstance(step.leader, Scatter):
-        family, grids = "scatter", [scatter_grid(builder, step.leader, places)]
-    elif len(kernel.steps) > 1:
-        family, grids = "rows", row_kernel(builder, kernel, places)
-    else:
-        family = (
-            "contraction"
-            if step.contraction
-            else "reduction"
-            if step.leader.reducer
-            else "elementwise"
-        )
-        grids = whole_nest(builder, nest_of(builder, step, {}, places)[0])
-    return Grids(grids, len(kernel.arguments), builder.workspace_bytes, family)
+    family = first_suited(FAMILIES, builder, kernel)
+    grids = family.build(builder, kernel, argument_places(kernel, aliases))
+    return Grids(grids, len(kernel.arguments), builder.workspace_bytes, family.name)

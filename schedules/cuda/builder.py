@@ -11,8 +11,8 @@ from ...base.settings import is_verifying
 from ...dsl.ir.dtypes import DType
 from ...dsl.ir.expr import Expr
 from ..loops import Block, Buffer, Builder, Call, Pointer, Statement
-from ..machine import Gpu
 from ..verifier import verify_loops
+from .gpu import Gpu
 
 WARP = 32
 VECTOR_BYTES = 16

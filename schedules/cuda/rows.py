@@ -1,8 +1,7 @@
-"""Runs a kernel's steps together in one block, one tile of their shared axes at a time.
+"""The row kernel on a GPU: a task is one block, with shared memory between the steps.
 
-Values that pass between steps live in shared memory. A step that reduces over a tiled axis adds
-each tile's share to its block's own partial result, and a second launch joins those. So norms,
-losses and attention need no atomics, in either direction, and runs repeat.
+Each block has its own partial results, and a second launch joins those. So norms, losses and
+attention need no atomics, in either direction, and runs repeat.
 """
 
 from __future__ import annotations
@@ -13,15 +12,16 @@ from dataclasses import replace
 
 from ...base.integers import ceil_div
 from ...dsl.ir import affine
-from ...dsl.ir.expr import ZERO
+from ...dsl.ir.dtypes import DType
+from ...dsl.ir.expr import ZERO, Expr
 from ...dsl.ir.kernel import Kernel, Step
-from ...dsl.ir.values import Value, identity_of
+from ...dsl.ir.values import Shape, Value
 from ..loops import Block, Pointer, flattened, let, loop
-from ..nest import Nest, Placement, accumulator_type, box_of, filling, finishing, nest_of
+from ..nest import Nest, Placement, filling
+from ..row_kernel import RowKernel
 from ..tiling import (
     Axis,
     AxisBoxes,
-    Tiles,
     Tiling,
     axis_stride,
     block_size,
@@ -43,7 +43,7 @@ _MOST_PARTIAL_BYTES = 256 << 20
 def row_kernel(
     builder: GpuBuilder, kernel: Kernel, places: Mapping[Value, Placement]
 ) -> list[Grid]:
-    return _RowKernel(builder, kernel, places, _choose_tiling(builder, kernel)).grids()
+    return _GpuRows(builder, kernel, places, _choose_tiling(builder, kernel)).grids()
 
 
 def _choose_tiling(builder: GpuBuilder, kernel: Kernel) -> Tiling:
@@ -102,60 +102,35 @@ def _block_loops(builder: GpuBuilder, nest: Nest) -> Block:
     return body
 
 
-class _RowKernel:
-    def __init__(
-        self, builder: GpuBuilder, kernel: Kernel, places: Mapping[Value, Placement], tiling: Tiling
-    ) -> None:
-        self._builder, self._kernel, self._places, self._tiling = builder, kernel, places, tiling
-        self._tiles = Tiles(builder, kernel, tiling)
-        self._setup: Block = []
-        self._partials: dict[Step, Placement] = {}
-
+class _GpuRows(RowKernel[GpuBuilder]):
     def grids(self) -> list[Grid]:
-        builder, tiles = self._builder, self._tiles
-        body = tiles.each(self._tile)
-        block, digits = flattened(builder, [*tiles.parallel.values(), tiles.chunk])
-        grids = [builder.grid(block, let(digits, self._setup + body))]
-        builder.label = "finish."
-        for step, partial in self._partials.items():
-            grids += whole_nest(
-                builder, finishing(builder, step, {}, self._places, partial, tiles.chunk)
-            )
+        builder, body = self.builder, self.task()
+        block, digits = flattened(builder, [*self.tiles.parallel.values(), self.tiles.chunk])
+        grids = [builder.grid(block, let(digits, body))]
+        for nest in self.finishing_nests(lambda step: {}):
+            grids += whole_nest(builder, nest)
         return grids
 
-    def _tile(self, starts: AxisBoxes) -> Block:
-        builder, kernel = self._builder, self._kernel
-        places, body = dict(self._places), []
-        with builder.shared_scope():
-            for position, step in enumerate(kernel.steps):
-                builder.label = f"step{position}."
-                boxes = self._tiles.boxes(step, starts)
-                for stage in step.stages:
-                    if stage in kernel.passed and stage not in places:
-                        shape, corner = box_of(stage, boxes)
-                        places[stage] = Placement(
-                            builder.shared(stage.dtype, math.prod(shape)), shape, corner
-                        )
-                nest, indices = nest_of(builder, step, boxes, places)
-                if not boxes.keys() <= set(step.leader.axes):
-                    nest = nest.accumulating(self._partial(step, nest), indices)
-                body += _block_loops(builder, nest)
-        return body
+    def tile(self, starts: AxisBoxes) -> Block:
+        with self.builder.shared_scope():
+            return super().tile(starts)
 
-    def _partial(self, step: Step, nest: Nest) -> Placement:
-        """The whole of the step's result, once for each chunk. A block clears its own part."""
-        if step not in self._partials:
-            builder, leader, chunk = self._builder, step.leader, self._tiles.chunk
-            turns = ceil_div(self._tiling.serial_tiles, chunk.extent)
-            dtype = leader.dtype if step.contraction else accumulator_type(nest, turns)
-            pointer = Pointer(
-                builder.workspace(dtype, chunk.extent * leader.size),
-                affine.times(chunk, leader.size),
-            )
-            self._partials[step] = place = Placement(pointer, leader.shape)
-            boxes = self._tiles.task_boxes(step)
-            own = [boxes.get(axis, (ZERO, axis.extent)) for axis in leader.axes]
-            self._setup += _block_loops(
-                builder, filling(builder, place, identity_of(leader.reducer, dtype), own)
-            )
-        return self._partials[step]
+    def scratch(self, dtype: DType, shape: Shape, corner: tuple[Expr, ...]) -> Placement:
+        return Placement(self.builder.shared(dtype, math.prod(shape)), shape, corner)
+
+    def nest_loops(self, nest: Nest, starts: AxisBoxes) -> Block:
+        return _block_loops(self.builder, nest)
+
+    @property
+    def partial_terms(self) -> int:
+        return ceil_div(self.tiling.serial_tiles, self.tiling.chunks)
+
+    def new_partial(self, step: Step, dtype: DType, empty: Expr) -> Placement:
+        """It is the whole of the step's result, once for each chunk. A block clears its own part."""
+        builder, leader, chunk = self.builder, step.leader, self.tiles.chunk
+        buffer = builder.workspace(dtype, chunk.extent * leader.size)
+        place = Placement(Pointer(buffer, affine.times(chunk, leader.size)), leader.shape)
+        boxes = self.tiles.task_boxes(step)
+        own = [boxes.get(axis, (ZERO, axis.extent)) for axis in leader.axes]
+        self.setup += _block_loops(builder, filling(builder, place, empty, own))
+        return place

@@ -6,13 +6,18 @@ from collections.abc import Mapping
 
 from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
+from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.values import Scatter, Value
 from ..loops import Call, Pointer, flattened, let, loop, when
 from ..nest import Placement, with_loads
 from .builder import MOST_BLOCKS, GpuBuilder, Grid
 
 
-def scatter_grid(builder: GpuBuilder, scatter: Scatter, places: Mapping[Value, Placement]) -> Grid:
+def scatter_grids(
+    builder: GpuBuilder, kernel: Kernel, places: Mapping[Value, Placement]
+) -> list[Grid]:
+    scatter = kernel.steps[0].leader
+    assert isinstance(scatter, Scatter)
     result = places[scatter]
     body, where, *indices = with_loads(scatter.expressions, places, {})
     update = Call(
@@ -29,4 +34,4 @@ def scatter_grid(builder: GpuBuilder, scatter: Scatter, places: Mapping[Value, P
     number = affine.combine((at_once, turn), (builder.threads, block), (1, builder.thread))
     own = let(digits, when(algebra.both(where, algebra.inside(indices, scatter.shape)), [update]))
     own = when(affine.less(number, affine.integer(term.extent)), let({term: number}, own))
-    return builder.grid(block, loop(turn, own))
+    return [builder.grid(block, loop(turn, own))]

@@ -8,8 +8,9 @@ from tiers import mostly_bulk
 
 import eingrad as eg
 from eingrad.codegen import cache, identity, sealed
+from eingrad.codegen.backends import machine_for
 from eingrad.codegen.cuda import nvrtc
-from eingrad.schedules.machine import host, machine_for
+from eingrad.schedules.machine import host
 from eingrad.schedules.records import Variant
 
 # Prints the result, and how many kernels it had to compile.
@@ -57,7 +58,7 @@ def test_anything_that_changes_the_code_changes_the_key(monkeypatch):
         replace(base, aliases=((1, 0),)),
     ]
     keys = {base.key, *(other.key for other in others)}
-    monkeypatch.setattr("eingrad.codegen.llvm.build.VERSION", "9.9")
+    monkeypatch.setattr("tvm.__version__", "9.9")
     monkeypatch.setattr(cache, "compiler_digest", cache.compiler_digest.__wrapped__)
     assert len(keys | {replace(base).key}) == len(others) + 2
 

@@ -99,7 +99,7 @@ def test_nvrtc_from_pip_compiles_kernels_with_no_driver(toolkit):
     largest = max(distinct_kernels("sm_90"), key=lambda kernel: len(kernel.binary.functions))
     code = (  # in a new process, which has no stand-in driver
         "import sys; from eingrad.codegen.cuda import nvrtc\n"
-        "from eingrad.schedules.machine import machine_for\n"
+        "from eingrad.codegen.backends import machine_for\n"
         "print(nvrtc.machine_code(sys.stdin.read(), machine_for('nvidia/nvidia-h100')))"
     )
     cubin = run_python("-c", code, input=largest.binary.source())

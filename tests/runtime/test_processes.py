@@ -16,7 +16,7 @@ import tvm_ffi
 from support import run_python
 
 import eingrad as eg
-from eingrad.codegen import portable
+from eingrad.codegen.backends import backend_for
 from eingrad.codegen.cache import compiled
 from eingrad.dsl.ir.kernel import Kernel
 from eingrad.schedules.machine import Cpu
@@ -177,12 +177,14 @@ def test_an_arm_processor_has_the_instructions_that_its_name_implies():
     linux = Cpu("aarch64-conda-linux-gnu", "neoverse-n1", ("+fp-armv8", "+neon"), 16, 32, 2)
     mac = Cpu("arm64-apple-darwin24.0.0", "apple-m1", (), 16, 32, 2)
     for machine in (linux, mac):
-        needed = portable.requirements(machine)
+        needed = backend_for(machine).requirements()
         assert "dotprod" in needed["instructions"]
-        portable.require_met(needed, machine)
-    portable.require_met(portable.requirements(replace(mac, triple="aarch64-apple-macosx")), mac)
+        backend_for(machine).require(needed)
+    backend_for(mac).require(
+        backend_for(replace(mac, triple="aarch64-apple-macosx")).requirements()
+    )
     with pytest.raises(eg.DeviceError, match=r"lacks .*sve"):
-        portable.require_met(portable.requirements(replace(linux, cpu="neoverse-v1")), linux)
+        backend_for(linux).require(backend_for(replace(linux, cpu="neoverse-v1")).requirements())
 
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="it pretends to be macOS")

@@ -16,8 +16,8 @@ from support import assert_close, run_python
 import eingrad as eg
 import eingrad.nn.functional as F
 from eingrad import nn, optim
+from eingrad.codegen.backends import backend_for
 from eingrad.schedules import records
-from eingrad.schedules.families import options_of
 from eingrad.schedules.machine import host
 from eingrad.schedules.records import Record, Variant
 
@@ -163,7 +163,7 @@ def test_a_program_runs_shows_and_saves_the_same_code_after_tuning(tmp_path, mon
     program = eg.matmul.compile(a, b)
     (kernel,), source, result = program.kernels, program.source(), program(a, b)
     program.save(tmp_path / "before")
-    options = options_of(kernel.kernel, host(), {})
+    options = backend_for(host()).search_space(kernel.kernel, {})
     variant = Variant(tuple(sorted((name, min(values)) for name, values in options.items())))
     records.append(records.own_log(), [Record.of(kernel.key, host(), variant, 1.0)])
 

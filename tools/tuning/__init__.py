@@ -12,6 +12,7 @@ from typing import Any
 
 from ...base.errors import ArgumentError
 from ...base.settings import uses_tuning_logs
+from ...codegen.backends import backend_for
 from ...codegen.cache import Request, as_built
 from ...runtime.cpu import CPU
 from ...runtime.launch_list import requests_for
@@ -50,7 +51,7 @@ def tune(
     start = time.monotonic()
     with timed_progress("tuning", seconds) as show, _workers() as (bench, proposer):
         rehearsal = Rehearsal(f, args, kwargs)
-        if space == STOCK and rehearsal.device is not CPU:
+        if space == STOCK and not backend_for(rehearsal.device.machine).has_stock_space:
             raise ArgumentError("TVM's stock space is only searched on the CPU")
         session = _Session(rehearsal, start, seconds, show)
         session.search(bench, proposer, space)

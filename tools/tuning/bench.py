@@ -9,7 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...codegen.cache import AnyBinary, Request, compiled
+from ...codegen.backend import Binary
+from ...codegen.backends import load_compilers
+from ...codegen.cache import Request, compiled
 from ...dsl.ir import algebra
 from ...dsl.ir.dtypes import DType
 from ...dsl.ir.expr import reads
@@ -30,9 +32,8 @@ _ROUNDING = {DType.float64: 1e-11, DType.float32: 2e-5, DType.float16: 2e-3, DTy
 
 class Bench:
     def __init__(self) -> None:
-        from ...codegen.llvm import build  # noqa: F401  (loads TVM while the other worker starts too)
-
-        self._built: dict[Variant, AnyBinary] = {}
+        load_compilers()  # now, while the other worker starts too
+        self._built: dict[Variant, Binary] = {}
 
     def open(self, request: Request, device: str, given: Mapping[int, Array]) -> float:
         """Set up for a kernel, and return the time of its current variant.
@@ -54,7 +55,7 @@ class Bench:
         self._calls = max(round(_TURN_SECONDS / min(self._turn(self._best) for _ in range(3))), 1)
         return statistics.median(self._turn(self._best) for _ in range(3))
 
-    def _compiled(self, variant: Variant) -> AnyBinary | None:
+    def _compiled(self, variant: Variant) -> Binary | None:
         try:
             binary = compiled(replace(self._request, variant=variant))
             self._device.kernel(binary)

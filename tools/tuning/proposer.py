@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...codegen.backends import backend_for
 from ...codegen.cache import Request
-from ...schedules.families import options_of
-from ...schedules.machine import Cpu, host
+from ...schedules.machine import host
 from ...schedules.records import OURS, STOCK, Record, Variant
 
 
@@ -15,18 +15,16 @@ class Proposer:
         from ...schedules import search  # noqa: F401  (loads TVM while the other worker starts too)
 
     def open(self, request: Request, space: str, batch: int) -> bool:
-        """False if there is nothing to choose. A CPU kernel with no choices gets TVM's space."""
-        from ...codegen.llvm.te import has_te_form, te_function
-        from ...schedules.search import FamilySearch, Search, StockSearch
+        """Start on a kernel; False if there is nothing to choose. One with no choices gets TVM's space."""
+        from ...schedules.search import FamilySearch, Search
 
-        kernel, machine = request.kernel, request.machine
-        options = options_of(kernel, machine, dict(request.aliases))
-        self._search: Search
+        backend = backend_for(request.machine)
+        options = backend.search_space(request.kernel, dict(request.aliases))
         self._space = space if options else STOCK
         if self._space == OURS:
-            self._search = FamilySearch(options, host(), batch)
-        elif isinstance(machine, Cpu) and has_te_form(kernel):
-            self._search = StockSearch(te_function(kernel), machine, 4 * batch)
+            self._search: Search = FamilySearch(options, host(), batch)
+        elif stock := backend.stock_search(request.kernel, 4 * batch):
+            self._search = stock
         else:
             return False
         return True

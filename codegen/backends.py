@@ -1,0 +1,48 @@
+"""The table of back ends. Nothing else chooses between them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..base.errors import DeviceError
+from ..base.forks import delaying_forks
+from ..schedules.machine import Machine
+from .backend import Backend, Json
+from .cuda.backend import CudaBackend
+from .llvm.backend import LlvmBackend
+
+# By TVM's name for the kind of target, which is also `Machine.kind`.
+BACKENDS: dict[str, type[Backend[Any]]] = {
+    "llvm": LlvmBackend,
+    "cuda": CudaBackend,
+}
+
+
+def backend_for(machine: Machine) -> Backend[Any]:
+    return BACKENDS[machine.kind](machine)
+
+
+@delaying_forks()
+def machine_for(target: Any) -> Machine:
+    """The machine behind a TVM target: a tag, a dict or a `Target`."""
+    if isinstance(target, Machine):
+        return target
+    import tvm
+
+    try:
+        target = tvm.target.Target(target)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise DeviceError(f"{target!r} is not a TVM target") from error
+    if (kind := target.kind.name) not in BACKENDS:
+        raise DeviceError(f"only {' and '.join(BACKENDS)} targets are supported, not {kind}")
+    return BACKENDS[kind].machine_for(target)
+
+
+def device_for(requirements: Json) -> str:
+    """The name of the device that a saved program with these requirements runs on."""
+    return next(backend.device for backend in BACKENDS.values() if backend.wrote(requirements))
+
+
+def load_compilers() -> None:
+    for backend in BACKENDS.values():
+        backend.load_compiler()

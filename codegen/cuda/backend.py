@@ -1,0 +1,98 @@
+"""The `Backend` for NVIDIA GPUs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ...base.errors import DeviceError
+from ...dsl.ir.kernel import Kernel
+from ...graph.planning.plan import Limits
+from ...schedules import cuda
+from ...schedules.choices import Choices
+from ...schedules.cuda.builder import WARP, Grids
+from ...schedules.cuda.gpu import Gpu, gpu_for
+from ...schedules.cuda.rows import STEP_SHARED_BYTES
+from ...schedules.records import Variant
+from ..backend import Aliases, Backend, Json
+from ..sealed import kernel_directory, sealed, store, unsealed
+from . import nvrtc
+from .binary import CudaBinary, LaunchShape, translation_unit
+
+
+class CudaBackend(Backend[CudaBinary]):
+    device = "cuda"
+    copies_are_kernels = True  # the driver's own copy would fix its addresses in the CUDA graph
+    has_stock_space = False
+    machine_for = staticmethod(gpu_for)
+
+    def __init__(self, machine: Gpu) -> None:
+        self._gpu = machine
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(
+            row_bytes=self._gpu.shared_bytes - STEP_SHARED_BYTES - 1024,
+            plenty_of_rows=math.inf,  # a row must fit in shared memory, however many there are
+            least_rows=self._gpu.processors,
+            small_work=1 << 18,
+            columns_at_once=WARP,
+            reread_bytes=8 << 20,
+            step_stages=24,
+            defers_checks=True,
+        )
+
+    def schedule(self, kernel: Kernel, choices: Choices, aliases: Aliases) -> Grids:
+        return cuda.schedule(kernel, self._gpu, choices, aliases)
+
+    @staticmethod
+    def load_compiler() -> None:
+        from . import statements  # noqa: F401
+
+    def compile(self, kernel: Kernel, variant: Variant, aliases: Aliases, key: str) -> CudaBinary:
+        from .statements import function_source
+
+        scheduled = self.schedule(kernel, Choices(dict(variant.decisions)), aliases)
+        functions, launches = [], []
+        for k, grid in enumerate(scheduled.grids):
+            name = f"{scheduled.family}_{key[:12]}_{k}"
+            functions.append(function_source(name, grid, scheduled.arguments, self._gpu))
+            launches.append(
+                LaunchShape(name, grid.block.extent, grid.thread.extent, grid.shared_bytes)
+            )
+        return CudaBinary(
+            "\n".join(functions), scheduled.workspace_bytes, scheduled.family, launches
+        )
+
+    def listing(self, binaries: Sequence[tuple[str, CudaBinary]]) -> str:
+        return translation_unit(f"// {name!a}\n{binary.functions}" for name, binary in binaries)
+
+    def store(self, binary: CudaBinary, key: str) -> CudaBinary:
+        details = [binary.workspace_bytes, binary.family, binary.launches]
+        store(kernel_directory() / f"{key}.cu", sealed(key, binary.functions.encode(), details))
+        return binary
+
+    def fetch(self, key: str) -> CudaBinary | None:
+        if not (content := unsealed(key, kernel_directory() / f"{key}.cu")):
+            return None
+        code, (workspace_bytes, family, launches) = content
+        return CudaBinary(
+            code.decode(), workspace_bytes, family, [*map(LaunchShape._make, launches)]
+        )
+
+    def pack(self, binary: CudaBinary) -> tuple[bytes, Json]:
+        return nvrtc.machine_code(binary.source(), self._gpu), {"launches": binary.launches}
+
+    def unpack(self, code: bytes, details: Json) -> CudaBinary:
+        return CudaBinary("", 0, "saved", [*map(LaunchShape._make, details["launches"])], code)
+
+    def requirements(self) -> Json:
+        return {"capability": self._gpu.capability}
+
+    @staticmethod
+    def wrote(requirements: Json) -> bool:
+        return "capability" in requirements
+
+    def require(self, requirements: Json) -> None:
+        if (needed := requirements["capability"]) != self._gpu.capability:
+            raise DeviceError(f"it is for sm_{needed}, and this GPU is sm_{self._gpu.capability}")

@@ -1,0 +1,52 @@
+"""What a schedule needs to know about the GPU that it is for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ...base.errors import DeviceError
+
+LEAST_CAPABILITY = 80  # the first with tensor cores for bfloat16
+
+
+@dataclass(frozen=True)
+class Gpu:
+    kind: ClassVar[str] = "cuda"
+    capability: int  # 90 for sm_90
+    processors: int
+    shared_bytes: int  # the most that one block can have
+
+    @property
+    def name(self) -> str:
+        return f"cuda-sm_{self.capability}"
+
+    @property
+    def threads(self) -> int:
+        return self.processors
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.processors} multiprocessors"
+
+
+# For a target that is only named: the largest card of each generation, from NVIDIA's data sheets.
+_GPUS = {
+    gpu.capability: gpu
+    for gpu in (
+        Gpu(80, 108, 163 << 10),
+        Gpu(86, 84, 99 << 10),
+        Gpu(89, 142, 99 << 10),
+        Gpu(90, 132, 227 << 10),
+        Gpu(100, 148, 227 << 10),
+        Gpu(120, 188, 99 << 10),
+    )
+}
+
+
+def gpu_for(target: Any) -> Gpu:
+    """The GPU that a TVM target for CUDA names."""
+    arch = str(target.attrs.get("arch"))
+    if not (gpu := _GPUS.get(int("0" + "".join(filter(str.isdecimal, arch))))):
+        known = ", ".join(f"sm_{capability}" for capability in _GPUS)
+        raise DeviceError(f"a CUDA target needs one of the architectures {known}, not {arch}")
+    return gpu
