@@ -26,7 +26,8 @@ from ...dsl.ir.dtypes import DType
 from ...dsl.ir.expr import TRUE, Expr
 from ...schedules.loops import lane
 from ...schedules.machine import Cpu
-from .expressions import Tir, alike, intrinsic, lanes_of, shuffle, vector_of, widened
+from ..tir import Tir, alike, lanes_of, vector_of, widened
+from .expressions import intrinsic, shuffle
 
 
 @cache

@@ -19,8 +19,9 @@ from ...dsl.ir.expr import ZERO, Expr, walk
 from ...dsl.ir.operations import Op
 from ...schedules.loops import Buffer, load
 from ..legalize import legalize
-from .expressions import Expressions, Tir, converted, lanes_of, type_name, widened
-from .statements import LocalsWriter, sequence
+from ..tir import Tir, converted, lanes_of, sequence, widened
+from .expressions import LlvmExpressions, type_name
+from .statements import LocalsWriter
 
 _OPERATOR = "eingrad.opaque"  # takes an expression's number, and then its operands
 tvm.ir.register_op_attr(_OPERATOR, "TCallEffectKind", tirx.CallEffectKind.Pure.value)
@@ -65,7 +66,7 @@ class _Store(LocalsWriter):
 
     def rewritten(self, store: Tir) -> Tir:
         store = tvm_ffi.structural_map(store, (tvm.ir.Call, self._value))
-        return sequence([*self._locals, *self._statements, store])
+        return sequence([*self._locals, *self.written, store])
 
     def _value(self, call: Tir) -> Tir:
         if not call.op.same_as(tvm.ir.Op.get(_OPERATOR)):
@@ -80,9 +81,9 @@ class _Store(LocalsWriter):
             if x.op is Op.READ
         }
         leaves = {
-            loads.get(x, x): self._share(converted(arg, type_name(x.dtype)))  # it narrows indices
+            loads.get(x, x): self._keep(converted(arg, type_name(x.dtype)))  # it narrows indices
             for x, arg in zip(operands, args, strict=True)
         }
         (legal,) = legalize([algebra.replace(e, loads)])
-        value = Expressions([legal], lambda leaf, _: leaves[leaf], self._share)(legal)
+        value = LlvmExpressions([legal], lambda leaf, _: leaves[leaf], self._keep)(legal)
         return widened(value, lanes_of(call))

@@ -1,4 +1,4 @@
-"""A loop program as a TVM PrimFunc, which takes the address of a table of addresses."""
+"""A CPU schedule as a TVM PrimFunc, which takes the address of a table of addresses."""
 
 from __future__ import annotations
 
@@ -17,8 +17,6 @@ from ...schedules.loops import (
     Assign,
     Buffer,
     For,
-    If,
-    Let,
     Loops,
     Prefetch,
     Statement,
@@ -27,21 +25,11 @@ from ...schedules.loops import (
     stride,
 )
 from ...schedules.machine import Cpu
+from ..expressions import Expressions
 from ..legalize import legalize
-from .expressions import (
-    Expressions,
-    Tir,
-    alike,
-    constant,
-    converted,
-    index,
-    lanes_of,
-    pointer_type,
-    shuffle,
-    type_name,
-    vector_of,
-    widened,
-)
+from ..statements import Statements
+from ..tir import Tir, alike, converted, index, lanes_of, pointer_type, sequence, vector_of, widened
+from .expressions import LlvmExpressions, constant, shuffle, type_name
 from .masked_load import masked_load, pieces_of
 
 ENTRY = "kernel"
@@ -50,12 +38,6 @@ _WIDEST_SHUFFLED_LOAD = 4  # in vectors
 
 def prim_func(loops: Loops, machine: Cpu) -> Tir:
     return _Function(loops, machine).build()
-
-
-def sequence(statements: list[Tir]) -> Tir:
-    if len(statements) < 2:
-        return statements[0] if statements else tirx.Evaluate(0)
-    return tirx.SeqStmt(statements)
 
 
 def _memory_type(buffer: Buffer) -> str:
@@ -109,37 +91,11 @@ def allocating_on_cpu(function: Tir) -> Tir:
     return function.with_body(body)
 
 
-class StatementWriter:
-    """What writing loops as TIR has in common on every target."""
+class LocalsWriter:
+    """Keeps values in local variables, for the statements that are being written."""
 
     def __init__(self) -> None:
-        self._statements: list[Tir] = []  # of the block that is being written
-
-    def _lowered(self, *roots: Expr) -> list[Tir]:
-        raise NotImplementedError
-
-    def _emit(self, statement: Statement) -> None:
-        raise NotImplementedError
-
-    def _block(self, statements: Sequence[Statement]) -> Tir:
-        outer, self._statements = self._statements, []
-        for statement in statements:
-            self._emit(statement)
-        inner, self._statements = self._statements, outer
-        return sequence(inner)
-
-    def _branch(self, branch: If) -> None:
-        (test,) = self._lowered(branch.condition)
-        body = self._block(branch.body)
-        otherwise = self._block(branch.otherwise) if branch.otherwise else None
-        self._statements.append(tirx.IfThenElse(test, body, otherwise))
-
-
-class LocalsWriter(StatementWriter):
-    """Writes statements for LLVM, and the local variables that they need."""
-
-    def __init__(self) -> None:
-        super().__init__()
+        self.written: list[Tir] = []
         self._locals: list[Tir] = []  # those of the function, or of the thread, being written
 
     def _local(self, dtype: str, size: int) -> Tir:
@@ -147,7 +103,7 @@ class LocalsWriter(StatementWriter):
         self._locals.append(tirx.AllocBuffer(buffer))
         return buffer
 
-    def _share(self, value: Tir) -> Tir:
+    def _keep(self, value: Tir) -> Tir:
         """Keep a value in a local, which LLVM makes a register.
 
         Not `tirx.Bind`: TVM's analyzer inlines every binding, which takes exponential time.
@@ -155,14 +111,14 @@ class LocalsWriter(StatementWriter):
         name, lanes = str(value.ty.dtype), lanes_of(value)
         is_bool = name.startswith("bool")
         buffer = self._local(vector_of("int32", lanes) if is_bool else name, 1)
-        self._statements.append(
+        self.written.append(
             tirx.BufferStore(buffer, converted(value, "int32") if is_bool else value, [0])
         )
         kept = tirx.BufferLoad(buffer, [0])
         return converted(kept, "bool") if is_bool else kept
 
 
-class _Function(LocalsWriter):
+class _Function(Statements, LocalsWriter):
     def __init__(self, loops: Loops, machine: Cpu) -> None:
         super().__init__()
         self._loops, self._machine = loops, machine
@@ -170,88 +126,70 @@ class _Function(LocalsWriter):
         self._table, declaration = _declare(
             "addresses", "int64", loops.arguments + 1, self._parameter
         )
-        self._declarations = [declaration]
-        self._buffers: dict[Buffer, Tir] = {}
-        self._variables: dict[Expr, Tir] = {}
+        self.declarations.append(declaration)
 
     def build(self) -> Tir:
-        body = self._block(self._loops.body)
-        return _entry(self._parameter, [*self._declarations, *self._locals, body])
+        body = self.block(self._loops.body)
+        return _entry(self._parameter, [*self.declarations, *self._locals, body])
 
-    def _buffer(self, buffer: Buffer) -> Tir:
-        if buffer not in self._buffers:
-            dtype = _memory_type(buffer)
-            if buffer.kind == "local":
-                self._buffers[buffer] = self._local(dtype, buffer.size)
-            else:
-                is_argument = buffer.kind == "argument"
-                slot = buffer.position if is_argument else self._loops.arguments
-                address = tirx.BufferLoad(self._table, [index(slot)])
-                address = address if is_argument else tirx.Add(address, index(buffer.position))
-                name = f"{buffer.kind}{buffer.position}"
-                self._buffers[buffer], declaration = _declare(name, dtype, buffer.size, address)
-                self._declarations.append(declaration)
-        return self._buffers[buffer]
+    def declare(self, buffer: Buffer) -> Tir:
+        dtype = _memory_type(buffer)
+        if buffer.kind == "local":
+            return self._local(dtype, buffer.size)
+        if buffer.kind == "argument":
+            address = tirx.BufferLoad(self._table, [index(buffer.position)])
+        else:
+            workspace = tirx.BufferLoad(self._table, [index(self._loops.arguments)])
+            address = tirx.Add(workspace, index(buffer.position))
+        declared, declaration = _declare(
+            f"{buffer.kind}{buffer.position}", dtype, buffer.size, address
+        )
+        self.declarations.append(declaration)
+        return declared
 
-    def _lowered(self, *roots: Expr) -> list[Tir]:
+    def lowered(self, *roots: Expr) -> list[Tir]:
         legal = legalize(roots)
-        return list(map(Expressions(legal, self._leaf, self._share), legal))
+        return list(map(LlvmExpressions(legal, self._leaf, self._keep), legal))
 
-    def _emit(self, statement: Statement) -> None:
+    def kept(self, *values: Expr) -> list[Tir]:
+        return list(map(self._keep, self.lowered(*values)))
+
+    def bounds(self, loop: For) -> list[Tir]:
+        bounds = (loop.start, affine.minus(loop.stop, loop.start))
+        pairs = zip(bounds, self.lowered(*bounds), strict=True)
+        return [x if e.op is Op.CONST else self._keep(x) for e, x in pairs]
+
+    def loop_body(self, loop: For) -> Tir:
+        """Each thread of a parallel loop has locals of its own."""
+        if not loop.parallel:
+            return self.block(loop.body)
+        outer, self._locals = self._locals, []
+        body = self.block(loop.body)
+        own, self._locals = self._locals, outer
+        return sequence([*own, body])
+
+    def instruction(self, statement: Statement) -> None:
         match statement:
             case Assign(stores):
                 self._assign(stores)
-            case If():
-                self._branch(statement)
-            case Let(values, body):
-                self._variables.update(
-                    zip(values, map(self._share, self._lowered(*values.values())), strict=True)
-                )
-                inner = self._block(body)
-                self._statements.append(inner)
             case Prefetch(buffer, address):
-                where = self._address(buffer, *self._lowered(affine.without_mod(address)))
+                where = self.address(buffer, *self.lowered(affine.without_mod(address)))
                 read_into_all_caches = (tirx.IntImm("int32", flag) for flag in (0, 3, 1))
-                self._statements.append(
-                    tirx.Evaluate(
-                        tirx.call_llvm_intrin("void", "llvm.prefetch", where, *read_into_all_caches)
-                    )
-                )
-            case For():
-                self._loop(statement)
-
-    def _loop(self, loop: For) -> None:
-        bounds = (loop.start, affine.minus(loop.stop, loop.start))
-        start, count = (
-            x if e.op is Op.CONST else self._share(x)
-            for e, x in zip(bounds, self._lowered(*bounds), strict=True)
-        )
-        var = self._variables[loop.var] = tirx.Var("i", "int64")
-        if loop.parallel:
-            outer, self._locals = self._locals, []
-            body = self._block(loop.body)
-            body, self._locals = sequence([*self._locals, body]), outer
-        else:
-            body = self._block(loop.body)
-        kind = tirx.ForKind.PARALLEL if loop.parallel else tirx.ForKind.SERIAL
-        self._statements.append(tirx.For(var, start, count, kind, body))
+                call = tirx.call_llvm_intrin("void", "llvm.prefetch", where, *read_into_all_caches)
+                self.written.append(tirx.Evaluate(call))
 
     def _assign(self, stores: Sequence[Store]) -> None:
         legal = legalize([e for store in stores for e in (store.address, store.value)])
-        lower = Expressions(legal, self._leaf, self._share)
-        values = [lower(e) if len(stores) == 1 else self._share(lower(e)) for e in legal[1::2]]
+        lower = LlvmExpressions(legal, self._leaf, self._keep)
+        values = [lower(e) if len(stores) == 1 else self._keep(lower(e)) for e in legal[1::2]]
         places = [self._indices(address, lower) for address in legal[::2]]
         for store, value, place in zip(stores, values, places, strict=True):
             value = converted(value, "uint8") if store.buffer.dtype is BOOL else value
-            self._statements.append(
+            self.written.append(
                 tirx.BufferStore(
-                    self._buffer(store.buffer), widened(value, lanes_of(place)), [place]
+                    self.buffer(store.buffer), widened(value, lanes_of(place)), [place]
                 )
             )
-
-    def _address(self, buffer: Buffer, position: Tir) -> Tir:
-        element = tirx.BufferLoad(self._buffer(buffer), [position])
-        return tirx.call_intrin(pointer_type(_memory_type(buffer)), "tirx.address_of", element)
 
     def _indices(self, address: Expr, lower: Expressions) -> Tir:
         address = affine.without_mod(address)
@@ -260,16 +198,16 @@ class _Function(LocalsWriter):
         if lane is None or step is None:
             return lower(address)
         start = lower(affine.combine((1, address), (-step, lane)))
-        return tirx.Ramp(start if step == 1 else self._share(start), index(step), lane.extent)
+        return tirx.Ramp(start if step == 1 else self._keep(start), index(step), lane.extent)
 
     def _leaf(self, node: Expr, lower: Expressions) -> Tir:
         if node.op is Op.VAR:
-            return self._variables[node]
+            return self.variables[node]
         value = self._load(node.value, affine.without_mod(node.args[0]), node.args[1], lower)
         return converted(value, "bool") if node.dtype is BOOL else value
 
     def _load(self, source: Buffer, address: Expr, valid: Expr, lower: Expressions) -> Tir:
-        buffer, lane = self._buffer(source), lane_of(address)
+        buffer, lane = self.buffer(source), lane_of(address)
         zero = tirx.IntImm("uint8", 0) if source.dtype is BOOL else constant(0, source.dtype)
         start, offsets = _pattern(address, lane)
         if (
@@ -290,7 +228,7 @@ class _Function(LocalsWriter):
             if pieces := pieces_of(address, valid, lane, source.dtype, self._machine):
                 loads = [self._load(source, *piece, lower) for piece in pieces]
                 return shuffle(loads, range(lane.extent))
-            where = self._address(source, lower(start))
+            where = self.address(source, lower(start))
             return masked_load(where, widened(lower(valid), lane.extent), zero, self._machine)
         else:
             places = self._indices(address, lower)

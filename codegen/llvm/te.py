@@ -17,7 +17,9 @@ from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import Stage, Value, identity_of
 from ...schedules.nest import accumulator_type_for
-from .expressions import Tir, constant, index
+from ..expressions import Expressions
+from ..tir import Tir, index
+from .expressions import constant
 from .opaque import Opaque
 
 _MOST_STEPS = 4  # the stock space grows exponentially with them
@@ -83,7 +85,7 @@ def _computed(stage: Stage, tensors: Mapping[Value, Any], opaque: Opaque, name: 
     def element(*indices: Tir) -> Tir:
         axes = [te.reduce_axis((index(0), index(n)), f"k{k}") for k, n in enumerate(stage.extents)]
         variables = dict(zip(stage.variables, (*indices, *(a.var for a in axes)), strict=True))
-        lower = _Lowering(variables, tensors, opaque)
+        lower = _Subscripts(variables, tensors, opaque)
         if not stage.reducer:
             return lower(term)
         identity = constant(identity_of(stage.reducer, term.dtype).value, term.dtype)
@@ -110,26 +112,27 @@ def _kept_inside(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
     return algebra.masked(algebra.inside(args, shape), algebra.read(node.value, nearest))
 
 
-class _Lowering:
+class _Subscripts(Expressions):
+    """Lowers only what TVM's analysis must understand, and leaves all else to `Opaque`."""
+
+    lazy = frozenset(Op)
+
     def __init__(
         self, variables: Mapping[Expr, Tir], tensors: Mapping[Value, Any], opaque: Opaque
     ) -> None:
-        self._done, self._tensors, self._opaque = dict(variables), tensors, opaque
+        def read(node: Expr, lower: Expressions) -> Tir:
+            return tensors[node.value](*map(lower, node.args))
 
-    def __call__(self, node: Expr) -> Tir:
-        if node not in self._done:
-            self._done[node] = self._lower(node)
-        return self._done[node]
+        super().__init__((), read, lambda value: value)
+        self._variables, self._opaque = variables, opaque
 
-    def _lower(self, node: Expr) -> Tir:
-        match node.op:
-            case Op.READ:
-                return self._tensors[node.value](*map(self, node.args))
-            case Op.CONST if node.dtype is INT64:
-                return index(node.value)
-            case Op.LINEAR if affine.is_safe(node):
-                terms, offset = affine.split(node)
-                return sum((self(term) * index(c) for term, c in terms.items()), index(offset))
-            case op if affine.is_division(node) or (op in (Op.MIN, Op.MAX) and node.dtype is INT64):
-                return _INDEX_OPERATIONS[op](*map(self, node.args))
+    def lower(self, node: Expr) -> Tir:
+        op, is_index = node.op, node.dtype is INT64
+        if node in self._variables:
+            return self._variables[node]
+        if affine.is_division(node) or (op in (Op.MIN, Op.MAX) and is_index):
+            return _INDEX_OPERATIONS[op](*map(self, node.args))
+        is_affine = (op is Op.CONST and is_index) or (op is Op.LINEAR and affine.is_safe(node))
+        if is_affine or op is Op.READ:
+            return super().lower(node)
         return self._opaque.call(node, self)

@@ -14,7 +14,6 @@ from ...base.errors import ArgumentError
 from ...base.settings import uses_tuning_logs
 from ...codegen.backends import backend_for
 from ...codegen.cache import Request, as_built
-from ...runtime.cpu import CPU
 from ...runtime.launch_list import requests_for
 from ...schedules import records
 from ...schedules.records import OURS, STOCK, Record, Variant
