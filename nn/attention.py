@@ -106,7 +106,9 @@ class PositionalEncoding(Module):
     def forward(self, input: Tensor, start: Any = 0) -> Any:
         x = as_tensor(input)
         return ops.dropout(
-            x + ops.sinusoidal_positions(*x.shape[-2:], start, x.dtype), self.dropout, self.training
+            x + ops.sinusoidal_positions(x.shape[-2], x.shape[-1], start, x.dtype),
+            self.dropout,
+            self.training,
         )
 
 

@@ -34,7 +34,9 @@ class Applies(Module):
         last: Sequence[str] = (),
     ) -> None:
         if function is not None:
-            parameters = list(inspect.signature(function).parameters.values())[tensors:]
+            parameters = list(inspect.signature(inspect.unwrap(function)).parameters.values())[
+                tensors:
+            ]
             parameters.sort(key=lambda parameter: parameter.name in last)
             cls._function = staticmethod(function)
             cls._settings = inspect.Signature(parameters + [_INPLACE] * in_place)

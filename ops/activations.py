@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from ..base.errors import ArgumentError, ShapeError
-from ..dsl.scalar import as_scalar
+from ..dsl.scalar import Scalar, as_scalar
 from ..tracing.function import op
-from ..tracing.notation import compute
+from ..tracing.notation import TensorLike, compute
 from ..tracing.tensor import Tensor
 from .creation import ones, rand
 from .pointwise import elementwise, erf, exp, expm1, log1p, sigmoid, tanh, where
+from .signatures import Operand
 
 
 @elementwise
-def relu(input: Any) -> Any:
+def relu(input: Operand) -> Scalar:
     return where(input <= 0, 0, input)  # this way round, NaN passes
 
 
 @elementwise
-def gelu(input: Any, approximate: str = "none") -> Any:
+def gelu(input: Operand, approximate: str = "none") -> Scalar:
     x = input
     if approximate == "none":
         return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
@@ -32,12 +32,12 @@ def gelu(input: Any, approximate: str = "none") -> Any:
 
 
 @elementwise
-def silu(input: Any) -> Any:
+def silu(input: Operand) -> Scalar:
     return input * sigmoid(input)
 
 
 @elementwise
-def softplus(input: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
+def softplus(input: Operand, beta: float = 1.0, threshold: float = 20.0) -> Scalar:
     return where(input * beta > threshold, input, log1p(exp(input * beta)) / beta)
 
 
@@ -47,7 +47,7 @@ def require_probability(p: float) -> None:
 
 
 @op
-def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Any:
+def dropout(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
     """Zero each element with probability `p`, and scale up the rest. The mask is never stored."""
     require_probability(p)
     if not training or p == 0:
@@ -57,7 +57,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Any:
 
 
 @op
-def dropout2d(input: Tensor, p: float = 0.5, training: bool = True) -> Any:
+def dropout2d(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
     """Drop whole channels of (batch, channels, ...)."""
     return input * dropout(
         ones(*input.shape[:2], *[1] * (input.ndim - 2), dtype=input.dtype), p, training
@@ -65,12 +65,12 @@ def dropout2d(input: Tensor, p: float = 0.5, training: bool = True) -> Any:
 
 
 @elementwise
-def leaky_relu(input: Any, negative_slope: float = 0.01) -> Any:
+def leaky_relu(input: Operand, negative_slope: float | Operand = 0.01) -> Scalar:
     return where(input > 0, input, input * negative_slope)
 
 
 @op
-def prelu(input: Tensor, weight: Tensor) -> Any:
+def prelu(input: TensorLike, weight: TensorLike) -> Tensor:
     """`weight` has one slope, or one for each channel."""
     if weight.shape not in ((), (1,), input.shape[1:2]):
         raise ShapeError(
@@ -82,17 +82,17 @@ def prelu(input: Tensor, weight: Tensor) -> Any:
 
 
 @elementwise
-def elu(input: Any, alpha: float = 1.0) -> Any:
+def elu(input: Operand, alpha: float = 1.0) -> Scalar:
     return where(input > 0, input, alpha * expm1(input))
 
 
 @elementwise
-def selu(input: Any) -> Any:
+def selu(input: Operand) -> Scalar:
     return 1.0507009873554805 * elu(input, 1.6732632423543772)
 
 
 @elementwise
-def hardtanh(input: Any, min_val: float = -1.0, max_val: float = 1.0) -> Any:
+def hardtanh(input: Operand, min_val: float = -1.0, max_val: float = 1.0) -> Scalar:
     if isinstance(min_val, int | float) and isinstance(max_val, int | float) and min_val > max_val:
         raise ArgumentError(f"min_val {min_val} is above max_val {max_val}")
     if as_scalar(input).dtype.is_integer:
@@ -101,37 +101,37 @@ def hardtanh(input: Any, min_val: float = -1.0, max_val: float = 1.0) -> Any:
 
 
 @elementwise
-def relu6(input: Any) -> Any:
+def relu6(input: Operand) -> Scalar:
     return hardtanh(input, 0, 6)
 
 
 @elementwise
-def hardsigmoid(input: Any) -> Any:
+def hardsigmoid(input: Operand) -> Scalar:
     return where(input <= -3, 0, where(input >= 3, 1, (input + 3) / 6))
 
 
 @elementwise
-def hardswish(input: Any) -> Any:
+def hardswish(input: Operand) -> Scalar:
     return input * hardsigmoid(input)
 
 
 @elementwise
-def mish(input: Any) -> Any:
+def mish(input: Operand) -> Scalar:
     return input * tanh(softplus(input))
 
 
 @elementwise
-def softsign(input: Any) -> Any:
+def softsign(input: Operand) -> Scalar:
     return input / (1 + abs(input))
 
 
 @elementwise
-def logsigmoid(input: Any) -> Any:
+def logsigmoid(input: Operand) -> Scalar:
     return where(input < 0, input - log1p(exp(input)), -log1p(exp(-input)))
 
 
 @op
-def glu(input: Tensor, dim: int = -1) -> Any:
+def glu(input: TensorLike, dim: int = -1) -> Tensor:
     if input.size(dim) % 2:
         raise ShapeError(f"glu halves axis {dim}, but the shape is {input.shape}")
     value, gate = input.chunk(2, dim)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from ..base.errors import ShapeError
 from ..dsl.ir.dtypes import BOOL
-from ..dsl.scalar import as_scalar
+from ..dsl.scalar import Scalar, as_scalar
 from ..tracing.function import op
-from ..tracing.notation import compute
+from ..tracing.notation import Lambda, TensorLike, compute
 from ..tracing.tensor import Tensor
 from .activations import dropout
 from .axes import at, broadcast_shapes
@@ -20,15 +19,15 @@ from .reductions import max, sum
 
 @op(autocast="half")
 def scaled_dot_product_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
+    query: TensorLike,
+    key: TensorLike,
+    value: TensorLike,
+    attn_mask: TensorLike | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Any:
+) -> Tensor:
     """`softmax(query @ key.mT * scale + mask) @ value`. A query that may see no key gives zeros."""
     require_one_dtype("attention", query, key, value)
     if (
@@ -48,7 +47,7 @@ def scaled_dot_product_attention(
         raise ShapeError(f"a mask of shape {attn_mask.shape} does not fit scores of shape {pairs}")
     factor = 1 / math.sqrt(width or 1) if scale is None else scale
 
-    def score(*b: Any, i: Any, j: Any) -> Any:
+    def score(*b: Scalar, i: Scalar, j: Scalar) -> Scalar:
         product = (
             sum(lambda d: at(query, (*b, i, d)) * at(key, (*b, j, d)), width).to(
                 query.dtype.working
@@ -57,13 +56,13 @@ def scaled_dot_product_attention(
         )
         if attn_mask is None:
             return product
-        mask = at(attn_mask, (*b, i, j))
+        mask: Scalar = at(attn_mask, (*b, i, j))
         return where(mask, product, -math.inf) if attn_mask.dtype is BOOL else product + mask
 
-    def visible(i: Any) -> Any:
+    def visible(i: Scalar) -> Lambda | None:
         return (lambda j: j <= i) if is_causal else None
 
-    def shift(*b: Any, i: Any) -> Any:
+    def shift(*b: Scalar, i: Scalar) -> Scalar:
         peak = detach(max(lambda j: scores[*b, i, j], where=visible(i))) if keys else as_scalar(0.0)
         return where(peak == -math.inf, 0, peak)
 
@@ -72,7 +71,7 @@ def scaled_dot_product_attention(
     weights = compute(lambda *b, i, j: exp(scores[*b, i, j] - shifts[*b, i]), pairs)
     kept = dropout(weights, dropout_p)
 
-    def output(*b: Any, i: Any, d: Any) -> Any:
+    def output(*b: Scalar, i: Scalar, d: Scalar) -> Scalar:
         total = sum(lambda j: weights[*b, i, j], where=visible(i))
         mixed = sum(lambda j: kept[*b, i, j] * at(value, (*b, j, d)), keys, visible(i))
         return (mixed * (1 / where(total == 0, 1, total))).to(query.dtype)
@@ -80,7 +79,7 @@ def scaled_dot_product_attention(
     return compute(output, (*rows, value.shape[-1]))
 
 
-def _shared_by_heads(x: Tensor, heads: int) -> Any:
+def _shared_by_heads(x: Tensor, heads: int) -> Tensor:
     if x.ndim < 3 or not x.shape[-3] or heads % x.shape[-3]:
         raise ShapeError(
             f"{heads} query heads cannot share the heads of a tensor of shape {x.shape}"

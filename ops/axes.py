@@ -6,17 +6,18 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Concatenate, TypeVar
 
 from ..base.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from ..dsl.ir.values import Shape
 from ..dsl.views import broadcast_indices
 from ..tracing.autocast import Precision
-from ..tracing.function import op
+from ..tracing.function import Operator, Params, Result, op
 from ..tracing.tensor import Tensor
 
 Sizes = int | Sequence[int]
 Dims = Sizes | None
+Item = TypeVar("Item")
 
 
 def axis_of(dim: int, rank: int) -> int:
@@ -73,18 +74,20 @@ def at(x: Any, indices: Sequence[Any]) -> Any:
     return x[broadcast_indices(indices, x.shape)] if isinstance(x, Tensor) else x
 
 
-def with_index(indices: Sequence[Any], axis: int, index: Any) -> tuple[Any, ...]:
+def with_index(indices: Sequence[Item], axis: int, index: Item) -> tuple[Item, ...]:
     return (*indices[:axis], index, *indices[axis + 1 :]) if indices else ()
 
 
-def without(items: Sequence[Any], axis: int) -> tuple[Any, ...]:
+def without(items: Sequence[Item], axis: int) -> tuple[Item, ...]:
     return (*items[:axis], *items[axis + 1 :])
 
 
-def ranked(f: Callable[..., Any], autocast: Precision | None = None) -> list[Callable[..., Any]]:
+def ranked(
+    f: Callable[Concatenate[int, Params], Result], autocast: Precision | None = None
+) -> list[Operator[Params, Result]]:
     """The 1-D, 2-D and 3-D operators of a function whose first parameter is the rank."""
 
-    def of_rank(rank: int) -> Callable[..., Any]:
+    def of_rank(rank: int) -> Operator[Params, Result]:
         function: Any = functools.partial(f, rank)
         function.__name__, function.__doc__ = f"{f.__name__.lstrip('_')}{rank}d", f.__doc__
         return op(function, autocast=autocast)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..base.errors import ArgumentError, ShapeError
 from ..dsl.ir.values import Shape
+from ..dsl.scalar import Scalar
 from ..tracing.differentiate import vjp
-from ..tracing.notation import compute
+from ..tracing.notation import TensorLike, compute
 from ..tracing.tensor import Tensor
 from .axes import Sizes, per_axis, ranked
 from .creation import zeros
@@ -38,7 +37,7 @@ def _convolve(
     padding: Sizes | str,
     dilation: Sizes,
     groups: int,
-) -> Any:
+) -> Tensor:
     if x.ndim == rank + 1:
         return _convolve(
             rank, x.unsqueeze(0), weight, bias, stride, padding, dilation, groups
@@ -70,8 +69,8 @@ def _convolve(
         raise ShapeError(f"a kernel that spans {spans} does not fit in an input of shape {x.shape}")
     outputs, inputs = weight.shape[0] // groups, weight.shape[1]
 
-    def element(n: Any, g: Any, o: Any, *t: Any) -> Any:
-        def term(c: Any, *k: Any) -> Any:
+    def element(n: Scalar, g: Scalar, o: Scalar, *t: Scalar) -> Scalar:
+        def term(c: Scalar, *k: Scalar) -> Scalar:
             at = [strides[a] * t[a] + dilations[a] * k[a] - before[a] for a in range(rank)]
             inside = is_inside(at, x.shape[2:])
             return where(inside, x[n, g * inputs + c, *at], 0) * weight[g * outputs + o, c, *k]
@@ -85,29 +84,29 @@ def _convolve(
 
 def _conv(
     rank: int,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    input: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
     stride: Sizes = 1,
     padding: Sizes | str = 0,
     dilation: Sizes = 1,
     groups: int = 1,
-) -> Any:
+) -> Tensor:
     """Of (batch, channels, ...) with (outputs, channels per group, ...), and no flip."""
     return _convolve(rank, input, weight, bias, stride, padding, dilation, groups)
 
 
 def _conv_transpose(
     rank: int,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    input: TensorLike,
+    weight: TensorLike,
+    bias: TensorLike | None = None,
     stride: Sizes = 1,
     padding: Sizes = 0,
     output_padding: Sizes = 0,
     groups: int = 1,
     dilation: Sizes = 1,
-) -> Any:
+) -> Tensor:
     """The gradient of a convolution for its input, and it is derived as just that."""
     if (
         input.ndim not in (rank + 1, rank + 2)
@@ -139,14 +138,14 @@ def _conv_transpose(
             "which is empty or does not fit the bias"
         )
 
-    def convolved(x: Tensor) -> Any:
+    def convolved(x: Tensor) -> Tensor:
         return _convolve(rank, x, weight, None, stride, padding, dilation, groups)[
             ..., *map(slice, input.shape[-rank:])
         ]
 
-    (result,) = vjp(
+    result: Tensor = vjp(
         convolved, zeros(*input.shape[: -rank - 1], channels, *sizes, dtype=input.dtype)
-    )[1](input)
+    )[1](input)[0]
     return result if bias is None else result + bias.view(-1, *[1] * rank)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 from ..base.errors import ArgumentError, ShapeError
 from ..dsl import capture
@@ -12,11 +12,11 @@ from ..dsl.ir.dtypes import FLOAT32, INT32, INT64, DType, as_dtype
 from ..dsl.ir.values import Shape
 from ..dsl.scalar import Scalar, as_scalar
 from ..tracing.function import op
-from ..tracing.notation import compute
+from ..tracing.notation import TensorLike, compute
 from ..tracing.random import Generator, default_generator
 from ..tracing.tensor import Tensor, as_tensor, tensor
 from ..tracing.trace import current_trace, use_device
-from .axes import sizes_of
+from .axes import Sizes, sizes_of
 from .pointwise import cos, log, minimum, sqrt, trunc, where
 
 
@@ -31,7 +31,7 @@ def _gpu_of(x: Any) -> object:
 
 def full(
     size: Sequence[int], fill_value: Any, *, dtype: object = None, device: object = None
-) -> Any:
+) -> Tensor:
     shape, value = sizes_of([size]), fill_value
     if current_trace() and not isinstance(value, Tensor):
         kind = _dtype(dtype, as_scalar(value).stored().dtype, device)
@@ -41,25 +41,27 @@ def full(
     return tensor(tensor(value, dtype, device).expand(shape))
 
 
-def zeros(*size: Any, dtype: object = None, device: object = None) -> Any:
+def zeros(*size: Sizes, dtype: object = None, device: object = None) -> Tensor:
     return full(sizes_of(size), 0, dtype=dtype or FLOAT32, device=device)
 
 
-def ones(*size: Any, dtype: object = None, device: object = None) -> Any:
+def ones(*size: Sizes, dtype: object = None, device: object = None) -> Tensor:
     return full(sizes_of(size), 1, dtype=dtype or FLOAT32, device=device)
 
 
-def full_like(input: Any, fill_value: Any, *, dtype: object = None, device: object = None) -> Any:
+def full_like(
+    input: TensorLike, fill_value: Any, *, dtype: object = None, device: object = None
+) -> Tensor:
     return full(
         input.shape, fill_value, dtype=dtype or input.dtype, device=device or _gpu_of(input)
     )
 
 
-def zeros_like(input: Any, *, dtype: object = None, device: object = None) -> Any:
+def zeros_like(input: TensorLike, *, dtype: object = None, device: object = None) -> Tensor:
     return full_like(input, 0, dtype=dtype, device=device)
 
 
-def ones_like(input: Any, *, dtype: object = None, device: object = None) -> Any:
+def ones_like(input: TensorLike, *, dtype: object = None, device: object = None) -> Tensor:
     return full_like(input, 1, dtype=dtype, device=device)
 
 
@@ -78,7 +80,7 @@ def zero_(input: Tensor) -> Tensor:
 @op
 def arange(
     start: Any, end: Any = None, step: Any = 1, *, dtype: object = None, device: object = None
-) -> Any:
+) -> Tensor:
     """From `start`, or 0, up to but not including `end`."""
     start, end = (0, start) if end is None else (start, end)
     if step == 0 or not 0 <= (end - start) / step < math.inf:
@@ -92,23 +94,23 @@ def arange(
 
 
 @op
-def eye(n: int, m: int | None = None, *, dtype: object = None, device: object = None) -> Any:
+def eye(n: int, m: int | None = None, *, dtype: object = None, device: object = None) -> Tensor:
     return compute(
         lambda i, j: (i == j).to(_dtype(dtype, FLOAT32, device)), (n, n if m is None else m)
     )
 
 
-def _cleared(x: Tensor, keep: Any, indices: Sequence[Any]) -> Any:
-    return where(keep, x[*indices], as_scalar(0).to(x.dtype))
+def _cleared(x: Tensor, keep: Scalar, indices: tuple[Scalar, ...]) -> Scalar:
+    return where(keep, x[indices], as_scalar(0).to(x.dtype))
 
 
 @op
-def tril(input: Tensor, diagonal: int = 0) -> Any:
+def tril(input: TensorLike, diagonal: int = 0) -> Tensor:
     return compute(lambda *b, i, j: _cleared(input, j <= i + diagonal, (*b, i, j)), input.shape)
 
 
 @op
-def triu(input: Tensor, diagonal: int = 0) -> Any:
+def triu(input: TensorLike, diagonal: int = 0) -> Tensor:
     return compute(lambda *b, i, j: _cleared(input, j >= i + diagonal, (*b, i, j)), input.shape)
 
 
@@ -116,11 +118,10 @@ def _draw(kind: str, generator: Generator) -> Scalar:
     if kind == "uniform":
         return generator.uniform()
     radius = sqrt(-2 * log(1 - generator.uniform()))  # Box and Muller
-    normal: Scalar = radius * cos(2 * math.pi * generator.uniform())
-    return normal
+    return radius * cos(2 * math.pi * generator.uniform())
 
 
-def _random_element(kind: str, dtype: DType, generator: Generator | None) -> Any:
+def _random_element(kind: str, dtype: DType, generator: Generator | None) -> Scalar:
     if not dtype.is_floating_point:
         raise ArgumentError(f"{kind} random numbers need a float dtype, not {dtype}")
     draw = _draw(kind, generator or default_generator)
@@ -134,38 +135,50 @@ def _random_element(kind: str, dtype: DType, generator: Generator | None) -> Any
 @op
 def random(
     kind: str, shape: Shape, dtype: DType, generator: Generator | None, device: object
-) -> Any:
+) -> Tensor:
     use_device(device)
     return compute(lambda *_: _random_element(kind, dtype, generator), shape)
 
 
 def _random(
     kind: str, size: Sequence[Any], dtype: DType, generator: Generator | None, device: object
-) -> Any:
+) -> Tensor | Scalar:
     if capture.current() and not size:
         return _random_element(kind, dtype, generator)
     return random(kind, sizes_of(size), dtype, generator, device)
 
 
+@overload
+def rand(*, generator: Generator | None = None, dtype: object = None) -> Scalar: ...
+@overload
 def rand(
-    *size: Any, generator: Generator | None = None, dtype: object = None, device: object = None
-) -> Any:
+    *size: Sizes, generator: Generator | None = None, dtype: object = None, device: object = None
+) -> Tensor: ...
+def rand(
+    *size: Sizes, generator: Generator | None = None, dtype: object = None, device: object = None
+) -> Tensor | Scalar:
     """Uniform from 0 up to 1. In a lambda, with no size: a draw for each point of the indices in scope."""
     return _random("uniform", size, _dtype(dtype, FLOAT32, device), generator, device)
 
 
+@overload
+def randn(*, generator: Generator | None = None, dtype: object = None) -> Scalar: ...
+@overload
 def randn(
-    *size: Any, generator: Generator | None = None, dtype: object = None, device: object = None
-) -> Any:
+    *size: Sizes, generator: Generator | None = None, dtype: object = None, device: object = None
+) -> Tensor: ...
+def randn(
+    *size: Sizes, generator: Generator | None = None, dtype: object = None, device: object = None
+) -> Tensor | Scalar:
     """Standard normal. In a lambda, with no size: a draw for each point of the indices in scope."""
     return _random("normal", size, _dtype(dtype, FLOAT32, device), generator, device)
 
 
-def rand_like(input: Any, *, dtype: object = None, device: object = None) -> Any:
+def rand_like(input: TensorLike, *, dtype: object = None, device: object = None) -> Tensor:
     return rand(input.shape, dtype=dtype or input.dtype, device=device or _gpu_of(input))
 
 
-def randn_like(input: Any, *, dtype: object = None, device: object = None) -> Any:
+def randn_like(input: TensorLike, *, dtype: object = None, device: object = None) -> Tensor:
     return randn(input.shape, dtype=dtype or input.dtype, device=device or _gpu_of(input))
 
 
@@ -178,16 +191,17 @@ def randint(
     generator: Generator | None = None,
     dtype: object = None,
     device: object = None,
-) -> Any:
+) -> Tensor:
     """Integers from `low` up to `high`. Also `randint(high, size)`."""
     low, high, size = (0, low, high) if size is None else (low, high, size)
     if low >= high:
         raise ArgumentError(f"randint needs low < high, not {low} and {high}")
     source = generator or default_generator
 
-    def draw(*_: Any) -> Any:
+    def draw(*_: Scalar) -> Scalar:
         upper, lower = (source.bits().to(INT64) & mask for mask in (INT32.limits[1], 2**32 - 1))
-        return ((upper << 32 | lower) % (high - low) + low).to(_dtype(dtype, INT64, device))
+        number: Scalar = (upper << 32 | lower) % (high - low) + low
+        return number.to(_dtype(dtype, INT64, device))
 
     return compute(draw, sizes_of([size]))
 
@@ -202,14 +216,14 @@ def _redraw(x: Tensor, kind: str, scale: float, shift: float, generator: Generat
 
 
 def uniform_(
-    input: Tensor, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None
+    input: TensorLike, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None
 ) -> Tensor:
     _redraw(as_tensor(input), "uniform", (b - a) * 1.0, a * 1.0, generator)
     return input
 
 
 def normal_(
-    input: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None
+    input: TensorLike, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None
 ) -> Tensor:
     _redraw(as_tensor(input), "normal", std * 1.0, mean * 1.0, generator)
     return input
@@ -218,7 +232,7 @@ def normal_(
 @op
 def linspace(
     start: float, end: float, steps: int, *, dtype: object = None, device: object = None
-) -> Any:
+) -> Tensor:
     kind = _dtype(dtype, FLOAT32, device)
     if kind.is_integer:  # PyTorch cuts the ends off first
         start, end = (trunc(x).double() if isinstance(x, Tensor) else int(x) for x in (start, end))

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..base.integers import ceil_div
+from ..dsl.scalar import Scalar
 from ..tracing.function import op
-from ..tracing.notation import compute, reduce
+from ..tracing.notation import TensorLike, compute, reduce
 from ..tracing.tensor import Tensor
 from .axes import axis_of, with_index
 from .pointwise import where
@@ -14,13 +13,13 @@ from .pointwise import where
 _BLOCK = 16
 
 
-def _running(kind: str, x: Tensor, axis: int) -> Any:
+def _running(kind: str, x: Tensor, axis: int) -> Tensor:
     """Within blocks, and then over the blocks' totals, which keeps the work linear."""
     length = x.shape[axis]
     size, blocks = min(length, _BLOCK), ceil_div(length, _BLOCK)
 
-    def within(*i: Any, last: Any) -> Any:
-        def place(k: Any) -> Any:
+    def within(*i: Scalar, last: Scalar) -> Scalar:
+        def place(k: Scalar) -> Scalar:
             return i[axis] * _BLOCK + k
 
         return reduce(
@@ -33,7 +32,7 @@ def _running(kind: str, x: Tensor, axis: int) -> Any:
     local = compute(within, (*with_index(x.shape, axis, blocks), size))
     before = _running(kind, local[..., -1], axis) if blocks > 1 else None
 
-    def element(*i: Any) -> Any:
+    def element(*i: Scalar) -> Scalar:
         block = i[axis] // _BLOCK
         own = local[*with_index(i, axis, block), i[axis] % _BLOCK]
         if before is None:
@@ -44,7 +43,7 @@ def _running(kind: str, x: Tensor, axis: int) -> Any:
     return compute(element, x.shape)
 
 
-def _cumulative(kind: str, x: Tensor, dim: int, dtype: object) -> Any:
+def _cumulative(kind: str, x: Tensor, dim: int, dtype: object) -> Tensor:
     dtype = dtype or (x.dtype if x.dtype.is_floating_point else "int64")
     x, axis = x.to(dtype), axis_of(dim, x.ndim)
     return (
@@ -53,10 +52,10 @@ def _cumulative(kind: str, x: Tensor, dim: int, dtype: object) -> Any:
 
 
 @op
-def cumsum(input: Tensor, dim: int, *, dtype: object = None) -> Any:
+def cumsum(input: TensorLike, dim: int, *, dtype: object = None) -> Tensor:
     return _cumulative("sum", input, dim, dtype)
 
 
 @op
-def cumprod(input: Tensor, dim: int, *, dtype: object = None) -> Any:
+def cumprod(input: TensorLike, dim: int, *, dtype: object = None) -> Tensor:
     return _cumulative("prod", input, dim, dtype)

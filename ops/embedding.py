@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..base.errors import ArgumentError, BoundsError, ShapeError
+from ..dsl.scalar import Scalar
 from ..tracing.function import op
-from ..tracing.notation import compute, scatter_add
+from ..tracing.notation import TensorLike, compute, scatter_add
 from ..tracing.tensor import Tensor
 from .creation import arange, full, zeros
 from .cumulative import cumsum
@@ -16,7 +15,7 @@ from .shapes import cat
 
 
 @op
-def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Any:
+def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = None) -> Tensor:
     """The rows of `weight` that `input` names. The padding row gets no gradient."""
     if weight.ndim != 2:
         raise ShapeError(f"the weight must be a matrix, not of shape {weight.shape}")
@@ -24,7 +23,7 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
     if padding_idx is not None and not -rows <= padding_idx < rows:
         raise BoundsError(f"padding_idx {padding_idx} is not one of the {rows} rows")
 
-    def element(*b: Any, d: Any) -> Any:
+    def element(*b: Scalar, d: Scalar) -> Scalar:
         value = weight[input[b], d]
         return (
             value
@@ -37,15 +36,15 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
 
 @op
 def embedding_bag(
-    input: Tensor,
-    weight: Tensor,
-    offsets: Tensor | None = None,
+    input: TensorLike,
+    weight: TensorLike,
+    offsets: TensorLike | None = None,
     *,
     mode: str = "mean",
-    per_sample_weights: Tensor | None = None,
+    per_sample_weights: TensorLike | None = None,
     include_last_offset: bool = False,
     padding_idx: int | None = None,
-) -> Any:
+) -> Tensor:
     """The sum, mean or max of each bag's rows; zeros for an empty bag.
 
     The bags are the rows of a matrix of ids, or the stretches of a vector that start at `offsets`.
@@ -70,7 +69,7 @@ def embedding_bag(
         cumsum(scatter_add(zeros(len(ids) + 1, dtype="int64"), lambda b: (offsets[b], 1)), 0) - 1
     )
 
-    def counts(k: Any) -> Any:
+    def counts(k: Scalar) -> Scalar:
         is_in_a_bag = (bag_of[k] >= 0) & (bag_of[k] < bags)
         return (
             is_in_a_bag
@@ -86,7 +85,7 @@ def embedding_bag(
         )
         return total / sizes.clamp(min=1)[:, None] if mode == "mean" else total
 
-    def largest(b: Any, d: Any) -> Any:
+    def largest(b: Scalar, d: Scalar) -> Scalar:
         winner = argmax(
             lambda k: rows[k, d],
             where=lambda k: (k >= offsets[b]) & (k < offsets[b + 1]) & counts(k),
@@ -97,10 +96,12 @@ def embedding_bag(
 
 
 @op
-def sinusoidal_positions(length: int, width: int, start: Any = 0, dtype: object = "float32") -> Any:
+def sinusoidal_positions(
+    length: int, width: int, start: int | TensorLike = 0, dtype: object = "float32"
+) -> Tensor:
     """Row `t` has the sine, and then the cosine, of each `(start + t) / 10000 ** (2 * i / width)`."""
 
-    def element(t: Any, d: Any) -> Any:
+    def element(t: Scalar, d: Scalar) -> Scalar:
         angle = (t + start).to("float64") * 10000.0 ** (-(d - d % 2) / width)
         return where(d % 2 == 0, sin(angle), cos(angle)).to(dtype)
 

@@ -11,7 +11,7 @@ from ..base.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from ..dsl.capture import position
 from ..dsl.ir.dtypes import BOOL, INT64
 from ..dsl.ir.values import Shape
-from ..dsl.scalar import as_scalar
+from ..dsl.scalar import Scalar, as_scalar
 from ..runtime.foreign import is_array
 from ..tracing.function import op
 from ..tracing.notation import compute, reindex, scatter_max
@@ -93,7 +93,7 @@ def _sliced(x: Tensor, key: Any) -> tuple[Tensor, _Lookups]:
                 f"index {entry} is out of range for axis {len(sources)} of shape {x.shape}"
             )
 
-    def source(*i: Any) -> list[Any]:
+    def source(*i: Scalar) -> list[Any]:
         return [
             _wrapped(start, size) if axis is None else start + step * i[axis]
             for (start, step, axis), size in zip(sources, x.shape, strict=True)
@@ -123,19 +123,19 @@ def _subscripts(x: Tensor, lookups: _Lookups, i: Sequence[Any]) -> tuple[Any, ..
     )
 
 
-def _wrapped(index: Any, size: int) -> Any:
+def _wrapped(index: Any, size: int) -> Scalar:
     """A negative index counts from the end."""
     position = as_scalar(index).to(INT64)
     return where(position < 0, position + size, position)
 
 
 @op
-def lookup(x: Tensor, lookups: _Lookups) -> Any:
+def lookup(x: Tensor, lookups: _Lookups) -> Tensor:
     return compute(lambda *i: x[_subscripts(x, lookups, i)], _layout(x, lookups)[0])
 
 
 @op
-def put(x: Tensor, lookups: _Lookups, value: Tensor) -> Any:
+def put(x: Tensor, lookups: _Lookups, value: Tensor) -> Tensor:
     """`x` with `value` at the looked-up places. Where a place repeats, the last value wins."""
     shape = _layout(x, lookups)[0]
     values = reshape(expand(value, shape), -1 if all(shape) else 0)
@@ -145,7 +145,7 @@ def put(x: Tensor, lookups: _Lookups, value: Tensor) -> Any:
     return compute(lambda *i: where(writer[i] >= 0, values[writer[i]].to(x.dtype), x[i]), x.shape)
 
 
-def index(x: Tensor, key: Any) -> Any:
+def index(x: Tensor, key: Any) -> Tensor:
     """`x[key]`."""
     sliced, lookups = _sliced(x, key)
     return lookup(sliced, lookups) if lookups else sliced

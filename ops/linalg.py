@@ -7,12 +7,12 @@ import string
 from collections import Counter
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
 
 from ..base.errors import ArgumentError, DTypeError, ShapeError
 from ..dsl.ir.dtypes import INT64, promote
+from ..dsl.scalar import Scalar
 from ..tracing.function import op
-from ..tracing.notation import compute
+from ..tracing.notation import TensorLike, compute
 from ..tracing.tensor import Tensor
 from .axes import broadcast_shapes
 from .reductions import sum
@@ -41,7 +41,7 @@ def _contracted(
         if label not in kept
     ]
 
-    def term(i: Sequence[Any], k: Sequence[Any]) -> Any:
+    def term(i: Sequence[Scalar], k: Sequence[Scalar]) -> Scalar:
         index = dict(zip((*kept, *summed), (*i, *k), strict=True))
         factors = (
             x[*(0 if n == 1 else index[label] for label, n in zip(labels, x.shape, strict=True))]
@@ -49,15 +49,14 @@ def _contracted(
         )
         return reduce(lambda a, b: a * b, factors)
 
-    result: Tensor = compute(
+    return compute(
         lambda *i: sum(lambda *k: term(i, k), [sizes[label] for label in summed]).to(dtype),
         [sizes[label] for label in kept],
     )
-    return result
 
 
 @op(autocast="half")
-def matmul(input: Tensor, other: Tensor) -> Any:
+def matmul(input: TensorLike, other: TensorLike) -> Tensor:
     """The matrix product. Leading axes broadcast, and a vector counts as a row or as a column."""
     a, b = input, other
     require_one_dtype("matmul", a, b)
@@ -72,11 +71,11 @@ def matmul(input: Tensor, other: Tensor) -> Any:
 
 
 @op(autocast="half")
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
     """`input @ weight.T + bias`."""
     require_one_dtype("linear", input, weight, bias)
 
-    def element(*b: Any, o: Any) -> Any:
+    def element(*b: Scalar, o: Scalar) -> Scalar:
         product = sum(lambda k: input[*b, k] * weight[o, k])
         total = product if bias is None else product + bias[o]
         return total.to(input.dtype) if input.dtype.is_integer else total
@@ -118,7 +117,7 @@ def _parsed(
 
 
 @op(autocast="half")
-def einsum(equation: str, *operands: Any) -> Any:
+def einsum(equation: str, *operands: TensorLike) -> Tensor:
     """As in NumPy. Three or more operands are multiplied in pairs, the cheapest pair first."""
     tensors = (
         operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
@@ -152,7 +151,7 @@ def einsum(equation: str, *operands: Any) -> Any:
     return _contracted(pending, output, sizes, dtype)
 
 
-def _of_rank(name: str, rank: int, a: Tensor, b: Tensor) -> Any:
+def _of_rank(name: str, rank: int, a: Tensor, b: Tensor) -> Tensor:
     if not a.ndim == b.ndim == rank or a.shape[:-2] != b.shape[:-2]:
         raise ShapeError(
             f"{name} takes two tensors of rank {rank} with one batch size, not {a.shape} and {b.shape}"
@@ -160,23 +159,23 @@ def _of_rank(name: str, rank: int, a: Tensor, b: Tensor) -> Any:
     return matmul(a, b)
 
 
-def dot(input: Tensor, other: Tensor) -> Any:
+def dot(input: TensorLike, other: TensorLike) -> Tensor:
     return _of_rank("dot", 1, input, other)
 
 
-def mm(input: Tensor, mat2: Tensor) -> Any:
+def mm(input: TensorLike, mat2: TensorLike) -> Tensor:
     return _of_rank("mm", 2, input, mat2)
 
 
-def bmm(input: Tensor, mat2: Tensor) -> Any:
+def bmm(input: TensorLike, mat2: TensorLike) -> Tensor:
     return _of_rank("bmm", 3, input, mat2)
 
 
-def outer(input: Tensor, vec2: Tensor) -> Any:
+def outer(input: TensorLike, vec2: TensorLike) -> Tensor:
     return einsum("i,j->ij", input, vec2)
 
 
-def _scaled_sum(addend: Tensor, product: Tensor, beta: float, alpha: float) -> Any:
+def _scaled_sum(addend: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor:
     addend = addend.expand(product.shape)
     if not product.dtype.is_floating_point:
         if beta % 1 or alpha % 1:
@@ -188,12 +187,14 @@ def _scaled_sum(addend: Tensor, product: Tensor, beta: float, alpha: float) -> A
 
 
 @op(autocast="half")
-def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+def addmm(
+    input: TensorLike, mat1: TensorLike, mat2: TensorLike, *, beta: float = 1, alpha: float = 1
+) -> Tensor:
     return _scaled_sum(input, mm(mat1, mat2), beta, alpha)
 
 
 @op(autocast="half")
 def baddbmm(
-    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1
-) -> Any:
+    input: TensorLike, batch1: TensorLike, batch2: TensorLike, *, beta: float = 1, alpha: float = 1
+) -> Tensor:
     return _scaled_sum(input, bmm(batch1, batch2), beta, alpha)

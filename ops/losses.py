@@ -7,16 +7,18 @@ from typing import Any
 
 from ..base.errors import ArgumentError, ShapeError
 from ..dsl.ir.dtypes import DType, promote
+from ..dsl.scalar import Scalar, as_scalar
 from ..tracing.function import op
-from ..tracing.notation import compute
+from ..tracing.notation import TensorLike, compute
 from ..tracing.tensor import Tensor
 from .activations import logsigmoid
 from .axes import without
 from .pointwise import elementwise, exp, log, log1p, where
 from .reductions import log_softmax_at, require_floats, sum
+from .signatures import Operand
 
 
-def reduced(losses: Tensor, reduction: str, count: Any = None) -> Any:
+def reduced(losses: Tensor, reduction: str, count: Any = None) -> Tensor:
     """Apply a loss's `reduction`. A mean divides by `count`, or else by the number of losses."""
     if reduction not in ("none", "sum", "mean"):
         raise ArgumentError(f"reduction must be 'none', 'sum' or 'mean', not {reduction!r}")
@@ -40,7 +42,7 @@ def _loss_dtype(input: Tensor, target: Tensor) -> DType:
 
 def _pointwise(
     f: Callable[..., Any], reduction: str, input: Tensor, target: Tensor, *others: Any
-) -> Any:
+) -> Tensor:
     """The loss `f(prediction, target, *others)` of each element. The others may broadcast."""
     dtype = _loss_dtype(input, target)
     losses = elementwise(f)(input.to(dtype.working), target, *others)
@@ -48,27 +50,29 @@ def _pointwise(
 
 
 @op(autocast="float32")
-def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Any:
+def mse_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
     return _pointwise(lambda x, y: (x - y) ** 2, reduction, input, target)
 
 
 @op(autocast="float32")
-def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Any:
+def l1_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
     return _pointwise(lambda x, y: abs(x - y), reduction, input, target)
 
 
 @op(autocast="float32")
 def smooth_l1_loss(
-    input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0
-) -> Any:
-    def loss(x: Any, y: Any) -> Any:
+    input: TensorLike, target: TensorLike, *, reduction: str = "mean", beta: float = 1.0
+) -> Tensor:
+    def loss(x: Scalar, y: Scalar) -> Scalar:
         return where(abs(x - y) < beta, 0.5 * (x - y) ** 2 / beta, abs(x - y) - 0.5 * beta)
 
     return _pointwise(loss, reduction, input, target)
 
 
 @op(autocast="float32")
-def huber_loss(input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0) -> Any:
+def huber_loss(
+    input: TensorLike, target: TensorLike, reduction: str = "mean", delta: float = 1.0
+) -> Tensor:
     if delta <= 0:
         raise ArgumentError(f"delta must be positive, not {delta}")
     return smooth_l1_loss(input, target, reduction=reduction, beta=delta) * delta
@@ -76,7 +80,7 @@ def huber_loss(input: Tensor, target: Tensor, reduction: str = "mean", delta: fl
 
 @op
 @elementwise
-def _log_loss(p: Any, y: Any) -> Any:
+def _log_loss(p: Operand, y: Operand) -> Scalar:
     hit, miss = (where(value < -100, -100, value) for value in (log(p), log1p(-p)))
     return -(y * hit + (1 - y) * miss)
 
@@ -89,8 +93,12 @@ def _(dy: Tensor, loss: Tensor, p: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 @op(autocast="float32")
 def binary_cross_entropy(
-    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
-) -> Any:
+    input: TensorLike,
+    target: TensorLike,
+    weight: TensorLike | None = None,
+    *,
+    reduction: str = "mean",
+) -> Tensor:
     """From probabilities. As in PyTorch, a logarithm is never taken as less than -100."""
     dtype = _loss_dtype(input, target)
     losses = _log_loss(input.to(dtype.working), target.to(dtype.working))
@@ -99,14 +107,14 @@ def binary_cross_entropy(
 
 @op(autocast="float32")
 def binary_cross_entropy_with_logits(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
+    input: TensorLike,
+    target: TensorLike,
+    weight: TensorLike | None = None,
     *,
     reduction: str = "mean",
-    pos_weight: Tensor | None = None,
-) -> Any:
-    def loss(x: Any, y: Any, w: Any, positive: Any) -> Any:
+    pos_weight: TensorLike | None = None,
+) -> Tensor:
+    def loss(x: Scalar, y: Scalar, w: Scalar, positive: Scalar) -> Scalar:
         return w * ((1 - y) * x - (1 + (positive - 1) * y) * logsigmoid(x))
 
     return _pointwise(
@@ -116,11 +124,11 @@ def binary_cross_entropy_with_logits(
 
 @op(autocast="float32")
 def kl_div(
-    input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False
-) -> Any:
+    input: TensorLike, target: TensorLike, *, reduction: str = "mean", log_target: bool = False
+) -> Tensor:
     """From log-probabilities. The reduction "batchmean" gives the divergence per batch entry."""
 
-    def loss(x: Any, y: Any) -> Any:
+    def loss(x: Scalar, y: Scalar) -> Scalar:
         return exp(y) * (y - x) if log_target else where(y == 0, 0, y * log(y)) - y * x
 
     if reduction == "batchmean":
@@ -130,14 +138,14 @@ def kl_div(
 
 @op(autocast="float32")
 def cross_entropy(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
+    input: TensorLike,
+    target: TensorLike,
+    weight: TensorLike | None = None,
     *,
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
-) -> Any:
+) -> Tensor:
     """From logits, with the classes on axis 1, and either class numbers or probabilities."""
     return _classification(
         input, target, weight, ignore_index, reduction, label_smoothing, from_logits=True
@@ -146,21 +154,21 @@ def cross_entropy(
 
 @op(autocast="float32")
 def nll_loss(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None = None,
+    input: TensorLike,
+    target: TensorLike,
+    weight: TensorLike | None = None,
     *,
     ignore_index: int = -100,
     reduction: str = "mean",
-) -> Any:
+) -> Tensor:
     """From log-probabilities."""
     return _classification(input, target, weight, ignore_index, reduction, 0.0, from_logits=False)
 
 
 @op(autocast="float32")
 def masked_cross_entropy(
-    input: Tensor, target: Tensor, mask: Tensor, *, label_smoothing: float = 0.0
-) -> Any:
+    input: TensorLike, target: TensorLike, mask: TensorLike, *, label_smoothing: float = 0.0
+) -> Tensor:
     """`sum(mask * losses) / max(sum(mask), 1)`. A target whose mask is 0 is never looked at."""
     if mask.shape != target.shape:
         raise ShapeError(f"the mask has shape {mask.shape}, but the target has {target.shape}")
@@ -178,7 +186,7 @@ def _classification(
     reduction: str,
     label_smoothing: float,
     from_logits: bool,
-) -> Any:
+) -> Tensor:
     require_floats(input, "a loss")
     axis = min(1, input.ndim - 1)
     is_soft = target.dtype.is_floating_point
@@ -197,13 +205,13 @@ def _classification(
     if not 0 <= label_smoothing <= 1:
         raise ArgumentError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")
 
-    def weighted(value: Any, c: Any) -> Any:
+    def weighted(value: Scalar, c: Scalar) -> Scalar:
         return value if weight is None else value * weight[c]
 
-    def loss(*i: Any) -> Any:
+    def loss(*i: Scalar) -> Scalar:
         log_probability = log_softmax_at(logits, axis, (*i[:axis], None, *i[axis:]))
 
-        def surprise(c: Any) -> Any:
+        def surprise(c: Scalar) -> Scalar:
             score = logits[*i[:axis], c, *i[axis:]]
             return weighted(-(log_probability(score) if from_logits else score), c)
 
@@ -219,6 +227,7 @@ def _classification(
     count = None
     if not is_soft and reduction == "mean":
         count = compute(
-            lambda *i: where(target[i] != ignore_index, weighted(1.0, target[i]), 0), positions
+            lambda *i: where(target[i] != ignore_index, weighted(as_scalar(1.0), target[i]), 0),
+            positions,
         ).sum()
     return reduced(compute(loss, positions), reduction, count).to(input.dtype)

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import ArgumentError, ShapeError
+from ..dsl.scalar import Scalar
 from ..tracing.function import op
-from ..tracing.notation import compute
+from ..tracing.notation import TensorLike, compute
 from ..tracing.tensor import Tensor
-from .axes import Dims, at, sizes_of
+from .axes import Dims, Sizes, at, sizes_of
 from .pointwise import rsqrt
 from .reductions import Reducer, norm, reducer_at, require_floats, sum
 
 
-def _trailing_axes(x: Tensor, normalized_shape: Any, *parameters: Tensor | None) -> range:
+def _trailing_axes(x: Tensor, normalized_shape: Sizes, *parameters: Tensor | None) -> range:
     shape = sizes_of([normalized_shape])
     require_floats(x, "normalisation")
     for actual in (x.shape[-len(shape) :], *(p.shape for p in parameters if p is not None)):
@@ -28,24 +29,26 @@ def _trailing_axes(x: Tensor, normalized_shape: Any, *parameters: Tensor | None)
     return range(x.ndim - len(shape), x.ndim)
 
 
-def standardized(value: Any, reducer: Reducer, eps: float) -> Any:
+def standardized(value: Scalar, reducer: Reducer, eps: float) -> Scalar:
     mean = reducer("mean")
     return (value - mean) * rsqrt(reducer("mean", lambda other: (other - mean) ** 2) + eps)
 
 
-def scaled(value: Any, weight: Tensor | None, bias: Tensor | None, indices: Sequence[Any]) -> Any:
+def scaled(
+    value: Scalar, weight: Tensor | None, bias: Tensor | None, indices: Sequence[Any]
+) -> Scalar:
     result = value if weight is None else value * at(weight, indices)
     return (result if bias is None else result + at(bias, indices)).to(value.dtype)
 
 
 @op(autocast="float32")
 def layer_norm(
-    input: Tensor,
-    normalized_shape: Any,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
+    input: TensorLike,
+    normalized_shape: Sizes,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
     eps: float = 1e-5,
-) -> Any:
+) -> Tensor:
     axes = _trailing_axes(input, normalized_shape, weight, bias)
     return compute(
         lambda *i: scaled(standardized(input[i], reducer_at(input, axes, i), eps), weight, bias, i),
@@ -55,12 +58,15 @@ def layer_norm(
 
 @op(autocast="float32")
 def rms_norm(
-    input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None
-) -> Any:
+    input: TensorLike,
+    normalized_shape: Sizes,
+    weight: TensorLike | None = None,
+    eps: float | None = None,
+) -> Tensor:
     axes = _trailing_axes(input, normalized_shape, weight)
     epsilon = float(np.finfo(input.dtype.working.numpy).eps) if eps is None else eps
 
-    def element(*i: Any) -> Any:
+    def element(*i: Scalar) -> Scalar:
         mean_square = reducer_at(input, axes, i)("mean", lambda value: value**2)
         return scaled(input[i] * rsqrt(mean_square + epsilon), weight, None, i)
 
@@ -91,7 +97,7 @@ def _normalized(
     eps: float,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
-) -> Any:
+) -> Tensor:
     return compute(
         lambda *i: scaled((x[i] - at(mean, i)) * rsqrt(at(variance, i) + eps), weight, bias, i).to(
             x.dtype
@@ -108,7 +114,7 @@ def _with_statistics(
     from_input: bool,
     momentum: Any,
     eps: float,
-) -> Any:
+) -> Tensor:
     """Normalise by the input's own statistics, and update the running ones; or else by those."""
     mean, variance, weight, bias = _per_channel(x, *running, *affine)
     if not from_input:
@@ -131,15 +137,15 @@ def _with_statistics(
 
 @op
 def batch_norm(
-    input: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
+    input: TensorLike,
+    running_mean: TensorLike | None,
+    running_var: TensorLike | None,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
     training: bool = False,
     momentum: Any = 0.1,
     eps: float = 1e-5,
-) -> Any:
+) -> Tensor:
     axes = (0, *range(2, input.ndim))
     return _with_statistics(
         input, axes, (running_mean, running_var), (weight, bias), training, momentum, eps
@@ -148,15 +154,15 @@ def batch_norm(
 
 @op
 def instance_norm(
-    input: Tensor,
-    running_mean: Tensor | None = None,
-    running_var: Tensor | None = None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
+    input: TensorLike,
+    running_mean: TensorLike | None = None,
+    running_var: TensorLike | None = None,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
     use_input_stats: bool = True,
     momentum: Any = 0.1,
     eps: float = 1e-5,
-) -> Any:
+) -> Tensor:
     axes = tuple(range(2, input.ndim))
     return _with_statistics(
         input, axes, (running_mean, running_var), (weight, bias), use_input_stats, momentum, eps
@@ -165,12 +171,12 @@ def instance_norm(
 
 @op(autocast="float32")
 def group_norm(
-    input: Tensor,
+    input: TensorLike,
     num_groups: int,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
     eps: float = 1e-5,
-) -> Any:
+) -> Tensor:
     affine = _per_channel(input, weight, bias)
     if num_groups < 1 or input.shape[1] % num_groups:
         raise ShapeError(f"the channels of shape {input.shape} cannot form {num_groups} groups")
@@ -182,15 +188,15 @@ def group_norm(
 
 @op
 def local_response_norm(
-    input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
-) -> Any:
+    input: TensorLike, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Tensor:
     require_floats(input, "normalisation")
     if input.ndim < 3:
         raise ShapeError(
             f"local_response_norm takes (batch, channels, ...), not shape {input.shape}"
         )
 
-    def element(n: Any, c: Any, *p: Any) -> Any:
+    def element(n: Scalar, c: Scalar, *p: Scalar) -> Scalar:
         first = c - size // 2
         energy = sum(
             lambda j: input[n, first + j, *p] ** 2,
@@ -204,8 +210,8 @@ def local_response_norm(
 
 @op
 def instance_layer_norm(
-    input: Tensor, rho: Tensor, gamma: Tensor, beta: Tensor, eps: float = 1e-5
-) -> Any:
+    input: TensorLike, rho: TensorLike, gamma: TensorLike, beta: TensorLike, eps: float = 1e-5
+) -> Tensor:
     """ILN and AdaILN (Kim et al., 2019): instance and layer norm, with unbiased variances, mixed by `rho`.
 
     Each parameter has a value per channel, or per batch entry and channel.
@@ -225,5 +231,5 @@ def instance_layer_norm(
 
 
 @op(autocast="float32")
-def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Any:
+def normalize(input: TensorLike, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Tensor:
     return input / norm(input, p, dim, True).clamp(min=eps)

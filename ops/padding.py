@@ -11,11 +11,11 @@ import numpy as np
 
 from ..base.errors import ArgumentError, ShapeError
 from ..dsl.ir.dtypes import INT64
-from ..dsl.scalar import as_scalar
+from ..dsl.scalar import Scalar, as_scalar
 from ..tracing.function import op
-from ..tracing.notation import compute, scatter_add
+from ..tracing.notation import TensorLike, compute, scatter_add
 from ..tracing.tensor import Tensor, as_tensor
-from .axes import axis_of, per_axis, sizes_of, with_index
+from .axes import Sizes, axis_of, per_axis, sizes_of, with_index
 from .creation import zeros
 from .cumulative import cumsum
 from .pointwise import abs, maximum, minimum, where
@@ -29,18 +29,18 @@ _FOLDS = {
 }
 
 
-def all_hold(conditions: Sequence[Any]) -> Any:
+def all_hold(conditions: Sequence[Any]) -> Scalar:
     return reduce(operator.and_, conditions, as_scalar(True))
 
 
-def is_inside(positions: Sequence[Any], sizes: Sequence[int]) -> Any:
+def is_inside(positions: Sequence[Any], sizes: Sequence[int]) -> Scalar:
     return all_hold([(p >= 0) & (p < size) for p, size in zip(positions, sizes, strict=True)])
 
 
 @op
 def pad(
-    input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
-) -> Any:
+    input: TensorLike, pad: Sequence[int], mode: str = "constant", value: float | None = None
+) -> Tensor:
     """`pad` has a pair (before, after) for each of the last axes, starting from the very last."""
     if len(pad) % 2 or len(pad) > 2 * input.ndim:
         raise ShapeError(
@@ -63,7 +63,7 @@ def pad(
                 f"an axis of size {size} cannot be padded by {margin} in mode {mode!r}"
             )
 
-    def element(*i: Any) -> Any:
+    def element(*i: Scalar) -> Scalar:
         at = [k - margin[0] for k, margin in zip(i, margins, strict=True)]
         if mode == "constant":
             return where(
@@ -81,14 +81,14 @@ _pad = pad  # inside it, PyTorch's name for its parameter hides it
 
 
 @op
-def dilate(input: Tensor, dilation: int | Sequence[int]) -> Any:
+def dilate(input: TensorLike, dilation: int | Sequence[int]) -> Tensor:
     """Spread the elements `dilation` apart, with zeros between. A sequence applies to the last axes."""
     steps = sizes_of([dilation]) if isinstance(dilation, Sequence) else (dilation,) * input.ndim
     if len(steps) > input.ndim or min(steps, default=1) < 1:
         raise ArgumentError(f"dilation {dilation} does not fit a tensor of shape {input.shape}")
     steps = (1,) * (input.ndim - len(steps)) + steps
 
-    def element(*i: Any) -> Any:
+    def element(*i: Scalar) -> Scalar:
         pairs = list(zip(i, steps, strict=True))
         is_kept = all_hold([k % step == 0 for k, step in pairs])
         return where(
@@ -101,7 +101,7 @@ def dilate(input: Tensor, dilation: int | Sequence[int]) -> Any:
 
 
 @op
-def repeat(input: Tensor, *repeats: Any) -> Any:
+def repeat(input: TensorLike, *repeats: Sizes) -> Tensor:
     counts = sizes_of(repeats)
     if len(counts) < input.ndim or min(counts, default=0) < 0:
         raise ShapeError(f"a tensor of shape {input.shape} cannot be repeated {counts} times")
@@ -110,14 +110,14 @@ def repeat(input: Tensor, *repeats: Any) -> Any:
     return compute(lambda *i: x[*(k % max(n, 1) for k, n in zip(i, x.shape, strict=True))], shape)
 
 
-def tile(input: Tensor, dims: Sequence[int]) -> Any:
+def tile(input: TensorLike, dims: Sequence[int]) -> Tensor:
     return repeat(input, (1,) * (input.ndim - len(dims)) + tuple(dims))
 
 
 @op
 def roll(
-    input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None
-) -> Any:
+    input: TensorLike, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None
+) -> Tensor:
     if dims is None or dims in ((), []):
         return roll(input.flatten(), shifts, 0).view(input.shape)
     axes = [axis_of(dim, input.ndim) for dim in sizes_of([dims])]
@@ -132,7 +132,7 @@ def roll(
 
 
 @op
-def _repeat_each(x: Tensor, repeats: int | Tensor, axis: int, size: int) -> Any:
+def _repeat_each(x: Tensor, repeats: int | Tensor, axis: int, size: int) -> Tensor:
     if not isinstance(repeats, Tensor):
         return compute(
             lambda *i: x[with_index(i, axis, i[axis] // max(repeats, 1))],
@@ -145,8 +145,8 @@ def _repeat_each(x: Tensor, repeats: int | Tensor, axis: int, size: int) -> Any:
 
 
 def repeat_interleave(
-    input: Tensor, repeats: Any, dim: int | None = None, *, output_size: int | None = None
-) -> Any:
+    input: TensorLike, repeats: Any, dim: int | None = None, *, output_size: int | None = None
+) -> Tensor:
     """Inside `jit`, a tensor of `repeats` needs `output_size`, their total."""
     x = as_tensor(input).flatten() if dim is None else input
     axis = axis_of(dim or 0, x.ndim)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import builtins
 import functools
+import inspect
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Concatenate, cast, overload
 
 from ..base.errors import ArgumentError, DTypeError, ShapeError
 from ..dsl import capture
@@ -16,13 +17,17 @@ from ..dsl.scalar import Scalar, as_scalar, call
 from ..runtime.foreign import is_array
 from ..runtime.registry import as_device, names_device
 from ..tracing.function import op
-from ..tracing.notation import compute, detached
+from ..tracing.notation import TensorLike, compute, detached
 from ..tracing.tensor import Tensor, as_tensor, tensor
 from ..tracing.trace import current_trace, use_device
 from .axes import at, broadcast_shapes
+from .signatures import Elementwise, Operand, Params
+
+_OUT = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)
+_INPLACE = inspect.Parameter("inplace", inspect.Parameter.KEYWORD_ONLY, default=False)
 
 
-def elementwise(f: Callable[..., Any]) -> Callable[..., Any]:
+def elementwise(f: Callable[Concatenate[Any, Params], object]) -> Elementwise[Params]:
     """Make a function of elements work on whole tensors too, with broadcasting, `out=` and `inplace=`."""
 
     @functools.wraps(f)
@@ -35,7 +40,7 @@ def elementwise(f: Callable[..., Any]) -> Callable[..., Any]:
             broadcast_shapes(*(x.shape for x in tensors)),
         )
 
-    compiled = op(on_tensors)
+    compiled: Callable[..., Tensor] = op(on_tensors)
 
     @functools.wraps(f)
     def function(
@@ -55,7 +60,16 @@ def elementwise(f: Callable[..., Any]) -> Callable[..., Any]:
         result = compiled(*args, **kwargs)
         return result if out is None else store(out, result)
 
-    return function
+    function.__signature__ = _signature_for_callers(f)  # type: ignore[attr-defined]
+    return cast("Elementwise[Params]", function)
+
+
+def _signature_for_callers(f: Callable[..., Any]) -> inspect.Signature:
+    """Add to `f`'s signature what `elementwise` adds to `f`, for `help` and `inspect`."""
+    own = inspect.signature(f).parameters
+    added = [parameter for parameter in (_OUT, _INPLACE) if parameter.name not in own]
+    parameters = sorted([*own.values(), *added], key=lambda parameter: parameter.kind)
+    return inspect.Signature(parameters, return_annotation="Tensor | Scalar")
 
 
 def store(target: Tensor, result: Tensor) -> Tensor:
@@ -71,64 +85,216 @@ def store(target: Tensor, result: Tensor) -> Tensor:
     return target.assign(result)
 
 
-def _primitive(name: str, primitive: str = "") -> Callable[..., Any]:
-    def unary(input: Any) -> Scalar:
-        return call(Op(primitive or name), input)
-
-    unary.__name__ = unary.__qualname__ = name
-    unary.__doc__ = f"Elementwise {name}."
-    return elementwise(unary)
-
-
-def _binary(name: str, primitive: str = "", swapped: bool = False) -> Callable[..., Any]:
-    def binary(input: Any, other: Any) -> Scalar:
-        return call(Op(primitive or name), *((other, input) if swapped else (input, other)))
-
-    binary.__name__ = binary.__qualname__ = name
-    binary.__doc__ = f"Elementwise {name}."
-    return elementwise(binary)
-
-
-neg, abs = _primitive("neg"), _primitive("abs")
-exp, expm1, log, log1p = (
-    _primitive("exp"),
-    _primitive("expm1"),
-    _primitive("log"),
-    _primitive("log1p"),
-)
-sqrt, rsqrt, erf = _primitive("sqrt"), _primitive("rsqrt"), _primitive("erf")
-tanh, sigmoid, sin, cos = (
-    _primitive("tanh"),
-    _primitive("sigmoid"),
-    _primitive("sin"),
-    _primitive("cos"),
-)
-floor, ceil, trunc = _primitive("floor"), _primitive("ceil"), _primitive("trunc")
-mul, pow, atan2 = _binary("mul"), _binary("pow"), _binary("atan2")
-floor_divide, remainder = _binary("floor_divide", "floordiv"), _binary("remainder", "mod")
-maximum, minimum = _binary("maximum", "max"), _binary("minimum", "min")
-lt, le, eq = _binary("lt"), _binary("le"), _binary("eq")
-gt, ge = _binary("gt", "lt", swapped=True), _binary("ge", "le", swapped=True)
-bitwise_and, bitwise_or = _binary("bitwise_and", "bitand"), _binary("bitwise_or", "bitor")
-bitwise_xor = _binary("bitwise_xor", "bitxor")
-bitwise_left_shift, bitwise_right_shift = (
-    _binary("bitwise_left_shift", "shl"),
-    _binary("bitwise_right_shift", "shr"),
-)
+@elementwise
+def neg(input: Operand) -> Scalar:
+    """Negate each element."""
+    return call(Op.NEG, input)
 
 
 @elementwise
-def bitwise_not(input: Any) -> Scalar:
+def abs(input: Operand) -> Scalar:
+    """Take the absolute value of each element."""
+    return call(Op.ABS, input)
+
+
+@elementwise
+def exp(input: Operand) -> Scalar:
+    """Raise e to the power of each element."""
+    return call(Op.EXP, input)
+
+
+@elementwise
+def expm1(input: Operand) -> Scalar:
+    """Compute `exp(input) - 1`, accurately near zero."""
+    return call(Op.EXPM1, input)
+
+
+@elementwise
+def log(input: Operand) -> Scalar:
+    """Take the natural logarithm of each element."""
+    return call(Op.LOG, input)
+
+
+@elementwise
+def log1p(input: Operand) -> Scalar:
+    """Compute `log(1 + input)`, accurately near zero."""
+    return call(Op.LOG1P, input)
+
+
+@elementwise
+def sqrt(input: Operand) -> Scalar:
+    """Take the square root of each element."""
+    return call(Op.SQRT, input)
+
+
+@elementwise
+def rsqrt(input: Operand) -> Scalar:
+    """Compute `1 / sqrt(input)`."""
+    return call(Op.RSQRT, input)
+
+
+@elementwise
+def erf(input: Operand) -> Scalar:
+    """Apply the error function to each element."""
+    return call(Op.ERF, input)
+
+
+@elementwise
+def tanh(input: Operand) -> Scalar:
+    """Take the hyperbolic tangent of each element."""
+    return call(Op.TANH, input)
+
+
+@elementwise
+def sigmoid(input: Operand) -> Scalar:
+    """Compute `1 / (1 + exp(-input))`."""
+    return call(Op.SIGMOID, input)
+
+
+@elementwise
+def sin(input: Operand) -> Scalar:
+    """Take the sine of each element, in radians."""
+    return call(Op.SIN, input)
+
+
+@elementwise
+def cos(input: Operand) -> Scalar:
+    """Take the cosine of each element, in radians."""
+    return call(Op.COS, input)
+
+
+@elementwise
+def floor(input: Operand) -> Scalar:
+    """Round each element down to a whole number."""
+    return call(Op.FLOOR, input)
+
+
+@elementwise
+def ceil(input: Operand) -> Scalar:
+    """Round each element up to a whole number."""
+    return call(Op.CEIL, input)
+
+
+@elementwise
+def trunc(input: Operand) -> Scalar:
+    """Round each element towards zero."""
+    return call(Op.TRUNC, input)
+
+
+@elementwise
+def mul(input: Operand, other: Operand) -> Scalar:
+    """Multiply `input` by `other`."""
+    return call(Op.MUL, input, other)
+
+
+@elementwise
+def pow(input: Operand, other: Operand) -> Scalar:
+    """Raise `input` to the power `other`."""
+    return call(Op.POW, input, other)
+
+
+@elementwise
+def atan2(input: Operand, other: Operand) -> Scalar:
+    """Find the angle of the point whose y is `input` and whose x is `other`."""
+    return call(Op.ATAN2, input, other)
+
+
+@elementwise
+def floor_divide(input: Operand, other: Operand) -> Scalar:
+    """Divide `input` by `other`, and round down."""
+    return call(Op.FLOORDIV, input, other)
+
+
+@elementwise
+def remainder(input: Operand, other: Operand) -> Scalar:
+    """Compute `input % other`, which has the sign of `other`."""
+    return call(Op.MOD, input, other)
+
+
+@elementwise
+def maximum(input: Operand, other: Operand) -> Scalar:
+    """Take the larger of each pair of elements, or NaN if either is."""
+    return call(Op.MAX, input, other)
+
+
+@elementwise
+def minimum(input: Operand, other: Operand) -> Scalar:
+    """Take the smaller of each pair of elements, or NaN if either is."""
+    return call(Op.MIN, input, other)
+
+
+@elementwise
+def lt(input: Operand, other: Operand) -> Scalar:
+    """Test whether `input < other`."""
+    return call(Op.LT, input, other)
+
+
+@elementwise
+def le(input: Operand, other: Operand) -> Scalar:
+    """Test whether `input <= other`."""
+    return call(Op.LE, input, other)
+
+
+@elementwise
+def gt(input: Operand, other: Operand) -> Scalar:
+    """Test whether `input > other`."""
+    return call(Op.LT, other, input)
+
+
+@elementwise
+def ge(input: Operand, other: Operand) -> Scalar:
+    """Test whether `input >= other`."""
+    return call(Op.LE, other, input)
+
+
+@elementwise
+def eq(input: Operand, other: Operand) -> Scalar:
+    """Test whether `input == other`."""
+    return call(Op.EQ, input, other)
+
+
+@elementwise
+def bitwise_and(input: Operand, other: Operand) -> Scalar:
+    """Compute `input & other`, for integers and bools."""
+    return call(Op.BITAND, input, other)
+
+
+@elementwise
+def bitwise_or(input: Operand, other: Operand) -> Scalar:
+    """Compute `input | other`, for integers and bools."""
+    return call(Op.BITOR, input, other)
+
+
+@elementwise
+def bitwise_xor(input: Operand, other: Operand) -> Scalar:
+    """Compute `input ^ other`, for integers and bools."""
+    return call(Op.BITXOR, input, other)
+
+
+@elementwise
+def bitwise_left_shift(input: Operand, other: Operand) -> Scalar:
+    """Compute `input << other`, for integers."""
+    return call(Op.SHL, input, other)
+
+
+@elementwise
+def bitwise_right_shift(input: Operand, other: Operand) -> Scalar:
+    """Compute `input >> other`, which keeps the sign."""
+    return call(Op.SHR, input, other)
+
+
+@elementwise
+def bitwise_not(input: Operand) -> Scalar:
     return ~as_scalar(input)
 
 
 @elementwise
-def ne(input: Any, other: Any) -> Scalar:
+def ne(input: Operand, other: Operand) -> Scalar:
     return ~call(Op.EQ, input, other)
 
 
 @elementwise
-def round(input: Any, *, decimals: int = 0) -> Any:
+def round(input: Operand, *, decimals: int = 0) -> Scalar:
     """Halves go to the even neighbour."""
     x, power = as_scalar(input), 10.0 ** builtins.abs(decimals)
     if decimals and not x.dtype.is_floating_point:
@@ -139,19 +305,19 @@ def round(input: Any, *, decimals: int = 0) -> Any:
 
 
 @elementwise
-def add(input: Any, other: Any, *, alpha: Any = None) -> Scalar:
+def add(input: Operand, other: Operand, *, alpha: Operand = None) -> Scalar:
     """`input + alpha * other`."""
     return call(Op.ADD, input, other if alpha is None else call(Op.MUL, other, alpha))
 
 
 @elementwise
-def sub(input: Any, other: Any, *, alpha: Any = None) -> Scalar:
+def sub(input: Operand, other: Operand, *, alpha: Operand = None) -> Scalar:
     """`input - alpha * other`."""
     return call(Op.SUB, input, other if alpha is None else call(Op.MUL, other, alpha))
 
 
 @elementwise
-def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
+def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Scalar:
     """True division, or one that rounds with "floor" or "trunc"."""
     a, b = as_scalar(input), as_scalar(other)
     if rounding_mode not in (None, "floor", "trunc"):
@@ -166,77 +332,77 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
 
 
 @elementwise
-def where(condition: Any, input: Any, other: Any) -> Scalar:
+def where(condition: Operand, input: Operand, other: Operand) -> Scalar:
     """In a lambda, the branch that is not taken cannot fault, and adds exactly zero to the gradient."""
     return call(Op.SELECT, condition, input, other)
 
 
 @elementwise
-def logical_not(input: Any) -> Any:
+def logical_not(input: Operand) -> Scalar:
     return as_scalar(input) == 0
 
 
 @elementwise
-def logical_and(input: Any, other: Any) -> Any:
+def logical_and(input: Operand, other: Operand) -> Scalar:
     return (as_scalar(input) != 0) & (as_scalar(other) != 0)
 
 
 @elementwise
-def logical_or(input: Any, other: Any) -> Any:
+def logical_or(input: Operand, other: Operand) -> Scalar:
     return (as_scalar(input) != 0) | (as_scalar(other) != 0)
 
 
 @elementwise
-def logical_xor(input: Any, other: Any) -> Any:
+def logical_xor(input: Operand, other: Operand) -> Scalar:
     return (as_scalar(input) != 0) ^ (as_scalar(other) != 0)
 
 
 @elementwise
-def rsub(input: Any, other: Any, *, alpha: Any = None) -> Any:
+def rsub(input: Operand, other: Operand, *, alpha: Operand = None) -> Scalar:
     return sub(other, input, alpha=alpha)
 
 
 @elementwise
-def lerp(input: Any, end: Any, weight: Any) -> Any:
+def lerp(input: Operand, end: Operand, weight: Operand) -> Scalar:
     """From the nearer end, so that both are exact."""
     gap = end - input
     return where(abs(as_scalar(weight)) < 0.5, input + weight * gap, end - gap * (1 - weight))
 
 
 @elementwise
-def square(input: Any) -> Any:
+def square(input: Operand) -> Scalar:
     return as_scalar(input) ** 2
 
 
 @elementwise
-def reciprocal(input: Any) -> Any:
+def reciprocal(input: Operand) -> Scalar:
     return 1 / as_scalar(input)
 
 
 @elementwise
-def sign(input: Any) -> Any:
+def sign(input: Operand) -> Scalar:
     x = as_scalar(input)
     return x if x.dtype is BOOL else where(x > 0, 1, where(x < 0, -1, 0)).to(x.dtype)
 
 
 @elementwise
-def isnan(input: Any) -> Any:
+def isnan(input: Operand) -> Scalar:
     x = as_scalar(input)
     return ~(x == x)
 
 
 @elementwise
-def isinf(input: Any) -> Any:
+def isinf(input: Operand) -> Scalar:
     return abs(as_scalar(input)) == math.inf
 
 
 @elementwise
-def isfinite(input: Any) -> Any:
+def isfinite(input: Operand) -> Scalar:
     return abs(as_scalar(input)) < math.inf
 
 
 @elementwise
-def logaddexp(input: Any, other: Any) -> Any:
+def logaddexp(input: Operand, other: Operand) -> Scalar:
     """`log(exp(input) + exp(other))`, without overflow."""
     a, b = as_scalar(input), as_scalar(other)
     high, low = where(a < b, b, a), where(a < b, a, b)
@@ -244,7 +410,7 @@ def logaddexp(input: Any, other: Any) -> Any:
 
 
 @elementwise
-def clamp(input: Any, min: Any = None, max: Any = None) -> Any:
+def clamp(input: Operand, min: Operand = None, max: Operand = None) -> Scalar:
     """The gradient passes where the input lies within the limits, or on one."""
     if min is None and max is None:
         raise ArgumentError("clamp needs at least one of min and max")
@@ -256,26 +422,30 @@ def clamp(input: Any, min: Any = None, max: Any = None) -> Any:
 
 
 @elementwise
-def masked_fill(input: Any, mask: Any, value: Any) -> Any:
+def masked_fill(input: Operand, mask: Operand, value: Operand) -> Scalar:
     return where(mask, as_scalar(value).to(input.dtype), input)
 
 
 @elementwise
-def clone(input: Any) -> Any:
+def clone(input: Operand) -> Scalar:
     return input
 
 
 @elementwise
-def _convert(input: Any, dtype: DType) -> Any:
+def _convert(input: Operand, dtype: DType) -> Scalar:
     return as_scalar(input).to(dtype)
 
 
-def detach(input: Any) -> Any:
+@overload
+def detach(input: Scalar) -> Scalar: ...  # type: ignore[overload-overlap]
+@overload
+def detach(input: object) -> Tensor: ...
+def detach(input: object) -> Tensor | Scalar:
     """The same value, with no gradient. A detached tensor is a view, as in PyTorch."""
     return detached(as_tensor(input)) if is_array(input) else call(Op.DETACH, input)
 
 
-def to(input: Any, *args: Any, dtype: object = None, device: object = None) -> Any:
+def to(input: TensorLike, *args: Any, dtype: object = None, device: object = None) -> Tensor:
     """The tensor in another dtype, on another device, or both; itself if nothing changes."""
     for arg in args:
         if isinstance(arg, Tensor):
@@ -285,24 +455,15 @@ def to(input: Any, *args: Any, dtype: object = None, device: object = None) -> A
         else:
             dtype = arg
     use_device(device)
-    x = input if isinstance(input, Scalar) else as_tensor(input)
-    if (
-        device is not None
-        and isinstance(x, Tensor)
-        and not current_trace()
-        and x.device != as_device(device).name
-    ):
+    x = as_tensor(input)
+    if device is not None and not current_trace() and x.device != as_device(device).name:
         return tensor(x, dtype, device)
-    return (
-        x
-        if dtype is None or (as_dtype(dtype) is x.dtype and isinstance(x, Tensor))
-        else _convert(x, as_dtype(dtype))
-    )
+    return x if dtype is None or as_dtype(dtype) is x.dtype else _convert(x, as_dtype(dtype))
 
 
-def type_as(input: Tensor, other: Tensor) -> Any:
+def type_as(input: TensorLike, other: TensorLike) -> Tensor:
     return to(input, other.dtype)
 
 
-def contiguous(input: Tensor) -> Any:
+def contiguous(input: TensorLike) -> Tensor:
     return input if input.is_contiguous() else clone(input)

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from ..base.errors import ArgumentError, ShapeError
 from ..base.integers import ceil_div
-from ..tracing.notation import compute
+from ..dsl.scalar import Scalar, as_scalar
+from ..tracing.function import Operator
+from ..tracing.notation import TensorLike, compute
 from ..tracing.tensor import Tensor
 from .axes import Sizes, per_axis, ranked
 from .padding import all_hold
 from .pointwise import where
 from .reductions import argmax, sum
+from .signatures import MaxPool, Params
 
 
 @dataclass(frozen=True)
@@ -23,14 +26,14 @@ class _Windows:
     size: int
     count: int
     taps: int
-    place: Callable[[Any, Any], Any]
-    stop: Callable[[Any], Any]
+    place: Callable[[Scalar, Scalar], Scalar]
+    stop: Callable[[Scalar], Scalar | int]
 
-    def covers(self, t: Any, k: Any) -> Any:
+    def covers(self, t: Scalar, k: Scalar) -> Scalar:
         """Padding included."""
         return self.place(t, k) < self.stop(t)
 
-    def reads(self, t: Any, k: Any) -> Any:
+    def reads(self, t: Scalar, k: Scalar) -> Scalar:
         return self.covers(t, k) & (self.place(t, k) >= 0) & (self.place(t, k) < self.size)
 
 
@@ -101,39 +104,39 @@ def _adaptive(x: Tensor, rank: int, output_size: int | Sequence[int | None]) -> 
 class _Window:
     """One window, as functions of its taps."""
 
-    def __init__(self, x: Tensor, axes: Sequence[_Windows], i: Sequence[Any]) -> None:
+    def __init__(self, x: Tensor, axes: Sequence[_Windows], i: Sequence[Scalar]) -> None:
         self._x, self._lead = x, i[: -len(axes)]
         self._axes = list(zip(axes, i[-len(axes) :], strict=True))
         self.taps = [axis.taps for axis in axes]
 
-    def places(self, *k: Any) -> list[Any]:
+    def places(self, *k: Scalar) -> list[Scalar]:
         return [axis.place(t, tap) for (axis, t), tap in zip(self._axes, k, strict=True)]
 
-    def element(self, *k: Any) -> Any:
+    def element(self, *k: Scalar) -> Scalar:
         return self._x[*self._lead, *self.places(*k)]
 
-    def covers(self, *k: Any) -> Any:
+    def covers(self, *k: Scalar) -> Scalar:
         return all_hold([axis.covers(t, tap) for (axis, t), tap in zip(self._axes, k, strict=True)])
 
-    def reads(self, *k: Any) -> Any:
+    def reads(self, *k: Scalar) -> Scalar:
         return all_hold([axis.reads(t, tap) for (axis, t), tap in zip(self._axes, k, strict=True)])
 
 
-def _row_major(indices: Sequence[Any], sizes: Sequence[int]) -> Any:
-    result = 0
+def _row_major(indices: Sequence[Scalar], sizes: Sequence[int]) -> Scalar:
+    result = as_scalar(0)
     for index, size in zip(indices, sizes, strict=True):
         result = result * size + index
     return result
 
 
-def _largest(x: Tensor, axes: Sequence[_Windows], return_indices: bool) -> Any:
+def _largest(x: Tensor, axes: Sequence[_Windows], return_indices: bool) -> Tensor:
     """The first maximum of a window takes its whole gradient."""
 
-    def element(*i: Any) -> Any:
+    def element(*i: Scalar) -> Scalar | tuple[Scalar, Scalar]:
         window = _Window(x, axes, i)
         winner = argmax(window.element, window.taps, window.reads)
 
-        def of_winner(f: Callable[..., Any]) -> Any:
+        def of_winner(f: Callable[..., Any]) -> Scalar:
             return sum(
                 lambda *k: where(_row_major(k, window.taps) == winner, f(*k), 0),
                 window.taps,
@@ -152,8 +155,8 @@ def _largest(x: Tensor, axes: Sequence[_Windows], return_indices: bool) -> Any:
 
 def _average(
     x: Tensor, axes: Sequence[_Windows], counts_padding: bool, divisor: int | None = None
-) -> Any:
-    def element(*i: Any) -> Any:
+) -> Tensor:
+    def element(*i: Scalar) -> Scalar:
         window = _Window(x, axes, i)
         count = divisor or sum(
             lambda *k: 1.0, window.taps, window.covers if counts_padding else window.reads
@@ -165,14 +168,14 @@ def _average(
 
 def _max_pool(
     rank: int,
-    input: Tensor,
+    input: TensorLike,
     kernel_size: Sizes,
     stride: Sizes | None = None,
     padding: Sizes = 0,
     dilation: Sizes = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
-) -> Any:
+) -> Tensor:
     return _largest(
         input,
         _sliding(input, rank, kernel_size, stride, padding, dilation, ceil_mode),
@@ -182,14 +185,14 @@ def _max_pool(
 
 def _avg_pool(
     rank: int,
-    input: Tensor,
+    input: TensorLike,
     kernel_size: Sizes,
     stride: Sizes | None = None,
     padding: Sizes = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
-) -> Any:
+) -> Tensor:
     if divisor_override == 0:
         raise ArgumentError("divisor_override cannot be 0")
     return _average(
@@ -201,16 +204,28 @@ def _avg_pool(
 
 
 def _adaptive_max_pool(
-    rank: int, input: Tensor, output_size: Any, return_indices: bool = False
-) -> Any:
+    rank: int,
+    input: TensorLike,
+    output_size: int | Sequence[int | None],
+    return_indices: bool = False,
+) -> Tensor:
     return _largest(input, _adaptive(input, rank, output_size), return_indices)
 
 
-def _adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Any:
+def _adaptive_avg_pool(
+    rank: int, input: TensorLike, output_size: int | Sequence[int | None]
+) -> Tensor:
     return _average(input, _adaptive(input, rank, output_size), counts_padding=False)
 
 
-max_pool1d, max_pool2d, max_pool3d = ranked(_max_pool)
+def _with_indices(operators: list[Operator[Params, Tensor]]) -> list[MaxPool[Params]]:
+    """Tell type checkers that `return_indices` changes the result."""
+    return cast("list[MaxPool[Params]]", operators)
+
+
+max_pool1d, max_pool2d, max_pool3d = _with_indices(ranked(_max_pool))
 avg_pool1d, avg_pool2d, avg_pool3d = ranked(_avg_pool)
-adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = ranked(_adaptive_max_pool)
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _with_indices(
+    ranked(_adaptive_max_pool)
+)
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = ranked(_adaptive_avg_pool)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..tracing.function import op
 from ..tracing.scan import scan
 from ..tracing.tensor import Tensor
-from .activations import dropout
+from .activations import dropout, relu
 from .linalg import linear
+from .pointwise import add, tanh
 from .shapes import cat, stack
 
 State = tuple[Tensor, ...]  # the hidden state; for an LSTM, then the cell's
@@ -39,8 +40,8 @@ def _lstm(from_input: Tensor, from_state: Tensor, state: State) -> State:
 
 # For each kind: its number of gates, and its step from the projected input and state.
 KINDS: dict[str, tuple[int, Callable[[Tensor, Tensor, State], State]]] = {
-    "tanh": (1, lambda a, b, _: ((a + b).tanh(),)),
-    "relu": (1, lambda a, b, _: ((a + b).relu(),)),
+    "tanh": (1, lambda a, b, _: (tanh(add(a, b)),)),
+    "relu": (1, lambda a, b, _: (relu(add(a, b)),)),
     "gru": (3, _gru),
     "lstm": (4, _lstm),
 }
@@ -49,10 +50,10 @@ KINDS: dict[str, tuple[int, Callable[[Tensor, Tensor, State], State]]] = {
 @op
 def recurrence(
     kind: str, sequence: Tensor, state: State, weights: Weights, reverse: bool = False
-) -> Any:
+) -> tuple[State, Tensor]:
     """The last state and each step's hidden state, for a sequence of shape (time, ..., features)."""
 
-    def step(state: State, from_input: Tensor) -> Any:
+    def step(state: State, from_input: Tensor) -> tuple[State, Tensor]:
         state = KINDS[kind][1](
             from_input, linear(state[0], weights.weight_hh, weights.bias_hh), state
         )

@@ -5,17 +5,19 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Concatenate, cast, overload
 
 from ..base.errors import ArgumentError, DTypeError
+from ..dsl.capture import ShapeHint
 from ..dsl.ir.dtypes import BOOL, DType, as_dtype
 from ..dsl.scalar import Scalar
 from ..tracing.function import op
-from ..tracing.notation import compute, reduce
-from ..tracing.tensor import Tensor
+from ..tracing.notation import Lambda, TensorLike, compute, reduce
+from ..tracing.tensor import Shaped, Tensor
 from .axes import Dims, axes_of, axis_of
 from .pointwise import detach, exp, log, maximum, minimum, sqrt, where
 from .selection import take_along
+from .signatures import Extremes, Params, Reduction
 
 # reducer(kind, f) reduces f(element), or with no f the elements themselves, along the chosen axes.
 Reducer = Callable[..., Scalar]
@@ -26,31 +28,31 @@ _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 def reducer_at(x: Tensor, axes: Sequence[int], indices: Sequence[Any]) -> Reducer:
     """Reduces `x` along `axes`, at the position that `indices` give its other axes."""
 
-    def element(k: Sequence[Any]) -> Any:
+    def element(k: Sequence[Scalar]) -> Scalar:
         along = dict(zip(axes, k, strict=True))
-        return x[*(along.get(axis, index) for axis, index in enumerate(indices))]
+        at: list[Scalar] = [along.get(axis, index) for axis, index in enumerate(indices)]
+        return x[*at]
 
-    def reducer(kind: str, f: Callable[[Any], Any] = lambda value: value) -> Scalar:
-        result: Scalar = reduce(kind, lambda *k: f(element(k)), [x.shape[axis] for axis in axes])
-        return result
+    def reducer(kind: str, f: Callable[[Scalar], Scalar] = lambda value: value) -> Scalar:
+        return reduce(kind, lambda *k: f(element(k)), [x.shape[axis] for axis in axes])
 
     return reducer
 
 
-def along(x: Tensor, dim: Dims, keepdim: bool, f: Callable[[Reducer], Any]) -> Any:
+def along(x: Tensor, dim: Dims, keepdim: bool, f: Callable[[Reducer], Scalar]) -> Tensor:
     """The tensor of `f(reducer)` for each position of the axes that `dim` does not name."""
     axes = axes_of(dim, x.ndim)
     kept = [axis for axis in range(x.ndim) if keepdim or axis not in axes]
 
-    def element(*i: Any) -> Any:
+    def element(*i: Scalar) -> Scalar:
         given = dict(zip(kept, i, strict=True))
         return f(reducer_at(x, axes, [given.get(axis) for axis in range(x.ndim)]))
 
     return compute(element, [1 if axis in axes else x.shape[axis] for axis in kept])
 
 
-def _also_over_indices(f: Callable[..., Any]) -> Callable[..., Any]:
-    compiled = op(f)
+def _also_over_indices(f: Callable[Concatenate[Any, Params], object]) -> Reduction[Params]:
+    compiled: Callable[..., Any] = op(f)
 
     @functools.wraps(f)
     def function(input: Any, *args: Any, **kwargs: Any) -> Any:
@@ -63,10 +65,10 @@ def _also_over_indices(f: Callable[..., Any]) -> Callable[..., Any]:
             )
         return compiled(input, *args, **{_NUMPY_NAMES.get(k, k): v for k, v in kwargs.items()})
 
-    return function
+    return cast("Reduction[Params]", function)
 
 
-def _in_dtype(kind: str, x: Tensor, dim: Dims, keepdim: bool, dtype: object) -> Any:
+def _in_dtype(kind: str, x: Tensor, dim: Dims, keepdim: bool, dtype: object) -> Tensor:
     if dtype is None:
         return along(x, dim, keepdim, lambda reducer: reducer(kind))
     return along(x.to(as_dtype(dtype)), dim, keepdim, lambda reducer: reducer(kind).to(dtype))
@@ -78,57 +80,58 @@ def require_floats(x: Tensor, name: str) -> None:
 
 
 @_also_over_indices
-def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: object = None) -> Any:
+def sum(
+    input: TensorLike, dim: Dims = None, keepdim: bool = False, *, dtype: object = None
+) -> Tensor:
     """`sum(f, shape=None, where=None)`, or the sum of a tensor along `dim`."""
     return _in_dtype("sum", input, dim, keepdim, dtype)
 
 
 @_also_over_indices
-def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: object = None) -> Any:
+def prod(
+    input: TensorLike, dim: Dims = None, keepdim: bool = False, *, dtype: object = None
+) -> Tensor:
     """`prod(f, shape=None, where=None)`, or the product of a tensor along `dim`."""
     return _in_dtype("prod", input, dim, keepdim, dtype)
 
 
 @_also_over_indices
-def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: object = None) -> Any:
+def mean(
+    input: TensorLike, dim: Dims = None, keepdim: bool = False, *, dtype: object = None
+) -> Tensor:
     """`mean(f, shape=None, where=None)`, or the mean of a tensor along `dim`."""
     require_floats(input if dtype is None else input.to(dtype), "mean")
     return _in_dtype("mean", input, dim, keepdim, dtype)
 
 
 @_also_over_indices
-def logsumexp(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Any:
+def logsumexp(input: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """`logsumexp(f, shape=None, where=None)`, or that of a tensor along `dim`."""
     return along(input, dim, keepdim, lambda reducer: reducer("logsumexp"))
 
 
 @_also_over_indices
-def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+def argmax(input: TensorLike, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The first position of the largest term, or of a NaN; row-major over several indices."""
     return along(input, dim, keepdim, lambda reducer: reducer("argmax"))
 
 
 @_also_over_indices
-def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+def argmin(input: TensorLike, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The first position of the smallest term, or of a NaN; row-major over several indices."""
     return along(input, dim, keepdim, lambda reducer: reducer("argmin"))
 
 
 @op
-def amax(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Any:
+def amax(input: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The largest element along `dim`. Ties share the gradient."""
     return along(input, dim, keepdim, lambda reducer: reducer("max"))
 
 
 @op
-def amin(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Any:
+def amin(input: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The smallest element along `dim`. Ties share the gradient."""
     return along(input, dim, keepdim, lambda reducer: reducer("min"))
-
-
-class Extremes(NamedTuple):
-    values: Tensor
-    indices: Tensor
 
 
 def _extremes(x: Tensor, positions: Tensor, dim: int, keepdim: bool) -> Extremes:
@@ -142,35 +145,47 @@ def _extremes(x: Tensor, positions: Tensor, dim: int, keepdim: bool) -> Extremes
     )
 
 
+@overload
+def max(input: Lambda, shape: ShapeHint = None, where: Lambda | None = None) -> Scalar: ...
+@overload
+def max(input: Shaped, dim: int, keepdim: bool = False) -> Extremes: ...
+@overload
+def max(input: Shaped, dim: Tensor | None = None) -> Tensor: ...
 @_also_over_indices
-def max(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+def max(input: TensorLike, dim: Any = None, keepdim: bool = False) -> Tensor | Extremes:
     """`max(f, shape=None, where=None)`; a tensor's largest element; or values and indices along `dim`."""
     if isinstance(dim, Tensor):
         return maximum(input, dim)
     return amax(input) if dim is None else _extremes(input, argmax(input, dim, True), dim, keepdim)
 
 
+@overload
+def min(input: Lambda, shape: ShapeHint = None, where: Lambda | None = None) -> Scalar: ...
+@overload
+def min(input: Shaped, dim: int, keepdim: bool = False) -> Extremes: ...
+@overload
+def min(input: Shaped, dim: Tensor | None = None) -> Tensor: ...
 @_also_over_indices
-def min(input: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+def min(input: TensorLike, dim: Any = None, keepdim: bool = False) -> Tensor | Extremes:
     """`min(f, shape=None, where=None)`; a tensor's smallest element; or values and indices along `dim`."""
     if isinstance(dim, Tensor):
         return minimum(input, dim)
     return amin(input) if dim is None else _extremes(input, argmin(input, dim, True), dim, keepdim)
 
 
-def _truths(x: Tensor, dim: Dims, keepdim: bool, f: Callable[[Reducer], Any]) -> Any:
+def _truths(x: Tensor, dim: Dims, keepdim: bool, f: Callable[[Reducer], Scalar]) -> Tensor:
     """Here, unlike in the other reductions, an empty `dim` names no axis. Bytes stay bytes."""
     found = x != 0 if dim in ((), []) else along(x, dim, keepdim, f)
     return found.to(x.dtype) if x.dtype is DType.uint8 else found
 
 
 @op
-def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Any:
+def any(input: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _truths(input, dim, keepdim, lambda reducer: reducer("sum", lambda x: x.to(BOOL)) > 0)
 
 
 @op
-def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Any:
+def all(input: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _truths(input, dim, keepdim, lambda reducer: reducer("sum", lambda x: ~x.to(BOOL)) == 0)
 
 
@@ -180,8 +195,8 @@ def _spread(
     unbiased: bool | None,
     keepdim: bool,
     correction: float | None,
-    finish: Callable[[Any], Any],
-) -> Any:
+    finish: Callable[[Scalar], Scalar],
+) -> Tensor:
     require_floats(x, "a variance")
     if isinstance(dim, bool):  # x.var(False)
         dim, unbiased = None, dim
@@ -191,7 +206,7 @@ def _spread(
         raise ArgumentError("give one of unbiased and correction, not both")
     freedom = math.prod(x.shape[axis] for axis in axes_of(dim, x.ndim)) - correction
 
-    def spread(reducer: Reducer) -> Any:
+    def spread(reducer: Reducer) -> Scalar:
         centre = reducer("mean")
         return finish(
             reducer("sum", lambda value: (value - centre) ** 2) / (freedom if freedom > 0 else 0)
@@ -202,30 +217,30 @@ def _spread(
 
 @op
 def var(
-    input: Tensor,
+    input: TensorLike,
     dim: Dims = None,
     unbiased: bool | None = None,
     keepdim: bool = False,
     *,
     correction: float | None = None,
-) -> Any:
+) -> Tensor:
     return _spread(input, dim, unbiased, keepdim, correction, lambda variance: variance)
 
 
 @op
 def std(
-    input: Tensor,
+    input: TensorLike,
     dim: Dims = None,
     unbiased: bool | None = None,
     keepdim: bool = False,
     *,
     correction: float | None = None,
-) -> Any:
+) -> Tensor:
     """Its gradient is zero where all the elements are equal."""
     return _spread(input, dim, unbiased, keepdim, correction, lambda v: where(v == 0, 0, sqrt(v)))
 
 
-def log_softmax_at(x: Tensor, axis: int, indices: Sequence[Any]) -> Callable[[Any], Any]:
+def log_softmax_at(x: Tensor, axis: int, indices: Sequence[Any]) -> Callable[[Scalar], Scalar]:
     """From a logit to its log-probability, among those along `axis` at the given position."""
     reducer = reducer_at(x, [axis] if x.ndim else [], indices)
     peak = detach(reducer("max"))
@@ -240,13 +255,13 @@ def _logits(x: Tensor, dim: int, dtype: object, name: str) -> tuple[Tensor, int]
 
 
 @op(autocast="float32")
-def log_softmax(input: Tensor, dim: int, dtype: object = None) -> Any:
+def log_softmax(input: TensorLike, dim: int, dtype: object = None) -> Tensor:
     x, axis = _logits(input, dim, dtype, "log_softmax")
     return compute(lambda *i: log_softmax_at(x, axis, i)(x[i]), x.shape) if x.numel() else x.clone()
 
 
 @op(autocast="float32")
-def softmax(input: Tensor, dim: int, dtype: object = None) -> Any:
+def softmax(input: TensorLike, dim: int, dtype: object = None) -> Tensor:
     x, axis = _logits(input, dim, dtype, "softmax")
     if not x.numel():
         return x.clone()
@@ -256,14 +271,14 @@ def softmax(input: Tensor, dim: int, dtype: object = None) -> Any:
 
 
 @op
-def norm(input: Tensor, p: float | str = 2, dim: Dims = None, keepdim: bool = False) -> Any:
+def norm(input: TensorLike, p: float | str = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """The p-norm of the elements along `dim`. Its gradient at zero is zero."""
     require_floats(input, "a norm")
     if isinstance(p, str) and p != "fro":
         raise ArgumentError(f"p must be a number or 'fro', not {p!r}")
     power = 2.0 if p == "fro" else float(p)
 
-    def element(reducer: Reducer) -> Any:
+    def element(reducer: Reducer) -> Scalar:
         if math.isinf(power):
             return reducer("max" if power > 0 else "min", abs)
         if power in (0, 1):

@@ -4,42 +4,49 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..base.errors import ArgumentError, ShapeError
 from ..dsl.ir.dtypes import FLOAT32, INT64
+from ..dsl.scalar import Scalar, as_scalar
 from ..tracing.function import op
-from ..tracing.notation import compute
+from ..tracing.notation import TensorLike, compute
 from ..tracing.tensor import Tensor
-from . import pooling
 from .activations import hardtanh
 from .axes import per_axis, with_index
 from .padding import is_inside
 from .pointwise import abs, floor, maximum, minimum, round, where
+from .pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 from .reductions import require_floats
 
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 _CUBIC = -0.75
 
 
-def _clamped(index: Any, low: int, high: int) -> Any:
+def _added(terms: Iterable[Scalar]) -> Scalar:
+    return sum(terms, as_scalar(0))
+
+
+def _clamped(index: Scalar, low: int, high: int) -> Scalar:
     return minimum(maximum(index.to(INT64), low), high)
 
 
-def _cubic_weight(distance: Any, is_near: bool) -> Any:
+def _cubic_weight(distance: Scalar, is_near: bool) -> Scalar:
     """Keys's kernel, within one of the sample or between one and two."""
     if is_near:
         return ((_CUBIC + 2) * distance - (_CUBIC + 3)) * distance * distance + 1
     return (((distance - 5) * distance + 8) * distance - 4) * _CUBIC
 
 
-def _resized(x: Tensor, axis: int, count: int, scale: float, mode: str, align_corners: bool) -> Any:
+def _resized(
+    x: Tensor, axis: int, count: int, scale: float, mode: str, align_corners: bool
+) -> Tensor:
     """Along one axis. `scale` is the distance between new samples."""
     size = x.shape[axis]
 
-    def element(*i: Any) -> Any:
-        def sample(index: Any) -> Any:
+    def element(*i: Scalar) -> Scalar:
+        def sample(index: Scalar) -> Scalar:
             return x[with_index(i, axis, _clamped(index, 0, size - 1))]
 
         t = i[axis]
@@ -52,7 +59,7 @@ def _resized(x: Tensor, axis: int, count: int, scale: float, mode: str, align_co
         source = source if mode == "bicubic" else maximum(source, 0)
         low = floor(source)
         if mode == "bicubic":
-            return sum(
+            return _added(
                 sample(low + k) * _cubic_weight(abs(source - low - k), k in (0, 1))
                 for k in range(-1, 3)
             )
@@ -70,13 +77,13 @@ def _sizes_that_set_the_scale(mode: str, old: int, new: Sequence[int]) -> tuple[
 
 @op
 def interpolate(
-    input: Tensor,
+    input: TensorLike,
     size: int | Sequence[int] | None = None,
     scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
-) -> Any:
+) -> Tensor:
     """Resize the axes after batch and channel."""
     rank = input.ndim - 2
     if mode not in ("nearest", "nearest-exact", "area", *_RANKS):
@@ -108,7 +115,7 @@ def interpolate(
     if min(*old, *new) < 1 or len(factors) != rank:
         raise ShapeError(f"cannot resize {old} to {new}")
     if mode == "area":
-        return getattr(pooling, f"adaptive_avg_pool{rank}d")(input, new)
+        return (adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d)[rank - 1](input, new)
     if mode in _RANKS:
         require_floats(input, f"{mode} interpolation")
     x = input.to(input.dtype.working)
@@ -124,7 +131,9 @@ def interpolate(
     return x.to(input.dtype)
 
 
-def _source_position(coordinate: Any, size: int, padding_mode: str, align_corners: bool) -> Any:
+def _source_position(
+    coordinate: Scalar, size: int, padding_mode: str, align_corners: bool
+) -> Scalar:
     """From -1 to 1 across the axis, to a position in elements."""
     start, span = (0, size - 1) if align_corners else (-0.5, size)
     place = (coordinate + 1) * (span / 2) + start
@@ -137,12 +146,12 @@ def _source_position(coordinate: Any, size: int, padding_mode: str, align_corner
 
 @op
 def grid_sample(
-    input: Tensor,
-    grid: Tensor,
+    input: TensorLike,
+    grid: TensorLike,
     mode: str = "bilinear",
     padding_mode: str = "zeros",
     align_corners: bool | None = None,
-) -> Any:
+) -> Tensor:
     """Sample an image or a volume at the grid's coordinates, which name the last axis first."""
     sizes = input.shape[2:]
     if (
@@ -158,8 +167,8 @@ def grid_sample(
             f"use bilinear or nearest with zeros, border or reflection, not {mode!r} with {padding_mode!r}"
         )
 
-    def element(n: Any, c: Any, *p: Any) -> Any:
-        def sample(corner: Sequence[Any]) -> Any:
+    def element(n: Scalar, c: Scalar, *p: Scalar) -> Scalar:
+        def sample(corner: Sequence[Any]) -> Scalar:
             at = [_clamped(k, -1, size) for k, size in zip(corner, sizes, strict=True)]
             return where(is_inside(at, sizes), input[n, c, *at], 0)
 
@@ -172,7 +181,7 @@ def grid_sample(
         if mode == "nearest":
             return sample([round(k) for k in point])
         sides = [((floor(k), 1 - (k - floor(k))), (floor(k) + 1, k - floor(k))) for k in point]
-        return sum(
+        return _added(
             sample([k for k, _ in corner]) * math.prod(weight for _, weight in corner)
             for corner in itertools.product(*sides)
         )
@@ -181,7 +190,7 @@ def grid_sample(
 
 
 @op
-def pixel_shuffle(input: Tensor, upscale_factor: int) -> Any:
+def pixel_shuffle(input: TensorLike, upscale_factor: int) -> Tensor:
     r = upscale_factor
     if input.ndim < 3 or r < 1 or input.shape[-3] % (r * r):
         raise ShapeError(
@@ -195,7 +204,7 @@ def pixel_shuffle(input: Tensor, upscale_factor: int) -> Any:
 
 
 @op
-def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Any:
+def pixel_unshuffle(input: TensorLike, downscale_factor: int) -> Tensor:
     r = downscale_factor
     if input.ndim < 3 or r < 1 or input.shape[-2] % r or input.shape[-1] % r:
         raise ShapeError(

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, overload
 
 from ..base.errors import ShapeError
-from ..dsl.capture import position
+from ..dsl.capture import ShapeHint, position
 from ..dsl.ir.dtypes import INT64
 from ..dsl.scalar import as_scalar
 from ..tracing import notation
 from ..tracing.function import op
-from ..tracing.notation import compute
+from ..tracing.notation import Lambda, TensorLike, compute
 from ..tracing.tensor import Tensor
 from .axes import axis_of, with_index
 from .creation import full, zeros
 from .pointwise import where
 
 
-def take_along(x: Tensor, positions: Tensor, axis: int) -> Any:
+def take_along(x: Tensor, positions: Tensor, axis: int) -> Tensor:
     """For positions that we made ourselves. The remainder shows that they need no check."""
     size = max(x.shape[axis], 1) if x.ndim else 1
     return compute(lambda *i: x[with_index(i, axis, positions[i] % size)], positions.shape)
@@ -39,7 +39,7 @@ def _checked_axis(x: Tensor, dim: int, index: Tensor) -> int:
 
 
 @op
-def gather(input: Tensor, dim: int, index: Tensor) -> Any:
+def gather(input: TensorLike, dim: int, index: TensorLike) -> Tensor:
     if not index.numel():
         return zeros(index.shape, dtype=input.dtype)
     x, positions = _with_axis(input), _with_axis(index)
@@ -49,7 +49,7 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Any:
 
 
 @op
-def index_select(input: Tensor, dim: int, index: Tensor) -> Any:
+def index_select(input: TensorLike, dim: int, index: TensorLike) -> Tensor:
     axis = axis_of(dim, input.ndim)
     if index.ndim > 1 or (not input.ndim and index.numel() != 1):
         raise ShapeError(f"positions of shape {index.shape} cannot select from shape {input.shape}")
@@ -60,7 +60,7 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Any:
 
 
 @op
-def scatter(input: Tensor, dim: int, index: Tensor, src: Any) -> Any:
+def scatter(input: TensorLike, dim: int, index: TensorLike, src: TensorLike) -> Tensor:
     """`src` may be a number. Where a position repeats, the last value wins."""
     if not index.numel():
         return input.clone()
@@ -79,7 +79,7 @@ def scatter(input: Tensor, dim: int, index: Tensor, src: Any) -> Any:
 
 
 @op
-def _scatter_add_along(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Any:
+def _scatter_add_along(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     if not index.numel():
         return input.clone()
     x, index, src = map(_with_axis, (input, index, src))
@@ -90,7 +90,13 @@ def _scatter_add_along(input: Tensor, dim: int, index: Tensor, src: Tensor) -> A
     return result if input.ndim else result.view(())
 
 
-def scatter_add(input: Any, f_or_dim: Any, *args: Any, **kwargs: Any) -> Any:
+@overload
+def scatter_add(
+    input: TensorLike, f: Lambda, /, shape: ShapeHint = None, where: Lambda | None = None
+) -> Tensor: ...
+@overload
+def scatter_add(input: TensorLike, dim: int, /, index: TensorLike, src: TensorLike) -> Tensor: ...
+def scatter_add(input: TensorLike, f_or_dim: Any, *args: Any, **kwargs: Any) -> Tensor:
     """`scatter_add(base, f, shape=None, where=None)`, where `f` gives a position and a value to add
     there; or PyTorch's `scatter_add(input, dim, index, src)`."""
     return (notation.scatter_add if callable(f_or_dim) else _scatter_add_along)(
@@ -99,12 +105,12 @@ def scatter_add(input: Any, f_or_dim: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @op
-def one_hot(tensor: Tensor, num_classes: int) -> Any:
+def one_hot(tensor: TensorLike, num_classes: int) -> Tensor:
     return scatter(zeros(*tensor.shape, num_classes, dtype=INT64), -1, tensor.unsqueeze(-1), 1)
 
 
 @op
-def sequence_mask(input: Tensor, valid_lens: Tensor, value: float = 0.0) -> Any:
+def sequence_mask(input: TensorLike, valid_lens: TensorLike, value: float = 0.0) -> Tensor:
     """`value` at the positions of the last axis from each row's length on.
 
     `valid_lens` has the leading axes of the input: one length per batch entry, or one per row.
@@ -119,7 +125,7 @@ def sequence_mask(input: Tensor, valid_lens: Tensor, value: float = 0.0) -> Any:
 
 
 @op
-def masked_softmax(input: Tensor, valid_lens: Tensor | None = None) -> Any:
+def masked_softmax(input: TensorLike, valid_lens: TensorLike | None = None) -> Tensor:
     """Softmax over the first `valid_lens` positions. A length of 0 gives uniform weights."""
     wide = input.to(input.dtype.working)  # in float16, the filler would be infinite
     scores = wide if valid_lens is None else sequence_mask(wide, valid_lens, -1e6)

@@ -6,23 +6,28 @@ import itertools
 import math
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, overload
 
 from ..base.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from ..base.integers import ceil_div
 from ..dsl.ir.affine import strides_of
 from ..dsl.ir.dtypes import promote
 from ..dsl.ir.values import Shape
+from ..dsl.scalar import Scalar
 from ..dsl.views import broadcast_indices
 from ..tracing.function import op
-from ..tracing.notation import compute, reindex
+from ..tracing.notation import TensorLike, compute, reindex
 from ..tracing.tensor import Tensor, as_tensor
 from ..tracing.trace import current_trace
 from .axes import Dims, Sizes, axes_of, axis_of, sizes_of, whole, with_index, without
 from .pointwise import clone, where
 
 
-def size(input: Tensor, dim: int | None = None) -> Any:
+@overload
+def size(input: TensorLike, dim: None = None) -> Shape: ...
+@overload
+def size(input: TensorLike, dim: int) -> int: ...
+def size(input: Tensor, dim: int | None = None) -> Shape | int:
     if dim is not None and not input.ndim:
         raise BoundsError(f"a 0-d tensor has no dimension {dim}")
     return input.shape if dim is None else input.shape[axis_of(dim, input.ndim)]
@@ -38,12 +43,12 @@ def _completed(shape: Shape, source: Shape) -> Shape:
     return shape
 
 
-def view(input: Tensor, *shape: Any) -> Tensor:
+def view(input: TensorLike, *shape: Sizes) -> Tensor:
     """The same elements, in row-major order, in another shape. One size may be -1."""
     x = as_tensor(input)
     target = _completed(sizes_of(shape), x.shape)
 
-    def source(*i: Any) -> list[Any]:
+    def source(*i: Scalar) -> list[Any]:
         position = sum(index * stride for index, stride in zip(i, strides_of(target), strict=True))
         return [
             position // max(stride, 1) % max(n, 1)
@@ -53,17 +58,17 @@ def view(input: Tensor, *shape: Any) -> Tensor:
     return reindex(x, source, target)
 
 
-def reshape(input: Tensor, *shape: Any) -> Any:
+def reshape(input: TensorLike, *shape: Sizes) -> Tensor:
     """A view where PyTorch's is one, and a copy otherwise."""
     result = view(input, *shape)
     return result if result.view_ and result.view_.to_backing.is_affine else clone(result)
 
 
-def view_as(input: Tensor, other: Tensor) -> Tensor:
+def view_as(input: TensorLike, other: TensorLike) -> Tensor:
     return view(input, other.shape)
 
 
-def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Any:
+def flatten(input: TensorLike, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     shape = tuple(input.shape)
     first, last = axis_of(start_dim, len(shape)), axis_of(end_dim, len(shape))
     if first > last:
@@ -71,7 +76,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Any:
     return reshape(input, *shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :])
 
 
-def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+def unflatten(input: TensorLike, dim: int, sizes: Sequence[int]) -> Tensor:
     shape, axis = input.shape, axis_of(dim, input.ndim)
     return view(
         input,
@@ -81,7 +86,7 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
     )
 
 
-def permute(input: Tensor, *dims: Any) -> Tensor:
+def permute(input: TensorLike, *dims: Sizes) -> Tensor:
     order = [axis_of(dim, input.ndim) for dim in sizes_of(dims)]
     if sorted(order) != list(range(input.ndim)):
         raise ArgumentError(f"{sizes_of(dims)} is not an order of the {input.ndim} axes")
@@ -92,38 +97,38 @@ def permute(input: Tensor, *dims: Any) -> Tensor:
     )
 
 
-def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+def transpose(input: TensorLike, dim0: int, dim1: int) -> Tensor:
     a, b = axis_of(dim0, input.ndim), axis_of(dim1, input.ndim)
     return permute(input, [{a: b, b: a}.get(axis, axis) for axis in range(input.ndim)])
 
 
-def reversed_axes(input: Tensor) -> Tensor:
+def reversed_axes(input: TensorLike) -> Tensor:
     return permute(input, range(input.ndim)[::-1])
 
 
-def matrix_transpose(input: Tensor) -> Tensor:
+def matrix_transpose(input: TensorLike) -> Tensor:
     return transpose(input, -2, -1)
 
 
-def t(input: Tensor) -> Tensor:
+def t(input: TensorLike) -> Tensor:
     if input.ndim > 2:
         raise ShapeError(f"t() takes at most a matrix, not shape {input.shape}; use transpose")
     return reversed_axes(input)
 
 
-def squeeze(input: Tensor, dim: Dims = None) -> Tensor:
+def squeeze(input: TensorLike, dim: Dims = None) -> Tensor:
     axes = () if dim in ((), []) else axes_of(dim, input.ndim)
     return view(input, [n for axis, n in enumerate(input.shape) if n != 1 or axis not in axes])
 
 
-def unsqueeze(input: Tensor, dim: int) -> Tensor:
+def unsqueeze(input: TensorLike, dim: int) -> Tensor:
     axis = axis_of(dim, input.ndim + 1)
     return reindex(
         input, lambda *i: without(i, axis), (*input.shape[:axis], 1, *input.shape[axis:])
     )
 
 
-def expand(input: Tensor, *sizes: Any) -> Tensor:
+def expand(input: TensorLike, *sizes: Sizes) -> Tensor:
     """Repeat axes of size 1, and add leading ones, with no copy. -1 keeps a size."""
     wanted = sizes_of(sizes)
     own = (None,) * (len(wanted) - input.ndim) + input.shape
@@ -135,15 +140,16 @@ def expand(input: Tensor, *sizes: Any) -> Tensor:
     return reindex(input, lambda *i: broadcast_indices(i, input.shape), shape)
 
 
-def expand_as(input: Tensor, other: Tensor) -> Tensor:
+def expand_as(input: TensorLike, other: TensorLike) -> Tensor:
     return expand(input, other.shape)
 
 
-def narrow(input: Tensor, dim: int, start: int | Tensor, length: int) -> Tensor:
+def narrow(input: TensorLike, dim: int, start: int | Tensor, length: int) -> Tensor:
     """`start` may be a 0-d tensor."""
     axis, total = axis_of(dim, input.ndim), size(input, dim)
     if isinstance(start, Tensor) and (start.ndim or not start.dtype.is_integer):
         raise DTypeError(f"start must be one integer, not {start.dtype} of shape {start.shape}")
+    first: Tensor | int
     if isinstance(start, Tensor) and current_trace():  # then it is checked when the program runs
         first, fits = where(start < 0, start + total, start), 0 <= length <= total
     else:
@@ -161,7 +167,7 @@ def narrow(input: Tensor, dim: int, start: int | Tensor, length: int) -> Tensor:
 
 
 def split(
-    tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0
+    tensor: TensorLike, split_size_or_sections: int | Sequence[int], dim: int = 0
 ) -> tuple[Tensor, ...]:
     """Views of pieces of one size, the last perhaps shorter, or of the given sizes."""
     total, sections = size(tensor, dim), split_size_or_sections
@@ -179,19 +185,19 @@ def split(
     )
 
 
-def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+def chunk(input: TensorLike, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     if chunks <= 0:
         raise ArgumentError(f"chunk needs a positive number of chunks, not {chunks}")
     total = size(input, dim)
     return split(input, ceil_div(total, chunks) if total else [0] * chunks, dim)
 
 
-def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+def unbind(input: TensorLike, dim: int = 0) -> tuple[Tensor, ...]:
     return tuple(squeeze(piece, dim) for piece in split(input, [1] * size(input, dim), dim))
 
 
 @op
-def flip(input: Tensor, dims: Sizes, *more: int) -> Any:
+def flip(input: TensorLike, dims: Sizes, *more: int) -> Tensor:
     given = sizes_of([dims, *more])
     axes, shape = axes_of(given, input.ndim) if given else (), input.shape
     return compute(
@@ -200,7 +206,7 @@ def flip(input: Tensor, dims: Sizes, *more: int) -> Any:
 
 
 @op
-def cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
+def cat(tensors: Sequence[TensorLike], dim: int = 0) -> Tensor:
     if not tensors or not all(x.ndim for x in tensors):
         raise ShapeError("cat needs at least one tensor, and none of them 0-d")
     dtype = reduce(promote, (x.dtype for x in tensors))
@@ -210,7 +216,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
         raise ShapeError(f"shapes {[x.shape for x in tensors]} differ in more than axis {dim}")
     starts = list(itertools.accumulate((x.shape[axis] for x in tensors), initial=0))
 
-    def pick(i: Sequence[Any], first: int, stop: int) -> Any:
+    def pick(i: Sequence[Scalar], first: int, stop: int) -> Scalar:
         if stop - first == 1:
             return tensors[first][with_index(i, axis, i[axis] - starts[first])].to(dtype)
         middle = (first + stop) // 2
@@ -222,7 +228,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
 
 
 @op
-def stack(tensors: Sequence[Tensor], dim: int = 0) -> Any:
+def stack(tensors: Sequence[TensorLike], dim: int = 0) -> Tensor:
     if len({x.shape for x in tensors}) != 1:
         raise ShapeError(f"stack needs tensors of one shape, not {[x.shape for x in tensors]}")
     return cat([unsqueeze(x, dim) for x in tensors], dim)

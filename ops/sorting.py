@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..base.errors import BoundsError
 from ..dsl.ir.dtypes import INT64
+from ..dsl.scalar import Scalar
 from ..tracing.function import op
-from ..tracing.notation import compute
+from ..tracing.notation import TensorLike, compute
 from ..tracing.scan import scan
 from ..tracing.tensor import Tensor, tensor
 from .axes import axis_of, with_index
 from .creation import zeros_like
 from .pointwise import detach, isnan, where
-from .reductions import Extremes
 from .selection import take_along
+from .shapes import narrow
+from .signatures import Extremes
 
 
 def _network(size: int) -> list[tuple[int, int]]:
@@ -24,7 +24,9 @@ def _network(size: int) -> list[tuple[int, int]]:
 
 
 @op
-def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = True) -> Any:
+def argsort(
+    input: TensorLike, dim: int = -1, descending: bool = False, stable: bool = True
+) -> Tensor:
     """Always stable. NaN counts as the largest value."""
     axis = axis_of(dim, input.ndim)
     count = input.shape[axis] if input.ndim else 1
@@ -33,16 +35,16 @@ def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool
     size = 1 << (count - 1).bit_length()
     shape, x = with_index(input.shape, axis, size), detach(input)
 
-    def precedes(a: Any, a_position: Any, b: Any, b_position: Any) -> Any:
+    def precedes(a: Scalar, a_position: Scalar, b: Scalar, b_position: Scalar) -> Scalar:
         low, high = (b, a) if descending else (a, b)
         ties = (a == b) | (isnan(a) & isnan(b))
         is_padding = (a_position >= count) | (b_position >= count)
         return where(ties | is_padding, a_position < b_position, (low < high) | isnan(high))
 
-    def exchange(state: tuple[Tensor, Tensor], round_: Tensor) -> Any:
+    def exchange(state: tuple[Tensor, Tensor], round_: Tensor) -> tuple[Tensor, None]:
         keys, positions = state
 
-        def element(*i: Any) -> Any:
+        def element(*i: Scalar) -> tuple[Scalar, Scalar]:
             run, gap = round_[0], round_[1]
             j = with_index(i, axis, (i[axis] ^ gap) % size)
             wants_first = (i[axis] & gap == 0) == (i[axis] & run == 0)
@@ -53,18 +55,20 @@ def argsort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool
 
     start = compute(lambda *i: (x[with_index(i, axis, i[axis] % count)], i[axis]), shape)
     (_, positions), _ = scan(exchange, start, tensor(_network(size)))
-    return positions.narrow(axis, 0, count)
+    return narrow(positions, axis, 0, count)
 
 
 @op
-def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = True) -> Extremes:
+def sort(
+    input: TensorLike, dim: int = -1, descending: bool = False, stable: bool = True
+) -> Extremes:
     positions = argsort(input, dim, descending)
     return Extremes(take_along(input, positions, axis_of(dim, input.ndim)), positions)
 
 
 @op
 def topk(
-    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+    input: TensorLike, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Extremes:
     """Always sorted, with ties in the order of their positions."""
     axis = axis_of(dim, input.ndim)

@@ -7,7 +7,7 @@ import functools
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from ..base.errors import ArgumentError, TraceError
 from ..base.forks import fork_safe_lock
@@ -26,6 +26,7 @@ from .trees import converted
 from .watched import is_built_in
 
 Params = ParamSpec("Params")
+Rest = ParamSpec("Rest")
 Result = TypeVar("Result")
 
 _MOST_SIGNATURES = 128
@@ -108,8 +109,15 @@ class Function(Generic[Result]):
         return Program(*self.specialize(args, kwargs), target)
 
 
-class Operator(Function[Result]):
+class Operator(Function[Result], Generic[Params, Result]):
     """What `op` returns."""
+
+    if TYPE_CHECKING:  # it takes what its function takes, also as a method
+
+        def __call__(self, *args: Params.args, **kwargs: Params.kwargs) -> Result: ...
+        def __get__(
+            self: Operator[Concatenate[Any, Rest], Result], instance: object, owner: object = None
+        ) -> Callable[Rest, Result]: ...
 
     def __init__(self, f: Callable[..., Result], autocast: Precision | None = None) -> None:
         if autocast not in (None, "half", "float32"):
@@ -162,19 +170,23 @@ def jit(f: Callable[..., Result]) -> Function[Result]:
 
 
 class _Decorator(Protocol):
-    def __call__(self, f: Callable[..., Result]) -> Operator[Result]: ...
+    def __call__(self, f: Callable[Params, Result]) -> Operator[Params, Result]: ...
 
 
 @overload
-def op(f: Callable[..., Result], *, autocast: Precision | None = None) -> Operator[Result]: ...
+def op(
+    f: Callable[Params, Result], *, autocast: Precision | None = None
+) -> Operator[Params, Result]: ...
 @overload
 def op(*, autocast: Precision) -> _Decorator: ...
-def op(f: Callable[..., Any] | None = None, *, autocast: Precision | None = None) -> Any:
+def op(
+    f: Callable[..., Any] | None = None, *, autocast: Precision | None = None
+) -> Callable[..., Any]:
     """Name an operator, for errors and profiles, and compile it when it is called alone.
 
     `@op(autocast="half")` or `"float32"` says what its floats become under `eg.autocast`.
     """
-    return functools.partial(Operator, autocast=autocast) if f is None else Operator(f, autocast)
+    return functools.partial(op, autocast=autocast) if f is None else Operator(f, autocast)
 
 
 def as_function(f: Callable[..., Any]) -> Function[Any]:

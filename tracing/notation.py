@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 from ..base.errors import ArgumentError
 from ..dsl import capture
 from ..dsl.capture import ShapeHint
 from ..dsl.define import Definition, define, define_scatter, define_subscripts
 from ..dsl.ir.operations import Reducer
+from ..dsl.scalar import Scalar
 from ..dsl.views import IndexMap
 from .function import needs_trace
 from .tensor import Tensor, as_tensor, detaching, tensor_of, value_of, viewed
 from .trace import current_trace
 
 Lambda = Callable[..., Any]
+# A tensor parameter of an operator. Callers may also pass another library's array, which the `Any`
+# lets through, while the operator's body is still checked against `Tensor`.
+TensorLike: TypeAlias = Tensor | Any
 
 
 def _recorded(definition: Definition) -> Any:
@@ -27,25 +31,27 @@ def _recorded(definition: Definition) -> Any:
 
 
 @needs_trace
-def compute(f: Lambda, shape: ShapeHint = None) -> Any:
+def compute(f: Lambda, shape: ShapeHint = None) -> Tensor:
     """The tensor whose element at `f`'s indices is `f(...)`; a tuple of them if `f` returns a tuple.
 
     `*b` among the parameters stands for any number of axes. Extents that `shape` does not give are
     inferred from the reads.
     """
-    return _recorded(define(f, shape))
+    result: Tensor = _recorded(define(f, shape))
+    return result
 
 
-def reduce(kind: str, f: Lambda, shape: ShapeHint = None, where: Lambda | None = None) -> Any:
+def reduce(kind: str, f: Lambda, shape: ShapeHint = None, where: Lambda | None = None) -> Scalar:
     """Reduce over `f`'s indices: an element inside a lambda, and a 0-d tensor anywhere else."""
     if capture.current():
         return capture.reduction(kind, f, shape, where)
-    return compute(lambda: capture.reduction(kind, f, shape, where))
+    # A 0-d tensor serves wherever an element does.
+    return cast(Scalar, compute(lambda: capture.reduction(kind, f, shape, where)))
 
 
 @needs_trace
 def scatter_add(
-    base: Any, f: Lambda, shape: ShapeHint = None, where: Lambda | None = None
+    base: TensorLike, f: Lambda, shape: ShapeHint = None, where: Lambda | None = None
 ) -> Tensor:
     """`base` plus, for each point of `f`'s indices, a value at a position: `f` returns both.
 
@@ -59,7 +65,7 @@ def scatter_add(
 
 @needs_trace
 def scatter_max(
-    base: Any, f: Lambda, shape: ShapeHint = None, where: Lambda | None = None
+    base: TensorLike, f: Lambda, shape: ShapeHint = None, where: Lambda | None = None
 ) -> Tensor:
     """As `scatter_add`, but each element keeps its largest value. For integers and bools."""
     base = as_tensor(base)
@@ -71,7 +77,7 @@ def scatter_max(
     return result
 
 
-def reindex(x: Any, f: Lambda, shape: ShapeHint = None) -> Tensor:
+def reindex(x: TensorLike, f: Lambda, shape: ShapeHint = None) -> Tensor:
     """The view whose element at `f`'s indices is `x[f(...)]`. It and `x` see each other's writes."""
     x = as_tensor(x)
     view_shape, subscripts, checks = define_subscripts(x.shape, f, shape)

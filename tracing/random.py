@@ -13,7 +13,7 @@ from ..base.errors import ArgumentError, TraceError
 from ..dsl import capture
 from ..dsl.ir.dtypes import FLOAT32, INT32, INT64
 from ..dsl.ir.operations import Op
-from ..dsl.scalar import Scalar, call
+from ..dsl.scalar import Scalar, as_scalar, call
 from .notation import compute
 from .tensor import portable, tensor, tensor_of, uninitialised
 from .trace import current_trace
@@ -74,7 +74,7 @@ class Generator:
         trace.finishers[self] = self._advance
         # As data rather than a constant, so that every layer's dropout is the same kernel.
         draw = self.state[1] + tensor(number).as_element()
-        key = _mix64(_mix64(self.state[0]) + (draw + 1) * _signed(_GOLDEN_RATIO, 64))
+        key = _mix64(_mix64(as_scalar(self.state[0])) + (draw + 1) * _signed(_GOLDEN_RATIO, 64))
         for step in trace.steps:
             key = _mix64(key + tensor_of(step).as_element())
         # The second term is zero, and is folded away, below 2**32 elements.

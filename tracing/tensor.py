@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, Self
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeAlias, overload
 
 import numpy as np
 
@@ -27,9 +28,16 @@ from ..runtime.foreign import as_array, is_array, is_on_host
 from ..runtime.registry import as_device, device_of
 from .backing import Backing
 from .floats import RuntimeFloat
-from .methods import Methods
 from .running.runner import GraphRunner
 from .trace import Trace, current_trace, escaped, recording_into, untraced, use_device
+
+if TYPE_CHECKING:
+    from ..ops.methods import Methods
+else:
+    Methods = object  # that module adds the methods once the operators exist
+
+# What indexes whole tensors. A key with a `Scalar` in it reads an element instead.
+_Selector: TypeAlias = "int | slice | list[Any] | range | EllipsisType | Shaped | None"
 
 _MOST_PARENTS = 32  # outside a trace, where a loop of `x = x[1:]` would keep them all
 
@@ -42,6 +50,13 @@ class View:
     parent: View | None = None
     to_parent: IndexMap | None = None
     depth: int = 0
+
+
+class Shaped(Protocol):
+    """A tensor or an array of any library, or one of NumPy's numbers."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
 
 
 class Tensor(Methods):
@@ -78,10 +93,10 @@ class Tensor(Methods):
         return self.device != "cpu"
 
     def cpu(self) -> Tensor:
-        return self.to("cpu")  # type: ignore[no-any-return]
+        return self.to("cpu")
 
     def cuda(self) -> Tensor:
-        return self.to("cuda")  # type: ignore[no-any-return]
+        return self.to("cuda")
 
     @property
     def ndim(self) -> int:
@@ -157,7 +172,11 @@ class Tensor(Methods):
         """A 0-d tensor as a number in index notation."""
         return capture.element(value_of(self), (), self)
 
-    def __getitem__(self, key: Any) -> Any:
+    @overload
+    def __getitem__(self, key: _Selector | tuple[_Selector, ...]) -> Tensor: ...  # type: ignore[overload-overlap]
+    @overload
+    def __getitem__(self, key: Scalar | tuple[Scalar | _Selector, ...]) -> Scalar: ...
+    def __getitem__(self, key: Any) -> Tensor | Scalar:
         """In index notation, an element. Otherwise, NumPy's indexing."""
         parts = key if isinstance(key, tuple) else (key,)
         is_single = all(

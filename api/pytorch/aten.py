@@ -328,7 +328,8 @@ def _group_norm(x: Tensor, weight: Any, bias: Any, *settings: Any) -> Any:
 def _batch_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
     *running, training, momentum, eps = rest
     averages = [average.clone() for average in running]
-    result = ops.batch_norm(x, *(averages or (None, None)), weight, bias, training, momentum, eps)
+    mean, variance = averages or (None, None)
+    result = ops.batch_norm(x, mean, variance, weight, bias, training, momentum, eps)
     if training:
         return result, *_statistics(x.detach(), [0, *range(2, x.ndim)], eps), *averages
     return result, *(ops.zeros(0, dtype=x.dtype) for _ in range(2)), *averages

@@ -78,7 +78,8 @@ class _NoHiddenWeights(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 def exported(operator: Callable[..., Any]) -> TorchOperator:
     function = as_function(operator)
-    signature = inspect.signature(operator)
+    # As it was written, and so without the `out` and `inplace` that `elementwise` adds.
+    signature = inspect.signature(inspect.unwrap(operator, stop=inspect.ismethod))
     parameters = [_declaration(function.__name__, p) for p in signature.parameters.values()]
 
     def results(*values: Any) -> list[Any]:

@@ -21,7 +21,7 @@ def fitted(name: str, value: Any, param: Tensor) -> Tensor:
         return value
     with untraced():
         if value is None:
-            return ops.zeros(shape, dtype=dtype, device=param.device)  # type: ignore[no-any-return]
+            return ops.zeros(shape, dtype=dtype, device=param.device)
         if not (isinstance(value, Tensor) and (value.dtype, value.device) == (dtype, param.device)):
             value = tensor(value, dtype, param.device)
     if value.shape != shape:

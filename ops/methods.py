@@ -1,0 +1,147 @@
+"""`Tensor`'s methods, each of which is the operator of the same name.
+
+Operators are written with tensors, so `Tensor` cannot import them. Type checkers are told that it
+inherits from `Methods`, and at run time this module gives it the same attributes.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from .. import ops
+from ..dsl.ir.dtypes import DType
+from ..tracing.tensor import Tensor
+
+Operator = TypeVar("Operator", bound=Callable[..., Any])
+
+
+def _and_in_place(operator: Operator) -> tuple[Operator, Operator]:
+    """Pair an operator with the form that stores its result in the first argument, such as `add_`."""
+
+    @functools.wraps(operator, updated=())
+    def in_place(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return ops.store(self, operator(self, *args, **kwargs))
+
+    in_place.__name__ = in_place.__qualname__ = f"{in_place.__name__}_"
+    in_place.__doc__ = f"In place: {operator.__doc__}"
+    return operator, cast(Operator, in_place)
+
+
+def _reflected(operator: Callable[..., Any]) -> Callable[[Tensor, Any], Tensor]:
+    """Make the form that Python calls when the tensor is on the right, as in `2 - x`."""
+    return lambda self, other: operator(other, self)
+
+
+def _conversion(dtype: DType) -> Callable[[Tensor], Tensor]:
+    def convert(self: Tensor) -> Tensor:
+        return ops.to(self, dtype)
+
+    convert.__doc__ = f"Convert the tensor to {dtype}."
+    return convert
+
+
+class Methods:
+    __add__, __iadd__ = add, add_ = _and_in_place(ops.add)
+    __sub__, __isub__ = sub, sub_ = _and_in_place(ops.sub)
+    __mul__, __imul__ = mul, mul_ = _and_in_place(ops.mul)
+    __truediv__, __itruediv__ = div, div_ = _and_in_place(ops.div)
+    __floordiv__, __ifloordiv__ = floor_divide, floor_divide_ = _and_in_place(ops.floor_divide)
+    __mod__, __imod__ = remainder, remainder_ = _and_in_place(ops.remainder)
+    __pow__, __ipow__ = pow, pow_ = _and_in_place(ops.pow)
+    __and__, __iand__ = _and_in_place(ops.bitwise_and)
+    __or__, __ior__ = _and_in_place(ops.bitwise_or)
+    __xor__, __ixor__ = _and_in_place(ops.bitwise_xor)
+    __lshift__, __ilshift__ = _and_in_place(ops.bitwise_left_shift)
+    __rshift__, __irshift__ = _and_in_place(ops.bitwise_right_shift)
+    __matmul__ = matmul = ops.matmul
+    __neg__, __abs__, __invert__ = ops.neg, ops.abs, ops.bitwise_not
+    __lt__, __le__, __gt__, __ge__ = lt, le, gt, ge = ops.lt, ops.le, ops.gt, ops.ge
+    __eq__, __ne__ = eq, ne = ops.eq, ops.ne  # type: ignore[assignment]
+    __setitem__, _index = ops.index_assign, ops.index
+
+    __radd__, __rsub__, __rmul__ = _reflected(add), _reflected(sub), _reflected(mul)
+    __rtruediv__, __rfloordiv__ = _reflected(div), _reflected(floor_divide)
+    __rmod__, __rpow__, __rmatmul__ = _reflected(remainder), _reflected(pow), _reflected(matmul)
+    __rand__, __ror__, __rxor__ = _reflected(__and__), _reflected(__or__), _reflected(__xor__)
+    __rlshift__, __rrshift__ = _reflected(__lshift__), _reflected(__rshift__)
+
+    neg, neg_ = _and_in_place(ops.neg)
+    abs, abs_ = _and_in_place(ops.abs)
+    exp, exp_ = _and_in_place(ops.exp)
+    expm1, expm1_ = _and_in_place(ops.expm1)
+    log, log_ = _and_in_place(ops.log)
+    log1p, log1p_ = _and_in_place(ops.log1p)
+    sqrt, sqrt_ = _and_in_place(ops.sqrt)
+    rsqrt, rsqrt_ = _and_in_place(ops.rsqrt)
+    square, square_ = _and_in_place(ops.square)
+    reciprocal, reciprocal_ = _and_in_place(ops.reciprocal)
+    tanh, tanh_ = _and_in_place(ops.tanh)
+    sigmoid, sigmoid_ = _and_in_place(ops.sigmoid)
+    erf, erf_ = _and_in_place(ops.erf)
+    sin, sin_ = _and_in_place(ops.sin)
+    cos, cos_ = _and_in_place(ops.cos)
+    floor, floor_ = _and_in_place(ops.floor)
+    ceil, ceil_ = _and_in_place(ops.ceil)
+    round, round_ = _and_in_place(ops.round)
+    trunc, trunc_ = _and_in_place(ops.trunc)
+    sign, sign_ = _and_in_place(ops.sign)
+    relu, relu_ = _and_in_place(ops.relu)
+    clamp, clamp_ = _and_in_place(ops.clamp)
+    lerp, lerp_ = _and_in_place(ops.lerp)
+    masked_fill, masked_fill_ = _and_in_place(ops.masked_fill)
+    tril, tril_ = _and_in_place(ops.tril)
+    triu, triu_ = _and_in_place(ops.triu)
+    scatter, scatter_ = _and_in_place(ops.scatter)
+    scatter_add, scatter_add_ = _and_in_place(ops.scatter_add)
+    maximum, minimum = ops.maximum, ops.minimum
+    isnan, isinf, isfinite = ops.isnan, ops.isinf, ops.isfinite
+    logical_and, logical_or, logical_not = ops.logical_and, ops.logical_or, ops.logical_not
+    detach, clone, contiguous = ops.detach, ops.clone, ops.contiguous
+    copy_, fill_, zero_ = ops.copy_, ops.fill_, ops.zero_
+    normal_, uniform_ = ops.normal_, ops.uniform_
+
+    sum, mean, prod, logsumexp = ops.sum, ops.mean, ops.prod, ops.logsumexp
+    max, min, amax, amin = ops.max, ops.min, ops.amax, ops.amin
+    argmax, argmin, all, any = ops.argmax, ops.argmin, ops.all, ops.any
+    var, std, norm = ops.var, ops.std, ops.norm
+    softmax, log_softmax = ops.softmax, ops.log_softmax
+    cumsum, cumprod = ops.cumsum, ops.cumprod
+    sort, argsort, topk = ops.sort, ops.argsort, ops.topk
+    mm, bmm, dot, addmm = ops.mm, ops.bmm, ops.dot, ops.addmm
+    gather, index_select = ops.gather, ops.index_select
+    roll, flip = ops.roll, ops.flip
+    repeat, tile, repeat_interleave = ops.repeat, ops.tile, ops.repeat_interleave
+
+    size, view, reshape = ops.size, ops.view, ops.reshape
+    flatten, unflatten = ops.flatten, ops.unflatten
+    transpose, permute, t = ops.transpose, ops.permute, ops.t
+    squeeze, unsqueeze, expand = ops.squeeze, ops.unsqueeze, ops.expand
+    narrow, split, chunk, unbind = ops.narrow, ops.split, ops.chunk, ops.unbind
+    view_as, expand_as = ops.view_as, ops.expand_as
+
+    to, type_as = ops.to, ops.type_as
+    half, bfloat16 = _conversion(DType.float16), _conversion(DType.bfloat16)
+    float, double = _conversion(DType.float32), _conversion(DType.float64)
+    bool, int, long = _conversion(DType.bool), _conversion(DType.int32), _conversion(DType.int64)
+
+    @property
+    def data(self) -> Tensor:
+        """The view through which no gradient passes, as from `detach()`."""
+        return ops.detach(self)
+
+    @property
+    def T(self) -> Tensor:
+        """The view with the axes in reverse order."""
+        return ops.reversed_axes(self)
+
+    @property
+    def mT(self) -> Tensor:
+        """The view with the last two axes swapped."""
+        return ops.matrix_transpose(self)
+
+
+for _name, _method in vars(Methods).items():
+    if callable(_method) or isinstance(_method, property):
+        setattr(Tensor, _name, _method)
