@@ -16,11 +16,13 @@ from .signatures import Operand
 
 @elementwise
 def relu(input: Operand) -> Scalar:
+    """Replace each negative element with zero."""
     return where(input <= 0, 0, input)  # this way round, NaN passes
 
 
 @elementwise
 def gelu(input: Operand, approximate: str = "none") -> Scalar:
+    """Weight each element by the normal distribution function of it, or by its "tanh" approximation."""
     x = input
     if approximate == "none":
         return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
@@ -33,11 +35,13 @@ def gelu(input: Operand, approximate: str = "none") -> Scalar:
 
 @elementwise
 def silu(input: Operand) -> Scalar:
+    """Compute `input * sigmoid(input)`."""
     return input * sigmoid(input)
 
 
 @elementwise
 def softplus(input: Operand, beta: float = 1.0, threshold: float = 20.0) -> Scalar:
+    """Compute `log(1 + exp(beta * input)) / beta`, or keep `input` once that is past `threshold`."""
     return where(input * beta > threshold, input, log1p(exp(input * beta)) / beta)
 
 
@@ -58,7 +62,7 @@ def dropout(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
 
 @op
 def dropout2d(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
-    """Drop whole channels of (batch, channels, ...)."""
+    """Zero each whole channel of (batch, channels, ...) with probability `p`, and scale up the rest."""
     return input * dropout(
         ones(*input.shape[:2], *[1] * (input.ndim - 2), dtype=input.dtype), p, training
     )
@@ -66,12 +70,13 @@ def dropout2d(input: TensorLike, p: float = 0.5, training: bool = True) -> Tenso
 
 @elementwise
 def leaky_relu(input: Operand, negative_slope: float | Operand = 0.01) -> Scalar:
+    """Multiply each negative element by `negative_slope`."""
     return where(input > 0, input, input * negative_slope)
 
 
 @op
 def prelu(input: TensorLike, weight: TensorLike) -> Tensor:
-    """`weight` has one slope, or one for each channel."""
+    """Multiply each negative element by `weight`, which has one slope, or one for each channel."""
     if weight.shape not in ((), (1,), input.shape[1:2]):
         raise ShapeError(
             f"slopes of shape {weight.shape} do not fit the channels of shape {input.shape}"
@@ -83,16 +88,19 @@ def prelu(input: TensorLike, weight: TensorLike) -> Tensor:
 
 @elementwise
 def elu(input: Operand, alpha: float = 1.0) -> Scalar:
+    """Replace each negative element with `alpha * (exp(input) - 1)`."""
     return where(input > 0, input, alpha * expm1(input))
 
 
 @elementwise
 def selu(input: Operand) -> Scalar:
+    """Apply `elu` with the constants that keep the mean at 0 and the variance at 1."""
     return 1.0507009873554805 * elu(input, 1.6732632423543772)
 
 
 @elementwise
 def hardtanh(input: Operand, min_val: float = -1.0, max_val: float = 1.0) -> Scalar:
+    """Clamp each element between `min_val` and `max_val`."""
     if isinstance(min_val, int | float) and isinstance(max_val, int | float) and min_val > max_val:
         raise ArgumentError(f"min_val {min_val} is above max_val {max_val}")
     if as_scalar(input).dtype.is_integer:
@@ -102,36 +110,43 @@ def hardtanh(input: Operand, min_val: float = -1.0, max_val: float = 1.0) -> Sca
 
 @elementwise
 def relu6(input: Operand) -> Scalar:
+    """Clamp each element between 0 and 6."""
     return hardtanh(input, 0, 6)
 
 
 @elementwise
 def hardsigmoid(input: Operand) -> Scalar:
+    """Approximate `sigmoid` by a straight line from 0 at -3 to 1 at 3."""
     return where(input <= -3, 0, where(input >= 3, 1, (input + 3) / 6))
 
 
 @elementwise
 def hardswish(input: Operand) -> Scalar:
+    """Compute `input * hardsigmoid(input)`."""
     return input * hardsigmoid(input)
 
 
 @elementwise
 def mish(input: Operand) -> Scalar:
+    """Compute `input * tanh(softplus(input))`."""
     return input * tanh(softplus(input))
 
 
 @elementwise
 def softsign(input: Operand) -> Scalar:
+    """Compute `input / (1 + abs(input))`."""
     return input / (1 + abs(input))
 
 
 @elementwise
 def logsigmoid(input: Operand) -> Scalar:
+    """Compute `log(sigmoid(input))`, without overflow."""
     return where(input < 0, input - log1p(exp(input)), -log1p(exp(-input)))
 
 
 @op
 def glu(input: TensorLike, dim: int = -1) -> Tensor:
+    """Split the tensor in half along `dim`, and multiply the first half by the second's sigmoid."""
     if input.size(dim) % 2:
         raise ShapeError(f"glu halves axis {dim}, but the shape is {input.shape}")
     value, gate = input.chunk(2, dim)

@@ -28,7 +28,10 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`softmax(query @ key.mT * scale + mask) @ value`. A query that may see no key gives zeros."""
+    """Compute `softmax(query @ key.mT * scale + mask) @ value`.
+
+    Unlike in PyTorch, a query that may see no key gives zeros, and `is_causal` combines with a mask.
+    """
     require_one_dtype("attention", query, key, value)
     if (
         min(query.ndim, key.ndim, value.ndim) < 2
@@ -80,6 +83,7 @@ def scaled_dot_product_attention(
 
 
 def _shared_by_heads(x: Tensor, heads: int) -> Tensor:
+    """Repeat each head of the keys or values for the group of query heads that shares it."""
     if x.ndim < 3 or not x.shape[-3] or heads % x.shape[-3]:
         raise ShapeError(
             f"{heads} query heads cannot share the heads of a tensor of shape {x.shape}"

@@ -21,7 +21,7 @@ Item = TypeVar("Item")
 
 
 def axis_of(dim: int, rank: int) -> int:
-    """`dim` counted from the front. As in PyTorch, a 0-d tensor accepts 0 and -1."""
+    """Count `dim` from the front. As in PyTorch, a 0-d tensor accepts 0 and -1."""
     limit = max(rank, 1)
     if not -limit <= whole(dim, "a dimension") < limit:
         raise BoundsError(f"dimension {dim} is out of range for a tensor of rank {rank}")
@@ -29,7 +29,7 @@ def axis_of(dim: int, rank: int) -> int:
 
 
 def axes_of(dims: Dims, rank: int) -> tuple[int, ...]:
-    """The axes that `dims` names, in order. None, or none, means all of them."""
+    """List the axes that `dims` names, in order. None or an empty sequence names all of them."""
     given = [dims] if dims is not None and not isinstance(dims, Sequence) else dims
     axes = sorted(axis_of(dim, rank) for dim in given or range(rank))
     if len(set(axes)) != len(axes):
@@ -38,19 +38,20 @@ def axes_of(dims: Dims, rank: int) -> tuple[int, ...]:
 
 
 def whole(number: Any, what: str) -> int:
+    """Return `number` as an int, or raise an error that calls it `what`."""
     if not hasattr(number, "__index__"):
         raise DTypeError(f"{what} must be an integer, not {number!r}")
     return operator.index(number)
 
 
 def sizes_of(sizes: Sequence[Any]) -> Shape:
-    """Sizes that were given one by one, or as one sequence."""
+    """Collect sizes that were given either one by one or as one sequence."""
     given = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes
     return tuple(whole(size, "a size") for size in given)
 
 
 def per_axis(value: int | Sequence[int], count: int, what: str) -> Shape:
-    """One integer for each of `count` axes."""
+    """Give each of `count` axes an integer, from one for all or from one for each."""
     values = sizes_of([value])
     if len(values) not in (1, count):
         raise ArgumentError(f"{what} must be one integer or {count} of them, not {value!r}")
@@ -58,6 +59,7 @@ def per_axis(value: int | Sequence[int], count: int, what: str) -> Shape:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
+    """Find the shape that all of these broadcast to."""
     result = []
     for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
         distinct = set(sizes) - {1}
@@ -70,22 +72,24 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def at(x: Any, indices: Sequence[Any]) -> Any:
-    """The element of `x`, broadcast over the indices. A number is the same everywhere."""
+    """Read `x` at the indices, with broadcasting. Anything but a tensor is the same everywhere."""
     return x[broadcast_indices(indices, x.shape)] if isinstance(x, Tensor) else x
 
 
 def with_index(indices: Sequence[Item], axis: int, index: Item) -> tuple[Item, ...]:
+    """Replace the entry for `axis`. A 0-d tensor has none, so its indices stay empty."""
     return (*indices[:axis], index, *indices[axis + 1 :]) if indices else ()
 
 
 def without(items: Sequence[Item], axis: int) -> tuple[Item, ...]:
+    """Drop the entry for `axis`."""
     return (*items[:axis], *items[axis + 1 :])
 
 
 def ranked(
     f: Callable[Concatenate[int, Params], Result], autocast: Precision | None = None
 ) -> list[Operator[Params, Result]]:
-    """The 1-D, 2-D and 3-D operators of a function whose first parameter is the rank."""
+    """Make the 1-D, 2-D and 3-D operators from a function whose first parameter is the rank."""
 
     def of_rank(rank: int) -> Operator[Params, Result]:
         function: Any = functools.partial(f, rank)

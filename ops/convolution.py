@@ -17,7 +17,7 @@ from .reductions import sum
 
 
 def margins(padding: Sizes | str, spans: Shape, strides: Shape) -> tuple[Shape, Shape]:
-    """The zeros before and after each axis, for kernels that span so many elements."""
+    """Count the zeros to pad with before and after each axis, for a kernel of these spans."""
     if not isinstance(padding, str) or padding == "valid":
         both = per_axis(0 if isinstance(padding, str) else padding, len(spans), "padding")
         return both, both
@@ -92,7 +92,10 @@ def _conv(
     dilation: Sizes = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Of (batch, channels, ...) with (outputs, channels per group, ...), and no flip."""
+    """Slide `weight` over `input`, without flipping it, and add `bias`.
+
+    `input` is ([batch,] channels, ...), and `weight` is (outputs, channels per group, ...).
+    """
     return _convolve(rank, input, weight, bias, stride, padding, dilation, groups)
 
 
@@ -107,7 +110,7 @@ def _conv_transpose(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Tensor:
-    """The gradient of a convolution for its input, and it is derived as just that."""
+    """Apply the transpose of a convolution, which is derived as its gradient for its input."""
     if (
         input.ndim not in (rank + 1, rank + 2)
         or weight.ndim != rank + 2

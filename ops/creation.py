@@ -21,6 +21,7 @@ from .pointwise import cos, log, minimum, sqrt, trunc, where
 
 
 def _dtype(dtype: object, default: DType, device: object) -> DType:
+    """Choose the result's dtype, and tell the trace, if there is one, which device was asked for."""
     use_device(device)
     return default if dtype is None else as_dtype(dtype)
 
@@ -32,6 +33,7 @@ def _gpu_of(x: Any) -> object:
 def full(
     size: Sequence[int], fill_value: Any, *, dtype: object = None, device: object = None
 ) -> Tensor:
+    """Make a tensor of shape `size` whose elements are all `fill_value`."""
     shape, value = sizes_of([size]), fill_value
     if current_trace() and not isinstance(value, Tensor):
         kind = _dtype(dtype, as_scalar(value).stored().dtype, device)
@@ -42,38 +44,46 @@ def full(
 
 
 def zeros(*size: Sizes, dtype: object = None, device: object = None) -> Tensor:
+    """Make a tensor of zeros."""
     return full(sizes_of(size), 0, dtype=dtype or FLOAT32, device=device)
 
 
 def ones(*size: Sizes, dtype: object = None, device: object = None) -> Tensor:
+    """Make a tensor of ones."""
     return full(sizes_of(size), 1, dtype=dtype or FLOAT32, device=device)
 
 
 def full_like(
     input: TensorLike, fill_value: Any, *, dtype: object = None, device: object = None
 ) -> Tensor:
+    """Make a tensor of `fill_value` with the shape, dtype and device of `input`."""
     return full(
         input.shape, fill_value, dtype=dtype or input.dtype, device=device or _gpu_of(input)
     )
 
 
 def zeros_like(input: TensorLike, *, dtype: object = None, device: object = None) -> Tensor:
+    """Make a tensor of zeros with the shape, dtype and device of `input`."""
     return full_like(input, 0, dtype=dtype, device=device)
 
 
 def ones_like(input: TensorLike, *, dtype: object = None, device: object = None) -> Tensor:
+    """Make a tensor of ones with the shape, dtype and device of `input`."""
     return full_like(input, 1, dtype=dtype, device=device)
 
 
 def copy_(input: Tensor, src: Any) -> Tensor:
+    """Overwrite the tensor with `src`, which is broadcast and converted."""
     return input.assign(src)
 
 
 def fill_(input: Tensor, value: Any) -> Tensor:
+    """Set every element to `value`."""
     return input.assign(value)
 
 
 def zero_(input: Tensor) -> Tensor:
+    """Set every element to zero."""
     return input.assign(0)
 
 
@@ -81,7 +91,7 @@ def zero_(input: Tensor) -> Tensor:
 def arange(
     start: Any, end: Any = None, step: Any = 1, *, dtype: object = None, device: object = None
 ) -> Tensor:
-    """From `start`, or 0, up to but not including `end`."""
+    """Count from `start`, or from 0, up to but not including `end`."""
     start, end = (0, start) if end is None else (start, end)
     if step == 0 or not 0 <= (end - start) / step < math.inf:
         raise ArgumentError(f"a range cannot go from {start} to {end} in steps of {step}")
@@ -95,6 +105,7 @@ def arange(
 
 @op
 def eye(n: int, m: int | None = None, *, dtype: object = None, device: object = None) -> Tensor:
+    """Make an `n` by `m` matrix with ones on the diagonal and zeros elsewhere."""
     return compute(
         lambda i, j: (i == j).to(_dtype(dtype, FLOAT32, device)), (n, n if m is None else m)
     )
@@ -106,11 +117,13 @@ def _cleared(x: Tensor, keep: Scalar, indices: tuple[Scalar, ...]) -> Scalar:
 
 @op
 def tril(input: TensorLike, diagonal: int = 0) -> Tensor:
+    """Zero what lies above the given diagonal of the last two axes."""
     return compute(lambda *b, i, j: _cleared(input, j <= i + diagonal, (*b, i, j)), input.shape)
 
 
 @op
 def triu(input: TensorLike, diagonal: int = 0) -> Tensor:
+    """Zero what lies below the given diagonal of the last two axes."""
     return compute(lambda *b, i, j: _cleared(input, j >= i + diagonal, (*b, i, j)), input.shape)
 
 
@@ -143,6 +156,7 @@ def random(
 def _random(
     kind: str, size: Sequence[Any], dtype: DType, generator: Generator | None, device: object
 ) -> Tensor | Scalar:
+    """Draw one element inside a lambda, if no size is given, and otherwise a tensor."""
     if capture.current() and not size:
         return _random_element(kind, dtype, generator)
     return random(kind, sizes_of(size), dtype, generator, device)
@@ -157,7 +171,14 @@ def rand(
 def rand(
     *size: Sizes, generator: Generator | None = None, dtype: object = None, device: object = None
 ) -> Tensor | Scalar:
-    """Uniform from 0 up to 1. In a lambda, with no size: a draw for each point of the indices in scope."""
+    """Draw numbers uniformly from 0 up to, but not including, 1.
+
+    Inside a lambda and with no size, it gives an element: a fresh draw for each point of the
+    indices in scope.
+
+    >>> eg.compute(lambda i: i + eg.rand(), 3).floor().tolist()
+    [0.0, 1.0, 2.0]
+    """
     return _random("uniform", size, _dtype(dtype, FLOAT32, device), generator, device)
 
 
@@ -170,15 +191,20 @@ def randn(
 def randn(
     *size: Sizes, generator: Generator | None = None, dtype: object = None, device: object = None
 ) -> Tensor | Scalar:
-    """Standard normal. In a lambda, with no size: a draw for each point of the indices in scope."""
+    """Draw numbers from the standard normal distribution.
+
+    Inside a lambda and with no size, it gives an element, as `rand` does.
+    """
     return _random("normal", size, _dtype(dtype, FLOAT32, device), generator, device)
 
 
 def rand_like(input: TensorLike, *, dtype: object = None, device: object = None) -> Tensor:
+    """Draw uniform numbers, in a tensor with the shape, dtype and device of `input`."""
     return rand(input.shape, dtype=dtype or input.dtype, device=device or _gpu_of(input))
 
 
 def randn_like(input: TensorLike, *, dtype: object = None, device: object = None) -> Tensor:
+    """Draw standard normal numbers, in a tensor with the shape, dtype and device of `input`."""
     return randn(input.shape, dtype=dtype or input.dtype, device=device or _gpu_of(input))
 
 
@@ -192,7 +218,7 @@ def randint(
     dtype: object = None,
     device: object = None,
 ) -> Tensor:
-    """Integers from `low` up to `high`. Also `randint(high, size)`."""
+    """Draw integers from `low` up to but not including `high`; `randint(high, size)` starts at 0."""
     low, high, size = (0, low, high) if size is None else (low, high, size)
     if low >= high:
         raise ArgumentError(f"randint needs low < high, not {low} and {high}")
@@ -218,6 +244,7 @@ def _redraw(x: Tensor, kind: str, scale: float, shift: float, generator: Generat
 def uniform_(
     input: TensorLike, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None
 ) -> Tensor:
+    """Fill the tensor with numbers drawn uniformly between `a` and `b`."""
     _redraw(as_tensor(input), "uniform", (b - a) * 1.0, a * 1.0, generator)
     return input
 
@@ -225,6 +252,7 @@ def uniform_(
 def normal_(
     input: TensorLike, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None
 ) -> Tensor:
+    """Fill the tensor with numbers drawn from a normal distribution."""
     _redraw(as_tensor(input), "normal", std * 1.0, mean * 1.0, generator)
     return input
 
@@ -233,6 +261,7 @@ def normal_(
 def linspace(
     start: float, end: float, steps: int, *, dtype: object = None, device: object = None
 ) -> Tensor:
+    """Make `steps` evenly spaced numbers from `start` to `end`, both included."""
     kind = _dtype(dtype, FLOAT32, device)
     if kind.is_integer:  # PyTorch cuts the ends off first
         start, end = (trunc(x).double() if isinstance(x, Tensor) else int(x) for x in (start, end))

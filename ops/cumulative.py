@@ -14,7 +14,7 @@ _BLOCK = 16
 
 
 def _running(kind: str, x: Tensor, axis: int) -> Tensor:
-    """Within blocks, and then over the blocks' totals, which keeps the work linear."""
+    """Reduce within blocks, and then over the blocks' totals, which keeps the work linear."""
     length = x.shape[axis]
     size, blocks = min(length, _BLOCK), ceil_div(length, _BLOCK)
 
@@ -53,9 +53,11 @@ def _cumulative(kind: str, x: Tensor, dim: int, dtype: object) -> Tensor:
 
 @op
 def cumsum(input: TensorLike, dim: int, *, dtype: object = None) -> Tensor:
+    """Compute the running sums along `dim`."""
     return _cumulative("sum", input, dim, dtype)
 
 
 @op
 def cumprod(input: TensorLike, dim: int, *, dtype: object = None) -> Tensor:
+    """Compute the running products along `dim`."""
     return _cumulative("prod", input, dim, dtype)

@@ -16,7 +16,7 @@ from .shapes import cat
 
 @op
 def embedding(input: TensorLike, weight: TensorLike, padding_idx: int | None = None) -> Tensor:
-    """The rows of `weight` that `input` names. The padding row gets no gradient."""
+    """Look up the rows of `weight` that `input` names. The padding row gets no gradient."""
     if weight.ndim != 2:
         raise ShapeError(f"the weight must be a matrix, not of shape {weight.shape}")
     rows = weight.shape[0]
@@ -45,9 +45,10 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Tensor:
-    """The sum, mean or max of each bag's rows; zeros for an empty bag.
+    """Look up rows of `weight`, and take the sum, mean or max of each bag of them.
 
     The bags are the rows of a matrix of ids, or the stretches of a vector that start at `offsets`.
+    An empty bag gives zeros.
     """
     if mode not in ("sum", "mean", "max") or (per_sample_weights is not None and mode != "sum"):
         raise ArgumentError(
@@ -99,7 +100,17 @@ def embedding_bag(
 def sinusoidal_positions(
     length: int, width: int, start: int | TensorLike = 0, dtype: object = "float32"
 ) -> Tensor:
-    """Row `t` has the sine, and then the cosine, of each `(start + t) / 10000 ** (2 * i / width)`."""
+    """Make the table of position encodings of Vaswani et al., of shape (length, width).
+
+    Row `t` has the sine, and then the cosine, of each `(start + t) / 10000 ** (2 * i / width)`.
+
+    Args:
+        start: The position of the first row. As a 0-d tensor, it can change with no recompile.
+
+    >>> F.sinusoidal_positions(2, 2)
+    tensor([[0.    , 1.    ],
+            [0.8415, 0.5403]])
+    """
 
     def element(t: Scalar, d: Scalar) -> Scalar:
         angle = (t + start).to("float64") * 10000.0 ** (-(d - d % 2) / width)

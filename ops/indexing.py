@@ -27,7 +27,7 @@ _Lookups = dict[int, Tensor]
 
 
 def _entries(key: Any) -> list[Any]:
-    """The key's entries, with lists as tensors and a mask as the positions where it holds."""
+    """List the key's entries, with lists as tensors and a mask as the positions where it holds."""
     entries: list[Any] = []
     for entry in key if isinstance(key, tuple) else (key,):
         if isinstance(entry, list | range) or is_array(entry):
@@ -47,12 +47,14 @@ def _entries(key: Any) -> list[Any]:
 
 
 class _Mask:
+    """One axis of a mask: the positions along it where the mask holds, and its size."""
+
     def __init__(self, positions: Tensor, size: int) -> None:
         self.positions, self.size = positions, size
 
 
 def _sliced(x: Tensor, key: Any) -> tuple[Tensor, _Lookups]:
-    """The view that the key's integers and slices give, and the lookups that remain."""
+    """Take the view that the key's integers and slices give, and return the lookups that remain."""
     entries = _entries(key)
     used = sum(entry is not None and entry is not Ellipsis for entry in entries)
     ellipses = [k for k, entry in enumerate(entries) if entry is Ellipsis] or [len(entries)]
@@ -103,7 +105,7 @@ def _sliced(x: Tensor, key: Any) -> tuple[Tensor, _Lookups]:
 
 
 def _layout(x: Tensor, lookups: _Lookups) -> tuple[Shape, int, int]:
-    """The result's shape, and the range of its axes that the index tensors run over."""
+    """Find the result's shape, and the range of its axes that the index tensors run over."""
     looked_up, axes = (
         broadcast_shapes(*(indices.shape for indices in lookups.values())),
         sorted(lookups),
@@ -114,6 +116,7 @@ def _layout(x: Tensor, lookups: _Lookups) -> tuple[Shape, int, int]:
 
 
 def _subscripts(x: Tensor, lookups: _Lookups, i: Sequence[Any]) -> tuple[Any, ...]:
+    """Find the place in `x` that the result's element at `i` comes from."""
     _, first, stop = _layout(x, lookups)
     kept = iter((*i[:first], *i[stop:]))
 
@@ -124,19 +127,20 @@ def _subscripts(x: Tensor, lookups: _Lookups, i: Sequence[Any]) -> tuple[Any, ..
 
 
 def _wrapped(index: Any, size: int) -> Scalar:
-    """A negative index counts from the end."""
+    """Count a negative index from the end."""
     position = as_scalar(index).to(INT64)
     return where(position < 0, position + size, position)
 
 
 @op
 def lookup(x: Tensor, lookups: _Lookups) -> Tensor:
+    """Copy out the elements that the index tensors name."""
     return compute(lambda *i: x[_subscripts(x, lookups, i)], _layout(x, lookups)[0])
 
 
 @op
 def put(x: Tensor, lookups: _Lookups, value: Tensor) -> Tensor:
-    """`x` with `value` at the looked-up places. Where a place repeats, the last value wins."""
+    """Copy `x`, with `value` at the looked-up places. Where a place repeats, the last value wins."""
     shape = _layout(x, lookups)[0]
     values = reshape(expand(value, shape), -1 if all(shape) else 0)
     writer = scatter_max(
@@ -146,13 +150,13 @@ def put(x: Tensor, lookups: _Lookups, value: Tensor) -> Tensor:
 
 
 def index(x: Tensor, key: Any) -> Tensor:
-    """`x[key]`."""
+    """Compute `x[key]`, as NumPy does."""
     sliced, lookups = _sliced(x, key)
     return lookup(sliced, lookups) if lookups else sliced
 
 
 def index_assign(x: Tensor, key: Any, value: Any) -> None:
-    """`x[key] = value`."""
+    """Carry out `x[key] = value`, as NumPy does."""
     value = as_tensor(value) if is_array(value) else tensor(value, x.dtype)
     if (
         is_array(key)

@@ -35,6 +35,7 @@ def _contracted(
     sizes: dict[str | int, int],
     dtype: object,
 ) -> Tensor:
+    """Multiply the operands, and sum over every label that is not kept."""
     summed = [
         label
         for label in dict.fromkeys(k for _, labels in operands for k in labels)
@@ -57,7 +58,7 @@ def _contracted(
 
 @op(autocast="half")
 def matmul(input: TensorLike, other: TensorLike) -> Tensor:
-    """The matrix product. Leading axes broadcast, and a vector counts as a row or as a column."""
+    """Multiply matrices. Leading axes broadcast, and a vector counts as a row or as a column."""
     a, b = input, other
     require_one_dtype("matmul", a, b)
     if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
@@ -72,7 +73,7 @@ def matmul(input: TensorLike, other: TensorLike) -> Tensor:
 
 @op(autocast="half")
 def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None) -> Tensor:
-    """`input @ weight.T + bias`."""
+    """Compute `input @ weight.T + bias`."""
     require_one_dtype("linear", input, weight, bias)
 
     def element(*b: Scalar, o: Scalar) -> Scalar:
@@ -84,6 +85,7 @@ def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None
 
 
 def _labels(term: str, rank: int | None, broadcast_rank: int = 0) -> tuple[str | int, ...]:
+    """Label each axis of one term of an equation. The output's term has no known `rank`."""
     before, dots, after = term.partition("...")
     if set(before + after) - set(string.ascii_letters):
         raise ArgumentError(f"einsum's subscripts are letters and at most one '...', not {term!r}")
@@ -96,6 +98,7 @@ def _labels(term: str, rank: int | None, broadcast_rank: int = 0) -> tuple[str |
 def _parsed(
     equation: str, operands: Sequence[Tensor]
 ) -> tuple[list[_Labelled], tuple[str | int, ...]]:
+    """Label the axes of each operand, and those of the result."""
     inputs, arrow, output = equation.replace(" ", "").partition("->")
     terms = inputs.split(",")
     if len(terms) != len(operands):
@@ -118,7 +121,10 @@ def _parsed(
 
 @op(autocast="half")
 def einsum(equation: str, *operands: TensorLike) -> Tensor:
-    """As in NumPy. Three or more operands are multiplied in pairs, the cheapest pair first."""
+    """Multiply the operands, and sum over the subscripts that `equation` leaves out of the result.
+
+    Three or more operands are multiplied in pairs, the cheapest pair first.
+    """
     tensors = (
         operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
     )
@@ -160,18 +166,22 @@ def _of_rank(name: str, rank: int, a: Tensor, b: Tensor) -> Tensor:
 
 
 def dot(input: TensorLike, other: TensorLike) -> Tensor:
+    """Take the inner product of two vectors."""
     return _of_rank("dot", 1, input, other)
 
 
 def mm(input: TensorLike, mat2: TensorLike) -> Tensor:
+    """Multiply two matrices, with no broadcasting."""
     return _of_rank("mm", 2, input, mat2)
 
 
 def bmm(input: TensorLike, mat2: TensorLike) -> Tensor:
+    """Multiply two batches of matrices, with no broadcasting."""
     return _of_rank("bmm", 3, input, mat2)
 
 
 def outer(input: TensorLike, vec2: TensorLike) -> Tensor:
+    """Multiply each element of one vector by each element of the other, which gives a matrix."""
     return einsum("i,j->ij", input, vec2)
 
 
@@ -190,6 +200,7 @@ def _scaled_sum(addend: Tensor, product: Tensor, beta: float, alpha: float) -> T
 def addmm(
     input: TensorLike, mat1: TensorLike, mat2: TensorLike, *, beta: float = 1, alpha: float = 1
 ) -> Tensor:
+    """Compute `beta * input + alpha * mm(mat1, mat2)`."""
     return _scaled_sum(input, mm(mat1, mat2), beta, alpha)
 
 
@@ -197,4 +208,5 @@ def addmm(
 def baddbmm(
     input: TensorLike, batch1: TensorLike, batch2: TensorLike, *, beta: float = 1, alpha: float = 1
 ) -> Tensor:
+    """Compute `beta * input + alpha * bmm(batch1, batch2)`."""
     return _scaled_sum(input, bmm(batch1, batch2), beta, alpha)

@@ -32,6 +32,7 @@ def reduced(losses: Tensor, reduction: str, count: Any = None) -> Tensor:
 
 
 def _loss_dtype(input: Tensor, target: Tensor) -> DType:
+    """Check that the input and the target fit together, and find the dtype of their loss."""
     if input.shape != target.shape:
         raise ShapeError(
             f"the input has shape {input.shape}, but the target has {target.shape}; reshape one of them"
@@ -43,7 +44,7 @@ def _loss_dtype(input: Tensor, target: Tensor) -> DType:
 def _pointwise(
     f: Callable[..., Any], reduction: str, input: Tensor, target: Tensor, *others: Any
 ) -> Tensor:
-    """The loss `f(prediction, target, *others)` of each element. The others may broadcast."""
+    """Reduce the losses `f(prediction, target, *others)` of the elements. The others may broadcast."""
     dtype = _loss_dtype(input, target)
     losses = elementwise(f)(input.to(dtype.working), target, *others)
     return reduced(losses, reduction).to(dtype)
@@ -51,11 +52,13 @@ def _pointwise(
 
 @op(autocast="float32")
 def mse_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
+    """Measure the squared difference between `input` and `target`."""
     return _pointwise(lambda x, y: (x - y) ** 2, reduction, input, target)
 
 
 @op(autocast="float32")
 def l1_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
+    """Measure the absolute difference between `input` and `target`."""
     return _pointwise(lambda x, y: abs(x - y), reduction, input, target)
 
 
@@ -63,6 +66,8 @@ def l1_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -
 def smooth_l1_loss(
     input: TensorLike, target: TensorLike, *, reduction: str = "mean", beta: float = 1.0
 ) -> Tensor:
+    """Measure the absolute difference, smoothed into a parabola where it is less than `beta`."""
+
     def loss(x: Scalar, y: Scalar) -> Scalar:
         return where(abs(x - y) < beta, 0.5 * (x - y) ** 2 / beta, abs(x - y) - 0.5 * beta)
 
@@ -73,6 +78,7 @@ def smooth_l1_loss(
 def huber_loss(
     input: TensorLike, target: TensorLike, reduction: str = "mean", delta: float = 1.0
 ) -> Tensor:
+    """Measure half the squared difference up to `delta`, and continue in a straight line from there."""
     if delta <= 0:
         raise ArgumentError(f"delta must be positive, not {delta}")
     return smooth_l1_loss(input, target, reduction=reduction, beta=delta) * delta
@@ -87,7 +93,7 @@ def _log_loss(p: Operand, y: Operand) -> Scalar:
 
 @_log_loss.gradient
 def _(dy: Tensor, loss: Tensor, p: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """PyTorch's, which still points towards the target where the logarithm is cut off."""
+    """Give PyTorch's gradient, which still points to the target where the logarithm is cut off."""
     return dy * (p - y) / (p * (1 - p)).clamp(min=1e-12), dy * (log1p(-p) - log(p))
 
 
@@ -99,7 +105,7 @@ def binary_cross_entropy(
     *,
     reduction: str = "mean",
 ) -> Tensor:
-    """From probabilities. As in PyTorch, a logarithm is never taken as less than -100."""
+    """Measure the cross entropy of probabilities. A logarithm is never taken as less than -100."""
     dtype = _loss_dtype(input, target)
     losses = _log_loss(input.to(dtype.working), target.to(dtype.working))
     return reduced(losses if weight is None else losses * weight, reduction).to(dtype)
@@ -114,6 +120,8 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: TensorLike | None = None,
 ) -> Tensor:
+    """Measure the binary cross entropy of `sigmoid(input)`, without overflow."""
+
     def loss(x: Scalar, y: Scalar, w: Scalar, positive: Scalar) -> Scalar:
         return w * ((1 - y) * x - (1 + (positive - 1) * y) * logsigmoid(x))
 
@@ -126,7 +134,10 @@ def binary_cross_entropy_with_logits(
 def kl_div(
     input: TensorLike, target: TensorLike, *, reduction: str = "mean", log_target: bool = False
 ) -> Tensor:
-    """From log-probabilities. The reduction "batchmean" gives the divergence per batch entry."""
+    """Measure the Kullback-Leibler divergence of `target` from the log-probabilities `input`.
+
+    The reduction "batchmean" gives the divergence for each batch entry, on average.
+    """
 
     def loss(x: Scalar, y: Scalar) -> Scalar:
         return exp(y) * (y - x) if log_target else where(y == 0, 0, y * log(y)) - y * x
@@ -146,7 +157,10 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """From logits, with the classes on axis 1, and either class numbers or probabilities."""
+    """Measure the cross entropy of logits, whose classes are on axis 1.
+
+    `target` holds either class numbers or probabilities.
+    """
     return _classification(
         input, target, weight, ignore_index, reduction, label_smoothing, from_logits=True
     )
@@ -161,7 +175,7 @@ def nll_loss(
     ignore_index: int = -100,
     reduction: str = "mean",
 ) -> Tensor:
-    """From log-probabilities."""
+    """Measure the negative log-likelihood of the target classes, from log-probabilities."""
     return _classification(input, target, weight, ignore_index, reduction, 0.0, from_logits=False)
 
 
@@ -169,7 +183,18 @@ def nll_loss(
 def masked_cross_entropy(
     input: TensorLike, target: TensorLike, mask: TensorLike, *, label_smoothing: float = 0.0
 ) -> Tensor:
-    """`sum(mask * losses) / max(sum(mask), 1)`. A target whose mask is 0 is never looked at."""
+    """Average the cross entropy over the positions that a mask keeps.
+
+    The result is `sum(mask * losses) / max(sum(mask), 1)`.
+
+    Args:
+        input: Logits, with the classes on axis 1.
+        target: Class numbers. One whose mask is 0 is never looked at.
+        mask: A weight for each target.
+
+    >>> F.masked_cross_entropy(eg.zeros(2, 4), eg.tensor([3, 99]), eg.tensor([1.0, 0.0]))  # log(4)
+    tensor(1.3863)
+    """
     if mask.shape != target.shape:
         raise ShapeError(f"the mask has shape {mask.shape}, but the target has {target.shape}")
     losses = cross_entropy(
@@ -187,6 +212,7 @@ def _classification(
     label_smoothing: float,
     from_logits: bool,
 ) -> Tensor:
+    """Compute `cross_entropy` from logits, or `nll_loss` from log-probabilities."""
     require_floats(input, "a loss")
     axis = min(1, input.ndim - 1)
     is_soft = target.dtype.is_floating_point

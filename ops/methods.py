@@ -43,6 +43,8 @@ def _conversion(dtype: DType) -> Callable[[Tensor], Tensor]:
 
 
 class Methods:
+    """The methods and operators that `Tensor` gets from `ops`."""
+
     __add__, __iadd__ = add, add_ = _and_in_place(ops.add)
     __sub__, __isub__ = sub, sub_ = _and_in_place(ops.sub)
     __mul__, __imul__ = mul, mul_ = _and_in_place(ops.mul)

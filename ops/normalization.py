@@ -19,6 +19,7 @@ from .reductions import Reducer, norm, reducer_at, require_floats, sum
 
 
 def _trailing_axes(x: Tensor, normalized_shape: Sizes, *parameters: Tensor | None) -> range:
+    """Check `normalized_shape` against the input and the parameters, and find its axes."""
     shape = sizes_of([normalized_shape])
     require_floats(x, "normalisation")
     for actual in (x.shape[-len(shape) :], *(p.shape for p in parameters if p is not None)):
@@ -30,6 +31,7 @@ def _trailing_axes(x: Tensor, normalized_shape: Sizes, *parameters: Tensor | Non
 
 
 def standardized(value: Scalar, reducer: Reducer, eps: float) -> Scalar:
+    """Shift and scale an element by the mean and variance of those that `reducer` runs over."""
     mean = reducer("mean")
     return (value - mean) * rsqrt(reducer("mean", lambda other: (other - mean) ** 2) + eps)
 
@@ -37,6 +39,7 @@ def standardized(value: Scalar, reducer: Reducer, eps: float) -> Scalar:
 def scaled(
     value: Scalar, weight: Tensor | None, bias: Tensor | None, indices: Sequence[Any]
 ) -> Scalar:
+    """Apply the weight and the bias, where they are given, to the element at `indices`."""
     result = value if weight is None else value * at(weight, indices)
     return (result if bias is None else result + at(bias, indices)).to(value.dtype)
 
@@ -49,6 +52,7 @@ def layer_norm(
     bias: TensorLike | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
+    """Bring the last axes to mean 0 and variance 1, and then apply `weight` and `bias`."""
     axes = _trailing_axes(input, normalized_shape, weight, bias)
     return compute(
         lambda *i: scaled(standardized(input[i], reducer_at(input, axes, i), eps), weight, bias, i),
@@ -63,6 +67,7 @@ def rms_norm(
     weight: TensorLike | None = None,
     eps: float | None = None,
 ) -> Tensor:
+    """Divide by the root mean square over the last axes, and then apply `weight`."""
     axes = _trailing_axes(input, normalized_shape, weight)
     epsilon = float(np.finfo(input.dtype.working.numpy).eps) if eps is None else eps
 
@@ -74,14 +79,14 @@ def rms_norm(
 
 
 def _moments(x: Tensor, axes: Sequence[int], correction: int = 0) -> tuple[Tensor, Tensor]:
-    """The mean and variance, with the axes kept, in the type that arithmetic runs in."""
+    """Compute the mean and variance, with the axes kept, in the type that arithmetic runs in."""
     require_floats(x, "normalisation")
     wide = x.to(x.dtype.working)
     return wide.mean(axes, True), wide.var(axes, keepdim=True, correction=correction)
 
 
 def _per_channel(x: Tensor, *parameters: Tensor | None) -> list[Any]:
-    """Each parameter, shaped to broadcast along axis 1."""
+    """Shape each parameter to broadcast along axis 1."""
     if x.ndim < 2 or any(p is not None and p.shape != x.shape[1:2] for p in parameters):
         shapes = [p.shape for p in parameters if p is not None]
         raise ShapeError(
@@ -115,7 +120,7 @@ def _with_statistics(
     momentum: Any,
     eps: float,
 ) -> Tensor:
-    """Normalise by the input's own statistics, and update the running ones; or else by those."""
+    """Normalise by the input's own statistics and update the running ones, or by the running ones."""
     mean, variance, weight, bias = _per_channel(x, *running, *affine)
     if not from_input:
         if mean is None or variance is None:
@@ -146,6 +151,10 @@ def batch_norm(
     momentum: Any = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
+    """Normalise each channel over the whole batch.
+
+    In training it uses the batch's statistics, and updates the running ones in place.
+    """
     axes = (0, *range(2, input.ndim))
     return _with_statistics(
         input, axes, (running_mean, running_var), (weight, bias), training, momentum, eps
@@ -163,6 +172,7 @@ def instance_norm(
     momentum: Any = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
+    """Normalise each channel of each batch entry by itself."""
     axes = tuple(range(2, input.ndim))
     return _with_statistics(
         input, axes, (running_mean, running_var), (weight, bias), use_input_stats, momentum, eps
@@ -177,6 +187,7 @@ def group_norm(
     bias: TensorLike | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
+    """Normalise each batch entry over each of `num_groups` groups of its channels."""
     affine = _per_channel(input, weight, bias)
     if num_groups < 1 or input.shape[1] % num_groups:
         raise ShapeError(f"the channels of shape {input.shape} cannot form {num_groups} groups")
@@ -190,6 +201,7 @@ def group_norm(
 def local_response_norm(
     input: TensorLike, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Tensor:
+    """Divide each element by a power of the sum of squares over `size` neighbouring channels."""
     require_floats(input, "normalisation")
     if input.ndim < 3:
         raise ShapeError(
@@ -212,9 +224,20 @@ def local_response_norm(
 def instance_layer_norm(
     input: TensorLike, rho: TensorLike, gamma: TensorLike, beta: TensorLike, eps: float = 1e-5
 ) -> Tensor:
-    """ILN and AdaILN (Kim et al., 2019): instance and layer norm, with unbiased variances, mixed by `rho`.
+    """Mix instance norm and layer norm, as ILN and AdaILN do (Kim et al., 2019).
 
-    Each parameter has a value per channel, or per batch entry and channel.
+    Both use unbiased variances. Each parameter has a value for each channel, or for each batch
+    entry and channel.
+
+    Args:
+        input: A tensor of shape (batch, channels, ...).
+        rho: The share of instance norm. Layer norm has the rest.
+        gamma: The scale of the mixture.
+        beta: Its shift.
+
+    >>> x = eg.tensor([[[1.0, 2.0, 3.0]]])
+    >>> F.instance_layer_norm(x, rho=eg.ones(1), gamma=eg.ones(1), beta=eg.zeros(1))
+    tensor([[[-1.,  0.,  1.]]])
     """
     if input.ndim < 3 or any(
         p.shape not in (input.shape[1:2], input.shape[:2]) for p in (rho, gamma, beta)
@@ -232,4 +255,5 @@ def instance_layer_norm(
 
 @op(autocast="float32")
 def normalize(input: TensorLike, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Tensor:
+    """Divide by the p-norm along `dim`, or by `eps` if that is larger."""
     return input / norm(input, p, dim, True).clamp(min=eps)

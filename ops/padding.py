@@ -30,10 +30,12 @@ _FOLDS = {
 
 
 def all_hold(conditions: Sequence[Any]) -> Scalar:
+    """Join conditions with `&`. With none, the result is true."""
     return reduce(operator.and_, conditions, as_scalar(True))
 
 
 def is_inside(positions: Sequence[Any], sizes: Sequence[int]) -> Scalar:
+    """Test whether a position lies within a tensor of these sizes."""
     return all_hold([(p >= 0) & (p < size) for p, size in zip(positions, sizes, strict=True)])
 
 
@@ -41,7 +43,10 @@ def is_inside(positions: Sequence[Any], sizes: Sequence[int]) -> Scalar:
 def pad(
     input: TensorLike, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor:
-    """`pad` has a pair (before, after) for each of the last axes, starting from the very last."""
+    """Extend the last axes, or with negative sizes cut them.
+
+    `pad` has a pair (before, after) for each of them, starting from the very last.
+    """
     if len(pad) % 2 or len(pad) > 2 * input.ndim:
         raise ShapeError(
             f"{list(pad)} is not a pair of sizes for each of some axes of shape {input.shape}"
@@ -82,7 +87,14 @@ _pad = pad  # inside it, PyTorch's name for its parameter hides it
 
 @op
 def dilate(input: TensorLike, dilation: int | Sequence[int]) -> Tensor:
-    """Spread the elements `dilation` apart, with zeros between. A sequence applies to the last axes."""
+    """Spread the elements apart, with zeros between them.
+
+    Args:
+        dilation: The new distance between neighbours: one for all axes, or one for each of the last.
+
+    >>> eg.dilate(eg.tensor([1.0, 2.0, 3.0]), 2).tolist()
+    [1.0, 0.0, 2.0, 0.0, 3.0]
+    """
     steps = sizes_of([dilation]) if isinstance(dilation, Sequence) else (dilation,) * input.ndim
     if len(steps) > input.ndim or min(steps, default=1) < 1:
         raise ArgumentError(f"dilation {dilation} does not fit a tensor of shape {input.shape}")
@@ -102,6 +114,11 @@ def dilate(input: TensorLike, dilation: int | Sequence[int]) -> Tensor:
 
 @op
 def repeat(input: TensorLike, *repeats: Sizes) -> Tensor:
+    """Lay copies of the tensor side by side, so many along each axis, as PyTorch's method does.
+
+    >>> eg.repeat(eg.tensor([1, 2]), 2, 2).tolist()
+    [[1, 2, 1, 2], [1, 2, 1, 2]]
+    """
     counts = sizes_of(repeats)
     if len(counts) < input.ndim or min(counts, default=0) < 0:
         raise ShapeError(f"a tensor of shape {input.shape} cannot be repeated {counts} times")
@@ -111,6 +128,7 @@ def repeat(input: TensorLike, *repeats: Sizes) -> Tensor:
 
 
 def tile(input: TensorLike, dims: Sequence[int]) -> Tensor:
+    """Lay copies of the tensor side by side, as `repeat` does; `dims` may leave out leading axes."""
     return repeat(input, (1,) * (input.ndim - len(dims)) + tuple(dims))
 
 
@@ -118,6 +136,7 @@ def tile(input: TensorLike, dims: Sequence[int]) -> Tensor:
 def roll(
     input: TensorLike, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None
 ) -> Tensor:
+    """Shift the elements along `dims`; those that leave at one end come back at the other."""
     if dims is None or dims in ((), []):
         return roll(input.flatten(), shifts, 0).view(input.shape)
     axes = [axis_of(dim, input.ndim) for dim in sizes_of([dims])]
@@ -147,7 +166,10 @@ def _repeat_each(x: Tensor, repeats: int | Tensor, axis: int, size: int) -> Tens
 def repeat_interleave(
     input: TensorLike, repeats: Any, dim: int | None = None, *, output_size: int | None = None
 ) -> Tensor:
-    """Inside `jit`, a tensor of `repeats` needs `output_size`, their total."""
+    """Repeat each element along `dim`, or each element of the flattened tensor.
+
+    Unlike in PyTorch, inside `jit` a tensor of `repeats` needs `output_size`, their total.
+    """
     x = as_tensor(input).flatten() if dim is None else input
     axis = axis_of(dim or 0, x.ndim)
     if isinstance(repeats, int) or output_size is None:

@@ -28,7 +28,21 @@ _INPLACE = inspect.Parameter("inplace", inspect.Parameter.KEYWORD_ONLY, default=
 
 
 def elementwise(f: Callable[Concatenate[Any, Params], object]) -> Elementwise[Params]:
-    """Make a function of elements work on whole tensors too, with broadcasting, `out=` and `inplace=`."""
+    """Make a function of elements work on whole tensors too.
+
+    Given elements, inside a lambda, the result is `f` itself. Given tensors, it broadcasts them and
+    applies `f` at each position. It then also takes `out=`, a tensor to store the result in, and
+    `inplace=True`, which stores it in the first argument.
+
+    >>> @eg.elementwise
+    ... def hypot(a, b):
+    ...     return eg.sqrt(a * a + b * b)
+    >>> x = eg.tensor([3.0, 0.0])
+    >>> hypot(x, 4).tolist()
+    [5.0, 4.0]
+    >>> eg.sum(lambda i: hypot(x[i], 4)).item()
+    9.0
+    """
 
     @functools.wraps(f)
     def on_tensors(*args: Any, **kwargs: Any) -> Any:
@@ -285,17 +299,19 @@ def bitwise_right_shift(input: Operand, other: Operand) -> Scalar:
 
 @elementwise
 def bitwise_not(input: Operand) -> Scalar:
+    """Compute `~input`, for integers and bools."""
     return ~as_scalar(input)
 
 
 @elementwise
 def ne(input: Operand, other: Operand) -> Scalar:
+    """Test whether `input != other`."""
     return ~call(Op.EQ, input, other)
 
 
 @elementwise
 def round(input: Operand, *, decimals: int = 0) -> Scalar:
-    """Halves go to the even neighbour."""
+    """Round each element to `decimals` places. Halves go to the even neighbour."""
     x, power = as_scalar(input), 10.0 ** builtins.abs(decimals)
     if decimals and not x.dtype.is_floating_point:
         raise DTypeError(f"rounding to decimals needs floats, not {x.dtype}; convert with .float()")
@@ -306,19 +322,19 @@ def round(input: Operand, *, decimals: int = 0) -> Scalar:
 
 @elementwise
 def add(input: Operand, other: Operand, *, alpha: Operand = None) -> Scalar:
-    """`input + alpha * other`."""
+    """Compute `input + alpha * other`."""
     return call(Op.ADD, input, other if alpha is None else call(Op.MUL, other, alpha))
 
 
 @elementwise
 def sub(input: Operand, other: Operand, *, alpha: Operand = None) -> Scalar:
-    """`input - alpha * other`."""
+    """Compute `input - alpha * other`."""
     return call(Op.SUB, input, other if alpha is None else call(Op.MUL, other, alpha))
 
 
 @elementwise
 def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Scalar:
-    """True division, or one that rounds with "floor" or "trunc"."""
+    """Divide `input` by `other`, and round if `rounding_mode` is "floor" or "trunc"."""
     a, b = as_scalar(input), as_scalar(other)
     if rounding_mode not in (None, "floor", "trunc"):
         raise ArgumentError(
@@ -333,77 +349,96 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
 
 @elementwise
 def where(condition: Operand, input: Operand, other: Operand) -> Scalar:
-    """In a lambda, the branch that is not taken cannot fault, and adds exactly zero to the gradient."""
+    """Choose `input` where `condition` holds, and `other` elsewhere.
+
+    Inside a lambda, the branch that is not taken cannot fault, and adds exactly zero to the
+    gradient. So it can guard a read:
+
+    >>> x = eg.tensor([1.0, 2.0, 3.0])
+    >>> eg.compute(lambda i: eg.where(i > 0, x[i - 1], 0), 3).tolist()
+    [0.0, 1.0, 2.0]
+    """
     return call(Op.SELECT, condition, input, other)
 
 
 @elementwise
 def logical_not(input: Operand) -> Scalar:
+    """Test whether each element is zero."""
     return as_scalar(input) == 0
 
 
 @elementwise
 def logical_and(input: Operand, other: Operand) -> Scalar:
+    """Test whether both elements are nonzero."""
     return (as_scalar(input) != 0) & (as_scalar(other) != 0)
 
 
 @elementwise
 def logical_or(input: Operand, other: Operand) -> Scalar:
+    """Test whether at least one of the elements is nonzero."""
     return (as_scalar(input) != 0) | (as_scalar(other) != 0)
 
 
 @elementwise
 def logical_xor(input: Operand, other: Operand) -> Scalar:
+    """Test whether exactly one of the elements is nonzero."""
     return (as_scalar(input) != 0) ^ (as_scalar(other) != 0)
 
 
 @elementwise
 def rsub(input: Operand, other: Operand, *, alpha: Operand = None) -> Scalar:
+    """Compute `other - alpha * input`."""
     return sub(other, input, alpha=alpha)
 
 
 @elementwise
 def lerp(input: Operand, end: Operand, weight: Operand) -> Scalar:
-    """From the nearer end, so that both are exact."""
+    """Compute `input + weight * (end - input)`, from the nearer end, so that both ends are exact."""
     gap = end - input
     return where(abs(as_scalar(weight)) < 0.5, input + weight * gap, end - gap * (1 - weight))
 
 
 @elementwise
 def square(input: Operand) -> Scalar:
+    """Multiply each element by itself."""
     return as_scalar(input) ** 2
 
 
 @elementwise
 def reciprocal(input: Operand) -> Scalar:
+    """Compute `1 / input`."""
     return 1 / as_scalar(input)
 
 
 @elementwise
 def sign(input: Operand) -> Scalar:
+    """Give 1 for a positive element, -1 for a negative one, and otherwise 0."""
     x = as_scalar(input)
     return x if x.dtype is BOOL else where(x > 0, 1, where(x < 0, -1, 0)).to(x.dtype)
 
 
 @elementwise
 def isnan(input: Operand) -> Scalar:
+    """Test whether each element is NaN."""
     x = as_scalar(input)
     return ~(x == x)
 
 
 @elementwise
 def isinf(input: Operand) -> Scalar:
+    """Test whether each element is infinite, of either sign."""
     return abs(as_scalar(input)) == math.inf
 
 
 @elementwise
 def isfinite(input: Operand) -> Scalar:
+    """Test whether each element is neither infinite nor NaN."""
     return abs(as_scalar(input)) < math.inf
 
 
 @elementwise
 def logaddexp(input: Operand, other: Operand) -> Scalar:
-    """`log(exp(input) + exp(other))`, without overflow."""
+    """Compute `log(exp(input) + exp(other))`, without overflow."""
     a, b = as_scalar(input), as_scalar(other)
     high, low = where(a < b, b, a), where(a < b, a, b)
     return where(isinf(a) & (a == b), a, high + log1p(exp(low - high)))
@@ -411,7 +446,7 @@ def logaddexp(input: Operand, other: Operand) -> Scalar:
 
 @elementwise
 def clamp(input: Operand, min: Operand = None, max: Operand = None) -> Scalar:
-    """The gradient passes where the input lies within the limits, or on one."""
+    """Keep each element between `min` and `max`. The gradient passes within the limits and on them."""
     if min is None and max is None:
         raise ArgumentError("clamp needs at least one of min and max")
     x = as_scalar(input)
@@ -423,11 +458,13 @@ def clamp(input: Operand, min: Operand = None, max: Operand = None) -> Scalar:
 
 @elementwise
 def masked_fill(input: Operand, mask: Operand, value: Operand) -> Scalar:
+    """Put `value` in place of the elements where `mask` is true."""
     return where(mask, as_scalar(value).to(input.dtype), input)
 
 
 @elementwise
 def clone(input: Operand) -> Scalar:
+    """Copy the tensor. Gradients pass through the copy."""
     return input
 
 
@@ -441,12 +478,12 @@ def detach(input: Scalar) -> Scalar: ...  # type: ignore[overload-overlap]
 @overload
 def detach(input: object) -> Tensor: ...
 def detach(input: object) -> Tensor | Scalar:
-    """The same value, with no gradient. A detached tensor is a view, as in PyTorch."""
+    """Give the same value, through which no gradient passes. For a tensor, that is a view."""
     return detached(as_tensor(input)) if is_array(input) else call(Op.DETACH, input)
 
 
 def to(input: TensorLike, *args: Any, dtype: object = None, device: object = None) -> Tensor:
-    """The tensor in another dtype, on another device, or both; itself if nothing changes."""
+    """Convert the tensor to a dtype, a device, or both. If nothing changes, return it itself."""
     for arg in args:
         if isinstance(arg, Tensor):
             dtype, device = arg.dtype, None if current_trace() else arg.device
@@ -462,8 +499,10 @@ def to(input: TensorLike, *args: Any, dtype: object = None, device: object = Non
 
 
 def type_as(input: TensorLike, other: TensorLike) -> Tensor:
+    """Convert the tensor to the dtype of `other`."""
     return to(input, other.dtype)
 
 
 def contiguous(input: TensorLike) -> Tensor:
+    """Return the tensor if its elements lie in row-major order, and otherwise a copy."""
     return input if input.is_contiguous() else clone(input)

@@ -21,7 +21,11 @@ from .signatures import MaxPool, Params
 
 @dataclass(frozen=True)
 class _Windows:
-    """Along one axis: tap `k` of window `t` lies at `place(t, k)`, if that is before `stop(t)`."""
+    """The windows along one axis.
+
+    The axis has `size` elements and `count` windows, each of at most `taps` taps. Tap `k` of window
+    `t` lies at `place(t, k)`, and exists if that is before `stop(t)`.
+    """
 
     size: int
     count: int
@@ -30,7 +34,7 @@ class _Windows:
     stop: Callable[[Scalar], Scalar | int]
 
     def covers(self, t: Scalar, k: Scalar) -> Scalar:
-        """Padding included."""
+        """Test whether the tap exists, be it on an element or on the padding."""
         return self.place(t, k) < self.stop(t)
 
     def reads(self, t: Scalar, k: Scalar) -> Scalar:
@@ -38,6 +42,7 @@ class _Windows:
 
 
 def _pooled_sizes(x: Tensor, rank: int) -> Sequence[int]:
+    """Check the input's rank, and return the sizes of the axes to pool over."""
     if x.ndim not in (rank + 1, rank + 2) or 0 in x.shape[-rank:]:
         raise ShapeError(
             f"{rank}-D pooling takes ([batch,] channels, and {rank} sizes), not shape {x.shape}"
@@ -54,6 +59,8 @@ def _sliding(
     dilation: Sizes,
     ceil_mode: bool,
 ) -> list[_Windows]:
+    """Lay windows of one size at a fixed stride along each pooled axis."""
+
     def windows(size: int, taps: int, step: int, margin: int, gap: int) -> _Windows:
         span = gap * (taps - 1) + 1
         if min(taps, step, gap) < 1 or not 0 <= margin <= taps // 2:
@@ -88,6 +95,8 @@ def _sliding(
 
 
 def _adaptive(x: Tensor, rank: int, output_size: int | Sequence[int | None]) -> list[_Windows]:
+    """Divide each pooled axis into the given number of windows, which may overlap."""
+
     def windows(size: int, count: int | None) -> _Windows:
         n = size if count is None else count
         taps = max(ceil_div((t + 1) * size, n) - t * size // n for t in range(n))
@@ -130,7 +139,7 @@ def _row_major(indices: Sequence[Scalar], sizes: Sequence[int]) -> Scalar:
 
 
 def _largest(x: Tensor, axes: Sequence[_Windows], return_indices: bool) -> Tensor:
-    """The first maximum of a window takes its whole gradient."""
+    """Take the maximum of each window. The first one of a tie gets the whole gradient."""
 
     def element(*i: Scalar) -> Scalar | tuple[Scalar, Scalar]:
         window = _Window(x, axes, i)
@@ -176,6 +185,7 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Tensor:
+    """Take the largest element of each window, and with `return_indices` its position too."""
     return _largest(
         input,
         _sliding(input, rank, kernel_size, stride, padding, dilation, ceil_mode),
@@ -193,6 +203,7 @@ def _avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
+    """Take the mean of each window."""
     if divisor_override == 0:
         raise ArgumentError("divisor_override cannot be 0")
     return _average(
@@ -209,12 +220,14 @@ def _adaptive_max_pool(
     output_size: int | Sequence[int | None],
     return_indices: bool = False,
 ) -> Tensor:
+    """Take the largest element of each window, with windows that give `output_size`."""
     return _largest(input, _adaptive(input, rank, output_size), return_indices)
 
 
 def _adaptive_avg_pool(
     rank: int, input: TensorLike, output_size: int | Sequence[int | None]
 ) -> Tensor:
+    """Take the mean of each window, with windows that give `output_size`."""
     return _average(input, _adaptive(input, rank, output_size), counts_padding=False)
 
 

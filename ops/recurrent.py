@@ -17,6 +17,8 @@ State = tuple[Tensor, ...]  # the hidden state; for an LSTM, then the cell's
 
 
 class Weights(NamedTuple):
+    """The parameters of one layer in one direction, under PyTorch's names."""
+
     weight_ih: Tensor
     weight_hh: Tensor
     bias_ih: Tensor | None
@@ -51,7 +53,7 @@ KINDS: dict[str, tuple[int, Callable[[Tensor, Tensor, State], State]]] = {
 def recurrence(
     kind: str, sequence: Tensor, state: State, weights: Weights, reverse: bool = False
 ) -> tuple[State, Tensor]:
-    """The last state and each step's hidden state, for a sequence of shape (time, ..., features)."""
+    """Run over a sequence of (time, ..., features); return the last state and each hidden state."""
 
     def step(state: State, from_input: Tensor) -> tuple[State, Tensor]:
         state = KINDS[kind][1](
@@ -71,7 +73,10 @@ def layers(
     directions: int,
     dropout_p: float,
 ) -> tuple[Tensor, State]:
-    """The last layer's outputs, and all last states. `first` and `weights` go by layer, then direction."""
+    """Run stacked layers; return the top one's outputs and the last states of all.
+
+    `first` and `weights` are ordered by layer, and then by direction.
+    """
     last: list[State] = []
     for start in range(0, len(weights), directions):
         x, outputs = dropout(x, dropout_p) if start and dropout_p else x, []

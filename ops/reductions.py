@@ -26,7 +26,7 @@ _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim"}
 
 
 def reducer_at(x: Tensor, axes: Sequence[int], indices: Sequence[Any]) -> Reducer:
-    """Reduces `x` along `axes`, at the position that `indices` give its other axes."""
+    """Make a reducer of `x` along `axes`, at the position that `indices` give its other axes."""
 
     def element(k: Sequence[Scalar]) -> Scalar:
         along = dict(zip(axes, k, strict=True))
@@ -40,7 +40,7 @@ def reducer_at(x: Tensor, axes: Sequence[int], indices: Sequence[Any]) -> Reduce
 
 
 def along(x: Tensor, dim: Dims, keepdim: bool, f: Callable[[Reducer], Scalar]) -> Tensor:
-    """The tensor of `f(reducer)` for each position of the axes that `dim` does not name."""
+    """Compute `f(reducer)` for each position of the axes that `dim` does not name."""
     axes = axes_of(dim, x.ndim)
     kept = [axis for axis in range(x.ndim) if keepdim or axis not in axes]
 
@@ -52,6 +52,7 @@ def along(x: Tensor, dim: Dims, keepdim: bool, f: Callable[[Reducer], Scalar]) -
 
 
 def _also_over_indices(f: Callable[Concatenate[Any, Params], object]) -> Reduction[Params]:
+    """Make an operator of `f` that, given a lambda for the tensor, reduces over its indices."""
     compiled: Callable[..., Any] = op(f)
 
     @functools.wraps(f)
@@ -83,7 +84,21 @@ def require_floats(x: Tensor, name: str) -> None:
 def sum(
     input: TensorLike, dim: Dims = None, keepdim: bool = False, *, dtype: object = None
 ) -> Tensor:
-    """`sum(f, shape=None, where=None)`, or the sum of a tensor along `dim`."""
+    """Add up a tensor's elements along `dim`, or a function's values over its indices.
+
+    `sum(f, shape=None, where=None)` is the form for index notation. It gives an element inside a
+    lambda, and a 0-d tensor anywhere else. Its arguments are:
+
+        f: A function from indices to the term to add.
+        shape: The indices' extents. One that is None or not given is inferred from the reads.
+        where: A function from the same indices to a condition. Terms that fail it are not read.
+
+    >>> x = eg.tensor([[1.0, 2.0], [3.0, 4.0]])
+    >>> eg.sum(x, dim=1).tolist()
+    [3.0, 7.0]
+    >>> eg.compute(lambda i: eg.sum(lambda j: x[i, j], where=lambda j: j <= i)).tolist()
+    [1.0, 7.0]
+    """
     return _in_dtype("sum", input, dim, keepdim, dtype)
 
 
@@ -91,7 +106,13 @@ def sum(
 def prod(
     input: TensorLike, dim: Dims = None, keepdim: bool = False, *, dtype: object = None
 ) -> Tensor:
-    """`prod(f, shape=None, where=None)`, or the product of a tensor along `dim`."""
+    """Multiply a tensor's elements along `dim`, or a function's values over its indices.
+
+    `prod(f, shape=None, where=None)` takes what `sum` takes. With no terms it gives 1.
+
+    >>> eg.prod(lambda k: k + 1, 5).item()
+    120
+    """
     return _in_dtype("prod", input, dim, keepdim, dtype)
 
 
@@ -99,43 +120,73 @@ def prod(
 def mean(
     input: TensorLike, dim: Dims = None, keepdim: bool = False, *, dtype: object = None
 ) -> Tensor:
-    """`mean(f, shape=None, where=None)`, or the mean of a tensor along `dim`."""
+    """Average a tensor's elements along `dim`, or a function's values over its indices.
+
+    `mean(f, shape=None, where=None)` takes what `sum` takes, and counts only the terms that `where`
+    keeps. With no terms it gives NaN.
+
+    >>> x = eg.tensor([1.0, -9.0, 2.0])
+    >>> eg.mean(lambda k: x[k], where=lambda k: x[k] > 0).item()
+    1.5
+    """
     require_floats(input if dtype is None else input.to(dtype), "mean")
     return _in_dtype("mean", input, dim, keepdim, dtype)
 
 
 @_also_over_indices
 def logsumexp(input: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """`logsumexp(f, shape=None, where=None)`, or that of a tensor along `dim`."""
+    """Compute `log(sum(exp(...)))` without overflow, along `dim` or over a function's indices.
+
+    `logsumexp(f, shape=None, where=None)` takes what `sum` takes. With no terms it gives -inf.
+
+    >>> x = eg.tensor([1.0, 2.0])
+    >>> eg.logsumexp(lambda k: 1000 * x[k]).item()
+    2000.0
+    """
     return along(input, dim, keepdim, lambda reducer: reducer("logsumexp"))
 
 
 @_also_over_indices
 def argmax(input: TensorLike, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    """The first position of the largest term, or of a NaN; row-major over several indices."""
+    """Find the first position of the largest element, or of a NaN.
+
+    `argmax(f, shape=None, where=None)` takes what `sum` takes. A position among several indices
+    is counted in row-major order. With no terms it gives 0.
+
+    >>> x = eg.tensor([1.0, -5.0, 3.0])
+    >>> eg.argmax(lambda k: abs(x[k])).item()
+    1
+    """
     return along(input, dim, keepdim, lambda reducer: reducer("argmax"))
 
 
 @_also_over_indices
 def argmin(input: TensorLike, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    """The first position of the smallest term, or of a NaN; row-major over several indices."""
+    """Find the first position of the smallest element, or of a NaN.
+
+    `argmin(f, shape=None, where=None)` is the form for index notation, as for `argmax`.
+
+    >>> x = eg.tensor([1.0, -5.0, 3.0])
+    >>> eg.argmin(lambda k: abs(x[k] - 4)).item()
+    2
+    """
     return along(input, dim, keepdim, lambda reducer: reducer("argmin"))
 
 
 @op
 def amax(input: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """The largest element along `dim`. Ties share the gradient."""
+    """Take the largest element along `dim`. Ties share the gradient."""
     return along(input, dim, keepdim, lambda reducer: reducer("max"))
 
 
 @op
 def amin(input: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """The smallest element along `dim`. Ties share the gradient."""
+    """Take the smallest element along `dim`. Ties share the gradient."""
     return along(input, dim, keepdim, lambda reducer: reducer("min"))
 
 
 def _extremes(x: Tensor, positions: Tensor, dim: int, keepdim: bool) -> Extremes:
-    """The first winner alone gets the gradient."""
+    """Read `x` at the winning positions, so that those alone get the gradient."""
     axis = axis_of(dim, x.ndim)
     values = take_along(x, positions, axis)
     return (
@@ -153,7 +204,16 @@ def max(input: Shaped, dim: int, keepdim: bool = False) -> Extremes: ...
 def max(input: Shaped, dim: Tensor | None = None) -> Tensor: ...
 @_also_over_indices
 def max(input: TensorLike, dim: Any = None, keepdim: bool = False) -> Tensor | Extremes:
-    """`max(f, shape=None, where=None)`; a tensor's largest element; or values and indices along `dim`."""
+    """Take the largest of a tensor's elements, or of a function's values over its indices.
+
+    With a `dim`, it returns the values and their indices. With a second tensor, it is `maximum`.
+    `max(f, shape=None, where=None)` takes what `sum` takes. Terms that tie share the gradient, and
+    with no terms it gives -inf.
+
+    >>> x = eg.tensor([1.0, 3.0, 2.0, 5.0])
+    >>> eg.compute(lambda i: eg.max(lambda k: x[2 * i + k], 2)).tolist()
+    [3.0, 5.0]
+    """
     if isinstance(dim, Tensor):
         return maximum(input, dim)
     return amax(input) if dim is None else _extremes(input, argmax(input, dim, True), dim, keepdim)
@@ -167,25 +227,34 @@ def min(input: Shaped, dim: int, keepdim: bool = False) -> Extremes: ...
 def min(input: Shaped, dim: Tensor | None = None) -> Tensor: ...
 @_also_over_indices
 def min(input: TensorLike, dim: Any = None, keepdim: bool = False) -> Tensor | Extremes:
-    """`min(f, shape=None, where=None)`; a tensor's smallest element; or values and indices along `dim`."""
+    """Take the smallest of a tensor's elements, or of a function's values over its indices.
+
+    It has the same forms as `max`. With no terms it gives inf.
+
+    >>> x = eg.tensor([4.0, -3.0, 2.0])
+    >>> eg.min(lambda k: x[k], where=lambda k: x[k] > 0).item()
+    2.0
+    """
     if isinstance(dim, Tensor):
         return minimum(input, dim)
     return amin(input) if dim is None else _extremes(input, argmin(input, dim, True), dim, keepdim)
 
 
 def _truths(x: Tensor, dim: Dims, keepdim: bool, f: Callable[[Reducer], Scalar]) -> Tensor:
-    """Here, unlike in the other reductions, an empty `dim` names no axis. Bytes stay bytes."""
+    """Reduce to truth values. As in PyTorch, an empty `dim` names no axis, and bytes stay bytes."""
     found = x != 0 if dim in ((), []) else along(x, dim, keepdim, f)
     return found.to(x.dtype) if x.dtype is DType.uint8 else found
 
 
 @op
 def any(input: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Test whether any element along `dim` is nonzero."""
     return _truths(input, dim, keepdim, lambda reducer: reducer("sum", lambda x: x.to(BOOL)) > 0)
 
 
 @op
 def all(input: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Test whether all elements along `dim` are nonzero."""
     return _truths(input, dim, keepdim, lambda reducer: reducer("sum", lambda x: ~x.to(BOOL)) == 0)
 
 
@@ -197,6 +266,7 @@ def _spread(
     correction: float | None,
     finish: Callable[[Scalar], Scalar],
 ) -> Tensor:
+    """Compute `finish(variance)` along `dim`."""
     require_floats(x, "a variance")
     if isinstance(dim, bool):  # x.var(False)
         dim, unbiased = None, dim
@@ -224,6 +294,7 @@ def var(
     *,
     correction: float | None = None,
 ) -> Tensor:
+    """Compute the variance along `dim`, dividing by the count less `correction`, by default 1."""
     return _spread(input, dim, unbiased, keepdim, correction, lambda variance: variance)
 
 
@@ -236,12 +307,12 @@ def std(
     *,
     correction: float | None = None,
 ) -> Tensor:
-    """Its gradient is zero where all the elements are equal."""
+    """Compute the square root of `var`. Its gradient is zero where all the elements are equal."""
     return _spread(input, dim, unbiased, keepdim, correction, lambda v: where(v == 0, 0, sqrt(v)))
 
 
 def log_softmax_at(x: Tensor, axis: int, indices: Sequence[Any]) -> Callable[[Scalar], Scalar]:
-    """From a logit to its log-probability, among those along `axis` at the given position."""
+    """Make the function from a logit to its log-probability among those along `axis`."""
     reducer = reducer_at(x, [axis] if x.ndim else [], indices)
     peak = detach(reducer("max"))
     log_total = log(reducer("sum", lambda logit: exp(logit - peak)))
@@ -256,12 +327,14 @@ def _logits(x: Tensor, dim: int, dtype: object, name: str) -> tuple[Tensor, int]
 
 @op(autocast="float32")
 def log_softmax(input: TensorLike, dim: int, dtype: object = None) -> Tensor:
+    """Compute the logarithm of `softmax`, without overflow."""
     x, axis = _logits(input, dim, dtype, "log_softmax")
     return compute(lambda *i: log_softmax_at(x, axis, i)(x[i]), x.shape) if x.numel() else x.clone()
 
 
 @op(autocast="float32")
 def softmax(input: TensorLike, dim: int, dtype: object = None) -> Tensor:
+    """Turn logits into probabilities that add up to 1 along `dim`."""
     x, axis = _logits(input, dim, dtype, "softmax")
     if not x.numel():
         return x.clone()
@@ -272,7 +345,7 @@ def softmax(input: TensorLike, dim: int, dtype: object = None) -> Tensor:
 
 @op
 def norm(input: TensorLike, p: float | str = 2, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    """The p-norm of the elements along `dim`. Its gradient at zero is zero."""
+    """Compute the p-norm of the elements along `dim`. Its gradient at zero is zero."""
     require_floats(input, "a norm")
     if isinstance(p, str) and p != "fro":
         raise ArgumentError(f"p must be a number or 'fro', not {p!r}")

@@ -33,7 +33,7 @@ def _clamped(index: Scalar, low: int, high: int) -> Scalar:
 
 
 def _cubic_weight(distance: Scalar, is_near: bool) -> Scalar:
-    """Keys's kernel, within one of the sample or between one and two."""
+    """Evaluate Keys's cubic kernel at a distance of up to 1 if `is_near`, and else of 1 to 2."""
     if is_near:
         return ((_CUBIC + 2) * distance - (_CUBIC + 3)) * distance * distance + 1
     return (((distance - 5) * distance + 8) * distance - 4) * _CUBIC
@@ -42,7 +42,7 @@ def _cubic_weight(distance: Scalar, is_near: bool) -> Scalar:
 def _resized(
     x: Tensor, axis: int, count: int, scale: float, mode: str, align_corners: bool
 ) -> Tensor:
-    """Along one axis. `scale` is the distance between new samples."""
+    """Resample one axis to `count` elements. `scale` is the distance between the new samples."""
     size = x.shape[axis]
 
     def element(*i: Scalar) -> Scalar:
@@ -69,7 +69,7 @@ def _resized(
 
 
 def _sizes_that_set_the_scale(mode: str, old: int, new: Sequence[int]) -> tuple[int, ...]:
-    """If an axis comes out at one of these, PyTorch's kernels ignore the rest of its `scale_factor`."""
+    """List the new sizes for which PyTorch takes the scale from the size, not from `scale_factor`."""
     if mode == "nearest" and len(new) == 2 and sum(new) <= 128:
         return old, 2 * old
     return (old,) if mode.endswith("linear") else ()
@@ -84,7 +84,7 @@ def interpolate(
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
 ) -> Tensor:
-    """Resize the axes after batch and channel."""
+    """Resize the axes after batch and channel. Unlike PyTorch's, it has no `antialias`."""
     rank = input.ndim - 2
     if mode not in ("nearest", "nearest-exact", "area", *_RANKS):
         raise ArgumentError(
@@ -134,7 +134,7 @@ def interpolate(
 def _source_position(
     coordinate: Scalar, size: int, padding_mode: str, align_corners: bool
 ) -> Scalar:
-    """From -1 to 1 across the axis, to a position in elements."""
+    """Turn a coordinate that runs from -1 to 1 across the axis into a position in elements."""
     start, span = (0, size - 1) if align_corners else (-0.5, size)
     place = (coordinate + 1) * (span / 2) + start
     if padding_mode == "reflection" and span:
@@ -152,7 +152,10 @@ def grid_sample(
     padding_mode: str = "zeros",
     align_corners: bool | None = None,
 ) -> Tensor:
-    """Sample an image or a volume at the grid's coordinates, which name the last axis first."""
+    """Sample an image or a volume at the grid's coordinates, which name the last axis first.
+
+    Unlike PyTorch's, it has no "bicubic" mode.
+    """
     sizes = input.shape[2:]
     if (
         len(sizes) not in (2, 3)
@@ -191,6 +194,7 @@ def grid_sample(
 
 @op
 def pixel_shuffle(input: TensorLike, upscale_factor: int) -> Tensor:
+    """Trade channels for pixels: (..., c * r * r, h, w) becomes (..., c, h * r, w * r)."""
     r = upscale_factor
     if input.ndim < 3 or r < 1 or input.shape[-3] % (r * r):
         raise ShapeError(
@@ -205,6 +209,7 @@ def pixel_shuffle(input: TensorLike, upscale_factor: int) -> Tensor:
 
 @op
 def pixel_unshuffle(input: TensorLike, downscale_factor: int) -> Tensor:
+    """Trade pixels for channels: (..., c, h * r, w * r) becomes (..., c * r * r, h, w)."""
     r = downscale_factor
     if input.ndim < 3 or r < 1 or input.shape[-2] % r or input.shape[-1] % r:
         raise ShapeError(

@@ -18,13 +18,16 @@ from .pointwise import where
 
 
 def take_along(x: Tensor, positions: Tensor, axis: int) -> Tensor:
-    """For positions that we made ourselves. The remainder shows that they need no check."""
+    """Gather at positions that are known to be in range.
+
+    Taking them modulo the size proves that to the compiler, which then adds no run-time check.
+    """
     size = max(x.shape[axis], 1) if x.ndim else 1
     return compute(lambda *i: x[with_index(i, axis, positions[i] % size)], positions.shape)
 
 
 def _with_axis(x: Any) -> Any:
-    """PyTorch reads a 0-d tensor as a vector of one element here."""
+    """View a 0-d tensor as a vector of one element, as PyTorch does when it selects."""
     return x.view(1) if isinstance(x, Tensor) and not x.ndim else x
 
 
@@ -40,6 +43,7 @@ def _checked_axis(x: Tensor, dim: int, index: Tensor) -> int:
 
 @op
 def gather(input: TensorLike, dim: int, index: TensorLike) -> Tensor:
+    """Read `input` at the positions along `dim` that `index` holds; the result has its shape."""
     if not index.numel():
         return zeros(index.shape, dtype=input.dtype)
     x, positions = _with_axis(input), _with_axis(index)
@@ -50,6 +54,7 @@ def gather(input: TensorLike, dim: int, index: TensorLike) -> Tensor:
 
 @op
 def index_select(input: TensorLike, dim: int, index: TensorLike) -> Tensor:
+    """Take the slices along `dim` that the vector `index` names."""
     axis = axis_of(dim, input.ndim)
     if index.ndim > 1 or (not input.ndim and index.numel() != 1):
         raise ShapeError(f"positions of shape {index.shape} cannot select from shape {input.shape}")
@@ -61,7 +66,10 @@ def index_select(input: TensorLike, dim: int, index: TensorLike) -> Tensor:
 
 @op
 def scatter(input: TensorLike, dim: int, index: TensorLike, src: TensorLike) -> Tensor:
-    """`src` may be a number. Where a position repeats, the last value wins."""
+    """Copy `input`, with `src` written at the positions along `dim` that `index` holds.
+
+    `src` may be a number. Where a position repeats, the last value wins.
+    """
     if not index.numel():
         return input.clone()
     if not (input.ndim and index.ndim):
@@ -97,8 +105,19 @@ def scatter_add(
 @overload
 def scatter_add(input: TensorLike, dim: int, /, index: TensorLike, src: TensorLike) -> Tensor: ...
 def scatter_add(input: TensorLike, f_or_dim: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """`scatter_add(base, f, shape=None, where=None)`, where `f` gives a position and a value to add
-    there; or PyTorch's `scatter_add(input, dim, index, src)`."""
+    """Copy a tensor, and add values to it at positions that may repeat.
+
+    `scatter_add(input, dim, index, src)` is PyTorch's. The form for index notation is
+    `scatter_add(input, f, shape=None, where=None)`:
+
+        f: A function from indices to a pair: the subscripts to add at, and the value to add.
+        shape: The indices' extents. One that is None or not given is inferred from the reads.
+        where: A function from the same indices to a condition. Points that fail it add nothing.
+
+    >>> ids = eg.tensor([0, 2, 2])
+    >>> eg.scatter_add(eg.zeros(3), lambda t: (ids[t], 1)).tolist()
+    [1.0, 0.0, 2.0]
+    """
     return (notation.scatter_add if callable(f_or_dim) else _scatter_add_along)(
         input, f_or_dim, *args, **kwargs
     )
@@ -106,14 +125,20 @@ def scatter_add(input: TensorLike, f_or_dim: Any, *args: Any, **kwargs: Any) -> 
 
 @op
 def one_hot(tensor: TensorLike, num_classes: int) -> Tensor:
+    """Turn class numbers into rows of zeros with a single 1. `num_classes` must be given."""
     return scatter(zeros(*tensor.shape, num_classes, dtype=INT64), -1, tensor.unsqueeze(-1), 1)
 
 
 @op
 def sequence_mask(input: TensorLike, valid_lens: TensorLike, value: float = 0.0) -> Tensor:
-    """`value` at the positions of the last axis from each row's length on.
+    """Fill each row with `value` from its length on, along the last axis.
 
-    `valid_lens` has the leading axes of the input: one length per batch entry, or one per row.
+    Args:
+        valid_lens: The lengths, with the leading axes of `input`: one for each batch entry, or one
+            for each row.
+
+    >>> F.sequence_mask(eg.ones(2, 3), eg.tensor([1, 2])).tolist()
+    [[1.0, 0.0, 0.0], [1.0, 1.0, 0.0]]
     """
     if valid_lens.ndim >= input.ndim or valid_lens.shape != input.shape[: valid_lens.ndim]:
         raise ShapeError(
@@ -126,7 +151,14 @@ def sequence_mask(input: TensorLike, valid_lens: TensorLike, value: float = 0.0)
 
 @op
 def masked_softmax(input: TensorLike, valid_lens: TensorLike | None = None) -> Tensor:
-    """Softmax over the first `valid_lens` positions. A length of 0 gives uniform weights."""
+    """Take the softmax over the first `valid_lens` positions of the last axis.
+
+    Args:
+        valid_lens: The lengths, as for `sequence_mask`. A length of 0 gives uniform weights.
+
+    >>> F.masked_softmax(eg.zeros(2, 3), eg.tensor([1, 2])).tolist()
+    [[1.0, 0.0, 0.0], [0.5, 0.5, 0.0]]
+    """
     wide = input.to(input.dtype.working)  # in float16, the filler would be infinite
     scores = wide if valid_lens is None else sequence_mask(wide, valid_lens, -1e6)
     return scores.softmax(-1).to(input.dtype)

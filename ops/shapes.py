@@ -28,13 +28,14 @@ def size(input: TensorLike, dim: None = None) -> Shape: ...
 @overload
 def size(input: TensorLike, dim: int) -> int: ...
 def size(input: Tensor, dim: int | None = None) -> Shape | int:
+    """Return the shape, or the size of axis `dim`."""
     if dim is not None and not input.ndim:
         raise BoundsError(f"a 0-d tensor has no dimension {dim}")
     return input.shape if dim is None else input.shape[axis_of(dim, input.ndim)]
 
 
 def _completed(shape: Shape, source: Shape) -> Shape:
-    """`shape` with its -1 worked out."""
+    """Work out the -1 in `shape`, if any, so that it has as many elements as `source`."""
     known, total = math.prod(n for n in shape if n != -1), math.prod(source)
     if shape.count(-1) == 1 and known > 0:
         shape = tuple(total // known if n == -1 else n for n in shape)
@@ -44,7 +45,10 @@ def _completed(shape: Shape, source: Shape) -> Shape:
 
 
 def view(input: TensorLike, *shape: Sizes) -> Tensor:
-    """The same elements, in row-major order, in another shape. One size may be -1."""
+    """View the elements, in row-major order, in another shape. One size may be -1.
+
+    Unlike PyTorch's, it accepts any layout.
+    """
     x = as_tensor(input)
     target = _completed(sizes_of(shape), x.shape)
 
@@ -59,16 +63,18 @@ def view(input: TensorLike, *shape: Sizes) -> Tensor:
 
 
 def reshape(input: TensorLike, *shape: Sizes) -> Tensor:
-    """A view where PyTorch's is one, and a copy otherwise."""
+    """Give the elements another shape: as a view where PyTorch's is one, and otherwise as a copy."""
     result = view(input, *shape)
     return result if result.view_ and result.view_.to_backing.is_affine else clone(result)
 
 
 def view_as(input: TensorLike, other: TensorLike) -> Tensor:
+    """View the tensor in the shape of `other`."""
     return view(input, other.shape)
 
 
 def flatten(input: TensorLike, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """Merge the axes from `start_dim` to `end_dim` into one."""
     shape = tuple(input.shape)
     first, last = axis_of(start_dim, len(shape)), axis_of(end_dim, len(shape))
     if first > last:
@@ -77,6 +83,7 @@ def flatten(input: TensorLike, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 
 
 def unflatten(input: TensorLike, dim: int, sizes: Sequence[int]) -> Tensor:
+    """View axis `dim` as several axes of the given sizes."""
     shape, axis = input.shape, axis_of(dim, input.ndim)
     return view(
         input,
@@ -87,6 +94,7 @@ def unflatten(input: TensorLike, dim: int, sizes: Sequence[int]) -> Tensor:
 
 
 def permute(input: TensorLike, *dims: Sizes) -> Tensor:
+    """View the axes in the given order."""
     order = [axis_of(dim, input.ndim) for dim in sizes_of(dims)]
     if sorted(order) != list(range(input.ndim)):
         raise ArgumentError(f"{sizes_of(dims)} is not an order of the {input.ndim} axes")
@@ -98,30 +106,36 @@ def permute(input: TensorLike, *dims: Sizes) -> Tensor:
 
 
 def transpose(input: TensorLike, dim0: int, dim1: int) -> Tensor:
+    """View the tensor with two axes swapped."""
     a, b = axis_of(dim0, input.ndim), axis_of(dim1, input.ndim)
     return permute(input, [{a: b, b: a}.get(axis, axis) for axis in range(input.ndim)])
 
 
 def reversed_axes(input: TensorLike) -> Tensor:
+    """View the axes in reverse order."""
     return permute(input, range(input.ndim)[::-1])
 
 
 def matrix_transpose(input: TensorLike) -> Tensor:
+    """View the tensor with its last two axes swapped."""
     return transpose(input, -2, -1)
 
 
 def t(input: TensorLike) -> Tensor:
+    """View a matrix transposed. A vector or a 0-d tensor stays as it is."""
     if input.ndim > 2:
         raise ShapeError(f"t() takes at most a matrix, not shape {input.shape}; use transpose")
     return reversed_axes(input)
 
 
 def squeeze(input: TensorLike, dim: Dims = None) -> Tensor:
+    """View the tensor without its axes of size 1, or without those among `dim`."""
     axes = () if dim in ((), []) else axes_of(dim, input.ndim)
     return view(input, [n for axis, n in enumerate(input.shape) if n != 1 or axis not in axes])
 
 
 def unsqueeze(input: TensorLike, dim: int) -> Tensor:
+    """View the tensor with a new axis of size 1 at `dim`."""
     axis = axis_of(dim, input.ndim + 1)
     return reindex(
         input, lambda *i: without(i, axis), (*input.shape[:axis], 1, *input.shape[axis:])
@@ -141,11 +155,12 @@ def expand(input: TensorLike, *sizes: Sizes) -> Tensor:
 
 
 def expand_as(input: TensorLike, other: TensorLike) -> Tensor:
+    """Expand the tensor to the shape of `other`."""
     return expand(input, other.shape)
 
 
 def narrow(input: TensorLike, dim: int, start: int | Tensor, length: int) -> Tensor:
-    """`start` may be a 0-d tensor."""
+    """View `length` elements along `dim`, from `start` on, which may be a 0-d tensor."""
     axis, total = axis_of(dim, input.ndim), size(input, dim)
     if isinstance(start, Tensor) and (start.ndim or not start.dtype.is_integer):
         raise DTypeError(f"start must be one integer, not {start.dtype} of shape {start.shape}")
@@ -169,7 +184,7 @@ def narrow(input: TensorLike, dim: int, start: int | Tensor, length: int) -> Ten
 def split(
     tensor: TensorLike, split_size_or_sections: int | Sequence[int], dim: int = 0
 ) -> tuple[Tensor, ...]:
-    """Views of pieces of one size, the last perhaps shorter, or of the given sizes."""
+    """Cut the tensor into views of one size, the last perhaps shorter, or of the given sizes."""
     total, sections = size(tensor, dim), split_size_or_sections
     if not isinstance(sections, Sequence):
         if sections <= 0 and total:
@@ -186,6 +201,7 @@ def split(
 
 
 def chunk(input: TensorLike, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    """Cut the tensor into at most `chunks` views of one size, the last perhaps shorter."""
     if chunks <= 0:
         raise ArgumentError(f"chunk needs a positive number of chunks, not {chunks}")
     total = size(input, dim)
@@ -193,11 +209,13 @@ def chunk(input: TensorLike, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
 
 
 def unbind(input: TensorLike, dim: int = 0) -> tuple[Tensor, ...]:
+    """Cut the tensor into a view for each position along `dim`, without that axis."""
     return tuple(squeeze(piece, dim) for piece in split(input, [1] * size(input, dim), dim))
 
 
 @op
 def flip(input: TensorLike, dims: Sizes, *more: int) -> Tensor:
+    """Copy the tensor, with the elements along `dims` in reverse order."""
     given = sizes_of([dims, *more])
     axes, shape = axes_of(given, input.ndim) if given else (), input.shape
     return compute(
@@ -207,6 +225,7 @@ def flip(input: TensorLike, dims: Sizes, *more: int) -> Tensor:
 
 @op
 def cat(tensors: Sequence[TensorLike], dim: int = 0) -> Tensor:
+    """Join tensors along an existing axis."""
     if not tensors or not all(x.ndim for x in tensors):
         raise ShapeError("cat needs at least one tensor, and none of them 0-d")
     dtype = reduce(promote, (x.dtype for x in tensors))
@@ -229,6 +248,7 @@ def cat(tensors: Sequence[TensorLike], dim: int = 0) -> Tensor:
 
 @op
 def stack(tensors: Sequence[TensorLike], dim: int = 0) -> Tensor:
+    """Join tensors of one shape along a new axis."""
     if len({x.shape for x in tensors}) != 1:
         raise ShapeError(f"stack needs tensors of one shape, not {[x.shape for x in tensors]}")
     return cat([unsqueeze(x, dim) for x in tensors], dim)

@@ -18,7 +18,7 @@ from .signatures import Extremes
 
 
 def _network(size: int) -> list[tuple[int, int]]:
-    """For each round: the length of the runs being sorted, and the distance between partners."""
+    """List the rounds: the length of the runs being sorted, and the distance between partners."""
     bits = size.bit_length()
     return [(1 << run, 1 << gap) for run in range(1, bits) for gap in reversed(range(run))]
 
@@ -27,7 +27,7 @@ def _network(size: int) -> list[tuple[int, int]]:
 def argsort(
     input: TensorLike, dim: int = -1, descending: bool = False, stable: bool = True
 ) -> Tensor:
-    """Always stable. NaN counts as the largest value."""
+    """Find the positions that sort along `dim`. It is always stable, and NaN counts as largest."""
     axis = axis_of(dim, input.ndim)
     count = input.shape[axis] if input.ndim else 1
     if count <= 1:
@@ -62,6 +62,7 @@ def argsort(
 def sort(
     input: TensorLike, dim: int = -1, descending: bool = False, stable: bool = True
 ) -> Extremes:
+    """Sort along `dim`, always stably, and return the values and where they came from."""
     positions = argsort(input, dim, descending)
     return Extremes(take_along(input, positions, axis_of(dim, input.ndim)), positions)
 
@@ -70,7 +71,10 @@ def sort(
 def topk(
     input: TensorLike, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Extremes:
-    """Always sorted, with ties in the order of their positions."""
+    """Take the `k` largest or smallest elements along `dim`, and their positions.
+
+    They are always sorted, with ties in the order of their positions.
+    """
     axis = axis_of(dim, input.ndim)
     if not 0 <= k <= (input.shape[axis] if input.ndim else 1):
         raise BoundsError(f"cannot take {k} elements along axis {dim} of shape {input.shape}")

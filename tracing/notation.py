@@ -23,6 +23,7 @@ TensorLike: TypeAlias = Tensor | Any
 
 
 def _recorded(definition: Definition) -> Any:
+    """Add the definition to the trace, and return its tensor, or its tuple of them."""
     trace = current_trace()
     assert trace is not None
     trace.checks += definition.checks
@@ -32,10 +33,19 @@ def _recorded(definition: Definition) -> Any:
 
 @needs_trace
 def compute(f: Lambda, shape: ShapeHint = None) -> Tensor:
-    """The tensor whose element at `f`'s indices is `f(...)`; a tuple of them if `f` returns a tuple.
+    """Make the tensor whose element at each point of `f`'s indices is `f(...)`.
 
-    `*b` among the parameters stands for any number of axes. Extents that `shape` does not give are
-    inferred from the reads.
+    Args:
+        f: A function with one parameter for each axis; `*b` stands for any number of axes. It runs on
+            symbolic indices, perhaps more than once. If it returns a tuple, the result is a tuple
+            of tensors, which type checkers take for one tensor to unpack.
+        shape: The indices' extents. One that is None or not given is inferred from the reads.
+
+    >>> a, b = eg.tensor([1.0, 2.0]), eg.tensor([10.0, 20.0, 30.0])
+    >>> eg.compute(lambda i, j: a[i] * b[j]).tolist()
+    [[10.0, 20.0, 30.0], [20.0, 40.0, 60.0]]
+    >>> eg.compute(lambda i: i * i, shape=4).tolist()
+    [0, 1, 4, 9]
     """
     result: Tensor = _recorded(define(f, shape))
     return result
@@ -53,10 +63,7 @@ def reduce(kind: str, f: Lambda, shape: ShapeHint = None, where: Lambda | None =
 def scatter_add(
     base: TensorLike, f: Lambda, shape: ShapeHint = None, where: Lambda | None = None
 ) -> Tensor:
-    """`base` plus, for each point of `f`'s indices, a value at a position: `f` returns both.
-
-    A histogram is `scatter_add(zeros(n), lambda t: (ids[t], 1))`.
-    """
+    """Copy `base`, and add a value at a position for each point of `f`'s indices: `f` returns both."""
     result: Tensor = _recorded(
         define_scatter(value_of(as_tensor(base)), f, shape, where, Reducer.SUM)
     )
@@ -67,7 +74,19 @@ def scatter_add(
 def scatter_max(
     base: TensorLike, f: Lambda, shape: ShapeHint = None, where: Lambda | None = None
 ) -> Tensor:
-    """As `scatter_add`, but each element keeps its largest value. For integers and bools."""
+    """Copy `base`, and raise its elements to the largest value that `f` sends to each.
+
+    It has no gradient, so it takes only integers and bools.
+
+    Args:
+        f: A function from indices to a pair: the subscripts in `base`, and the value.
+        shape: The indices' extents. One that is None or not given is inferred from the reads.
+        where: A function from the same indices to a condition. Points that fail it send nothing.
+
+    >>> ids = eg.tensor([0, 2, 0])
+    >>> eg.scatter_max(eg.full((3,), -1), lambda t: (ids[t], t)).tolist()  # where each id last occurs
+    [2, -1, 1]
+    """
     base = as_tensor(base)
     if base.dtype.is_floating_point:
         raise ArgumentError(
@@ -78,7 +97,20 @@ def scatter_max(
 
 
 def reindex(x: TensorLike, f: Lambda, shape: ShapeHint = None) -> Tensor:
-    """The view whose element at `f`'s indices is `x[f(...)]`. It and `x` see each other's writes."""
+    """Make the view whose element at `f`'s indices is `x[f(...)]`.
+
+    It and `x` see each other's writes. It can be written if its elements are distinct.
+
+    Args:
+        f: A function from the view's indices to subscripts of `x`.
+        shape: The indices' extents. One that is None or not given is inferred from the shape of `x`.
+
+    >>> x = eg.zeros(2, 2)
+    >>> diagonal = eg.reindex(x, lambda i: (i, i))
+    >>> diagonal += 1
+    >>> x.tolist()
+    [[1.0, 0.0], [0.0, 1.0]]
+    """
     x = as_tensor(x)
     view_shape, subscripts, checks = define_subscripts(x.shape, f, shape)
     if trace := current_trace():
@@ -87,5 +119,5 @@ def reindex(x: TensorLike, f: Lambda, shape: ShapeHint = None) -> Tensor:
 
 
 def detached(x: Tensor) -> Tensor:
-    """The view of all of `x` through which no gradient passes."""
+    """Make the view of all of `x` through which no gradient passes."""
     return Tensor(x.backing, detaching(x))
