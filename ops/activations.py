@@ -17,7 +17,8 @@ from .signatures import Operand
 @elementwise
 def relu(input: Operand) -> Scalar:
     """Replace each negative element with zero."""
-    return where(input <= 0, 0, input)  # this way round, NaN passes
+    # NaN fails the comparison, and so passes through.
+    return where(input <= 0, 0, input)
 
 
 @elementwise
@@ -27,9 +28,8 @@ def gelu(input: Operand, approximate: str = "none") -> Scalar:
     if approximate == "none":
         return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
     if approximate == "tanh":
-        return x * sigmoid(
-            math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)
-        )  # 1 + tanh(z) = 2 sigmoid(2z)
+        # The usual formula has (1 + tanh(z)) / 2, which is sigmoid(2 * z).
+        return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
     raise ArgumentError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
 
 

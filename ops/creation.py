@@ -130,7 +130,8 @@ def triu(input: TensorLike, diagonal: int = 0) -> Tensor:
 def _draw(kind: str, generator: Generator) -> Scalar:
     if kind == "uniform":
         return generator.uniform()
-    radius = sqrt(-2 * log(1 - generator.uniform()))  # Box and Muller
+    # The Box-Muller transform turns two uniform draws into a normal one.
+    radius = sqrt(-2 * log(1 - generator.uniform()))
     return radius * cos(2 * math.pi * generator.uniform())
 
 
@@ -139,9 +140,8 @@ def _random_element(kind: str, dtype: DType, generator: Generator | None) -> Sca
         raise ArgumentError(f"{kind} random numbers need a float dtype, not {dtype}")
     draw = _draw(kind, generator or default_generator)
     if kind == "uniform" and dtype.itemsize == 2:
-        draw = minimum(
-            draw, 1 - 2.0 ** (-8 if dtype is DType.bfloat16 else -11)
-        )  # rounding must not reach 1
+        # Rounding to a half type could reach 1, so stop at the last number below it.
+        draw = minimum(draw, 1 - 2.0 ** (-8 if dtype is DType.bfloat16 else -11))
     return draw.to(dtype)
 
 
@@ -263,7 +263,8 @@ def linspace(
 ) -> Tensor:
     """Make `steps` evenly spaced numbers from `start` to `end`, both included."""
     kind = _dtype(dtype, FLOAT32, device)
-    if kind.is_integer:  # PyTorch cuts the ends off first
+    # For an integer result, PyTorch truncates the two ends before it spaces the steps.
+    if kind.is_integer:
         start, end = (trunc(x).double() if isinstance(x, Tensor) else int(x) for x in (start, end))
     gap = (end - start) / max(steps - 1, 1)
     # Counting from the nearer end makes both ends exact.

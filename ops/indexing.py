@@ -63,7 +63,8 @@ def _sliced(x: Tensor, key: Any) -> tuple[Tensor, _Lookups]:
     entries[ellipses[0] : ellipses[0] + 1] = [slice(None)] * (x.ndim - used)
 
     shape: list[int] = []
-    sources: list[tuple[Any, int, int | None]] = []  # start, step, and the view's axis
+    # For each axis of `x`: where it starts, its step, and the view's axis that moves along it.
+    sources: list[tuple[Any, int, int | None]] = []
     lookups: _Lookups = {}
     for entry in entries:
         if entry is None:

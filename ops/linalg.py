@@ -141,7 +141,8 @@ def einsum(equation: str, *operands: TensorLike) -> Tensor:
     dtype = reduce(promote, (x.dtype for x in tensors))
     uses = Counter(label for _, labels in pending for label in set(labels))
     if not dtype.is_floating_point and any(n == 1 and k not in output for k, n in uses.items()):
-        dtype = INT64  # an operand is summed by itself, as by `sum`
+        # An axis of just one operand is summed away, and `sum` adds integers in int64.
+        dtype = INT64
     pending = [(x.to(dtype), labels) for x, labels in pending]
     while len(pending) > 2:
         pairs = [(a, b) for b in range(len(pending)) for a in range(b)]
@@ -193,7 +194,8 @@ def _scaled_sum(addend: Tensor, product: Tensor, beta: float, alpha: float) -> T
                 f"{product.dtype} needs a whole beta and alpha, not {beta}, {alpha}"
             )
         beta, alpha = int(beta), int(alpha)
-    return product * alpha if beta == 0 else addend * beta + product * alpha  # 0 ignores even NaN
+    # As in PyTorch, a beta of 0 leaves the addend out, even if it holds NaN.
+    return product * alpha if beta == 0 else addend * beta + product * alpha
 
 
 @op(autocast="half")

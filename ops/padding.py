@@ -21,7 +21,7 @@ from .cumulative import cumsum
 from .pointwise import abs, maximum, minimum, where
 from .selection import index_select
 
-# From a position beyond the ends of an axis of some size to the one that stands in for it.
+# Each mode maps a position beyond the ends of an axis to the one whose element it repeats.
 _FOLDS = {
     "reflect": lambda p, size: size - 1 - abs(size - 1 - abs(p)),
     "replicate": lambda p, size: minimum(maximum(p, 0), size - 1),
@@ -55,7 +55,8 @@ def pad(
         raise ArgumentError(
             f"mode must be 'constant', or with no value one of {', '.join(_FOLDS)}, not {mode!r}"
         )
-    if mode == "circular" and min(pad, default=0) < 0:  # what is cut off does not wrap around
+    # Cut first, so that the elements that are cut off do not wrap around.
+    if mode == "circular" and min(pad, default=0) < 0:
         input, pad = _pad(input, [min(n, 0) for n in pad]), [max(n, 0) for n in pad]
     margins = [(0, 0)] * (input.ndim - len(pad) // 2) + list(
         zip(pad[-2::-2], pad[::-2], strict=True)
@@ -82,7 +83,8 @@ def pad(
     return compute(element, shape)
 
 
-_pad = pad  # inside it, PyTorch's name for its parameter hides it
+# Inside `pad`, its parameter of the same name hides the function.
+_pad = pad
 
 
 @op
@@ -157,7 +159,8 @@ def _repeat_each(x: Tensor, repeats: int | Tensor, axis: int, size: int) -> Tens
             lambda *i: x[with_index(i, axis, i[axis] // max(repeats, 1))],
             with_index(x.shape, axis, size),
         )
-    # Each run's end moves the source on by one. Counts that do not add up to `size` fail a bounds check.
+    # The source position is the number of runs that have ended so far. Counts that do not add up
+    # to `size` fail a bounds check.
     ends = cumsum(repeats.expand(x.shape[axis]), 0)
     steps = scatter_add(zeros(size + 1, dtype=INT64), lambda k: (ends[k], 1))
     return index_select(x, axis, cumsum(steps[:size], 0))

@@ -450,7 +450,8 @@ def clamp(input: Operand, min: Operand = None, max: Operand = None) -> Scalar:
     if min is None and max is None:
         raise ArgumentError("clamp needs at least one of min and max")
     x = as_scalar(input)
-    if isinstance(min, Scalar) and max is not None:  # PyTorch gives none to limits that meet
+    # Where the two limits are equal, PyTorch passes no gradient to the lower one.
+    if isinstance(min, Scalar) and max is not None:
         min = where(min == max, detach(min), min)
     x = x if min is None else where((x < min) | isnan(min), min, x)
     return x if max is None else where((x > max) | isnan(max), max, x)

@@ -68,9 +68,8 @@ def _sliding(
                 "sizes and strides must be at least 1, and padding at most half the kernel"
             )
         count = (size + 2 * margin - span + (step - 1) * ceil_mode) // step + 1
-        count -= (
-            count - 1
-        ) * step >= size + margin  # a window may not start in the padding at the end
+        # As in PyTorch, drop a last window that would start in the padding.
+        count -= (count - 1) * step >= size + margin
         if count < 1:
             raise ShapeError(
                 f"a window that spans {span} does not fit in a tensor of shape {x.shape}"

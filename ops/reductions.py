@@ -268,7 +268,8 @@ def _spread(
 ) -> Tensor:
     """Compute `finish(variance)` along `dim`."""
     require_floats(x, "a variance")
-    if isinstance(dim, bool):  # x.var(False)
+    # PyTorch takes `x.var(False)` to mean `unbiased=False`.
+    if isinstance(dim, bool):
         dim, unbiased = None, dim
     if correction is None:
         correction = int(unbiased is None or unbiased)
@@ -356,7 +357,8 @@ def norm(input: TensorLike, p: float | str = 2, dim: Dims = None, keepdim: bool 
             return reducer("max" if power > 0 else "min", abs)
         if power in (0, 1):
             return reducer("sum", abs if power else lambda x: (x != 0).to(input.dtype))
-        at_zero = 0.0 if power > 0 else math.inf  # written out, as its slope may be infinite
+        # The slope of a power may be infinite at zero, so its value there is given as a constant.
+        at_zero = 0.0 if power > 0 else math.inf
         total = reducer(
             "sum", lambda x: x * x if power == 2 else where(x == 0, at_zero, abs(x) ** power)
         )

@@ -140,7 +140,7 @@ def _source_position(
     if padding_mode == "reflection" and span:
         offset = abs(place - start) % (2 * span)
         place = where(offset <= span, offset, 2 * span - offset) + start
-    # On the border itself, the coordinate gets no gradient.
+    # Unlike `clamp`, `hardtanh` passes no gradient on the border itself, which matches PyTorch.
     return place if padding_mode == "zeros" else hardtanh(place, 0, size - 1)
 
 

@@ -159,6 +159,7 @@ def masked_softmax(input: TensorLike, valid_lens: TensorLike | None = None) -> T
     >>> F.masked_softmax(eg.zeros(2, 3), eg.tensor([1, 2])).tolist()
     [[1.0, 0.0, 0.0], [0.5, 0.5, 0.0]]
     """
-    wide = input.to(input.dtype.working)  # in float16, the filler would be infinite
+    # The filler is too large for float16, so work in a wider type.
+    wide = input.to(input.dtype.working)
     scores = wide if valid_lens is None else sequence_mask(wide, valid_lens, -1e6)
     return scores.softmax(-1).to(input.dtype)

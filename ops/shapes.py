@@ -165,7 +165,8 @@ def narrow(input: TensorLike, dim: int, start: int | Tensor, length: int) -> Ten
     if isinstance(start, Tensor) and (start.ndim or not start.dtype.is_integer):
         raise DTypeError(f"start must be one integer, not {start.dtype} of shape {start.shape}")
     first: Tensor | int
-    if isinstance(start, Tensor) and current_trace():  # then it is checked when the program runs
+    # A start that is not known until the program runs is checked then.
+    if isinstance(start, Tensor) and current_trace():
         first, fits = where(start < 0, start + total, start), 0 <= length <= total
     else:
         first = whole(start, "start") + total * (whole(start, "start") < 0)
@@ -229,7 +230,8 @@ def cat(tensors: Sequence[TensorLike], dim: int = 0) -> Tensor:
     if not tensors or not all(x.ndim for x in tensors):
         raise ShapeError("cat needs at least one tensor, and none of them 0-d")
     dtype = reduce(promote, (x.dtype for x in tensors))
-    tensors = [x for x in tensors if x.shape != (0,)] or tensors  # PyTorch lets those join anything
+    # PyTorch lets an empty vector join tensors of any shape.
+    tensors = [x for x in tensors if x.shape != (0,)] or tensors
     axis = axis_of(dim, tensors[0].ndim) if tensors[0].shape != (0,) else 0
     if len({(x.ndim, without(x.shape, axis)) for x in tensors}) > 1:
         raise ShapeError(f"shapes {[x.shape for x in tensors]} differ in more than axis {dim}")
