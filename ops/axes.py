@@ -23,7 +23,7 @@ Item = TypeVar("Item")
 def axis_of(dim: int, rank: int) -> int:
     """Count `dim` from the front. As in PyTorch, a 0-d tensor accepts 0 and -1."""
     limit = max(rank, 1)
-    if not -limit <= whole(dim, "a dimension") < limit:
+    if not -limit <= as_integer(dim, "a dimension") < limit:
         raise BoundsError(f"dimension {dim} is out of range for a tensor of rank {rank}")
     return int(dim) % limit
 
@@ -37,7 +37,7 @@ def axes_of(dims: Dims, rank: int) -> tuple[int, ...]:
     return tuple(axes) if rank else ()
 
 
-def whole(number: Any, what: str) -> int:
+def as_integer(number: Any, what: str) -> int:
     """Return `number` as an int, or raise an error that calls it `what`."""
     if not hasattr(number, "__index__"):
         raise DTypeError(f"{what} must be an integer, not {number!r}")
@@ -47,7 +47,7 @@ def whole(number: Any, what: str) -> int:
 def sizes_of(sizes: Sequence[Any]) -> Shape:
     """Collect sizes that were given either one by one or as one sequence."""
     given = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], Sequence) else sizes
-    return tuple(whole(size, "a size") for size in given)
+    return tuple(as_integer(size, "a size") for size in given)
 
 
 def per_axis(value: int | Sequence[int], count: int, what: str) -> Shape:
@@ -86,7 +86,7 @@ def without(items: Sequence[Item], axis: int) -> tuple[Item, ...]:
     return (*items[:axis], *items[axis + 1 :])
 
 
-def ranked(
+def for_each_rank(
     f: Callable[Concatenate[int, Params], Result], autocast: Precision | None = None
 ) -> list[Operator[Params, Result]]:
     """Make the 1-D, 2-D and 3-D operators from a function whose first parameter is the rank."""

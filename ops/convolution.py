@@ -8,7 +8,7 @@ from ..dsl.scalar import Scalar
 from ..tracing.differentiate import vjp
 from ..tracing.notation import TensorLike, compute
 from ..tracing.tensor import Tensor
-from .axes import Sizes, per_axis, ranked
+from .axes import Sizes, for_each_rank, per_axis
 from .creation import zeros
 from .linalg import require_one_dtype
 from .padding import is_inside
@@ -152,5 +152,5 @@ def _conv_transpose(
     return result if bias is None else result + bias.view(-1, *[1] * rank)
 
 
-conv1d, conv2d, conv3d = ranked(_conv, "half")
-conv_transpose1d, conv_transpose2d, conv_transpose3d = ranked(_conv_transpose, "half")
+conv1d, conv2d, conv3d = for_each_rank(_conv, "half")
+conv_transpose1d, conv_transpose2d, conv_transpose3d = for_each_rank(_conv_transpose, "half")

@@ -20,7 +20,7 @@ from .axes import Sizes, sizes_of
 from .pointwise import cos, log, minimum, sqrt, trunc, where
 
 
-def _dtype(dtype: object, default: DType, device: object) -> DType:
+def _result_dtype(dtype: object, default: DType, device: object) -> DType:
     """Choose the result's dtype, and tell the trace, if there is one, which device was asked for."""
     use_device(device)
     return default if dtype is None else as_dtype(dtype)
@@ -36,7 +36,7 @@ def full(
     """Make a tensor of shape `size` whose elements are all `fill_value`."""
     shape, value = sizes_of([size]), fill_value
     if current_trace() and not isinstance(value, Tensor):
-        kind = _dtype(dtype, as_scalar(value).stored().dtype, device)
+        kind = _result_dtype(dtype, as_scalar(value).stored().dtype, device)
         return compute(lambda *_: as_scalar(value).to(kind), shape)
     if min(shape, default=0) < 0:
         raise ShapeError(f"a tensor cannot have the shape {shape}")
@@ -95,7 +95,7 @@ def arange(
     start, end = (0, start) if end is None else (start, end)
     if step == 0 or not 0 <= (end - start) / step < math.inf:
         raise ArgumentError(f"a range cannot go from {start} to {end} in steps of {step}")
-    kind = _dtype(dtype, FLOAT32 if isinstance(start + end + step, float) else INT64, device)
+    kind = _result_dtype(dtype, FLOAT32 if isinstance(start + end + step, float) else INT64, device)
     if kind.is_integer and (start % 1 or end % 1 or step % 1):
         raise ArgumentError(
             f"a range of {kind} needs whole numbers, not {start}, {end} and {step}; round them first"
@@ -107,27 +107,27 @@ def arange(
 def eye(n: int, m: int | None = None, *, dtype: object = None, device: object = None) -> Tensor:
     """Make an `n` by `m` matrix with ones on the diagonal and zeros elsewhere."""
     return compute(
-        lambda i, j: (i == j).to(_dtype(dtype, FLOAT32, device)), (n, n if m is None else m)
+        lambda i, j: (i == j).to(_result_dtype(dtype, FLOAT32, device)), (n, n if m is None else m)
     )
 
 
-def _cleared(x: Tensor, keep: Scalar, indices: tuple[Scalar, ...]) -> Scalar:
+def _zero_unless(x: Tensor, keep: Scalar, indices: tuple[Scalar, ...]) -> Scalar:
     return where(keep, x[indices], as_scalar(0).to(x.dtype))
 
 
 @op
 def tril(input: TensorLike, diagonal: int = 0) -> Tensor:
     """Zero what lies above the given diagonal of the last two axes."""
-    return compute(lambda *b, i, j: _cleared(input, j <= i + diagonal, (*b, i, j)), input.shape)
+    return compute(lambda *b, i, j: _zero_unless(input, j <= i + diagonal, (*b, i, j)), input.shape)
 
 
 @op
 def triu(input: TensorLike, diagonal: int = 0) -> Tensor:
     """Zero what lies below the given diagonal of the last two axes."""
-    return compute(lambda *b, i, j: _cleared(input, j >= i + diagonal, (*b, i, j)), input.shape)
+    return compute(lambda *b, i, j: _zero_unless(input, j >= i + diagonal, (*b, i, j)), input.shape)
 
 
-def _draw(kind: str, generator: Generator) -> Scalar:
+def _draw_number(kind: str, generator: Generator) -> Scalar:
     if kind == "uniform":
         return generator.uniform()
     # The Box-Muller transform turns two uniform draws into a normal one.
@@ -138,7 +138,7 @@ def _draw(kind: str, generator: Generator) -> Scalar:
 def _random_element(kind: str, dtype: DType, generator: Generator | None) -> Scalar:
     if not dtype.is_floating_point:
         raise ArgumentError(f"{kind} random numbers need a float dtype, not {dtype}")
-    draw = _draw(kind, generator or default_generator)
+    draw = _draw_number(kind, generator or default_generator)
     if kind == "uniform" and dtype.itemsize == 2:
         # Rounding to a half type could reach 1, so stop at the last number below it.
         draw = minimum(draw, 1 - 2.0 ** (-8 if dtype is DType.bfloat16 else -11))
@@ -153,7 +153,7 @@ def random(
     return compute(lambda *_: _random_element(kind, dtype, generator), shape)
 
 
-def _random(
+def _random_element_or_tensor(
     kind: str, size: Sequence[Any], dtype: DType, generator: Generator | None, device: object
 ) -> Tensor | Scalar:
     """Draw one element inside a lambda, if no size is given, and otherwise a tensor."""
@@ -179,7 +179,9 @@ def rand(
     >>> eg.compute(lambda i: i + eg.rand(), 3).floor().tolist()
     [0.0, 1.0, 2.0]
     """
-    return _random("uniform", size, _dtype(dtype, FLOAT32, device), generator, device)
+    return _random_element_or_tensor(
+        "uniform", size, _result_dtype(dtype, FLOAT32, device), generator, device
+    )
 
 
 @overload
@@ -195,7 +197,9 @@ def randn(
 
     Inside a lambda and with no size, it gives an element, as `rand` does.
     """
-    return _random("normal", size, _dtype(dtype, FLOAT32, device), generator, device)
+    return _random_element_or_tensor(
+        "normal", size, _result_dtype(dtype, FLOAT32, device), generator, device
+    )
 
 
 def rand_like(input: TensorLike, *, dtype: object = None, device: object = None) -> Tensor:
@@ -227,7 +231,7 @@ def randint(
     def draw(*_: Scalar) -> Scalar:
         upper, lower = (source.bits().to(INT64) & mask for mask in (INT32.limits[1], 2**32 - 1))
         number: Scalar = (upper << 32 | lower) % (high - low) + low
-        return number.to(_dtype(dtype, INT64, device))
+        return number.to(_result_dtype(dtype, INT64, device))
 
     return compute(draw, sizes_of([size]))
 
@@ -262,7 +266,7 @@ def linspace(
     start: float, end: float, steps: int, *, dtype: object = None, device: object = None
 ) -> Tensor:
     """Make `steps` evenly spaced numbers from `start` to `end`, both included."""
-    kind = _dtype(dtype, FLOAT32, device)
+    kind = _result_dtype(dtype, FLOAT32, device)
     # For an integer result, PyTorch truncates the two ends before it spaces the steps.
     if kind.is_integer:
         start, end = (trunc(x).double() if isinstance(x, Tensor) else int(x) for x in (start, end))

@@ -13,7 +13,7 @@ from .pointwise import where
 _BLOCK = 16
 
 
-def _running(kind: str, x: Tensor, axis: int) -> Tensor:
+def _reduce_prefixes(kind: str, x: Tensor, axis: int) -> Tensor:
     """Reduce within blocks, and then over the blocks' totals, which keeps the work linear."""
     length = x.shape[axis]
     size, blocks = min(length, _BLOCK), ceil_div(length, _BLOCK)
@@ -30,7 +30,7 @@ def _running(kind: str, x: Tensor, axis: int) -> Tensor:
         )
 
     local = compute(within, (*with_index(x.shape, axis, blocks), size))
-    before = _running(kind, local[..., -1], axis) if blocks > 1 else None
+    before = _reduce_prefixes(kind, local[..., -1], axis) if blocks > 1 else None
 
     def element(*i: Scalar) -> Scalar:
         block = i[axis] // _BLOCK
@@ -47,7 +47,9 @@ def _cumulative(kind: str, x: Tensor, dim: int, dtype: object) -> Tensor:
     dtype = dtype or (x.dtype if x.dtype.is_floating_point else "int64")
     x, axis = x.to(dtype), axis_of(dim, x.ndim)
     return (
-        _running(kind, x.to(x.dtype.working), axis).to(dtype) if x.ndim and x.numel() else x.clone()
+        _reduce_prefixes(kind, x.to(x.dtype.working), axis).to(dtype)
+        if x.ndim and x.numel()
+        else x.clone()
     )
 
 

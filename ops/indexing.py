@@ -17,7 +17,7 @@ from ..tracing.function import op
 from ..tracing.notation import compute, reindex, scatter_max
 from ..tracing.tensor import Tensor, as_tensor, tensor
 from ..tracing.trace import current_trace
-from .axes import at, broadcast_shapes, whole
+from .axes import as_integer, at, broadcast_shapes
 from .creation import full
 from .pointwise import where
 from .shapes import expand, reshape
@@ -26,7 +26,7 @@ from .shapes import expand, reshape
 _Lookups = dict[int, Tensor]
 
 
-def _entries(key: Any) -> list[Any]:
+def _key_entries(key: Any) -> list[Any]:
     """List the key's entries, with lists as tensors and a mask as the positions where it holds."""
     entries: list[Any] = []
     for entry in key if isinstance(key, tuple) else (key,):
@@ -35,7 +35,8 @@ def _entries(key: Any) -> list[Any]:
             if indices.dtype is BOOL:
                 mask = indices.numpy() if isinstance(entry, Tensor) else np.asarray(entry)
                 entries += [
-                    _Mask(tensor(p), n) for p, n in zip(np.nonzero(mask), mask.shape, strict=True)
+                    _MaskAxis(tensor(p), n)
+                    for p, n in zip(np.nonzero(mask), mask.shape, strict=True)
                 ]
             elif indices.dtype.is_integer:
                 entries.append(indices if indices.ndim or current_trace() else int(indices))
@@ -46,16 +47,16 @@ def _entries(key: Any) -> list[Any]:
     return entries
 
 
-class _Mask:
+class _MaskAxis:
     """One axis of a mask: the positions along it where the mask holds, and its size."""
 
     def __init__(self, positions: Tensor, size: int) -> None:
         self.positions, self.size = positions, size
 
 
-def _sliced(x: Tensor, key: Any) -> tuple[Tensor, _Lookups]:
+def _apply_slices(x: Tensor, key: Any) -> tuple[Tensor, _Lookups]:
     """Take the view that the key's integers and slices give, and return the lookups that remain."""
-    entries = _entries(key)
+    entries = _key_entries(key)
     used = sum(entry is not None and entry is not Ellipsis for entry in entries)
     ellipses = [k for k, entry in enumerate(entries) if entry is Ellipsis] or [len(entries)]
     if used > x.ndim or len(ellipses) > 1:
@@ -71,14 +72,14 @@ def _sliced(x: Tensor, key: Any) -> tuple[Tensor, _Lookups]:
             shape.append(1)
             continue
         size = x.shape[len(sources)]
-        if isinstance(entry, _Mask) and entry.size != size:
+        if isinstance(entry, _MaskAxis) and entry.size != size:
             raise ShapeError(
                 f"a mask of size {entry.size} does not fit axis {len(sources)} of shape {x.shape}"
             )
         if isinstance(entry, Tensor) and not entry.ndim:
             sources.append((entry, 0, None))
             continue
-        if isinstance(entry, Tensor | _Mask):
+        if isinstance(entry, Tensor | _MaskAxis):
             lookups[len(shape)] = entry if isinstance(entry, Tensor) else entry.positions
             entry = slice(None)
         if isinstance(entry, slice):
@@ -89,7 +90,7 @@ def _sliced(x: Tensor, key: Any) -> tuple[Tensor, _Lookups]:
             shape.append(len(taken))
         elif isinstance(entry, bool):
             raise DTypeError("True and False are not indices; use None to add an axis")
-        elif -size <= whole(entry, "an index") < size:
+        elif -size <= as_integer(entry, "an index") < size:
             sources.append((int(entry) % size, 0, None))
         else:
             raise BoundsError(
@@ -98,14 +99,14 @@ def _sliced(x: Tensor, key: Any) -> tuple[Tensor, _Lookups]:
 
     def source(*i: Scalar) -> list[Any]:
         return [
-            _wrapped(start, size) if axis is None else start + step * i[axis]
+            _wrap_negative(start, size) if axis is None else start + step * i[axis]
             for (start, step, axis), size in zip(sources, x.shape, strict=True)
         ]
 
     return reindex(x, source, shape), lookups
 
 
-def _layout(x: Tensor, lookups: _Lookups) -> tuple[Shape, int, int]:
+def _result_layout(x: Tensor, lookups: _Lookups) -> tuple[Shape, int, int]:
     """Find the result's shape, and the range of its axes that the index tensors run over."""
     looked_up, axes = (
         broadcast_shapes(*(indices.shape for indices in lookups.values())),
@@ -118,16 +119,16 @@ def _layout(x: Tensor, lookups: _Lookups) -> tuple[Shape, int, int]:
 
 def _subscripts(x: Tensor, lookups: _Lookups, i: Sequence[Any]) -> tuple[Any, ...]:
     """Find the place in `x` that the result's element at `i` comes from."""
-    _, first, stop = _layout(x, lookups)
+    _, first, stop = _result_layout(x, lookups)
     kept = iter((*i[:first], *i[stop:]))
 
     return tuple(
-        _wrapped(at(lookups[axis], i[first:stop]), size) if axis in lookups else next(kept)
+        _wrap_negative(at(lookups[axis], i[first:stop]), size) if axis in lookups else next(kept)
         for axis, size in enumerate(x.shape)
     )
 
 
-def _wrapped(index: Any, size: int) -> Scalar:
+def _wrap_negative(index: Any, size: int) -> Scalar:
     """Count a negative index from the end."""
     position = as_scalar(index).to(INT64)
     return where(position < 0, position + size, position)
@@ -136,13 +137,13 @@ def _wrapped(index: Any, size: int) -> Scalar:
 @op
 def lookup(x: Tensor, lookups: _Lookups) -> Tensor:
     """Copy out the elements that the index tensors name."""
-    return compute(lambda *i: x[_subscripts(x, lookups, i)], _layout(x, lookups)[0])
+    return compute(lambda *i: x[_subscripts(x, lookups, i)], _result_layout(x, lookups)[0])
 
 
 @op
 def put(x: Tensor, lookups: _Lookups, value: Tensor) -> Tensor:
     """Copy `x`, with `value` at the looked-up places. Where a place repeats, the last value wins."""
-    shape = _layout(x, lookups)[0]
+    shape = _result_layout(x, lookups)[0]
     values = reshape(expand(value, shape), -1 if all(shape) else 0)
     writer = scatter_max(
         full(x.shape, -1), lambda *i: (_subscripts(x, lookups, i), position()), shape
@@ -152,7 +153,7 @@ def put(x: Tensor, lookups: _Lookups, value: Tensor) -> Tensor:
 
 def index(x: Tensor, key: Any) -> Tensor:
     """Compute `x[key]`, as NumPy does."""
-    sliced, lookups = _sliced(x, key)
+    sliced, lookups = _apply_slices(x, key)
     return lookup(sliced, lookups) if lookups else sliced
 
 
@@ -169,8 +170,8 @@ def index_assign(x: Tensor, key: Any, value: Any) -> None:
         mask = as_tensor(key)
         x.assign(where(mask.view(*mask.shape, *[1] * (x.ndim - mask.ndim)), value.to(x.dtype), x))
         return
-    sliced, lookups = _sliced(x, key)
-    rank = len(_layout(sliced, lookups)[0]) if lookups else sliced.ndim
+    sliced, lookups = _apply_slices(x, key)
+    rank = len(_result_layout(sliced, lookups)[0]) if lookups else sliced.ndim
     while value.ndim > rank and value.shape[0] == 1:
         value = value.squeeze(0)
     sliced.assign(put(sliced, lookups, value) if lookups else value)

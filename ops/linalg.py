@@ -29,7 +29,7 @@ def require_one_dtype(name: str, *tensors: Tensor | None) -> None:
         )
 
 
-def _contracted(
+def _contract(
     operands: Sequence[_Labelled],
     kept: Sequence[str | int],
     sizes: dict[str | int, int],
@@ -84,7 +84,7 @@ def linear(input: TensorLike, weight: TensorLike, bias: TensorLike | None = None
     return compute(element)
 
 
-def _labels(term: str, rank: int | None, broadcast_rank: int = 0) -> tuple[str | int, ...]:
+def _label_axes(term: str, rank: int | None, broadcast_rank: int = 0) -> tuple[str | int, ...]:
     """Label each axis of one term of an equation. The output's term has no known `rank`."""
     before, dots, after = term.partition("...")
     if set(before + after) - set(string.ascii_letters):
@@ -95,7 +95,7 @@ def _labels(term: str, rank: int | None, broadcast_rank: int = 0) -> tuple[str |
     return (*before, *range(-hidden if dots else 0, 0), *after)
 
 
-def _parsed(
+def _parse_equation(
     equation: str, operands: Sequence[Tensor]
 ) -> tuple[list[_Labelled], tuple[str | int, ...]]:
     """Label the axes of each operand, and those of the result."""
@@ -105,13 +105,13 @@ def _parsed(
         raise ArgumentError(
             f"the equation {equation!r} has {len(terms)} operands, but got {len(operands)}"
         )
-    labelled = [(x, _labels(term, x.ndim)) for term, x in zip(terms, operands, strict=True)]
+    labelled = [(x, _label_axes(term, x.ndim)) for term, x in zip(terms, operands, strict=True)]
     counts = Counter(label for _, labels in labelled for label in labels)
     if not arrow:
         output = "..." + "".join(
             sorted(k for k, n in counts.items() if n == 1 and isinstance(k, str))
         )
-    result = _labels(output, None, len([label for label in counts if isinstance(label, int)]))
+    result = _label_axes(output, None, len([label for label in counts if isinstance(label, int)]))
     if len(set(result)) != len(result) or not counts.keys() >= set(result):
         raise ArgumentError(
             f"each output subscript of {equation!r} must appear once, and in an operand"
@@ -128,7 +128,7 @@ def einsum(equation: str, *operands: TensorLike) -> Tensor:
     tensors = (
         operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
     )
-    pending, output = _parsed(equation, tensors)
+    pending, output = _parse_equation(equation, tensors)
     sizes: dict[str | int, int] = {}
     for x, labels in pending:
         for label, n in zip(labels, x.shape, strict=True):
@@ -154,11 +154,11 @@ def einsum(equation: str, *operands: TensorLike) -> Tensor:
         kept = tuple(
             label for label in dict.fromkeys((*pair[0][1], *pair[1][1])) if label in needed
         )
-        pending.append((_contracted(pair, kept, sizes, dtype.working), kept))
-    return _contracted(pending, output, sizes, dtype)
+        pending.append((_contract(pair, kept, sizes, dtype.working), kept))
+    return _contract(pending, output, sizes, dtype)
 
 
-def _of_rank(name: str, rank: int, a: Tensor, b: Tensor) -> Tensor:
+def _matmul_of_rank(name: str, rank: int, a: Tensor, b: Tensor) -> Tensor:
     if not a.ndim == b.ndim == rank or a.shape[:-2] != b.shape[:-2]:
         raise ShapeError(
             f"{name} takes two tensors of rank {rank} with one batch size, not {a.shape} and {b.shape}"
@@ -168,17 +168,17 @@ def _of_rank(name: str, rank: int, a: Tensor, b: Tensor) -> Tensor:
 
 def dot(input: TensorLike, other: TensorLike) -> Tensor:
     """Take the inner product of two vectors."""
-    return _of_rank("dot", 1, input, other)
+    return _matmul_of_rank("dot", 1, input, other)
 
 
 def mm(input: TensorLike, mat2: TensorLike) -> Tensor:
     """Multiply two matrices, with no broadcasting."""
-    return _of_rank("mm", 2, input, mat2)
+    return _matmul_of_rank("mm", 2, input, mat2)
 
 
 def bmm(input: TensorLike, mat2: TensorLike) -> Tensor:
     """Multiply two batches of matrices, with no broadcasting."""
-    return _of_rank("bmm", 3, input, mat2)
+    return _matmul_of_rank("bmm", 3, input, mat2)
 
 
 def outer(input: TensorLike, vec2: TensorLike) -> Tensor:

@@ -41,7 +41,7 @@ def _loss_dtype(input: Tensor, target: Tensor) -> DType:
     return promote(input.dtype, target.dtype)
 
 
-def _pointwise(
+def _elementwise_loss(
     f: Callable[..., Any], reduction: str, input: Tensor, target: Tensor, *others: Any
 ) -> Tensor:
     """Reduce the losses `f(prediction, target, *others)` of the elements. The others may broadcast."""
@@ -53,13 +53,13 @@ def _pointwise(
 @op(autocast="float32")
 def mse_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
     """Measure the squared difference between `input` and `target`."""
-    return _pointwise(lambda x, y: (x - y) ** 2, reduction, input, target)
+    return _elementwise_loss(lambda x, y: (x - y) ** 2, reduction, input, target)
 
 
 @op(autocast="float32")
 def l1_loss(input: TensorLike, target: TensorLike, *, reduction: str = "mean") -> Tensor:
     """Measure the absolute difference between `input` and `target`."""
-    return _pointwise(lambda x, y: abs(x - y), reduction, input, target)
+    return _elementwise_loss(lambda x, y: abs(x - y), reduction, input, target)
 
 
 @op(autocast="float32")
@@ -71,7 +71,7 @@ def smooth_l1_loss(
     def loss(x: Scalar, y: Scalar) -> Scalar:
         return where(abs(x - y) < beta, 0.5 * (x - y) ** 2 / beta, abs(x - y) - 0.5 * beta)
 
-    return _pointwise(loss, reduction, input, target)
+    return _elementwise_loss(loss, reduction, input, target)
 
 
 @op(autocast="float32")
@@ -125,7 +125,7 @@ def binary_cross_entropy_with_logits(
     def loss(x: Scalar, y: Scalar, w: Scalar, positive: Scalar) -> Scalar:
         return w * ((1 - y) * x - (1 + (positive - 1) * y) * logsigmoid(x))
 
-    return _pointwise(
+    return _elementwise_loss(
         loss, reduction, input, target, *(1 if w is None else w for w in (weight, pos_weight))
     )
 
@@ -143,8 +143,8 @@ def kl_div(
         return exp(y) * (y - x) if log_target else where(y == 0, 0, y * log(y)) - y * x
 
     if reduction == "batchmean":
-        return _pointwise(loss, "sum", input, target) / (len(input) if input.ndim else 1)
-    return _pointwise(loss, reduction, input, target)
+        return _elementwise_loss(loss, "sum", input, target) / (len(input) if input.ndim else 1)
+    return _elementwise_loss(loss, reduction, input, target)
 
 
 @op(autocast="float32")
@@ -161,7 +161,7 @@ def cross_entropy(
 
     `target` holds either class numbers or probabilities.
     """
-    return _classification(
+    return _classification_loss(
         input, target, weight, ignore_index, reduction, label_smoothing, from_logits=True
     )
 
@@ -176,7 +176,9 @@ def nll_loss(
     reduction: str = "mean",
 ) -> Tensor:
     """Measure the negative log-likelihood of the target classes, from log-probabilities."""
-    return _classification(input, target, weight, ignore_index, reduction, 0.0, from_logits=False)
+    return _classification_loss(
+        input, target, weight, ignore_index, reduction, 0.0, from_logits=False
+    )
 
 
 @op(autocast="float32")
@@ -203,7 +205,7 @@ def masked_cross_entropy(
     return (losses * mask).sum() / mask.sum().clamp(min=1)
 
 
-def _classification(
+def _classification_loss(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None,

@@ -111,7 +111,7 @@ def _normalized(
     )
 
 
-def _with_statistics(
+def _normalize_channels(
     x: Tensor,
     axes: Sequence[int],
     running: Sequence[Tensor | None],
@@ -156,7 +156,7 @@ def batch_norm(
     In training it uses the batch's statistics, and updates the running ones in place.
     """
     axes = (0, *range(2, input.ndim))
-    return _with_statistics(
+    return _normalize_channels(
         input, axes, (running_mean, running_var), (weight, bias), training, momentum, eps
     )
 
@@ -174,7 +174,7 @@ def instance_norm(
 ) -> Tensor:
     """Normalise each channel of each batch entry by itself."""
     axes = tuple(range(2, input.ndim))
-    return _with_statistics(
+    return _normalize_channels(
         input, axes, (running_mean, running_var), (weight, bias), use_input_stats, momentum, eps
     )
 

@@ -12,7 +12,7 @@ from ..dsl.scalar import Scalar, as_scalar
 from ..tracing.function import Operator
 from ..tracing.notation import TensorLike, compute
 from ..tracing.tensor import Tensor
-from .axes import Sizes, per_axis, ranked
+from .axes import Sizes, for_each_rank, per_axis
 from .padding import all_hold
 from .pointwise import where
 from .reductions import argmax, sum
@@ -20,7 +20,7 @@ from .signatures import MaxPool, Params
 
 
 @dataclass(frozen=True)
-class _Windows:
+class _AxisWindows:
     """The windows along one axis.
 
     The axis has `size` elements and `count` windows, each of at most `taps` taps. Tap `k` of window
@@ -50,7 +50,7 @@ def _pooled_sizes(x: Tensor, rank: int) -> Sequence[int]:
     return x.shape[-rank:]
 
 
-def _sliding(
+def _sliding_windows(
     x: Tensor,
     rank: int,
     kernel: Sizes,
@@ -58,10 +58,10 @@ def _sliding(
     padding: Sizes,
     dilation: Sizes,
     ceil_mode: bool,
-) -> list[_Windows]:
+) -> list[_AxisWindows]:
     """Lay windows of one size at a fixed stride along each pooled axis."""
 
-    def windows(size: int, taps: int, step: int, margin: int, gap: int) -> _Windows:
+    def windows(size: int, taps: int, step: int, margin: int, gap: int) -> _AxisWindows:
         span = gap * (taps - 1) + 1
         if min(taps, step, gap) < 1 or not 0 <= margin <= taps // 2:
             raise ArgumentError(
@@ -74,7 +74,7 @@ def _sliding(
             raise ShapeError(
                 f"a window that spans {span} does not fit in a tensor of shape {x.shape}"
             )
-        return _Windows(
+        return _AxisWindows(
             size, count, taps, lambda t, k: step * t + gap * k - margin, lambda t: size + margin
         )
 
@@ -93,13 +93,15 @@ def _sliding(
     )
 
 
-def _adaptive(x: Tensor, rank: int, output_size: int | Sequence[int | None]) -> list[_Windows]:
+def _adaptive_windows(
+    x: Tensor, rank: int, output_size: int | Sequence[int | None]
+) -> list[_AxisWindows]:
     """Divide each pooled axis into the given number of windows, which may overlap."""
 
-    def windows(size: int, count: int | None) -> _Windows:
+    def windows(size: int, count: int | None) -> _AxisWindows:
         n = size if count is None else count
         taps = max(ceil_div((t + 1) * size, n) - t * size // n for t in range(n))
-        return _Windows(
+        return _AxisWindows(
             size, n, taps, lambda t, k: t * size // n + k, lambda t: ((t + 1) * size + n - 1) // n
         )
 
@@ -112,7 +114,7 @@ def _adaptive(x: Tensor, rank: int, output_size: int | Sequence[int | None]) -> 
 class _Window:
     """One window, as functions of its taps."""
 
-    def __init__(self, x: Tensor, axes: Sequence[_Windows], i: Sequence[Scalar]) -> None:
+    def __init__(self, x: Tensor, axes: Sequence[_AxisWindows], i: Sequence[Scalar]) -> None:
         self._x, self._lead = x, i[: -len(axes)]
         self._axes = list(zip(axes, i[-len(axes) :], strict=True))
         self.taps = [axis.taps for axis in axes]
@@ -137,7 +139,7 @@ def _row_major(indices: Sequence[Scalar], sizes: Sequence[int]) -> Scalar:
     return result
 
 
-def _largest(x: Tensor, axes: Sequence[_Windows], return_indices: bool) -> Tensor:
+def _window_maxima(x: Tensor, axes: Sequence[_AxisWindows], return_indices: bool) -> Tensor:
     """Take the maximum of each window. The first one of a tie gets the whole gradient."""
 
     def element(*i: Scalar) -> Scalar | tuple[Scalar, Scalar]:
@@ -161,8 +163,8 @@ def _largest(x: Tensor, axes: Sequence[_Windows], return_indices: bool) -> Tenso
     return compute(element, (*x.shape[: -len(axes)], *(axis.count for axis in axes)))
 
 
-def _average(
-    x: Tensor, axes: Sequence[_Windows], counts_padding: bool, divisor: int | None = None
+def _window_means(
+    x: Tensor, axes: Sequence[_AxisWindows], counts_padding: bool, divisor: int | None = None
 ) -> Tensor:
     def element(*i: Scalar) -> Scalar:
         window = _Window(x, axes, i)
@@ -185,9 +187,9 @@ def _max_pool(
     return_indices: bool = False,
 ) -> Tensor:
     """Take the largest element of each window, and with `return_indices` its position too."""
-    return _largest(
+    return _window_maxima(
         input,
-        _sliding(input, rank, kernel_size, stride, padding, dilation, ceil_mode),
+        _sliding_windows(input, rank, kernel_size, stride, padding, dilation, ceil_mode),
         return_indices,
     )
 
@@ -205,9 +207,9 @@ def _avg_pool(
     """Take the mean of each window."""
     if divisor_override == 0:
         raise ArgumentError("divisor_override cannot be 0")
-    return _average(
+    return _window_means(
         input,
-        _sliding(input, rank, kernel_size, stride, padding, 1, ceil_mode),
+        _sliding_windows(input, rank, kernel_size, stride, padding, 1, ceil_mode),
         count_include_pad,
         divisor_override,
     )
@@ -220,24 +222,24 @@ def _adaptive_max_pool(
     return_indices: bool = False,
 ) -> Tensor:
     """Take the largest element of each window, with windows that give `output_size`."""
-    return _largest(input, _adaptive(input, rank, output_size), return_indices)
+    return _window_maxima(input, _adaptive_windows(input, rank, output_size), return_indices)
 
 
 def _adaptive_avg_pool(
     rank: int, input: TensorLike, output_size: int | Sequence[int | None]
 ) -> Tensor:
     """Take the mean of each window, with windows that give `output_size`."""
-    return _average(input, _adaptive(input, rank, output_size), counts_padding=False)
+    return _window_means(input, _adaptive_windows(input, rank, output_size), counts_padding=False)
 
 
-def _with_indices(operators: list[Operator[Params, Tensor]]) -> list[MaxPool[Params]]:
+def _typed_as_max_pools(operators: list[Operator[Params, Tensor]]) -> list[MaxPool[Params]]:
     """Tell type checkers that `return_indices` changes the result."""
     return cast("list[MaxPool[Params]]", operators)
 
 
-max_pool1d, max_pool2d, max_pool3d = _with_indices(ranked(_max_pool))
-avg_pool1d, avg_pool2d, avg_pool3d = ranked(_avg_pool)
-adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _with_indices(
-    ranked(_adaptive_max_pool)
+max_pool1d, max_pool2d, max_pool3d = _typed_as_max_pools(for_each_rank(_max_pool))
+avg_pool1d, avg_pool2d, avg_pool3d = for_each_rank(_avg_pool)
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _typed_as_max_pools(
+    for_each_rank(_adaptive_max_pool)
 )
-adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = ranked(_adaptive_avg_pool)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = for_each_rank(_adaptive_avg_pool)

@@ -69,7 +69,7 @@ def _also_over_indices(f: Callable[Concatenate[Any, Params], object]) -> Reducti
     return cast("Reduction[Params]", function)
 
 
-def _in_dtype(kind: str, x: Tensor, dim: Dims, keepdim: bool, dtype: object) -> Tensor:
+def _reduce_in_dtype(kind: str, x: Tensor, dim: Dims, keepdim: bool, dtype: object) -> Tensor:
     if dtype is None:
         return along(x, dim, keepdim, lambda reducer: reducer(kind))
     return along(x.to(as_dtype(dtype)), dim, keepdim, lambda reducer: reducer(kind).to(dtype))
@@ -99,7 +99,7 @@ def sum(
     >>> eg.compute(lambda i: eg.sum(lambda j: x[i, j], where=lambda j: j <= i)).tolist()
     [1.0, 7.0]
     """
-    return _in_dtype("sum", input, dim, keepdim, dtype)
+    return _reduce_in_dtype("sum", input, dim, keepdim, dtype)
 
 
 @_also_over_indices
@@ -113,7 +113,7 @@ def prod(
     >>> eg.prod(lambda k: k + 1, 5).item()
     120
     """
-    return _in_dtype("prod", input, dim, keepdim, dtype)
+    return _reduce_in_dtype("prod", input, dim, keepdim, dtype)
 
 
 @_also_over_indices
@@ -130,7 +130,7 @@ def mean(
     1.5
     """
     require_floats(input if dtype is None else input.to(dtype), "mean")
-    return _in_dtype("mean", input, dim, keepdim, dtype)
+    return _reduce_in_dtype("mean", input, dim, keepdim, dtype)
 
 
 @_also_over_indices
@@ -240,7 +240,7 @@ def min(input: TensorLike, dim: Any = None, keepdim: bool = False) -> Tensor | E
     return amin(input) if dim is None else _extremes(input, argmin(input, dim, True), dim, keepdim)
 
 
-def _truths(x: Tensor, dim: Dims, keepdim: bool, f: Callable[[Reducer], Scalar]) -> Tensor:
+def _test_along(x: Tensor, dim: Dims, keepdim: bool, f: Callable[[Reducer], Scalar]) -> Tensor:
     """Reduce to truth values. As in PyTorch, an empty `dim` names no axis, and bytes stay bytes."""
     found = x != 0 if dim in ((), []) else along(x, dim, keepdim, f)
     return found.to(x.dtype) if x.dtype is DType.uint8 else found
@@ -249,16 +249,20 @@ def _truths(x: Tensor, dim: Dims, keepdim: bool, f: Callable[[Reducer], Scalar])
 @op
 def any(input: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Test whether any element along `dim` is nonzero."""
-    return _truths(input, dim, keepdim, lambda reducer: reducer("sum", lambda x: x.to(BOOL)) > 0)
+    return _test_along(
+        input, dim, keepdim, lambda reducer: reducer("sum", lambda x: x.to(BOOL)) > 0
+    )
 
 
 @op
 def all(input: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Test whether all elements along `dim` are nonzero."""
-    return _truths(input, dim, keepdim, lambda reducer: reducer("sum", lambda x: ~x.to(BOOL)) == 0)
+    return _test_along(
+        input, dim, keepdim, lambda reducer: reducer("sum", lambda x: ~x.to(BOOL)) == 0
+    )
 
 
-def _spread(
+def _from_variance(
     x: Tensor,
     dim: Dims,
     unbiased: bool | None,
@@ -296,7 +300,7 @@ def var(
     correction: float | None = None,
 ) -> Tensor:
     """Compute the variance along `dim`, dividing by the count less `correction`, by default 1."""
-    return _spread(input, dim, unbiased, keepdim, correction, lambda variance: variance)
+    return _from_variance(input, dim, unbiased, keepdim, correction, lambda variance: variance)
 
 
 @op
@@ -309,7 +313,9 @@ def std(
     correction: float | None = None,
 ) -> Tensor:
     """Compute the square root of `var`. Its gradient is zero where all the elements are equal."""
-    return _spread(input, dim, unbiased, keepdim, correction, lambda v: where(v == 0, 0, sqrt(v)))
+    return _from_variance(
+        input, dim, unbiased, keepdim, correction, lambda v: where(v == 0, 0, sqrt(v))
+    )
 
 
 def log_softmax_at(x: Tensor, axis: int, indices: Sequence[Any]) -> Callable[[Scalar], Scalar]:
@@ -320,7 +326,7 @@ def log_softmax_at(x: Tensor, axis: int, indices: Sequence[Any]) -> Callable[[Sc
     return lambda logit: logit - peak - log_total
 
 
-def _logits(x: Tensor, dim: int, dtype: object, name: str) -> tuple[Tensor, int]:
+def _checked_logits(x: Tensor, dim: int, dtype: object, name: str) -> tuple[Tensor, int]:
     x = x if dtype is None else x.to(dtype)
     require_floats(x, name)
     return x, axis_of(dim, x.ndim)
@@ -329,14 +335,14 @@ def _logits(x: Tensor, dim: int, dtype: object, name: str) -> tuple[Tensor, int]
 @op(autocast="float32")
 def log_softmax(input: TensorLike, dim: int, dtype: object = None) -> Tensor:
     """Compute the logarithm of `softmax`, without overflow."""
-    x, axis = _logits(input, dim, dtype, "log_softmax")
+    x, axis = _checked_logits(input, dim, dtype, "log_softmax")
     return compute(lambda *i: log_softmax_at(x, axis, i)(x[i]), x.shape) if x.numel() else x.clone()
 
 
 @op(autocast="float32")
 def softmax(input: TensorLike, dim: int, dtype: object = None) -> Tensor:
     """Turn logits into probabilities that add up to 1 along `dim`."""
-    x, axis = _logits(input, dim, dtype, "softmax")
+    x, axis = _checked_logits(input, dim, dtype, "softmax")
     if not x.numel():
         return x.clone()
     wide = x.to(x.dtype.working)

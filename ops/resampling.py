@@ -24,11 +24,11 @@ _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 _CUBIC = -0.75
 
 
-def _added(terms: Iterable[Scalar]) -> Scalar:
+def _add_up(terms: Iterable[Scalar]) -> Scalar:
     return sum(terms, as_scalar(0))
 
 
-def _clamped(index: Scalar, low: int, high: int) -> Scalar:
+def _clamp_index(index: Scalar, low: int, high: int) -> Scalar:
     return minimum(maximum(index.to(INT64), low), high)
 
 
@@ -39,7 +39,7 @@ def _cubic_weight(distance: Scalar, is_near: bool) -> Scalar:
     return (((distance - 5) * distance + 8) * distance - 4) * _CUBIC
 
 
-def _resized(
+def _resize_axis(
     x: Tensor, axis: int, count: int, scale: float, mode: str, align_corners: bool
 ) -> Tensor:
     """Resample one axis to `count` elements. `scale` is the distance between the new samples."""
@@ -47,7 +47,7 @@ def _resized(
 
     def element(*i: Scalar) -> Scalar:
         def sample(index: Scalar) -> Scalar:
-            return x[with_index(i, axis, _clamped(index, 0, size - 1))]
+            return x[with_index(i, axis, _clamp_index(index, 0, size - 1))]
 
         t = i[axis]
         if mode.startswith("nearest"):
@@ -59,7 +59,7 @@ def _resized(
         source = source if mode == "bicubic" else maximum(source, 0)
         low = floor(source)
         if mode == "bicubic":
-            return _added(
+            return _add_up(
                 sample(low + k) * _cubic_weight(abs(source - low - k), k in (0, 1))
                 for k in range(-1, 3)
             )
@@ -127,7 +127,7 @@ def interpolate(
         )
         if new[axis] in _sizes_that_set_the_scale(mode, old[axis], new):
             scale = old[axis] / new[axis]
-        x = _resized(x, axis + 2, new[axis], scale, mode, bool(align_corners))
+        x = _resize_axis(x, axis + 2, new[axis], scale, mode, bool(align_corners))
     return x.to(input.dtype)
 
 
@@ -172,7 +172,7 @@ def grid_sample(
 
     def element(n: Scalar, c: Scalar, *p: Scalar) -> Scalar:
         def sample(corner: Sequence[Any]) -> Scalar:
-            at = [_clamped(k, -1, size) for k, size in zip(corner, sizes, strict=True)]
+            at = [_clamp_index(k, -1, size) for k, size in zip(corner, sizes, strict=True)]
             return where(is_inside(at, sizes), input[n, c, *at], 0)
 
         point = [
@@ -184,7 +184,7 @@ def grid_sample(
         if mode == "nearest":
             return sample([round(k) for k in point])
         sides = [((floor(k), 1 - (k - floor(k))), (floor(k) + 1, k - floor(k))) for k in point]
-        return _added(
+        return _add_up(
             sample([k for k, _ in corner]) * math.prod(weight for _, weight in corner)
             for corner in itertools.product(*sides)
         )

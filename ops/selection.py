@@ -26,7 +26,7 @@ def take_along(x: Tensor, positions: Tensor, axis: int) -> Tensor:
     return compute(lambda *i: x[with_index(i, axis, positions[i] % size)], positions.shape)
 
 
-def _with_axis(x: Any) -> Any:
+def _at_least_1d(x: Any) -> Any:
     """View a 0-d tensor as a vector of one element, as PyTorch does when it selects."""
     return x.view(1) if isinstance(x, Tensor) and not x.ndim else x
 
@@ -46,7 +46,7 @@ def gather(input: TensorLike, dim: int, index: TensorLike) -> Tensor:
     """Read `input` at the positions along `dim` that `index` holds; the result has its shape."""
     if not index.numel():
         return zeros(index.shape, dtype=input.dtype)
-    x, positions = _with_axis(input), _with_axis(index)
+    x, positions = _at_least_1d(input), _at_least_1d(index)
     axis = _checked_axis(x, dim, positions)
     result = compute(lambda *i: x[with_index(i, axis, positions[i])], positions.shape)
     return result if index.ndim else result.view(())
@@ -58,7 +58,7 @@ def index_select(input: TensorLike, dim: int, index: TensorLike) -> Tensor:
     axis = axis_of(dim, input.ndim)
     if index.ndim > 1 or (not input.ndim and index.numel() != 1):
         raise ShapeError(f"positions of shape {index.shape} cannot select from shape {input.shape}")
-    x, positions = _with_axis(input), _with_axis(index)
+    x, positions = _at_least_1d(input), _at_least_1d(index)
     shape = with_index(x.shape, axis, len(positions))
     result = compute(lambda *i: x[with_index(i, axis, positions[i[axis]])], shape)
     return result if input.ndim else result.view(())
@@ -73,8 +73,8 @@ def scatter(input: TensorLike, dim: int, index: TensorLike, src: TensorLike) -> 
     if not index.numel():
         return input.clone()
     if not (input.ndim and index.ndim):
-        source = _with_axis(src) if not index.ndim else src
-        return scatter(_with_axis(input), dim, _with_axis(index), source).view(input.shape)
+        source = _at_least_1d(src) if not index.ndim else src
+        return scatter(_at_least_1d(input), dim, _at_least_1d(index), source).view(input.shape)
     axis = _checked_axis(input, dim, index)
     writer = notation.scatter_max(
         full(input.shape, -1), lambda *i: (with_index(i, axis, index[i]), position()), index.shape
@@ -90,7 +90,7 @@ def scatter(input: TensorLike, dim: int, index: TensorLike, src: TensorLike) -> 
 def _scatter_add_along(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     if not index.numel():
         return input.clone()
-    x, index, src = map(_with_axis, (input, index, src))
+    x, index, src = map(_at_least_1d, (input, index, src))
     axis = _checked_axis(x, dim, index)
     result = notation.scatter_add(
         x, lambda *i: (with_index(i, axis, index[i]), src[i]), index.shape

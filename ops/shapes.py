@@ -19,7 +19,7 @@ from ..tracing.function import op
 from ..tracing.notation import TensorLike, compute, reindex
 from ..tracing.tensor import Tensor, as_tensor
 from ..tracing.trace import current_trace
-from .axes import Dims, Sizes, axes_of, axis_of, sizes_of, whole, with_index, without
+from .axes import Dims, Sizes, as_integer, axes_of, axis_of, sizes_of, with_index, without
 from .pointwise import clone, where
 
 
@@ -34,7 +34,7 @@ def size(input: Tensor, dim: int | None = None) -> Shape | int:
     return input.shape if dim is None else input.shape[axis_of(dim, input.ndim)]
 
 
-def _completed(shape: Shape, source: Shape) -> Shape:
+def _infer_missing_size(shape: Shape, source: Shape) -> Shape:
     """Work out the -1 in `shape`, if any, so that it has as many elements as `source`."""
     known, total = math.prod(n for n in shape if n != -1), math.prod(source)
     if shape.count(-1) == 1 and known > 0:
@@ -50,7 +50,7 @@ def view(input: TensorLike, *shape: Sizes) -> Tensor:
     Unlike PyTorch's, it accepts any layout.
     """
     x = as_tensor(input)
-    target = _completed(sizes_of(shape), x.shape)
+    target = _infer_missing_size(sizes_of(shape), x.shape)
 
     def source(*i: Scalar) -> list[Any]:
         position = sum(index * stride for index, stride in zip(i, strides_of(target), strict=True))
@@ -88,7 +88,7 @@ def unflatten(input: TensorLike, dim: int, sizes: Sequence[int]) -> Tensor:
     return view(
         input,
         *shape[:axis],
-        *_completed(sizes_of([sizes]), shape[axis : axis + 1]),
+        *_infer_missing_size(sizes_of([sizes]), shape[axis : axis + 1]),
         *shape[axis + 1 :],
     )
 
@@ -169,7 +169,7 @@ def narrow(input: TensorLike, dim: int, start: int | Tensor, length: int) -> Ten
     if isinstance(start, Tensor) and current_trace():
         first, fits = where(start < 0, start + total, start), 0 <= length <= total
     else:
-        first = whole(start, "start") + total * (whole(start, "start") < 0)
+        first = as_integer(start, "start") + total * (as_integer(start, "start") < 0)
         fits = 0 <= first <= first + length <= total
     if not fits:
         raise BoundsError(

@@ -17,7 +17,7 @@ from .shapes import narrow
 from .signatures import Extremes
 
 
-def _network(size: int) -> list[tuple[int, int]]:
+def _bitonic_rounds(size: int) -> list[tuple[int, int]]:
     """List the rounds: the length of the runs being sorted, and the distance between partners."""
     bits = size.bit_length()
     return [(1 << run, 1 << gap) for run in range(1, bits) for gap in reversed(range(run))]
@@ -54,7 +54,7 @@ def argsort(
         return compute(element, shape), None
 
     start = compute(lambda *i: (x[with_index(i, axis, i[axis] % count)], i[axis]), shape)
-    (_, positions), _ = scan(exchange, start, tensor(_network(size)))
+    (_, positions), _ = scan(exchange, start, tensor(_bitonic_rounds(size)))
     return narrow(positions, axis, 0, count)
 
 
