@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal
 
+from ..base.contexts import set_to
 from ..base.errors import ArgumentError
 from ..dsl.ir.dtypes import FLOAT32, FLOAT64, DType, as_dtype
 from ..runtime.registry import names_device
@@ -32,11 +33,8 @@ def autocast(
     half = DType.bfloat16 if dtype is None else as_dtype(dtype)
     if half.working is not FLOAT32:
         raise ArgumentError(f"autocast takes float16 or bfloat16, not {half}")
-    token = half_type.set(half if enabled and half is not FLOAT32 else None)
-    try:
+    with set_to(half_type, half if enabled and half is not FLOAT32 else None):
         yield
-    finally:
-        half_type.reset(token)
 
 
 @contextmanager

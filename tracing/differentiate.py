@@ -16,7 +16,8 @@ from ..graph.unreached import reached_from, still_unreached
 from ..runtime.foreign import is_array
 from .backing import Backing
 from .calls.arguments import Arguments
-from .calls.specializer import name_arguments, specialize_call
+from .calls.naming import name_arguments
+from .calls.specializer import specialize_call
 from .function import Function, jit
 from .tensor import (
     Tensor,
@@ -253,8 +254,7 @@ def _vjp_at_once(
     def both(*primals: Any) -> Any:
         result, pull_back = vjp(f, *primals)
         cotangent = map_leaves(
-            lambda y: portable(uninitialised(y.shape, y.dtype)) if is_smooth(y) else None,
-            result,
+            lambda y: portable(uninitialised(y.shape, y.dtype)) if is_smooth(y) else None, result
         )
         seeds.extend(filter(is_smooth, leaves_of(cotangent)))
         return result, pull_back(cotangent)

@@ -15,15 +15,15 @@ from ..base.origin import inside_operator
 from ..runtime.foreign import is_array
 from .autocast import Precision, in_precision
 from .calls.arguments import Arguments
+from .calls.naming import is_built_in, name_arguments
 from .calls.recompiles import Recompiles
 from .calls.specialization import Specialization
-from .calls.specializer import name_arguments, run_at_once, specialize_call
+from .calls.specializer import run_at_once, specialize_call
 from .custom import with_custom_gradient
 from .program import Program
 from .tensor import Tensor, tensor
 from .trace import current_trace
 from .trees import converted
-from .watched import is_built_in
 
 Params = ParamSpec("Params")
 Rest = ParamSpec("Rest")
@@ -99,7 +99,8 @@ class Function(Generic[Result]):
             traced = specialize_call(self._inline, arguments, (self._f, self._gradient))
             _refuse_counting([traced, *candidates])
             if self._recompiles:
-                self._recompiles.note(arguments, candidates[0].changed if candidates else None)
+                changed = candidates[0].conditions.snapshot.changed if candidates else None
+                self._recompiles.note(arguments, changed)
             if traced.is_reusable:
                 candidates[:] = traced, *candidates[: _MOST_TRACES_PER_SIGNATURE - 1]
             return traced, arguments

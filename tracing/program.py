@@ -175,7 +175,7 @@ class Program:
 
     def _require_current(self, arguments: Arguments) -> None:
         traced = self._traced
-        if traced.effects and not traced.effects.is_repeatable:
+        if not traced.effects.is_repeatable:
             raise ArgumentError(
                 "this function stores or returns a new Python object at each call, which only a trace can "
                 "make; call the function itself"

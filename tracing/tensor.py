@@ -28,7 +28,6 @@ from ..runtime.foreign import as_array, is_array, is_on_host
 from ..runtime.registry import as_device, device_of
 from .backing import Backing
 from .floats import RuntimeFloat
-from .running.runner import GraphRunner
 from .trace import Trace, current_trace, escaped, recording_into, untraced, use_device
 
 if TYPE_CHECKING:
@@ -147,10 +146,8 @@ class Tensor(Methods):
             return self
         # A node of its own, so that the two handles can be told apart when gradients are asked for.
         axes = affine.variables(self.shape)
-        indices = [
-            affine.integer(k) if isinstance(k, int) else k
-            for k in broadcast_indices(axes, value.shape)
-        ]
+        subscripts = broadcast_indices(axes, value.shape)
+        indices = [affine.integer(k) if isinstance(k, int) else k for k in subscripts]
         body = algebra.cast(algebra.read(value_of(value), indices), self.dtype)
         stage: Value = Stage(shape=self.shape, dtype=self.dtype, body=body, origin=here())
         if self.view_:
@@ -224,7 +221,8 @@ class Tensor(Methods):
         if wanted not in (None, own, CPU.dlpack_id):
             raise BufferError(f"this tensor is on {self.device}; move it with .to(device) first")
         is_moved = wanted not in (None, own)
-        is_scattered = bool(self.view_ and self.numel() and not self.view_.to_backing.strided)
+        strided = self.view_ and self.view_.to_backing.strided
+        is_scattered = bool(self.view_ and self.numel() and not strided)
         if is_moved or is_scattered or options.get("copy"):
             if options.get("copy") is False:
                 raise BufferError("only a copy of this tensor can be exported in that form")
@@ -232,10 +230,7 @@ class Tensor(Methods):
             return copy.__dlpack__(**options | {"copy": None})
         if backing.device.is_host and self.dtype is not DType.bfloat16:
             return memory_of(self).__dlpack__(**options)
-        layout = (self.view_ and self.view_.to_backing.strided) or (
-            0,
-            affine.strides_of(self.shape),
-        )
+        layout = strided or (0, affine.strides_of(self.shape))
         backing.device.lend_to(options.get("stream"))
         return dlpack.exported(backing.array, self.shape, *layout)
 
@@ -250,10 +245,9 @@ class Tensor(Methods):
         if self.backing.memory is None or current_trace():
             return f"tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
         elements = np.array2string(memory_of(self), separator=", ", prefix="tensor(", precision=4)
-        details = [f", device={self.device!r}"] * self.is_cuda + [f", dtype={self.dtype}"] * (
-            self.dtype is not FLOAT32
-        )
-        return f"tensor({elements}{''.join(details)})"
+        device = "" if self.device == CPU.name else f", device={self.device!r}"
+        dtype = "" if self.dtype is FLOAT32 else f", dtype={self.dtype}"
+        return f"tensor({elements}{device}{dtype})"
 
 
 def _broadcasts_to(shape: Shape, target: Shape) -> bool:
@@ -270,8 +264,8 @@ def _run_on_device(f: Callable[[], Sequence[Tensor]]) -> list[DeviceArray]:
     """Run a copy or an assignment as a kernel, where NumPy cannot reach the memory."""
     with recording_into(trace := Trace()):
         outputs = list(map(value_of, f()))
-    computation, inputs, _ = trace.computation((), outputs)
-    return GraphRunner(computation, trace.device, trace.accesses(inputs)).call(inputs, (), inputs)
+    runner, inputs, _ = trace.runner((), outputs)
+    return runner.call(inputs, (), inputs)
 
 
 def _assign_now(target: Tensor, value: Tensor) -> None:
@@ -333,9 +327,9 @@ def value_of(x: Tensor) -> Value:
     return value
 
 
-def tensor_of(value: Value, trace: Trace | None = None) -> Tensor:
+def tensor_of(value: Value) -> Tensor:
     """A new handle on a node of the current trace."""
-    if trace := trace or current_trace():
+    if trace := current_trace():
         trace.count_tensor()
     return Tensor(Backing(value.shape, value.dtype, trace=trace, value=value))
 
@@ -441,12 +435,9 @@ def _array_from(data: Any, wanted: DType | None) -> Array:
         raise DTypeError(
             f"cannot make a tensor of {type(data).__name__} data with dtype {array.dtype}"
         )
-    is_python_float = array.dtype == np.float64 and not isinstance(data, np.generic)
-    return (
-        primitives.evaluate(Op.CAST, [array], FLOAT32)
-        if is_python_float and wanted is None
-        else array
-    )
+    if wanted is None and array.dtype == np.float64 and not isinstance(data, np.generic):
+        return primitives.evaluate(Op.CAST, [array], FLOAT32)  # Python's own floats
+    return array
 
 
 def as_tensor(x: Any) -> Tensor:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from ..base.contexts import set_to
 from ..base.errors import DeviceError, TraceError
 from ..base.origin import here
 from ..dsl.capture import capturing
@@ -16,6 +17,7 @@ from ..runtime.cpu import CPU
 from ..runtime.device import Device
 from ..runtime.registry import as_device
 from .backing import Backing
+from .running.runner import GraphRunner
 from .watched import Listener, listener
 
 MAX_TENSORS = 100_000
@@ -40,16 +42,14 @@ def escaped(what: str) -> TraceError:
 @contextmanager
 def recording_into(trace: Trace | None) -> Iterator[None]:
     """Record into `trace`. With None, operations run at once again."""
-    tokens = _current.set(trace), listener.set(trace.listener if trace else None)
-    try:
-        with capturing(None):
-            yield
-    finally:
-        _current.reset(tokens[0])
-        listener.reset(tokens[1])
+    listening = trace.listener if trace else None
+    with set_to(_current, trace), set_to(listener, listening), capturing(None):
+        yield
 
 
 class Trace:
+    """Knows which value each tensor from outside holds, while a function runs on symbolic ones."""
+
     def __init__(self, floats: Sequence[float] = ()) -> None:
         self.listener: Listener | None = None
         self.device = CPU  # until it meets a tensor on a GPU, or is asked for one
@@ -65,9 +65,7 @@ class Trace:
         self.float_inputs: dict[Hashable, tuple[Input, Evaluate]] = {}
         self.assumptions: list[tuple[Evaluate, Any]] = []
         self.views: dict[Any, tuple[Value, Value]] = {}  # a view -> (its source's value, its own)
-        self.finishers: dict[
-            Hashable, Callable[[], object]
-        ] = {}  # run when the function has returned
+        self.finishers: dict[Hashable, Callable[[], object]] = {}  # run after the function
         self.draws: dict[Hashable, int] = {}  # how many each random generator has made
         self.steps: list[Value] = []  # the step number of each scan that is being traced
         self._floats = floats
@@ -86,6 +84,7 @@ class Trace:
             raise escaped(what)
 
     def read(self, backing: Backing) -> Value:
+        """Return the value that it holds now. One from outside becomes an input of the program."""
         if backing.trace is not None:
             if backing.trace is not _current.get():
                 raise escaped("tensor")
@@ -94,11 +93,10 @@ class Trace:
         if backing not in self.latest:
             if self.device is CPU and not backing.follows_program:
                 self.device = backing.device
-            self.latest[backing] = self.initial[backing] = Input(
-                shape=backing.shape, dtype=backing.dtype, origin=here()
-            )
+            first = Input(shape=backing.shape, dtype=backing.dtype, origin=here())
+            self.latest[backing] = self.initial[backing] = first
             if backing.is_unreached:
-                self.unreached.add(self.initial[backing])
+                self.unreached.add(first)
         self.last_read[backing] = self._accesses = self._accesses + 1
         return self.latest[backing]
 
@@ -124,51 +122,44 @@ class Trace:
             backing.value = value
 
     def assume(self, evaluate: Evaluate) -> Any:
-        """The outcome for this call's floats. The trace serves only calls that have the same one."""
+        """Return the outcome for this call's floats. The trace serves only calls that have the same one."""
         self.require_active("float")
         outcome = evaluate(self._floats)
         self.assumptions.append((evaluate, outcome))
         return outcome
 
-    def accesses(self, inputs: Sequence[Backing]) -> list[tuple[int | None, int | None]]:
-        """Say when each input was first written, and when it was last read."""
-        return [(self.first_write.get(x), self.last_read.get(x)) for x in inputs]
-
-    def computation(
-        self, arguments: Sequence[Value], outputs: Sequence[Value]
-    ) -> tuple[Computation, list[Backing], list[Evaluate]]:
-        """Return the graph, with the tensors and floats that follow `arguments` among its inputs."""
+    def runner(
+        self, arguments: Sequence[Backing], outputs: Sequence[Value]
+    ) -> tuple[GraphRunner, list[Backing], list[Evaluate]]:
+        """Return the program, and the tensors and floats that follow `arguments` among its inputs."""
         updates: dict[Value, Value] = {
             old: new for x, old in self.initial.items() if (new := self.latest[x]) is not old
         }
         roots = Computation((), outputs, updates, self.checks).roots
         needed = {value for value in topological(roots) if isinstance(value, Input)} | set(updates)
-        captured = {x: value for x, value in self.initial.items() if value in needed and x.memory}
+        captured = [x for x, value in self.initial.items() if value in needed and x.memory]
         floats = {value: get for value, get in self.float_inputs.values() if value in needed}
-        inputs = [*arguments, *captured.values(), *floats]
+        arrays = [*arguments, *captured]
+        inputs = [*(self.initial[x] for x in arrays), *floats]
         if not needed.issubset(inputs):
             raise escaped("tensor")
-        self._require_one_device(needed)
+        for x, value in self.initial.items():
+            if value in needed and x.device is not self.device:
+                self._require_movable(x, value)
         computation = Computation(inputs, outputs, updates, self.checks)
-        return computation, list(captured), list(floats.values())
+        accesses = [(self.first_write.get(x), self.last_read.get(x)) for x in arrays]
+        return GraphRunner(computation, self.device, accesses), captured, list(floats.values())
 
-    def _require_one_device(self, needed: set[Value]) -> None:
-        for backing, value in self.initial.items():
-            # As in PyTorch, a single number on the CPU may be read anywhere.
-            is_number = (
-                backing.device is CPU and not backing.shape and self.latest[backing] is value
+    def _require_movable(self, x: Backing, value: Input) -> None:
+        # As in PyTorch, a single number on the CPU may be read anywhere.
+        is_number = x.device is CPU and not x.shape and self.latest[x] is value
+        if not (x.follows_program or is_number):
+            what = repr(value.name) if value.name else "a tensor"
+            raise DeviceError(
+                f"{what} of shape {x.shape} is on {x.device.name}, but the rest of this program is "
+                f"on {self.device.name}; move it with .to({self.device.name!r})",
+                value.origin,
             )
-            if (
-                value in needed
-                and backing.device is not self.device
-                and not (backing.follows_program or is_number)
-            ):
-                what = repr(value.name) if value.name else "a tensor"
-                raise DeviceError(
-                    f"{what} of shape {backing.shape} is on {backing.device.name}, but the rest of "
-                    f"this program is on {self.device.name}; move it with .to({self.device.name!r})",
-                    value.origin,
-                )
 
 
 def untraced() -> AbstractContextManager[None]:
@@ -177,7 +168,7 @@ def untraced() -> AbstractContextManager[None]:
 
 
 def use_device(spec: object) -> None:
-    """For a `device=` argument: in a trace, the whole program then runs there."""
+    """Take note of a `device=` argument: in a trace, the whole program then runs there."""
     device = None if spec is None else as_device(spec)
     if device and (trace := current_trace()):
         trace.run_on(device)

@@ -1,57 +1,42 @@
-"""Nested tuples, lists and dicts, taken apart into leaves and put together again."""
+"""Nested tuples, lists and dicts, taken apart into leaves and put together again.
+
+Their subclasses are containers too, with no registering, which is where this differs from optree.
+"""
 
 from __future__ import annotations
 
 import copy
-import operator
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from ..base.errors import ArgumentError, ShapeError
+from .sameness import are_identical
 
 MAX_DEPTH = 64
+_CONTAINERS = (tuple, list, dict)
 
 
-def flatten(tree: Any, leaves: list[Any], depth: int = 0) -> Hashable:
-    """Append the leaves to `leaves`, and return the structure around them."""
-    if not isinstance(tree, tuple | list | dict):
+def flatten(
+    tree: Any, leaves: list[Any], is_leaf: Callable[[Any], bool] | None = None, depth: int = 0
+) -> Hashable:
+    """Append the leaves to `leaves`, and return the structure around them.
+
+    `is_leaf` picks containers that are to stay whole.
+    """
+    if not isinstance(tree, _CONTAINERS) or (is_leaf and is_leaf(tree)):
         leaves.append(tree)
         return None
     if depth > MAX_DEPTH:
         raise ArgumentError(f"tuples, lists and dicts may be nested at most {MAX_DEPTH} deep")
-    if isinstance(tree, dict):
-        return (
-            type(tree),
-            tuple(tree),
-            tuple([flatten(item, leaves, depth + 1) for item in tree.values()]),
-        )
-    return type(tree), None, tuple([flatten(item, leaves, depth + 1) for item in tree])
+    keys, items = (tuple(tree), tree.values()) if isinstance(tree, dict) else (None, tree)
+    return type(tree), keys, tuple([flatten(item, leaves, is_leaf, depth + 1) for item in items])
 
 
-class _Whole:
-    """Keeps a container one leaf."""
-
-    def __init__(self, container: Any) -> None:
-        self.container = container
-
-
-def flatten_result(tree: Any, leaves: list[Any]) -> Hashable:
-    """As `flatten`, but a dict that `unflatten` would make another kind of is a leaf."""
-
-    def guarded(x: Any, depth: int) -> Any:
-        if isinstance(x, dict) and type(x) not in (dict, OrderedDict):
-            return _Whole(x)
-        children = children_of(x) if depth <= MAX_DEPTH else None
-        return (
-            x if children is None else with_children(x, [guarded(c, depth + 1) for c in children])
-        )
-
-    found: list[Any] = []
-    structure = flatten(guarded(tree, 0), found)
-    leaves += (x.container if type(x) is _Whole else x for x in found)
-    return structure
+def is_special_dict(x: object) -> bool:
+    """Say whether it is a kind of dict that `unflatten` would make a plain one of."""
+    return isinstance(x, dict) and type(x) not in (dict, OrderedDict)
 
 
 def unflatten(structure: Any, leaves: Iterable[Any]) -> Any:
@@ -68,8 +53,8 @@ def _built(structure: Any, leaves: Iterator[Any]) -> Any:
     return kind(*items) if hasattr(kind, "_fields") else kind(items)
 
 
-def children_of(tree: Any) -> Iterable[Any] | None:
-    """None for a leaf."""
+def children_of(tree: Any) -> Collection[Any] | None:
+    """Return the items of a container, or None for a leaf."""
     if isinstance(tree, dict):
         return tree.values()
     return tree if isinstance(tree, tuple | list) else None
@@ -83,7 +68,7 @@ def copy_of(container: Any) -> Any:
 
 
 def with_children(tree: Any, children: list[Any]) -> Any:
-    """A container like this one. A dict keeps its type, unless it has attributes besides its items."""
+    """Make a container like this one. A dict keeps its type, unless it has attributes besides its items."""
     if not isinstance(tree, dict):
         return type(tree)(*children) if hasattr(tree, "_fields") else type(tree)(children)
     made = copy_of(tree) if getattr(tree, "__dict__", {}).keys() <= tree.keys() else {}
@@ -102,7 +87,7 @@ def subtrees_of(tree: Any, found: list[Any]) -> list[Any]:
 
 @contextmanager
 def converted(f: Callable[[Any], Any], tree: Any) -> Iterator[Any]:
-    """The tree with `f` of each leaf, for a function that may write to the containers.
+    """Yield the tree with `f` of each leaf, for a function that may write to the containers.
 
     A container is copied only if a leaf in it changes, and what is written to the copy is passed on.
     """
@@ -112,7 +97,7 @@ def converted(f: Callable[[Any], Any], tree: Any) -> Iterator[Any]:
     def convert(x: Any) -> Any:
         if (children := children_of(x)) is None:
             new = f(x)
-        elif all(map(operator.is_, items := list(map(convert, children)), children)):
+        elif are_identical(items := list(map(convert, children)), children):
             new = x
         else:
             copies.append((x, new := with_children(x, items)))
@@ -125,8 +110,7 @@ def converted(f: Callable[[Any], Any], tree: Any) -> Iterator[Any]:
         if isinstance(original, list):
             original[:] = items
         elif isinstance(original, dict) and not (
-            list(map(id, made)) == list(map(id, original))
-            and all(map(operator.is_, items, original.values()))
+            are_identical(made, original) and are_identical(items, original.values())
         ):
             original.clear()
             original.update(dict(zip(made, items, strict=True)))
@@ -144,12 +128,12 @@ def map_leaves(f: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def like(tree: Any, leaves: Iterable[Any]) -> Any:
-    """The leaves, in the structure of `tree`."""
+    """Put the leaves into the structure of `tree`."""
     return unflatten(flatten(tree, []), leaves)
 
 
 def leaves_like(reference: Any, tree: Any, what: str) -> list[Any]:
-    """The leaves of `tree`, in the order of those of `reference`, whose structure it must have."""
+    """Return the leaves of `tree`, in the order of those of `reference`, whose structure it must have."""
     pairs: Iterable[tuple[Any, Any]]
     if isinstance(reference, dict) and isinstance(tree, dict) and tree.keys() == reference.keys():
         pairs = ((item, tree[key]) for key, item in reference.items())
@@ -159,7 +143,7 @@ def leaves_like(reference: Any, tree: Any, what: str) -> list[Any]:
         and len(tree) == len(reference)
     ):
         pairs = zip(reference, tree, strict=True)
-    elif not any(isinstance(side, tuple | list | dict) for side in (reference, tree)):
+    elif not any(isinstance(side, _CONTAINERS) for side in (reference, tree)):
         return [tree]
     else:
         wanted, given = (map_leaves(lambda _: "x", side) for side in (reference, tree))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
-import operator
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -24,26 +22,6 @@ class Listener(Protocol):
 
 
 listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
-
-
-def same(a: object, b: object) -> bool:
-    """Whether rebinding a name from `a` to `b` changes nothing."""
-    if a is b:
-        return True
-    if type(a) is not type(b):
-        return False
-    if isinstance(a, tuple) and isinstance(b, tuple):
-        return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(same, a, b)))
-    return isinstance(a, int | float | str) and repr(a) == repr(b)
-
-
-def is_built_in(f: object) -> bool:
-    return str(getattr(f, "__globals__", {}).get("__name__")).startswith("eingrad.")
-
-
-def positional_names(f: Callable[..., Any]) -> tuple[str, ...]:
-    code = getattr(inspect.unwrap(f), "__code__", None)
-    return code.co_varnames[inspect.ismethod(f) : code.co_argcount] if code else ()
 
 
 def assume(read: Callable[[], Any]) -> Any:

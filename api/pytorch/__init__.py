@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..base.extras import require
+from ..base.forks import delaying_forks
 from ..nn import Module
 
 
@@ -15,7 +16,8 @@ def to_torch(operator: Callable[..., Any]) -> Any:
     A parameter is a tensor, unless its annotation or its default is a bool, int, float or str.
     """
     require("torch", "torch")
-    from .exporting import exported
+    with delaying_forks():
+        from .exporting import exported
 
     return exported(operator)
 
@@ -32,7 +34,8 @@ def from_torch(
     `operators` supplies any that eingrad lacks, by names such as "aten.erfinv".
     """
     require("torch", "torch")
-    from .importing import imported
+    with delaying_forks():
+        from .importing import imported
 
     if isinstance(example_args, Mapping) and example_kwargs is None:
         example_args, example_kwargs = (), example_args

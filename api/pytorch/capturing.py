@@ -14,11 +14,12 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from ..base.errors import ArgumentError, Error, first_line
+from ..tracing.state.sources import generator_state
 from .detaching import functional
 from .evaluating import ancestors, is_random
 from .recording import Recorder
 from .skeletons import homes_in, named_state
-from .slots import Slot, changes, generator_state, names_in, readable, slots_of
+from .slots import Slot, changes, names_in, readable, slots_of
 
 PREFIX = "module."  # of the names of parameters and buffers in a captured program
 _SEED = 0x5EED_0F_0A7_0E
@@ -54,7 +55,7 @@ def exported(export: Callable[[], Any]) -> Any:
         ) from error
 
 
-def _host_generators() -> list[str | None]:
+def _host_generators() -> list[Hashable]:
     return list(map(generator_state, (random._inst, np.random.mtrand._rand)))
 
 

@@ -12,8 +12,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..base.errors import ArgumentError, first_line
+from ..tracing.state.slots import ABSENT
 from .graphs import OUTER_HOOK
-from .slots import ABSENT, changes, readable, slots_of
+from .slots import changes, readable, slots_of
 
 Home = tuple[str, Any]
 

@@ -1,28 +1,30 @@
-"""The Python state that a PyTorch module's forward can write, of which an export sees none."""
+"""The Python state that a PyTorch module's forward can write, of which an export sees none.
+
+`jit`'s walk follows only what the user's bytecode names. This one lists all that a module holds, since
+PyTorch's own code writes to it too, and says of each thing whether a copy of the module would own it.
+"""
 
 from __future__ import annotations
 
 import dis
-import functools
 import inspect
-import random
 import re
-import sys
-import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..tracing.watched import same
+from ..tracing.sameness import same
+from ..tracing.state.authors import Author, author_of, package_of
+from ..tracing.state.slots import ABSENT, CELL, INDEX
+from ..tracing.state.sources import generator_state
 
-ABSENT = object()
 _MOST_ITEMS = 1000  # so that a data set in a global costs nothing
 _MOST_STEPS_OUTSIDE = 6
-_STANDARD = sysconfig.get_path("stdlib")
 _CLOSED = ("torch", "logging", "eingrad", "threading")  # the packages whose objects are not entered
 
 
@@ -37,15 +39,12 @@ class Slot(NamedTuple):
         return same(self.read(), self.value)
 
 
-def _is_users(module_name: str | None) -> bool:
-    module = sys.modules.get(module_name or "")
-    if module_name in sys.builtin_module_names or str(module_name).partition(".")[0] in _CLOSED:
-        return False
-    file = str(getattr(module, "__file__", ""))
-    return not (file.startswith(_STANDARD) or re.search(r"(site|dist)-packages", file))
+def _is_users(x: object) -> bool:
+    """PyTorch is never the user's code, not even where it is run from its source folder."""
+    return author_of(x) is Author.USER and package_of(x) != "torch"
 
 
-@functools.lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)
 def _names(code: CodeType, kind: str) -> frozenset[str]:
     """The operands of its instructions of one kind, with those of the lambdas inside it."""
     found = (i.argval for i in dis.get_instructions(code) if kind in i.opname)
@@ -53,33 +52,9 @@ def _names(code: CodeType, kind: str) -> frozenset[str]:
     return frozenset({*(name for name in found if isinstance(name, str)), *nested})
 
 
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return ABSENT
-
-
-def _item(items: Any, k: int) -> Any:
-    return items[k] if k < len(items) else ABSENT
-
-
 def _entries(names: Any, entries: Any, form: str) -> Iterator[tuple[str, Callable[[], Any]]]:
-    get = functools.partial(dict.get, entries) if isinstance(entries, dict) else entries.get
-    return ((form.format(name), functools.partial(get, name, ABSENT)) for name in names)
-
-
-def generator_state(x: Any) -> str | None:
-    """Of a generator of random numbers, or None for any other object."""
-    if isinstance(x, random.Random) and not isinstance(x, random.SystemRandom):
-        return str(hash(x.getstate()))
-    if isinstance(x, np.random.RandomState | np.random.Generator):
-        state = (
-            x.get_state(False) if isinstance(x, np.random.RandomState) else x.bit_generator.state
-        )
-        with np.printoptions(threshold=4):
-            return repr(state)
-    return None
+    get = partial(dict.get, entries) if isinstance(entries, dict) else entries.get
+    return ((form.format(name), partial(get, name, ABSENT)) for name in names)
 
 
 def _parts(x: Any) -> Iterator[tuple[str, Callable[[], Any]]]:
@@ -89,43 +64,41 @@ def _parts(x: Any) -> Iterator[tuple[str, Callable[[], Any]]]:
         if isinstance(x, dict) and len(x) <= _MOST_ITEMS:
             yield from _entries(x, x, "[{!r}]")
         elif not isinstance(x, set) and len(x) <= _MOST_ITEMS:
-            yield from ((f"[{k}]", functools.partial(_item, x, k)) for k in range(len(x)))
+            yield from ((f"[{k}]", partial(INDEX.read, x, k, ABSENT)) for k in range(len(x)))
     elif isinstance(x, np.ndarray):
         if x.size <= _MOST_ITEMS:
             yield " (its elements)", lambda: hash(x.tobytes())
     elif generator_state(x) is not None:
-        yield " (its random state)", lambda: generator_state(x)
-    elif isinstance(x, MethodType | staticmethod | classmethod | functools.partial | property):
+        yield " (its random state)", lambda: hash(generator_state(x))
+    elif isinstance(x, MethodType | staticmethod | classmethod | partial | property):
         held = ("__func__", "__self__", "func", "args", "keywords", "fget")
-        yield from (("", functools.partial(getattr, x, n)) for n in held if hasattr(x, n))
+        yield from (("", partial(getattr, x, n)) for n in held if hasattr(x, n))
     elif isinstance(x, FunctionType):
         yield from _variables(x)
     elif isinstance(x, type):
-        for base in (base for base in x.__mro__ if _is_users(base.__module__)):
+        for base in (base for base in x.__mro__ if _is_users(base)):
             names = tuple(n for n in vars(base) if n[:2] != "__" or n == "__call__")
             yield from _entries(names, vars(base), ".{}")
     elif isinstance(x, torch.nn.Module) or not (
-        isinstance(x, ModuleType | torch.Tensor) or type(x).__module__.partition(".")[0] in _CLOSED
+        isinstance(x, ModuleType | torch.Tensor) or package_of(type(x)) in _CLOSED
     ):
         yield "", lambda: type(x)
         yield from _entries(tuple(getattr(x, "__dict__", ())), getattr(x, "__dict__", {}), ".{}")
-        slots = inspect.getmembers(type(x), inspect.ismemberdescriptor) * _is_users(
-            type(x).__module__
-        )
-        yield from ((f".{n}", functools.partial(getattr, x, n, ABSENT)) for n, _ in slots)
+        slots = inspect.getmembers(type(x), inspect.ismemberdescriptor) * _is_users(type(x))
+        yield from ((f".{n}", partial(getattr, x, n, ABSENT)) for n, _ in slots)
 
 
 def _variables(f: Any) -> Iterator[tuple[str, Callable[[], Any]]]:
     yield "", lambda: getattr(f, "__wrapped__", None)
-    if not _is_users(f.__globals__.get("__name__")):
+    if not _is_users(f):
         return
     yield "", lambda: f.__defaults__
     for name, cell in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True):
-        yield f"/{name}", functools.partial(_contents, cell)
+        yield f"/{name}", partial(CELL.read, cell, None, ABSENT)
     names = sorted(_names(f.__code__, ""))
     for name in sorted(_names(f.__code__, "_GLOBAL")):
         yield from _entries([name], f.__globals__, "/{}")
-        if isinstance(module := f.__globals__.get(name), ModuleType) and _is_users(module.__name__):
+        if isinstance(module := f.__globals__.get(name), ModuleType) and _is_users(module):
             yield from _entries(filter(vars(module).__contains__, names), vars(module), "/{}")
 
 
@@ -154,7 +127,7 @@ def slots_of(module: Any) -> dict[str, Slot]:
 def names_in(slots: dict[str, Slot]) -> set[str]:
     """All that the user's functions among them mention."""
     functions = (slot.value for slot in slots.values() if isinstance(slot.value, FunctionType))
-    own = (f for f in functions if _is_users(f.__globals__.get("__name__")))
+    own = (f for f in functions if _is_users(f))
     return {name for f in own for name in _names(f.__code__, "")}
 
 

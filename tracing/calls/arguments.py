@@ -11,26 +11,12 @@ from ...runtime.cpu import on_cpu
 from ...runtime.foreign import as_array, is_array, is_on_host
 from ..autocast import half_type
 from ..backing import Backing
+from ..sameness import ByIdentity
 from ..state.objects import is_plain_object
 from ..tensor import Tensor, from_dlpack, memory_of, tensor
 from ..trees import flatten, subtrees_of
 
 _PLAIN = frozenset({int, bool, str, type(None)})
-
-
-class Same:
-    """Equal only for one and the same object, which it keeps alive."""
-
-    __slots__ = ("target",)
-
-    def __init__(self, target: object) -> None:
-        self.target = target
-
-    def __hash__(self) -> int:
-        return id(self.target)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Same) and other.target is self.target
 
 
 class Arguments:
@@ -109,7 +95,7 @@ class Arguments:
             self.objects.append(leaf)
             if is_plain_object(leaf):  # the snapshot tells these apart, by what is read of them
                 return type(leaf)
-            return (type(leaf), leaf) if _is_hashable(leaf) else Same(leaf)
+            return (type(leaf), leaf) if _is_hashable(leaf) else ByIdentity(leaf)
         self.arrays.append(leaf)
         self.backings.append(backing)
         return Tensor, backing.shape, backing.dtype, backing.follows_program or backing.device

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..backing import Backing
+from ..sameness import same
 from ..state.snapshot import Binding, Snapshot
 from ..tensor import Tensor
-from ..watched import same
 from .arguments import Arguments
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
+from itertools import count
 from typing import Any
 
 from ...base.origin import here
 from ..tensor import Tensor
 from ..trees import flatten, unflatten
-from ..watched import positional_names
 from .arguments import Arguments
+from .naming import positional_names
 
 _PATIENCE = 16  # traces
 _NO_ARGUMENT = ""
@@ -45,13 +46,13 @@ class Recompiles:
             warnings.warn_explicit(message, RecompileWarning, origin.file, origin.line)
 
     def _by_name(self, arguments: Arguments) -> Iterator[tuple[str, Hashable]]:
-        args, kwargs = unflatten(arguments.structure, map(_Kind, arguments.kinds))
+        args, kwargs = unflatten(arguments.structure, count())
         names = positional_names(self._f)
         for k, argument in (*enumerate(args), *kwargs.items()):
-            kinds: list[_Kind] = []
-            structure = flatten(argument, kinds)
+            positions: list[int] = []
+            structure = flatten(argument, positions)
             name = k if isinstance(k, str) else names[k] if k < len(names) else f"number {k + 1}"
-            yield name, (structure, *(kind.value for kind in kinds))
+            yield name, (structure, *(arguments.kinds[position] for position in positions))
 
     def _cause(self, now: dict[str, Any]) -> str:
         ((name, _),) = self._changes.most_common(1)
@@ -64,10 +65,3 @@ class Recompiles:
         if all(isinstance(kind, tuple) and kind[0] is Tensor for kind in now.get(name, ())[1:]):
             return f"the shape or type of its argument {name} keeps changing; pad it to a few sizes"
         return f"its argument {name} keeps changing; pass a number that varies as a float or a 0-d tensor"
-
-
-class _Kind:
-    """Keeps a kind, which may be a tuple, one leaf."""
-
-    def __init__(self, value: Hashable) -> None:
-        self.value = value

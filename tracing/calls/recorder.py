@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from ...base.contexts import set_to
 from ...base.errors import TraceError
 from ...base.origin import Origin, here
 from ..backing import Backing
@@ -29,11 +30,8 @@ from .stand_ins import StandIns
 @contextmanager
 def unheard() -> Iterator[None]:
     """Our own looks at the state are no part of the trace."""
-    token = listener.set(None)
-    try:
+    with set_to(listener, None):
         yield
-    finally:
-        listener.reset(token)
 
 
 class Recorder:

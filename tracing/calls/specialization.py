@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...base.errors import ArgumentError
@@ -12,10 +12,10 @@ from ...dsl.ir.values import Value
 from ...graph.computation import Computation
 from ..backing import Backing
 from ..running.runner import GraphRunner
+from ..sameness import same
 from ..state.effects import Call, Effects, is_made_anew
 from ..tensor import Tensor
 from ..trace import Evaluate
-from ..watched import same
 from .arguments import Arguments
 from .conditions import Conditions
 from .entry_point import EntryPoint
@@ -30,12 +30,12 @@ class Specialization(EntryPoint):
 
     runner: GraphRunner
     assumptions: list[tuple[Evaluate, Any]]
-    conditions: Conditions | None = None  # one that runs at once, and only once, has none
-    effects: Effects | None = None
-    is_reusable: bool = True
+    conditions: Conditions
+    effects: Effects
+    is_reusable: bool
     # The plain values that it reads and then changes: each one's key and line, and a hash of it.
-    counts: Mapping[tuple[Any, Origin | None], int] = field(default_factory=dict)
-    rebound: dict[Value, Value] | None = None  # the effects as assignments, if they can be that
+    counts: Mapping[tuple[Any, Origin | None], int]
+    rebound: dict[Value, Value] | None  # the effects as assignments, if they can be that
 
     @property
     def computation(self) -> Computation:
@@ -50,12 +50,7 @@ class Specialization(EntryPoint):
         for evaluate, outcome in self.assumptions:
             if not same(evaluate(arguments.floats), outcome):
                 return False
-        return self.conditions is None or self.conditions.hold(arguments)
-
-    @property
-    def changed(self) -> object:
-        """The name of the state that last kept it from fitting a call."""
-        return self.conditions and self.conditions.snapshot.changed
+        return self.conditions.hold(arguments)
 
     @property
     def results(self) -> Sequence[Value]:
@@ -63,7 +58,7 @@ class Specialization(EntryPoint):
 
     def self_contained(self) -> Specialization:
         """Return the same with no Python state to look after, as a saved program is."""
-        if self.conditions and self.conditions.as_is:
+        if self.conditions.as_is:
             raise ArgumentError(
                 "this program was compiled for an argument that it also reaches by another route, "
                 "which a saved one could not tell; compile it with a tensor of its own for each"
@@ -82,7 +77,7 @@ class Specialization(EntryPoint):
         in_place = replace(
             computation, outputs=self.results, updates={**computation.updates, **updates}
         )
-        return self.computing(in_place, effects=None)
+        return self.computing(in_place, effects=Effects((), (), {}))
 
     def _finish(self, arguments: Arguments, outputs: list[Backing]) -> Iterable[Any]:
         if not self.effects:

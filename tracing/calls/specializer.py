@@ -3,148 +3,151 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...base.errors import ArgumentError
 from ...base.origin import Origin
 from ...dsl.ir.expr import collector_paused
-from ...dsl.ir.operations import Op
-from ...dsl.ir.values import Input, Value
+from ...dsl.ir.values import Value
 from ...dsl.scalar import Scalar
 from ...graph.unreached import still_unreached
 from ...runtime.foreign import is_array
 from ..backing import Backing
 from ..floats import RuntimeFloat
 from ..running.overlaps import overlapping
-from ..running.runner import GraphRunner
 from ..state.effects import Effects, Make, is_made_anew, rebound_tensors
 from ..state.paths import Action
 from ..state.slots import ELEMENTS, Change, is_atom
 from ..state.walk import Walk
 from ..tensor import Tensor, tensor, value_of
 from ..trace import Trace, escaped, recording_into
-from ..trees import flatten, flatten_result, leaves_of
-from ..watched import is_built_in, positional_names
+from ..trees import flatten, is_special_dict
 from .arguments import Arguments
 from .conditions import Conditions, given_in, owner_of
+from .entry_point import EntryPoint
+from .naming import name_arguments
 from .recorder import Recorder, unheard
 from .specialization import Specialization
 from .stand_ins import StandIns
+
+_Changes = Sequence[tuple[Change, Origin | None]]  # each with the line that may have made it
+
+
+class _Result(NamedTuple):
+    structure: Any
+    leaves: list[Any]  # `Tensor`, the class, stands for the next of the values
+    values: list[Value]
+
+
+def _finished(trace: Trace, result: Any, is_leaf: Callable[[Any], bool] | None = None) -> _Result:
+    """Take what a traced function returned apart, and do what was put off until then."""
+    leaves: list[Any] = []
+    structure = flatten(result, leaves, is_leaf)
+    leaves = [tensor(leaf) if type(leaf) is RuntimeFloat else leaf for leaf in leaves]
+    values = [value_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+    for finish in list(trace.finishers.values()):
+        finish()
+    if any(isinstance(leaf, Scalar) for leaf in leaves):
+        raise escaped("index")
+    return _Result(structure, [Tensor if isinstance(x, Tensor) else x for x in leaves], values)
+
+
+@collector_paused()
+def run_at_once(f: Callable[[], Any]) -> Any:
+    """Trace `f`, compile it unless its graph has been seen before, and run it.
+
+    Nothing is kept for another call, so Python's state needs no watching.
+    """
+    arguments = Arguments((), {})
+    with recording_into(trace := Trace()):
+        structure, leaves, values = _finished(trace, f())
+    runner, arguments.captured, floats = trace.runner((), values)
+    unreached = still_unreached(values, trace.unreached)
+    return EntryPoint(runner, floats, structure, leaves, unreached=unreached)(arguments)
 
 
 @collector_paused()
 def specialize_call(
     f: Callable[..., Any], arguments: Arguments, sources: Sequence[Any] | None = None
 ) -> Specialization:
-    """`sources` has the functions whose state it depends on; the first takes the arguments."""
+    """Trace `f` for this call, and again while some argument turns out to need no stand-in.
+
+    `sources` has the functions whose state it depends on; the first takes the arguments.
+    """
     as_is: list[int] = []
     while True:
-        attempt = _Attempt(arguments, as_is)
+        attempt = _Attempt(arguments, as_is, sources or [f])
         try:
-            traced = attempt.run(f, sources or [f])
+            traced = attempt.run(f)
         except Exception:
             # A stand-in may be at fault, as when it is looked up in a dict.
             if not (more := attempt.met_otherwise()):
                 raise
         else:
             conditions = traced.conditions
-            assert conditions
             if not (more := conditions.shared(arguments, conditions.snapshot.latest)):
                 conditions.bind(arguments, conditions.snapshot.latest)
                 return traced
         as_is = sorted({*as_is, *more})
 
 
-@collector_paused()
-def run_at_once(f: Callable[[], Any]) -> Any:
-    """Trace `f`, compile it unless its graph has been seen before, and run it."""
-    arguments = Arguments((), {})
-    return _Attempt(arguments, ()).run(f, ())(arguments)
-
-
 class _Attempt:
-    def __init__(self, arguments: Arguments, as_is: Collection[int]) -> None:
+    """One trace of a call, with stand-ins for all its arguments but those at `as_is`."""
+
+    def __init__(
+        self, arguments: Arguments, as_is: Collection[int], sources: Sequence[Any]
+    ) -> None:
         self._arguments, self._trace = arguments, Trace(arguments.floats)
         self._stand_ins = StandIns(self._trace, arguments, as_is)
-        self._recorder: Recorder | None = None
+        given = given_in(arguments, self._stand_ins.kept)
+        self._trace.listener = self._recorder = Recorder(sources, self._stand_ins, given)
 
     def met_otherwise(self) -> list[int]:
-        """The arguments that the function has reached by another route too."""
-        met = {
-            *map(id, self._trace.initial),
-            *(self._recorder.identities() if self._recorder else ()),
-        }
-        subtrees = self._arguments.subtrees
-        return [
-            k
-            for k in self._stand_ins.replaced
-            if id(owner_of(subtrees[k])) in met or id(subtrees[k]) in met
-        ]
+        """Find the arguments that the function has reached by another route too."""
+        met = {*map(id, self._trace.initial), *self._recorder.identities()}
+        real = {k: self._arguments.subtrees[k] for k in self._stand_ins.replaced}
+        return [k for k, x in real.items() if id(owner_of(x)) in met or id(x) in met]
 
-    def run(self, f: Callable[..., Any], sources: Sequence[Any]) -> Specialization:
+    def run(self, f: Callable[..., Any]) -> Specialization:
         trace, stand_ins = self._trace, self._stand_ins
-        if sources:
-            given = given_in(self._arguments, stand_ins.kept)
-            trace.listener = self._recorder = Recorder(sources, stand_ins, given)
         with recording_into(trace):
             try:
                 name_arguments(f, stand_ins.args, stand_ins.kwargs)
                 trace.last_read.clear()  # making and naming the stand-ins is no use of them
-                leaves: list[Any] = []
-                result = f(*stand_ins.args, **stand_ins.kwargs)
-                structure = (flatten_result if sources else flatten)(result, leaves)
-                leaves = [tensor(leaf) if type(leaf) is RuntimeFloat else leaf for leaf in leaves]
-                outputs = [value_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
-                for finish in list(trace.finishers.values()):
-                    finish()
-                if any(isinstance(leaf, Scalar) for leaf in leaves):
-                    raise escaped("index")
+                result = _finished(trace, f(*stand_ins.args, **stand_ins.kwargs), is_special_dict)
             finally:
-                changes = self._recorder.undo() if self._recorder else []
-            results = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+                changes = self._recorder.undo()
             with unheard():
-                return self._concluded(structure, results, outputs, changes)
+                return self._concluded(result, changes)
 
-    def _concluded(
-        self,
-        structure: Any,
-        results: list[Any],
-        outputs: list[Value],
-        changes: Sequence[tuple[Change, Origin | None]],
-    ) -> Specialization:
-        trace, recorder = self._trace, self._recorder
-        walk = recorder.walk_again() if recorder else Walk()
-        returned = list(filter(is_made_anew, results)) if recorder else []
+    def _concluded(self, result: _Result, changes: _Changes) -> Specialization:
+        trace, given, walk = self._trace, self._stand_ins.backings, self._recorder.walk_again()
+        returned = list(filter(is_made_anew, result.leaves))
         places = self._places(walk) if changes or returned else {}
         effects = Effects([change for change, _ in changes], returned, places)
-        given = self._stand_ins.inputs
-        computation, captured, floats = trace.computation(given, [*outputs, *effects.outputs])
-        inputs = [*self._stand_ins.backings, *captured]
-        runner = GraphRunner(computation, trace.device, trace.accesses(inputs))
-        traced = Specialization(runner, floats, structure, results, trace.assumptions)
-        traced.differentiated = [k for k, x in enumerate(inputs) if x in trace.differentiated]
-        traced.unreached = still_unreached(computation.outputs, trace.unreached)
-        self._arguments.captured = captured
-        if recorder:
-            traced.conditions = self._conditions(walk, captured, changes)
-            traced.effects = effects
-            traced.is_reusable = effects.is_repeatable and not recorder.is_one_off
-            self._require_no_shared_arrays(walk, changes)
-            read = [(change, origin) for change, origin in changes if walk.depends_on(change)]
-            traced.counts = {
-                (c.slot.key, origin): hash(repr(c.old)) for c, origin in read if _is_count(c)
-            }
-            traced.rebound = rebound_tensors([change for change, _ in read], walk, trace.initial)
-        return traced
-
-    def _require_no_shared_arrays(
-        self, walk: Walk, changes: Sequence[tuple[Change, Origin | None]]
-    ) -> None:
-        """The trace took another library's array as a constant, and not as a tensor's own memory."""
-        trace, given = (
-            self._trace,
-            zip(self._stand_ins.backings, self._arguments.arrays, strict=True),
+        runner, captured, floats = trace.runner(given, [*result.values, *effects.outputs])
+        conditions = self._conditions(walk, captured, changes)
+        self._require_no_shared_arrays(walk, changes)
+        read = [(change, origin) for change, origin in changes if walk.depends_on(change)]
+        return Specialization(
+            runner,
+            floats,
+            result.structure,
+            result.leaves,
+            trace.assumptions,
+            conditions,
+            effects,
+            is_reusable=effects.is_repeatable and not self._recorder.is_one_off,
+            counts={(c.slot.key, line): hash(repr(c.old)) for c, line in read if _is_count(c)},
+            rebound=rebound_tensors([change for change, _ in read], walk, trace.initial),
+            differentiated=[k for k, x in enumerate(given + captured) if x in trace.differentiated],
+            unreached=still_unreached(runner.computation.outputs, trace.unreached),
         )
+
+    def _require_no_shared_arrays(self, walk: Walk, changes: _Changes) -> None:
+        """The trace took another library's array as a constant, and not as a tensor's own memory."""
+        trace = self._trace
+        given = zip(self._stand_ins.backings, self._arguments.arrays, strict=True)
         real = {backing: x.backing for backing, x in given if isinstance(x, Tensor)}
         backings = [backing for backing in trace.initial if real.get(backing, backing).is_exported]
         arrays = [
@@ -155,9 +158,7 @@ class _Attempt:
         changed = {id(change.holder) for change, _ in changes}
         written = [k for k, backing in enumerate(backings) if backing in trace.first_write]
         written += (len(backings) + k for k, array in enumerate(arrays) if id(array) in changed)
-        pairs = overlapping(
-            [*(real.get(backing, backing) for backing in backings), *arrays], written
-        )
+        pairs = overlapping([*(real.get(x, x) for x in backings), *arrays], written)
         if arrays and any(max(pair) >= len(backings) > min(pair) for pair in pairs):
             raise ArgumentError(
                 "this function uses an array and a tensor that shares its memory through DLPack, "
@@ -165,8 +166,7 @@ class _Attempt:
             )
 
     def _places(self, walk: Walk) -> dict[int, Make]:
-        """Where a call finds each object that the trace did not make."""
-        assert self._recorder
+        """Say where a call finds each object that the trace did not make."""
         places: dict[int, Make] = {
             key: lambda _, x=x: x  # type: ignore[misc]
             for key, x in self._recorder.old_objects().items()
@@ -179,14 +179,8 @@ class _Attempt:
                     places[key] = lambda call, k=position: call.arguments[k]  # type: ignore[misc]
         return places
 
-    def _conditions(
-        self,
-        walk: Walk,
-        captured: list[Backing],
-        changes: Sequence[tuple[Change, Origin | None]],
-    ) -> Conditions:
+    def _conditions(self, walk: Walk, captured: list[Backing], changes: _Changes) -> Conditions:
         trace, recorder = self._trace, self._recorder
-        assert recorder
         touchy = {*trace.first_write, *trace.differentiated}
         real = [backing for backing in {*captured, *touchy} if backing.memory is not None]
         snapshot = recorder.snapshot(walk, real)
@@ -206,23 +200,8 @@ class _Attempt:
 
 
 def _is_count(change: Change) -> bool:
-    """Whether it gives a new plain value, or a list of them, in place of another."""
+    """Say whether it gives a new plain value, or a list of them, in place of another."""
     return all(
         is_atom(x) or type(x) is RuntimeFloat or (type(x) is list and all(map(is_atom, x)))
         for x in (change.old, change.new)
     )
-
-
-def name_arguments(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    """Give the values of arguments the names of their parameters, for messages and printouts."""
-    names = positional_names(f)
-    for name, argument in (*zip(names, args, strict=False), *kwargs.items()):
-        for leaf in leaves_of(argument):
-            value = None
-            if isinstance(leaf, Tensor):
-                value = value_of(leaf)
-            elif type(leaf) is RuntimeFloat and leaf.as_element().expr.op is Op.READ:
-                value = leaf.as_element().expr.value
-            # Our own operators call everything "input", which says nothing about an intermediate.
-            if value and not value.name and (isinstance(value, Input) or not is_built_in(f)):
-                value.name = name

@@ -21,16 +21,14 @@ class StandIns:
 
     def __init__(self, trace: Trace, arguments: Arguments, as_is: Collection[int]) -> None:
         self.backings = list(map(_without_memory, arguments.backings, arguments.arrays))
-        self.inputs = list(map(trace.read, self.backings))
+        for backing in self.backings:
+            trace.read(backing)  # each is an input, even if the function does not use it
         self.subtrees: list[Any] = []
         self.replaced: dict[int, Any] = {}  # by position
         self.kept: list[int] = []
         self._trace, self._as_is = trace, as_is
-        self._kinds, self._backings, self._floats = (
-            iter(arguments.kinds),
-            iter(self.backings),
-            count(),
-        )
+        self._kinds, self._backings = iter(arguments.kinds), iter(self.backings)
+        self._floats = count()
         self.args, self.kwargs = self._for(arguments.subtrees[0], False)
 
     def _for(self, x: Any, is_kept: bool) -> Any:

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 
 import numpy as np
 
+from ...base.contexts import set_to
 from ...base.errors import NotFiniteError
 from ...dsl.ir.interpreter import interpret
 from ...dsl.ir.primitives import Array
@@ -20,11 +21,8 @@ is_detecting: ContextVar[bool] = ContextVar("is_detecting", default=False)
 @contextmanager
 def detect_nan() -> Iterator[None]:
     """Inside, a call that would return or store a NaN changes nothing, and raises with its cause."""
-    token = is_detecting.set(True)
-    try:
+    with set_to(is_detecting, True):
         yield
-    finally:
-        is_detecting.reset(token)
 
 
 def has_nan(array: Array) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ...base.contexts import set_to
 from ...base.errors import NotFiniteError
 from ...dsl.ir.dtypes import DType
 from ...dsl.ir.interpreter import interpret
@@ -31,11 +32,8 @@ _interpreting: ContextVar[bool] = ContextVar("interpreting", default=False)
 @contextmanager
 def interpreted() -> Iterator[None]:
     """Run everything on the NumPy interpreter: slow, but with no compiler to wait for or to doubt."""
-    token = _interpreting.set(True)
-    try:
+    with set_to(_interpreting, True):
         yield
-    finally:
-        _interpreting.reset(token)
 
 
 @dataclass(eq=False)

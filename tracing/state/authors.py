@@ -14,11 +14,15 @@ class Author(Enum):
     OTHER = auto()  # Python's own library, or a package that knows nothing of eingrad
 
 
-def author_of(x: object) -> Author:
-    """Of a function, a class or a module."""
+def package_of(x: object) -> str:
+    """Name the top-level package of a function, a class or a module."""
     if isinstance(x, FunctionType):
-        return author_of_module(x.__globals__.get("__name__"))
-    return author_of_module(x.__name__ if isinstance(x, ModuleType) else x.__module__)
+        return str(x.__globals__.get("__name__")).partition(".")[0]
+    return str(x.__name__ if isinstance(x, ModuleType) else x.__module__).partition(".")[0]
+
+
+def author_of(x: object) -> Author:
+    return _author_of_package(package_of(x), len(sys.modules))
 
 
 def author_of_module(name: object) -> Author:

@@ -11,19 +11,7 @@ from typing import Any
 from . import slots
 from .authors import Author, author_of
 from .objects import classes_of, is_ours
-from .paths import (
-    ANY,
-    FIELDS,
-    USE,
-    Action,
-    Path,
-    Reach,
-    Scope,
-    Span,
-    Step,
-    Variable,
-    paths_of,
-)
+from .paths import ANY, FIELDS, USE, Action, Path, Reach, Scope, Span, Step, Variable, paths_of
 from .slots import ABSENT, Slot
 
 # Their functions call or go through what they are given, and read no attribute of it by name.

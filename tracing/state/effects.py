@@ -14,9 +14,10 @@ import numpy as np
 from ...dsl.ir.values import Input, Value
 from ..backing import Backing
 from ..floats import RuntimeFloat
+from ..sameness import same
 from ..tensor import Tensor, as_tensor, value_of, viewed
 from ..trees import copy_of
-from ..watched import Watched, same
+from ..watched import Watched
 from . import slots
 from .objects import is_plain_object
 from .slots import CONTAINERS, Change, Kind, contents_of, is_atom

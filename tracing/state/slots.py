@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import array
 import ctypes
-import operator
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -18,6 +17,7 @@ import numpy as np
 from ...base.errors import TraceError
 from ...runtime.foreign import as_array, is_array, is_on_host
 from ..floats import RuntimeFloat
+from ..sameness import are_identical
 from ..tensor import Tensor, from_dlpack
 from .authors import Author, author_of
 from .objects import cached_by
@@ -186,10 +186,6 @@ ELEMENTS = Kind(_read_elements, _write_elements, is_measure=True)
 # These two are only written.
 CONTENTS = Kind(lambda holder, *_: contents_of(holder), write_contents)
 APPENDED = Kind(lambda holder, *_: [], _extend)
-
-
-def are_identical(first: Sequence[Any], second: Sequence[Any]) -> bool:
-    return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
 class Change(NamedTuple):

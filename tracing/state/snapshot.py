@@ -13,12 +13,12 @@ from operator import call, is_, is_not
 from typing import Any
 
 from ..backing import Backing
+from ..sameness import are_identical, same
 from ..tensor import Tensor, View
-from ..watched import same
 from . import slots
 from .graph import Node
 from .objects import is_plain_object
-from .slots import ABSENT, CONTAINERS, Slot, are_identical
+from .slots import ABSENT, CONTAINERS, Slot
 from .walk import Walk
 
 _MOST_ROUNDS = 80  # of matching; each goes one level deeper

@@ -13,7 +13,7 @@ import random
 import sys
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -40,15 +40,8 @@ _OUTSIDE = {
 # Watching every call is slow, so that is only done for code that has one of these names.
 _HINTS = {
     *(name.rpartition(".")[2] for name in _OUTSIDE),
-    *(
-        "default_rng",
-        "RandomState",
-        "SystemRandom",
-        "SeedSequence",
-        "Generator",
-        "secrets",
-        "uuid4",
-    ),
+    *("default_rng", "RandomState", "SystemRandom", "SeedSequence", "Generator"),
+    *("secrets", "uuid4"),
     *("load", "loadtxt", "fromfile", "read_text", "read_bytes", "exists", "is_file", "isfile"),
 }
 _BYSTANDERS = (
@@ -65,20 +58,27 @@ _DRAWS = ("rand", "sample", "normal", "multinomial", "bernoulli")
 _CURE = "a compiled call would reuse what the trace got; pass it as an argument"
 
 
-def _state_of(x: Any) -> Any:
-    """Of a generator of random numbers, or as much as shows of an iterator's."""
-    kind, torch = type(x), sys.modules.get("torch")
+def generator_state(x: Any) -> Hashable:
+    """Return the state of one of Python's or NumPy's generators of random numbers, or else None."""
+    kind = type(x)
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
         return random.Random.getstate(x)
-    if issubclass(kind, np.random.RandomState | np.random.Generator | np.random.BitGenerator):
-        return pickle.dumps(x)
+    is_numpys = issubclass(
+        kind, np.random.RandomState | np.random.Generator | np.random.BitGenerator
+    )
+    return pickle.dumps(x) if is_numpys else None
+
+
+def _state_of(x: Any) -> Any:
+    """Return the state of any generator of random numbers, or as much as shows of an iterator's."""
+    kind, torch = type(x), sys.modules.get("torch")
     if kind is getattr(torch, "Generator", None):
         return x.get_state().numpy().tobytes()
     if kind is types.GeneratorType:
         return x.gi_frame and x.gi_frame.f_lasti
     if kind is queue.SimpleQueue:
         return x.qsize()
-    return operator.length_hint(x) if _is_opaque_iterator(x) else None
+    return operator.length_hint(x) if _is_opaque_iterator(x) else generator_state(x)
 
 
 def _shared_generators(walk: Walk) -> Iterator[object]:

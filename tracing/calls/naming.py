@@ -1,0 +1,37 @@
+"""Names the values of a trace after the parameters that they are passed as."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...dsl.ir.operations import Op
+from ...dsl.ir.values import Input
+from ..floats import RuntimeFloat
+from ..tensor import Tensor, value_of
+from ..trees import leaves_of
+
+
+def is_built_in(f: object) -> bool:
+    return str(getattr(f, "__globals__", {}).get("__name__")).startswith("eingrad.")
+
+
+def positional_names(f: Callable[..., Any]) -> tuple[str, ...]:
+    code = getattr(inspect.unwrap(f), "__code__", None)
+    return code.co_varnames[inspect.ismethod(f) : code.co_argcount] if code else ()
+
+
+def name_arguments(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Give the values of arguments the names of their parameters, for messages and printouts."""
+    names = positional_names(f)
+    for name, argument in (*zip(names, args, strict=False), *kwargs.items()):
+        for leaf in leaves_of(argument):
+            value = None
+            if isinstance(leaf, Tensor):
+                value = value_of(leaf)
+            elif type(leaf) is RuntimeFloat and leaf.as_element().expr.op is Op.READ:
+                value = leaf.as_element().expr.value
+            # Our own operators call everything "input", which says nothing about an intermediate.
+            if value and not value.name and (isinstance(value, Input) or not is_built_in(f)):
+                value.name = name
