@@ -30,6 +30,8 @@ def _checksum(array: Array) -> int:
 
 
 class Contents:
+    """An open file: its header, and its arrays, each of which is checked as it is read."""
+
     def __init__(self, file: Any, header: dict[str, Any], checksums: dict[str, int]) -> None:
         self._file, self.header, self._checksums = file, header, checksums
         self.names = [name for name in checksums if name != _OF_HEADER]
@@ -43,12 +45,14 @@ class Contents:
 
 @dataclass(frozen=True)
 class Format:
+    """One kind of file, such as a checkpoint, which it writes and opens."""
+
     noun: str  # for messages
     key: str  # of the metadata entry that holds the header
     version: int
 
     def write(self, path: PathLike, header: Mapping[str, Any], arrays: dict[str, Array]) -> None:
-        """Whole, or not at all."""
+        """Write the file whole, or not at all."""
         text = json.dumps({**header, "format": self.version}, default=float)
         checksums = {_OF_HEADER: zlib.crc32(text.encode())} | {
             name: _checksum(x) for name, x in arrays.items()
@@ -63,7 +67,7 @@ class Format:
 
     @contextmanager
     def opened(self, path: PathLike) -> Iterator[Contents]:
-        """Whatever goes wrong inside is reported with the file's name."""
+        """Open the file for a block, and report whatever goes wrong there with the file's name."""
         try:
             with safetensors.safe_open(os.fspath(path), "numpy") as file:
                 metadata = file.metadata() or {}

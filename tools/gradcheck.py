@@ -31,10 +31,17 @@ def gradcheck(
     atol: float = 1e-7,
     rtol: float = 1e-5,
 ) -> bool:
-    """Check the derivatives of `f(*args)`, up to `order`, for each float array among the arguments.
+    """Check the derivatives of `f(*args)` against finite differences, and return True or raise.
 
-    It works in float64, with random cotangents and directions, and changes no state. Returns True,
-    or raises `GradientError`. The arguments may also be given as one tuple, as in PyTorch.
+    It checks each array of floats among the arguments, which may also be given as one tuple, as in
+    PyTorch. `order` is the highest derivative, `eps` is the step, and `atol` and `rtol` bound the
+    difference. It works in float64, with random cotangents and directions, and changes no state.
+
+    >>> eg.gradcheck(lambda x: (x * x).tanh(), eg.randn(3))
+    True
+    >>> eg.gradcheck(lambda x: x * x.detach(), eg.randn(3))
+    Traceback (most recent call last):
+    eingrad.base.errors.GradientError: ...derivative 1 of <lambda> is wrong for argument 0...
     """
     leaves: list[Any] = []
     structure = flatten(args[0] if len(args) == 1 and type(args[0]) is tuple else args, leaves)

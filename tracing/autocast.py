@@ -23,10 +23,14 @@ half_type: ContextVar[DType | None] = ContextVar("half_type", default=None)
 def autocast(
     device_type: object = None, dtype: object = None, enabled: bool = True
 ) -> Iterator[None]:
-    """Inside, products run in a half type, and norms and losses in float32. Weights stay as they are.
+    """Inside, run products in a half type, and norms and losses in float32. Weights stay as they are.
 
     `autocast("float16")` and PyTorch's `autocast("cuda", dtype=...)` both work, on either device.
     The default type is bfloat16.
+
+    >>> with eg.autocast():
+    ...     print((eg.ones(2, 2) @ eg.ones(2, 2)).dtype)
+    bfloat16
     """
     if device_type is not None and not names_device(device_type):
         dtype = device_type
@@ -39,7 +43,7 @@ def autocast(
 
 @contextmanager
 def in_precision(precision: Precision | None, arguments: Any) -> Iterator[Any]:
-    """The arguments as an operator takes them. Whatever it calls is then left alone."""
+    """Yield the arguments in the precision that an operator takes. Whatever it calls is then left alone."""
     if not (precision and (half := half_type.get())):
         yield arguments
         return

@@ -18,7 +18,7 @@ from .backing import Backing
 from .calls.arguments import Arguments
 from .calls.naming import name_arguments
 from .calls.specializer import specialize_call
-from .function import Function, jit
+from .function import Function, Result, jit
 from .tensor import (
     Tensor,
     as_tensor,
@@ -32,6 +32,8 @@ from .tensor import (
 from .trace import current_trace
 from .trees import leaves_like, leaves_of, like, map_leaves, unflatten
 
+_PullBack = Callable[[Any], tuple[Any, ...]]
+
 
 def _require_float(x: Any, role: str) -> Tensor:
     if not isinstance(x, Tensor):
@@ -44,9 +46,18 @@ def _require_float(x: Any, role: str) -> Tensor:
 
 
 def gradients(y: Any, xs: Tensor | Iterable[Tensor], dy: Any = None) -> list[Tensor]:
-    """Inside `jit`: the gradient of `y` for each of `xs`, or zeros where `y` does not depend on it.
+    """Inside `jit`, return the gradient of `y` for each of `xs`, or zeros where `y` does not use it.
 
     `y` is one number, unless `dy` gives a cotangent of its shape. Both may be tuples.
+
+    >>> w = eg.tensor([1.0, 2.0])
+    >>> @eg.jit
+    ... def step():
+    ...     (slope,) = eg.gradients((w * w).sum(), [w])
+    ...     w.sub_(0.25 * slope)
+    >>> step()
+    >>> w
+    tensor([0.5, 1. ])
     """
     if (trace := current_trace()) is None:
         raise TraceError(
@@ -88,7 +99,7 @@ def gradients(y: Any, xs: Tensor | Iterable[Tensor], dy: Any = None) -> list[Ten
 
 
 def unreached_among(grads: Sequence[Any]) -> list[int]:
-    """The positions of the gradients that PyTorch would give as None, as the loss has no use for them."""
+    """Find the positions of the gradients that the loss has no use for, which PyTorch gives as None."""
     tensors = {k: grad for k, grad in enumerate(grads) if isinstance(grad, Tensor)}
     if (trace := current_trace()) is None:
         return [k for k, grad in tensors.items() if grad.backing.is_unreached]
@@ -107,7 +118,7 @@ def with_unreached(grads: Sequence[Tensor], positions: Collection[int]) -> list[
 
 
 def _version_in(used: set[Value], x: Tensor) -> Value:
-    """The handle's latest value among those that were used, as it may have been assigned to since."""
+    """Find the tensor's latest value among those that were used, as it may have been assigned to since."""
     trace, current = current_trace(), value_of(x)
     assert trace is not None
     # A parameter that is frozen now may have been read before it was.
@@ -118,7 +129,7 @@ def _version_in(used: set[Value], x: Tensor) -> Value:
 
 
 def _independent(tree: Any) -> Any:
-    """Copies that nothing else has read, so that only paths through the argument count."""
+    """Make copies that nothing else has read, so that only paths through the argument count."""
 
     def copy(leaf: Any) -> Tensor:
         result = _require_float(tensor(leaf), "an argument to differentiate for")
@@ -165,16 +176,20 @@ def _require_one_route(given: Any, copies: Any, others: Any, result: Any) -> Non
 
 
 def _pinned(tree: Any) -> Any:
-    """Handles on the values as they are now, whatever is assigned to the tensors later."""
+    """Make tensors that keep the present values, whatever is assigned to the originals later."""
     return map_leaves(lambda x: tensor_of(value_of(x)), tree)
 
 
 def value_and_grad(
-    f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
-) -> Function[Any]:
-    """A function that returns `f`'s value and its gradient for the arguments at `argnums`.
+    f: Callable[..., Result], argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Function[tuple[Result, Any]]:
+    """Make a compiled function that returns `f`'s value, and its gradient as `grad` gives it.
 
-    With `has_aux`, `f` returns a pair, of which only the first is differentiated.
+    With `has_aux`, `f` returns a pair, of which only the first is differentiated. The value is then
+    that pair.
+
+    >>> eg.value_and_grad(lambda x: (x * x).sum())(eg.tensor([1.0, 2.0]))
+    (tensor(5.), tensor([2., 4.]))
     """
     # A partial, and not a closure, so that a deep copy follows a method to its object's copy.
     with_gradient = functools.partial(_value_and_gradient, f, argnums, has_aux)
@@ -205,7 +220,16 @@ def _value_and_gradient(
 def grad(
     f: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Function[Any]:
-    """A function that returns `f`'s gradient for the arguments at `argnums`. It nests."""
+    """Make a compiled function that returns the gradient of `f`, which must return one number.
+
+    `argnums` is the position of the argument to differentiate for, or a sequence of positions, which
+    gives a tuple. Such an argument may be a nest of tuples, lists and dicts. With `has_aux`, `f` returns
+    `(value, aux)`, and the result is `(gradient, aux)`. Apply it again for higher derivatives.
+
+    >>> cube = lambda x: x**3
+    >>> eg.grad(cube)(eg.tensor(4.0)), eg.grad(eg.grad(cube))(eg.tensor(4.0))
+    (tensor(48.), tensor(24.))
+    """
     gradient = functools.partial(_gradient, f, argnums, has_aux)
     return jit(functools.update_wrapper(gradient, f, updated=()))
 
@@ -217,8 +241,13 @@ def _gradient(
     return (found, result[1]) if has_aux else found
 
 
-def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
-    """`f(*primals)`, and a function from its cotangent to a tuple of the primals' cotangents."""
+def vjp(f: Callable[..., Result], *primals: Any) -> tuple[Result, _PullBack]:
+    """Return `f(*primals)`, and a function from its cotangent to a tuple of the primals' cotangents.
+
+    >>> y, pull_back = eg.vjp(lambda x: x * x, eg.tensor([1.0, 3.0]))
+    >>> y, pull_back(eg.tensor([1.0, 10.0]))
+    (tensor([1., 9.]), (tensor([ 2., 60.]),))
+    """
     if current_trace() is None:
         return _vjp_at_once(f, primals)
     copies = _independent(primals)
@@ -236,6 +265,7 @@ def vjp(f: Callable[..., Any], *primals: Any) -> tuple[Any, Callable[[Any], tupl
 
 
 def is_smooth(x: object) -> bool:
+    """Say whether it is a tensor of floats, and so can have a gradient."""
     return isinstance(x, Tensor) and x.dtype.is_floating_point
 
 
@@ -245,9 +275,7 @@ def _paired(result: Any, cotangent: Any) -> list[tuple[Any, Any]]:
     )
 
 
-def _vjp_at_once(
-    f: Callable[..., Any], primals: tuple[Any, ...]
-) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
+def _vjp_at_once(f: Callable[..., Any], primals: tuple[Any, ...]) -> tuple[Any, _PullBack]:
     """The backward pass runs later, on a snapshot of all that `f` read, random state included."""
     seeds: list[Tensor] = []
 

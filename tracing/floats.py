@@ -129,9 +129,17 @@ def float_input(trace: Trace, key: Hashable, evaluate: Evaluate) -> RuntimeFloat
 
 
 def runtime_float(read: Callable[[], float], key: Hashable | None = None) -> float:
-    """`read()`. Inside `jit`, it is read again at each call, with no recompile.
+    """Return `read()`. Inside `jit`, have it read again as each call starts, with no recompile.
 
-    Calls with equal keys share one value; the key is `read` itself by default.
+    Uses with equal keys share one value; the key is `read` itself by default.
+
+    >>> settings = {"scale": 2.0}
+    >>> scaled = eg.jit(lambda x: x * eg.runtime_float(lambda: settings["scale"]))
+    >>> scaled(eg.ones(1))
+    tensor([2.])
+    >>> settings["scale"] = 3.0
+    >>> scaled(eg.ones(1))
+    tensor([3.])
     """
     if (trace := current_trace()) is None:
         return read()

@@ -35,7 +35,10 @@ _LONGEST_CYCLE = 8  # of the values of a count
 
 
 class Function(Generic[Result]):
-    """What `jit` returns. Inside another traced function it simply becomes part of that one."""
+    """A function that keeps one trace for each kind of call, as `jit` returns it.
+
+    Inside another traced function it simply becomes part of that one.
+    """
 
     __name__: str
     _gradient: Callable[..., Any] | None = None
@@ -83,7 +86,7 @@ class Function(Generic[Result]):
     def specialize(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Specialization, Arguments]:
-        """The trace that fits this call, made now if there is none."""
+        """Find the trace that fits this call, or make it now. Nothing is compiled or run."""
         arguments = Arguments(args, kwargs)
         key = arguments.key
         with self._lock:
@@ -106,12 +109,19 @@ class Function(Generic[Result]):
             return traced, arguments
 
     def compile(self, *args: Any, target: Any = None, **kwargs: Any) -> Program:
-        """The program for arguments like these, not yet run, for this machine or any TVM target."""
+        """Compile the program for arguments like these, and return it without running it.
+
+        `target` is any TVM target. By default it is the machine that the tensors are on.
+
+        >>> program = eg.jit(lambda x: (x * x).sum()).compile(eg.ones(8))
+        >>> len(program.kernels), program(eg.ones(8))
+        (1, tensor(8.))
+        """
         return Program(*self.specialize(args, kwargs), target)
 
 
 class Operator(Function[Result], Generic[Params, Result]):
-    """What `op` returns."""
+    """A `Function` with a name, a precision and perhaps a gradient rule, as `op` returns it."""
 
     if TYPE_CHECKING:  # it takes what its function takes, also as a method
 
@@ -127,10 +137,19 @@ class Operator(Function[Result], Generic[Params, Result]):
         self._precision = autocast
 
     def gradient(self, rule: Callable[..., Any]) -> Callable[..., Any]:
-        """Decorates `rule(dy, y, *args, **kwargs)`, which replaces the derived gradient.
+        """Decorate `rule(dy, y, *args, **kwargs)`, which then replaces the derived gradient.
 
-        It returns a gradient, or None, for each tensor among the arguments. If the operator returns
-        a tuple, `dy` and `y` are tuples too.
+        The rule returns a gradient, or None, for each tensor among the arguments. If the operator
+        returns a tuple, `dy` and `y` are tuples too.
+
+        >>> @eg.op
+        ... def rounded(x):
+        ...     return x.round()
+        >>> @rounded.gradient
+        ... def straight_through(dy, y, x):
+        ...     return dy
+        >>> eg.grad(lambda x: rounded(x).sum())(eg.tensor([0.2, 1.7]))
+        tensor([1., 1.])
         """
         self._gradient = rule
         self._traces.clear()
@@ -166,7 +185,20 @@ def _as_tensor_if_array(leaf: Any) -> Any:
 
 
 def jit(f: Callable[..., Result]) -> Function[Result]:
-    """Trace `f` once for each signature into one graph, and compile that as one program."""
+    """Compile `f`, with every operator, gradient and assignment in it, as one program.
+
+    `f` is traced again for each new combination of shapes, dtypes and arguments that are neither
+    arrays nor floats, and when Python state that it reads has changed. Tensors that it reaches through
+    a closure or a module are read, and written, at each call.
+
+    >>> total = eg.zeros(2)
+    >>> @eg.jit
+    ... def accumulate(x, rate):
+    ...     total.add_(rate * x)
+    ...     return total.sum()
+    >>> accumulate(eg.ones(2), 0.5), accumulate(eg.ones(2), 2.0)
+    (tensor(1.), tensor(5.))
+    """
     return Function(f)
 
 
@@ -183,9 +215,16 @@ def op(*, autocast: Precision) -> _Decorator: ...
 def op(
     f: Callable[..., Any] | None = None, *, autocast: Precision | None = None
 ) -> Callable[..., Any]:
-    """Name an operator, for errors and profiles, and compile it when it is called alone.
+    """Make `f` an operator: it is named in errors and profiles, and compiled when it is called alone.
 
-    `@op(autocast="half")` or `"float32"` says what its floats become under `eg.autocast`.
+    Its gradient is derived, unless `@operator.gradient` gives a rule. `@op(autocast="half")` or
+    `"float32"` says what its floats become under `eg.autocast`.
+
+    >>> @eg.op
+    ... def row_norms(x):
+    ...     return eg.compute(lambda i: eg.sqrt(eg.sum(lambda j: x[i, j] ** 2)))
+    >>> row_norms(eg.tensor([[3.0, 4.0], [0.0, 2.0]]))
+    tensor([5., 2.])
     """
     return functools.partial(op, autocast=autocast) if f is None else Operator(f, autocast)
 
@@ -195,7 +234,7 @@ def as_function(f: Callable[..., Any]) -> Function[Any]:
 
 
 def needs_trace(f: Callable[Params, Result]) -> Callable[Params, Result]:
-    """For what takes lambdas: outside `jit`, each call is traced afresh and runs at once."""
+    """Decorate a function that takes lambdas: outside `jit`, each call is traced afresh and runs at once."""
 
     @functools.wraps(f)
     def wrapper(*args: Params.args, **kwargs: Params.kwargs) -> Result:

@@ -42,7 +42,14 @@ def _mix32(x: Scalar, key: Scalar) -> Scalar:
 
 
 class Generator:
-    """A stream of random numbers. `state` holds its seed, and how many draws it has made."""
+    """A stream of random numbers of its own. With no `seed`, the system picks one.
+
+    `state` is a tensor that holds the seed, and how many draws have been made.
+
+    >>> first, second = eg.Generator(7), eg.Generator(7)
+    >>> eg.rand(3, generator=first).tolist() == eg.rand(3, generator=second).tolist()
+    True
+    """
 
     children = 0  # the processes that have been given a stream since it was seeded
 
@@ -56,6 +63,7 @@ class Generator:
         self.manual_seed(secrets.randbits(63) if seed is None else seed)
 
     def manual_seed(self, seed: int) -> Generator:
+        """Start the stream again from this seed, and return the generator."""
         if not isinstance(seed, int | np.integer):
             raise ArgumentError(f"a seed must be an integer, not {seed!r}")
         if (trace := current_trace()) is not None:
@@ -66,7 +74,13 @@ class Generator:
         return self
 
     def bits(self) -> Scalar:
-        """Inside a lambda: 32 random bits, as an int32, for each point of the indices in scope."""
+        """Inside a lambda, draw 32 random bits, as an int32, for each point of the indices in scope.
+
+        >>> generator = eg.Generator(0)
+        >>> coins = eg.compute(lambda i: generator.bits() & 1, 100)
+        >>> set(coins.tolist())
+        {0, 1}
+        """
         position, trace = capture.position(), current_trace()
         assert trace is not None
         number = trace.draws.get(self, 0)
@@ -82,7 +96,12 @@ class Generator:
         return _mix32(_mix32(counter, key.to(INT32)), call(Op.LSHR, key, 32).to(INT32))
 
     def uniform(self) -> Scalar:
-        """Inside a lambda: a float32 from 0 up to, but not including, 1."""
+        """Inside a lambda, draw a float32 from 0 up to, but not including, 1.
+
+        >>> generator = eg.Generator(0)
+        >>> round(eg.mean(lambda i: generator.uniform(), 10_000).item(), 1)
+        0.5
+        """
         return call(Op.LSHR, self.bits(), 8).to(FLOAT32) * 2.0**-24
 
     def _advance(self) -> None:
@@ -96,5 +115,14 @@ default_generator = Generator()
 
 
 def manual_seed(seed: int) -> Generator:
-    """Seed the default generator. The same seed gives the same numbers, inside `jit` or outside."""
+    """Seed the default generator, and return it.
+
+    The same seed gives the same numbers, inside `jit` or outside.
+
+    >>> def draw():
+    ...     eg.manual_seed(1)
+    ...     return eg.rand(3).tolist()
+    >>> draw() == draw()
+    True
+    """
     return default_generator.manual_seed(seed)

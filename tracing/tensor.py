@@ -1,4 +1,4 @@
-"""`Tensor`: a handle on a value. Assignment points the handle, and all its views, at a new one."""
+"""`Tensor`: a backing, perhaps seen through a view, and the ways to make, read and assign to one."""
 
 from __future__ import annotations
 
@@ -43,7 +43,10 @@ _MOST_PARENTS = 32  # outside a trace, where a loop of `x = x[1:]` would keep th
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """`to_backing` maps to the memory. In a trace it reads its parent, for its gradient's sake."""
+    """How a tensor's indices map to those of its backing.
+
+    In a trace a view reads its `parent`, and not the backing, so that a gradient can be taken for that.
+    """
 
     to_backing: IndexMap
     parent: View | None = None
@@ -59,7 +62,17 @@ class Shaped(Protocol):
 
 
 class Tensor(Methods):
-    """An array. Make one with `eg.tensor`, or get one from any operator."""
+    """An array on the CPU or a GPU, with PyTorch's methods. Make one with `eg.tensor` or any operator.
+
+    Slices and other views share its elements. Inside `jit` it stands for a value of the program, and
+    has no elements to look at. Indexed with a lambda's parameters, it gives one element.
+
+    >>> x = eg.tensor([[1.0, 2.0], [3.0, 4.0]])
+    >>> x[0].zero_()
+    tensor([0., 0.])
+    >>> x.shape, x.device, x.sum().item()
+    ((2, 2), 'cpu', 7.0)
+    """
 
     __slots__ = ("__weakref__", "backing", "view_")
     __array_priority__ = 1000  # so that `numpy_array + tensor` comes to us
@@ -71,7 +84,7 @@ class Tensor(Methods):
         self.backing, self.view_ = backing, view
 
     def on_backing(self, backing: Backing) -> Tensor:
-        """A tensor that a trace treats as it would this one, with other elements."""
+        """Make a tensor that a trace treats as it would this one, but with other elements."""
         return Tensor(backing)
 
     @property
@@ -84,6 +97,7 @@ class Tensor(Methods):
 
     @property
     def device(self) -> str:
+        """The name of the device that it is on, such as "cpu", "cuda" or "cuda:1"."""
         trace = self.backing.trace or (self.backing.follows_program and current_trace())
         return (trace.device if trace else self.backing.device).name
 
@@ -103,7 +117,11 @@ class Tensor(Methods):
 
     @property
     def is_traced(self) -> bool:
-        """Whether it was made inside a traced function, and so has no elements to look at."""
+        """Whether it was made inside a traced function, and so has no elements to look at.
+
+        >>> eg.ones(1).is_traced, eg.jit(lambda x: (x + 1).is_traced)(eg.ones(1))
+        (False, True)
+        """
         return self.backing.trace is not None
 
     def dim(self) -> int:
@@ -119,14 +137,20 @@ class Tensor(Methods):
         return self.view_ is None or self.view_.to_backing.is_contiguous
 
     def numpy(self) -> Array:
-        """A copy of the elements as they are now."""
+        """Return a copy of the elements as they are now. Unlike PyTorch's, it never shares memory.
+
+        >>> eg.arange(3).numpy()
+        array([0, 1, 2])
+        """
         return np.array(memory_of(self), order="C")
 
     def tolist(self) -> Any:
+        """Return the elements as nested lists of Python's numbers, or as one number if it is 0-d."""
         memory = memory_of(self)
         return (memory.astype(np.float32) if self.dtype is DType.bfloat16 else memory).tolist()
 
-    def item(self) -> Any:
+    def item(self) -> bool | int | float:
+        """Return its only element as a Python number."""
         if self.numel() != 1:
             raise ShapeError(
                 f"a tensor of shape {self.shape} is not one number; reduce or index it first"
@@ -135,7 +159,16 @@ class Tensor(Methods):
         return float(element) if self.dtype.is_floating_point else element.item()
 
     def assign(self, value: Any) -> Self:
-        """Replace the elements, broadcasting and converting `value`. Views see the change."""
+        """Replace the elements, broadcasting and converting `value`, and return the tensor.
+
+        Its views see the change. Inside `jit`, each call of the program makes it.
+
+        >>> x = eg.zeros(3)
+        >>> x[1:].assign(7)
+        tensor([7., 7.])
+        >>> x
+        tensor([0., 7., 7.])
+        """
         value = value if isinstance(value, Tensor) else _as_element_of(self, value)
         if not _broadcasts_to(value.shape, self.shape):
             raise ShapeError(
@@ -156,6 +189,7 @@ class Tensor(Methods):
         return self
 
     def backward(self, *_: object, **__: object) -> NoReturn:
+        """Raise, and say how to take gradients with `eg.gradients` instead."""
         raise TraceError(
             "eingrad keeps no tape, so there is no backward(); put the step in a jit function:\n"
             "    @eg.jit\n"
@@ -166,7 +200,11 @@ class Tensor(Methods):
         )
 
     def as_element(self) -> Scalar:
-        """A 0-d tensor as a number in index notation."""
+        """Return a 0-d tensor as a number in index notation.
+
+        >>> eg.compute(lambda i: i * eg.tensor(2).as_element(), 3)
+        tensor([0, 2, 4], dtype=int64)
+        """
         return capture.element(value_of(self), (), self)
 
     @overload
@@ -214,7 +252,7 @@ class Tensor(Methods):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return self.numpy() if dtype is None else self.numpy().astype(dtype)
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, **options: Any) -> object:
         backing = self.backing
         backing.is_exported, backing.is_unreached = True, False
         own, wanted = self.__dlpack_device__(), options.get("dl_device")
@@ -305,14 +343,14 @@ def _require_elements(x: Tensor) -> None:
 
 
 def memory_of(x: Tensor) -> Array:
-    """The elements on the host, with no copy if that can be helped. In a trace there are none."""
+    """Return the elements on the host, with no copy if that can be helped. In a trace there are none."""
     _require_elements(x)
     whole = x.backing.array.read()
     return x.view_.to_backing.read_array(whole) if x.view_ else whole
 
 
 def value_of(x: Tensor) -> Value:
-    """The node of the current trace that the handle points at."""
+    """Return the node of the current trace that the tensor points at."""
     if (trace := current_trace()) is None:
         raise TraceError("an index was used outside the eg.compute or reduction that made it")
     value, chain, view = trace.read(x.backing), [], route_of(x)
@@ -328,20 +366,20 @@ def value_of(x: Tensor) -> Value:
 
 
 def tensor_of(value: Value) -> Tensor:
-    """A new handle on a node of the current trace."""
+    """Make a tensor that points at a node of the current trace."""
     if trace := current_trace():
         trace.count_tensor()
     return Tensor(Backing(value.shape, value.dtype, trace=trace, value=value))
 
 
 def detaching(x: Tensor) -> View:
-    """The view of all of `x` that passes no gradient on to it."""
+    """Make the view of all of `x` that passes no gradient on to it."""
     whole = IndexMap(x.shape, affine.variables(x.shape), x.shape, detaches=True)
     return _view_of(x.view_, whole)
 
 
 def route_of(x: Tensor) -> View | None:
-    """The view through which `x` is read just now."""
+    """Return the view through which `x` is read just now: for a frozen parameter, one that detaches."""
     if not x.is_frozen:
         return x.view_
     known = trace.frozen if (trace := current_trace()) else {}
@@ -361,12 +399,19 @@ def _view_of(parent: View | None, index_map: IndexMap) -> View:
 
 
 def viewed(x: Tensor, index_map: IndexMap) -> Tensor:
-    """The view of `x` through the map."""
+    """Make the view of `x` through the map."""
     return Tensor(x.backing, _view_of(route_of(x), index_map))
 
 
 def tensor(data: Any, dtype: object = None, device: object = None) -> Tensor:
-    """A tensor with a copy of `data`. Python floats become float32; arrays keep their dtype and device."""
+    """Make a tensor with a copy of `data`: a number, nested lists, or an array of any DLPack library.
+
+    Unless `dtype` or `device` says otherwise, Python's floats become float32, and an array keeps its
+    dtype and device.
+
+    >>> eg.tensor([1.0, 2.5]), eg.tensor([1, 2], dtype="int8")
+    (tensor([1. , 2.5]), tensor([1, 2], dtype=int8))
+    """
     use_device(device)
     wanted = None if dtype is None else as_dtype(dtype)
     trace = current_trace()
@@ -408,7 +453,15 @@ def _copied(source: Any, dtype: DType | None, device: Device | None) -> DeviceAr
 
 
 def from_dlpack(array: Any) -> Tensor:
-    """A tensor that shares the memory of another library's array, on the CPU or on a GPU."""
+    """Make a tensor that shares the memory of another library's array, on the CPU or on a GPU.
+
+    On the CPU, the array must be contiguous, aligned and writable.
+
+    >>> array = np.zeros(2)
+    >>> x = eg.from_dlpack(array).assign(3)
+    >>> array
+    array([3., 3.])
+    """
     memory, view = device_of(array).borrow(array)
     return Tensor(Backing.of(memory, is_exported=True), View(view) if view else None)
 
@@ -419,7 +472,14 @@ def uninitialised(shape: Shape, dtype: DType) -> Tensor:
 
 
 def portable(x: Tensor) -> Tensor:
-    """Let `x` move to the device of any program that uses it: for small state, such as a counter."""
+    """Let `x` move to the device of any program that uses it, and return it.
+
+    This is for small state, such as a counter, which should have no say in where a program runs.
+
+    >>> calls = eg.portable(eg.tensor(0))
+    >>> eg.jit(lambda x: x * calls.add_(1))(eg.ones(2))  # with x on a GPU, `calls` would move there
+    tensor([1., 1.])
+    """
     x.backing.follows_program = True
     return x
 
@@ -441,4 +501,10 @@ def _array_from(data: Any, wanted: DType | None) -> Array:
 
 
 def as_tensor(x: Any) -> Tensor:
+    """Return `x` itself if it is a tensor, and otherwise `eg.tensor(x)`, which is a copy.
+
+    >>> x = eg.as_tensor([1.0, 2.0])
+    >>> eg.as_tensor(x) is x
+    True
+    """
     return x if isinstance(x, Tensor) else tensor(x)

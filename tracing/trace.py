@@ -163,7 +163,18 @@ class Trace:
 
 
 def untraced() -> AbstractContextManager[None]:
-    """Inside `jit`, run at once: for state that is made on first use, and must outlive the trace."""
+    """Inside `jit`, run a block at once: for state that is made on first use, and must outlive the trace.
+
+    >>> state = {}
+    >>> @eg.jit
+    ... def running_sum(x):
+    ...     if not state:
+    ...         with eg.untraced():
+    ...             state["sum"] = eg.zeros(x.shape)
+    ...     return state["sum"].add_(x)
+    >>> running_sum(eg.ones(2)), running_sum(eg.ones(2))
+    (tensor([1., 1.]), tensor([2., 2.]))
+    """
     return recording_into(None)
 
 

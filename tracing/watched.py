@@ -9,6 +9,8 @@ from typing import Any, ClassVar, Protocol, Self
 
 
 class Listener(Protocol):
+    """Hears, during a trace, what is done with the objects that are `Watched`."""
+
     def made(self, x: object) -> None: ...
 
     def read(self, x: Watched, name: str, module: object) -> None:
@@ -25,7 +27,7 @@ listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
 def assume(read: Callable[[], Any]) -> Any:
-    """`read()`. In a trace, its value selects the trace from now on."""
+    """Return `read()`. In a trace, that trace then serves only calls at which it gives the same."""
     value = read()
     if (listening := listener.get()) is not None:
         listening.expect(read, value)
@@ -33,7 +35,7 @@ def assume(read: Callable[[], Any]) -> Any:
 
 
 def will_write(x: object, name: str) -> None:
-    """In a trace, each call will then set this attribute as the trace does."""
+    """Announce a write to an attribute. In a trace, each call will then set it as the trace does."""
     if (listening := listener.get()) is not None:
         listening.will_write(x, name)
 

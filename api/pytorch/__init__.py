@@ -10,10 +10,19 @@ from ..base.forks import delaying_forks
 from ..nn import Module
 
 
-def to_torch(operator: Callable[..., Any]) -> Any:
-    """The operator as one of PyTorch's, with gradients of any order.
+def to_torch(operator: Callable[..., Any]) -> Callable[..., Any]:
+    """Make the operator one of PyTorch's, which shares its tensors and has gradients of any order.
 
     A parameter is a tensor, unless its annotation or its default is a bool, int, float or str.
+
+    >>> import torch
+    >>> @eg.to_torch
+    ... def squares(x):
+    ...     return eg.compute(lambda i: x[i] ** 2)
+    >>> x = torch.tensor([1.0, 3.0], requires_grad=True)
+    >>> squares(x).sum().backward()
+    >>> x.grad
+    tensor([2., 6.])
     """
     require("torch", "torch")
     with delaying_forks():
@@ -29,9 +38,16 @@ def from_torch(
     *,
     operators: Mapping[Any, Callable[..., Any]] | None = None,
 ) -> Module:
-    """A PyTorch module, exported program or TorchScript module, or the path of one, as an `nn.Module`.
+    """Make an `nn.Module` that computes what a PyTorch module does, with copies of its weights.
 
-    `operators` supplies any that eingrad lacks, by names such as "aten.erfinv".
+    `module` may also be an exported program, a TorchScript module, or the path of either. It is
+    exported with the example arguments, and again for each new shape. `operators` supplies any that
+    eingrad lacks, by names such as "aten.erfinv".
+
+    >>> import torch
+    >>> ours = eg.from_torch(torch.nn.Linear(3, 2), torch.ones(1, 3))
+    >>> ours(eg.ones(1, 3)).shape, list(ours.state_dict())
+    ((1, 2), ['weight', 'bias'])
     """
     require("torch", "torch")
     with delaying_forks():

@@ -91,6 +91,8 @@ class Graph:
 
 
 class CudaDevice(Device):
+    """One GPU. Its work is queued on one stream, and a failed check is reported at the next read."""
+
     is_host = False
     queues_work = True
 

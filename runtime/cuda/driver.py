@@ -16,6 +16,7 @@ STREAM = 0
 @cache
 @delaying_forks()
 def api() -> Any:
+    """Load and start the driver's bindings."""
     try:
         from cuda.bindings import driver
     except ImportError as error:
@@ -32,7 +33,7 @@ def api() -> Any:
 
 
 def call(name: str, *args: Any) -> Any:
-    """The function's result, if it has one."""
+    """Call a function of the driver by its name, and return its results without the status."""
     status, *results = getattr(api(), name)(*args)
     if status:
         kind = OutOfMemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else DeviceError

@@ -20,9 +20,11 @@ _PLAIN = frozenset({int, bool, str, type(None)})
 
 
 class Arguments:
-    """`backings` and `floats` hold the run-time values in order; `kinds` says which leaf is which.
+    """One call's arguments, taken apart.
 
-    Once a trace is found to fit, `state` and `captured` have the objects and the backings that it needs.
+    `backings` and `floats` hold the run-time values in order, and `kinds` says which leaf is which.
+    Once a trace is found to fit, `state` has the Python objects that it needs, and `captured` has
+    the tensors that it reads besides the arguments.
     """
 
     __slots__ = (

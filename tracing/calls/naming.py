@@ -14,6 +14,7 @@ from ..trees import leaves_of
 
 
 def is_built_in(f: object) -> bool:
+    """Say whether it is one of eingrad's own functions."""
     return str(getattr(f, "__globals__", {}).get("__name__")).startswith("eingrad.")
 
 

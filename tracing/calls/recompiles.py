@@ -19,10 +19,21 @@ _NO_ARGUMENT = ""
 
 
 class RecompileWarning(UserWarning):
-    pass
+    """Warns that a function keeps being compiled again, and names the argument or state at fault.
+
+    >>> import warnings
+    >>> double = eg.jit(lambda x: x * 2)
+    >>> with warnings.catch_warnings(action="error", category=eg.RecompileWarning):
+    ...     for size in range(1, 20):
+    ...         y = double(eg.ones(size))
+    Traceback (most recent call last):
+    eingrad...RecompileWarning: ... the shape or type of its argument x keeps changing; pad it ...
+    """
 
 
 class Recompiles:
+    """Counts one function's traces, and what changed from each to the next."""
+
     def __init__(self, f: Callable[..., Any], name: str) -> None:
         self._f, self._name, self._count = f, name, 0
         self._state = ""

@@ -35,7 +35,10 @@ def unheard() -> Iterator[None]:
 
 
 class Recorder:
-    """`given` has the arguments that the function gets as they are, and not as stand-ins."""
+    """Listens to one trace, and walks the Python state that it can reach.
+
+    `given` has the arguments that the function gets as they are, and not as stand-ins.
+    """
 
     def __init__(self, sources: Sequence[Any], stand_ins: StandIns, given: Sequence[Any]) -> None:
         self.expectations: list[tuple[Callable[[], object], object]] = []

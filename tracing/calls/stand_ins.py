@@ -17,7 +17,10 @@ from .arguments import Arguments
 
 
 class StandIns:
-    """`subtrees` lines up with that of the arguments. Those at `as_is`, and all inside them, are kept."""
+    """Tensors and floats with no values, in copies of the containers that the real ones came in.
+
+    `subtrees` lines up with that of the arguments. Those at `as_is`, and all inside them, are kept.
+    """
 
     def __init__(self, trace: Trace, arguments: Arguments, as_is: Collection[int]) -> None:
         self.backings = list(map(_without_memory, arguments.backings, arguments.arrays))

@@ -20,7 +20,15 @@ is_detecting: ContextVar[bool] = ContextVar("is_detecting", default=False)
 
 @contextmanager
 def detect_nan() -> Iterator[None]:
-    """Inside, a call that would return or store a NaN changes nothing, and raises with its cause."""
+    """Inside, make a call that would return or store a NaN change nothing, and raise with its cause.
+
+    Each call copies the state that it writes, so use it only to find a fault.
+
+    >>> with eg.detect_nan():
+    ...     eg.log(eg.tensor([-1.0]))
+    Traceback (most recent call last):
+    eingrad.base.errors.NotFiniteError: ...log made the first NaN, in a tensor of shape (1,)...
+    """
     with set_to(is_detecting, True):
         yield
 

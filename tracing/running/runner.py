@@ -31,7 +31,12 @@ _interpreting: ContextVar[bool] = ContextVar("interpreting", default=False)
 
 @contextmanager
 def interpreted() -> Iterator[None]:
-    """Run everything on the NumPy interpreter: slow, but with no compiler to wait for or to doubt."""
+    """Inside, run everything on the NumPy interpreter: slow, but with no compiler to wait for or to doubt.
+
+    >>> with eg.interpreted():
+    ...     eg.arange(4.0).sum()
+    tensor(6.)
+    """
     with set_to(_interpreting, True):
         yield
 
