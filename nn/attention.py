@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from .. import ops
@@ -19,18 +20,18 @@ from .layers import Linear, parameter
 from .module import Module
 
 
-def split_heads(x: Tensor, heads: int) -> Any:
+def split_heads(x: Tensor, heads: int) -> Tensor:
     """Reshape (..., position, features) to (..., head, position, features per head)."""
     return x.unflatten(-1, (heads, x.shape[-1] // heads)).transpose(-3, -2)
 
 
-def join_heads(x: Tensor) -> Any:
+def join_heads(x: Tensor) -> Tensor:
     """Undo `split_heads`."""
     return x.transpose(-3, -2).flatten(-2)
 
 
 @op
-def _written(held: Tensor, new: Tensor, start: Tensor) -> Any:
+def _written(held: Tensor, new: Tensor, start: Tensor) -> Tensor:
     """Copy `held`, with `new` from position `start` on. A write past the end raises."""
     cleared = compute(lambda *b, t, d: ops.where(t < start, held[*b, t, d], 0))
     return scatter_add(cleared, lambda *b, t, d: ((*b, start + t, d), new[*b, t, d]))
@@ -103,7 +104,7 @@ class PositionalEncoding(Module):
     def __init__(self, dropout: float = 0.0) -> None:
         self.dropout = dropout
 
-    def forward(self, input: Tensor, start: Any = 0) -> Any:
+    def forward(self, input: Tensor, start: Any = 0) -> Tensor:
         x = as_tensor(input)
         return ops.dropout(
             x + ops.sinusoidal_positions(x.shape[-2], x.shape[-1], start, x.dtype),
@@ -112,7 +113,7 @@ class PositionalEncoding(Module):
         )
 
 
-def _as_bias(mask: Tensor, dtype: object) -> Any:
+def _as_bias(mask: Tensor, dtype: object) -> Tensor:
     """Turn a mask into a term for the scores. True means "may not attend", as in PyTorch."""
     if mask.dtype is not BOOL and not mask.dtype.is_floating_point:
         raise DTypeError(f"a mask must be of bools or floats, not {mask.dtype}; use mask.bool()")
@@ -158,7 +159,7 @@ class MultiheadAttention(Module):
         if self.out_proj.bias is not None:
             self.out_proj.bias.assign(0)
 
-    def _projected(self, inputs: list[Tensor], is_self: bool) -> Any:
+    def _projected(self, inputs: list[Tensor], is_self: bool) -> Sequence[Tensor]:
         if is_self and self.in_proj_weight is not None:
             return ops.linear(inputs[0], self.in_proj_weight, self.in_proj_bias).chunk(3, -1)
         packed, bias = self.in_proj_weight, self.in_proj_bias
@@ -171,7 +172,7 @@ class MultiheadAttention(Module):
 
     def _bias(
         self, q: Tensor, keys: int, attn_mask: Any, key_padding_mask: Any, valid_lens: Any
-    ) -> Any:
+    ) -> Tensor | None:
         """Combine all the masks into one term to add to the scores, or give None."""
         batch, heads, queries = q.shape[:3]
         terms = []

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import ClassVar
 
 from .. import ops
 from ..base.errors import ArgumentError
@@ -70,7 +71,7 @@ class _Conv(_Convolution):
         channels = (out_channels, in_channels)
         self._add_weights(channels, kernel_size, groups, bias, device, dtype)
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         padding = self.padding
         if self.padding_mode != "zeros":
             spans = tuple(
@@ -79,7 +80,7 @@ class _Conv(_Convolution):
             pairs = list(zip(*margins(padding, spans, self.stride), strict=True))
             input = ops.pad(input, [n for pair in reversed(pairs) for n in pair], self.padding_mode)
             padding = 0
-        convolve = getattr(ops, f"conv{self._rank}d")
+        convolve: Callable[..., Tensor] = getattr(ops, f"conv{self._rank}d")
         return convolve(
             input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups
         )
@@ -107,8 +108,8 @@ class _ConvTranspose(_Convolution):
         channels = (in_channels, out_channels)
         self._add_weights(channels, kernel_size, groups, bias, device, dtype)
 
-    def forward(self, input: Tensor) -> Any:
-        convolve = getattr(ops, f"conv_transpose{self._rank}d")
+    def forward(self, input: Tensor) -> Tensor:
+        convolve: Callable[..., Tensor] = getattr(ops, f"conv_transpose{self._rank}d")
         return convolve(
             input,
             self.weight,

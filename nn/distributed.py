@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from ..tracing.random import default_generator
 from ..tracing.tensor import Tensor, from_dlpack
 from .module import Module
 
+Rows = TypeVar("Rows", bound=Any)  # an array of any library
 _SLOT_ALIGNMENT = 16  # elements, so that each gradient starts on a cache line
 _PATIENCE = timedelta(hours=6)  # one rank may be tuning; one that has died is noticed at once
 _SEED_STEP = np.uint64(0x9E3779B97F4A7C15)
@@ -102,14 +103,15 @@ class World:
         offset = np.array([self.rank, 0], np.uint64) * _SEED_STEP
         default_generator.state.assign(state.numpy() + offset.view(np.int64))
 
-    def part_of(self, batch: Any) -> Any:
+    def part_of(self, batch: Rows) -> Rows:
         """Take this process's rows of an array."""
         rows, rest = divmod(len(batch), self.size)
         if rest:
             raise ArgumentError(
                 f"a batch of {len(batch)} cannot be split evenly among {self.size} processes"
             )
-        return batch[self.rank * rows : (self.rank + 1) * rows]
+        part: Rows = batch[self.rank * rows : (self.rank + 1) * rows]
+        return part
 
     def total(self, *numbers: float) -> list[float]:
         """Sum each number over all processes. Each of them must call this, and waits for the rest."""
@@ -127,7 +129,7 @@ class World:
     def step(
         self,
         params: Sequence[Tensor],
-        slopes: Callable[..., Any],
+        slopes: Callable[..., tuple[Tensor, list[Tensor]]],
         update: Callable[[list[Tensor]], object],
     ) -> Step:
         """Make a training step whose gradients are averaged over all processes.
@@ -139,7 +141,7 @@ class World:
             return Step(averaging.fill, averaging.finish)
 
         @jit
-        def step(*batch: Any) -> Any:
+        def step(*batch: Any) -> Tensor:
             loss, grads = slopes(*batch)
             update(grads)
             return loss
@@ -154,7 +156,7 @@ class _Averaging:
         self,
         world: World,
         params: Sequence[Tensor],
-        slopes: Callable[..., Any],
+        slopes: Callable[..., tuple[Tensor, list[Tensor]]],
         update: Callable[[list[Tensor]], object],
     ) -> None:
         shapes = [(), *(param.shape for param in params)]
@@ -176,7 +178,7 @@ class _Averaging:
             return unreached_among(grads)
 
         @jit
-        def apply(unused: list[int]) -> Any:
+        def apply(unused: list[int]) -> Tensor:
             loss, *grads = (slot / world.size for slot in slots)
             grads = [
                 grad.to(param.dtype.working) for grad, param in zip(grads, params, strict=True)
@@ -187,7 +189,7 @@ class _Averaging:
         self.fill, self._apply, self._count = fill, apply, len(params)
         self._unused: list[int] | None = None  # by the loss of every process
 
-    def finish(self, unused: list[int]) -> Any:
+    def finish(self, unused: list[int]) -> Tensor:
         """Average the gradients, and update. `unused` are those that this process's loss lacks."""
         if self._unused is None:
             votes = self._world.total(*(k in unused for k in range(self._count)))

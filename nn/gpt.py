@@ -30,7 +30,7 @@ class SelfAttention(Module):
         self.c_proj = Linear(width, width, bias)
         self.attn_dropout, self.resid_dropout = Dropout(dropout), Dropout(dropout)
 
-    def forward(self, x: Tensor, cache: KVCache | None = None) -> Any:
+    def forward(self, x: Tensor, cache: KVCache | None = None) -> Tensor:
         q, k, v = (split_heads(part, self.heads) for part in self.c_attn(x).chunk(3, -1))
         if self.attention is None:
             k, v, visible = cache.extended(self, k, v) if cache else (k, v, None)
@@ -52,7 +52,7 @@ class FeedForward(Module):
         self.c_proj = Linear(4 * width, width, bias)
         self.dropout = Dropout(dropout)
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor) -> Tensor:
         return self.dropout(self.c_proj(ops.gelu(self.c_fc(x), self.approximate)))
 
 
@@ -71,7 +71,7 @@ class Block(Module):
         self.ln_2 = LayerNorm(width, bias=bias)
         self.mlp = FeedForward(width, bias, dropout, approximate)
 
-    def forward(self, x: Tensor, cache: KVCache | None = None) -> Any:
+    def forward(self, x: Tensor, cache: KVCache | None = None) -> Tensor:
         x = x + self.attn(self.ln_1(x), cache)
         return x + self.mlp(self.ln_2(x))
 
@@ -212,7 +212,7 @@ class GPT(Module):
         }
         return gpt2_config.updated(self.config, settings)
 
-    def forward(self, tokens: Any, cache: KVCache | None = None) -> Any:
+    def forward(self, tokens: Any, cache: KVCache | None = None) -> Tensor:
         """Compute the logits. With a cache, the tokens follow those that it has seen."""
         tokens = as_tensor(tokens)
         if not tokens.ndim or tokens.shape[-1] > self.context:

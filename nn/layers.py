@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from .. import ops
 from ..tracing.tensor import Tensor
@@ -39,7 +38,7 @@ class Linear(Module):
         self.weight = fan_in_uniform((out_features, in_features), in_features, device, dtype)
         self.bias = fan_in_uniform((out_features,), in_features, device, dtype) if bias else None
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return ops.linear(input, self.weight, self.bias)
 
 
@@ -52,7 +51,7 @@ class LazyLinear(Linear):
         super().__init__(0, out_features, bias, device, dtype)
         self.weight = UninitializedParameter(self.weight)
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         if isinstance(self.weight, UninitializedParameter):
             with untraced():
                 has_bias, like = self.bias is not None, self.weight
@@ -81,7 +80,7 @@ class Embedding(Module):
         if padding_idx is not None:
             self.weight[padding_idx] = 0
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return ops.embedding(input, self.weight, self.padding_idx)
 
 
@@ -107,7 +106,7 @@ class EmbeddingBag(Module):
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
-    ) -> Any:
+    ) -> Tensor:
         return ops.embedding_bag(
             input,
             self.weight,
@@ -131,5 +130,5 @@ class PReLU(Module):
     ) -> None:
         self.weight = parameter((num_parameters,), init, device, dtype)
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return ops.prelu(input, self.weight)

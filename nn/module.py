@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from ..base.errors import ArgumentError, BoundsError, DTypeError, ShapeError, TraceError
 from ..dsl.ir.dtypes import DType, as_dtype
@@ -13,6 +13,8 @@ from ..tracing.backing import Backing
 from ..tracing.tensor import Tensor, as_tensor, detaching, tensor
 from ..tracing.trace import current_trace
 from ..tracing.watched import Watched, will_write
+
+Output = TypeVar("Output", covariant=True)
 
 
 class Parameter(Tensor):
@@ -64,6 +66,13 @@ class IncompatibleKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
+class _HasForward(Protocol[Output]):
+    """Lets a type checker see that calling a module gives what its `forward` gives."""
+
+    @property
+    def forward(self) -> Callable[..., Output]: ...
+
+
 class Module(Watched):
     """The base of all models. Subclasses define `forward`.
 
@@ -82,7 +91,7 @@ class Module(Watched):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} defines no forward method")
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self: _HasForward[Output], *args: Any, **kwargs: Any) -> Output:
         return self.forward(*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from .. import ops
@@ -38,7 +38,7 @@ class LayerNorm(_Affine):
         self.normalized_shape, self.eps = sizes_of([normalized_shape]), eps
         super().__init__(self.normalized_shape, elementwise_affine, bias, device, dtype)
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return ops.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
@@ -56,7 +56,7 @@ class RMSNorm(_Affine):
         self.normalized_shape, self.eps = sizes_of([normalized_shape]), eps
         super().__init__(self.normalized_shape, elementwise_affine, False, device, dtype)
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return ops.rms_norm(input, self.normalized_shape, self.weight, self.eps)
 
 
@@ -77,7 +77,7 @@ class GroupNorm(_Affine):
         self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
         super().__init__((num_channels,), affine, True, device, dtype)
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return ops.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
 
 
@@ -114,7 +114,9 @@ class _Tracking(_Affine):
         for name, buffer in buffers.items():
             self.register_buffer(name, buffer if track_running_stats else None)
 
-    def _apply(self, norm: Any, x: Tensor, momentum: Any, from_input: bool, tracks: bool) -> Any:
+    def _apply(
+        self, norm: Callable[..., Tensor], x: Tensor, momentum: Any, from_input: bool, tracks: bool
+    ) -> Tensor:
         if len(x.shape) not in self._ranks:
             raise ShapeError(
                 f"{type(self).__name__} takes a tensor of rank "
@@ -125,7 +127,7 @@ class _Tracking(_Affine):
 
 
 class _BatchNorm(_Tracking):
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         """With a momentum of None, the running statistics are plain averages."""
         count = self.num_batches_tracked if self.training and self.track_running_stats else None
         momentum: Any = self.momentum or 0.0
@@ -152,7 +154,7 @@ class _InstanceNorm(_Tracking):
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         if len(input.shape) == self._ranks[0] - 1:
             return self.forward(input[None])[0]
         from_input = self.training or not self.track_running_stats
@@ -188,7 +190,7 @@ class AdaILN(Module):
     def __init__(self, num_features: int, eps: float = 1e-5, rho: float = 0.9) -> None:
         self.eps, self.rho = eps, parameter((num_features,), rho)
 
-    def forward(self, input: Tensor, gamma: Tensor, beta: Tensor) -> Any:
+    def forward(self, input: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
         return ops.instance_layer_norm(input, self.rho.clamp(0, 1), gamma, beta, self.eps)
 
 
@@ -205,5 +207,5 @@ class ILN(Module):
             parameter((num_features,), value) for value in (rho, 1.0, 0.0)
         )
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return ops.instance_layer_norm(input, self.rho.clamp(0, 1), self.gamma, self.beta, self.eps)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from .. import ops
 from ..base.errors import ArgumentError
@@ -39,8 +38,9 @@ class Siren(Module):
             for parameter in self.layers[position].parameters():
                 ops.uniform_(parameter, -bound, bound)
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         *hidden, last = self.layers
         for layer in hidden:
             input = ops.sin(self.omega * layer(input))
-        return last(input)
+        output: Tensor = last(input)
+        return output

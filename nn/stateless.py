@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from .. import ops
 from ..base.errors import ArgumentError
@@ -14,6 +14,7 @@ from ..runtime.foreign import is_array
 from ..tracing.tensor import Tensor
 from .module import Module
 
+Value = TypeVar("Value")
 _INPLACE = inspect.Parameter("inplace", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=False)
 
 
@@ -23,7 +24,7 @@ class Applies(Module):
     `last` moves some to the end, and `in_place` adds `inplace`, to match PyTorch's modules.
     """
 
-    _function: ClassVar[Callable[..., Any]]
+    _function: ClassVar[Callable[..., Tensor]]
     _settings: ClassVar[inspect.Signature]
 
     def __init_subclass__(
@@ -52,7 +53,7 @@ class Applies(Module):
         for name, value in settings.arguments.items():
             (self.register_buffer if is_array(value) else self.__setattr__)(name, value)
 
-    def forward(self, *tensors: Any) -> Any:
+    def forward(self, *tensors: Any) -> Tensor:
         return type(self)._function(
             *tensors, **{name: getattr(self, name) for name in self._settings.parameters}
         )
@@ -156,7 +157,7 @@ class CrossEntropyLoss(Applies, function=ops.cross_entropy, tensors=2):
 class Identity(Module):
     """Returns its input."""
 
-    def forward(self, input: Any) -> Any:
+    def forward(self, input: Value) -> Value:
         return input
 
 
@@ -166,20 +167,20 @@ class Flatten(Module):
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         self.start_dim, self.end_dim = start_dim, end_dim
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return ops.flatten(input, self.start_dim, self.end_dim)
 
 
 class Dropout(Module):
     """In training, zeroes each element with probability `p`, and scales up the rest."""
 
-    _drop: ClassVar[Callable[..., Any]] = staticmethod(ops.dropout)
+    _drop: ClassVar[Callable[..., Tensor]] = staticmethod(ops.dropout)
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         require_probability(p)
         self.p, self.inplace = p, inplace
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         if not (self.training and self.p):
             return input
         result = type(self)._drop(input, self.p)
@@ -204,7 +205,7 @@ class _Pad(Module):
     def __init__(self, padding: int | Sequence[int]) -> None:
         self.padding = per_axis(padding, 2 * self._rank, "padding")
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor:
         return ops.pad(input, self.padding, self._mode, self.value)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from .. import ops
 from ..dsl.ir.primitives import Array
@@ -76,7 +75,7 @@ class Trainer(TrainingLoop):
         )
         self._summed_loss = jit(lambda tokens, targets: self._token_loss(tokens, targets, "sum"))
 
-    def _token_loss(self, tokens: Tensor, targets: Tensor, reduction: str = "mean") -> Any:
+    def _token_loss(self, tokens: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
         with autocast(self.recipe.dtype):
             return ops.cross_entropy(
                 self.model(tokens).flatten(0, 1), targets.flatten(), reduction=reduction

@@ -59,11 +59,11 @@ class _Layer(Module):
             setattr(self, f"norm{number}", norm)
             setattr(self, f"dropout{number}", Dropout(dropout))
 
-    def _run(self, x: Any, *attentions: Callable[[Tensor], Any]) -> Any:
-        def feed_forward(x: Tensor) -> Any:
+    def _run(self, input: Any, *attentions: Callable[[Tensor], Tensor]) -> Tensor:
+        def feed_forward(x: Tensor) -> Tensor:
             return self.linear2(self.dropout(self.activation(self.linear1(x))))
 
-        x = as_tensor(x)
+        x = as_tensor(input)
         for number, sublayer in enumerate((*attentions, feed_forward), 1):
             norm, dropout = getattr(self, f"norm{number}"), getattr(self, f"dropout{number}")
             x = (
@@ -87,7 +87,7 @@ class TransformerEncoderLayer(_Layer):
         is_causal: bool = False,
         *,
         cache: KVCache | None = None,
-    ) -> Any:
+    ) -> Tensor:
         masks = {"attn_mask": src_mask, "is_causal": is_causal, "cache": cache}
         return self._run(
             src, lambda x: self.self_attn(x, x, x, src_key_padding_mask, False, **masks)[0]
@@ -112,7 +112,7 @@ class TransformerDecoderLayer(_Layer):
         memory_is_causal: bool = False,
         *,
         cache: KVCache | None = None,
-    ) -> Any:
+    ) -> Tensor:
         if cache and memory_is_causal:
             raise ArgumentError("with a cache, give each step's memory_mask, not memory_is_causal")
         own = {"attn_mask": tgt_mask, "is_causal": tgt_is_causal, "cache": cache}
@@ -131,7 +131,7 @@ class _Stack(Module):
         self.layers, self.norm = ModuleList(copy.deepcopy(layer) for _ in range(num_layers)), norm
         self.num_layers, self.batch_first = num_layers, layer.self_attn.batch_first
 
-    def _run(self, x: Any, *args: Any, cache: KVCache | None) -> Any:
+    def _run(self, x: Tensor, *args: Any, cache: KVCache | None) -> Tensor:
         for depth, layer in enumerate(self.layers):
             x = layer(x, *args, **({"cache": cache.at(depth)} if cache else {}))
         if cache:
@@ -155,7 +155,7 @@ class TransformerEncoder(_Stack):
         is_causal: bool | None = None,
         *,
         cache: KVCache | None = None,
-    ) -> Any:
+    ) -> Tensor:
         return self._run(src, mask, src_key_padding_mask, bool(is_causal), cache=cache)
 
 
@@ -179,7 +179,7 @@ class TransformerDecoder(_Stack):
         memory_is_causal: bool = False,
         *,
         cache: KVCache | None = None,
-    ) -> Any:
+    ) -> Tensor:
         masks = tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask
         return self._run(tgt, memory, *masks, bool(tgt_is_causal), memory_is_causal, cache=cache)
 
@@ -245,7 +245,7 @@ class Transformer(Module):
         src_is_causal: bool | None = None,
         tgt_is_causal: bool | None = None,
         memory_is_causal: bool = False,
-    ) -> Any:
+    ) -> Tensor:
         memory = self.encoder(src, src_mask, src_key_padding_mask, src_is_causal)
         masks = tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask
         return self.decoder(tgt, memory, *masks, tgt_is_causal, memory_is_causal)
@@ -253,5 +253,5 @@ class Transformer(Module):
     @staticmethod
     def generate_square_subsequent_mask(
         sz: int, device: object = None, dtype: object = None
-    ) -> Any:
+    ) -> Tensor:
         return ops.full((sz, sz), -math.inf, dtype=dtype, device=device).triu(1)

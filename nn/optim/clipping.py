@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from ... import ops
 from ...tracing.function import op
@@ -12,7 +11,7 @@ from ...tracing.tensor import Tensor
 
 
 @op
-def grad_norm(grads: Sequence[Tensor | None]) -> Any:
+def grad_norm(grads: Sequence[Tensor | None]) -> Tensor:
     """Compute the L2 norm of all the gradients together.
 
     >>> optim.grad_norm([eg.tensor([3.0]), eg.tensor([4.0])]).item()

@@ -47,7 +47,7 @@ class GradScaler(Watched):
     def get_scale(self) -> float:
         return float(self._scale)
 
-    def scale(self, loss: Tensor) -> Any:
+    def scale(self, loss: Tensor) -> Tensor:
         return loss.float() * self._scale
 
     def unscale(self, grads: Sequence[Tensor]) -> list[Tensor]:
