@@ -12,7 +12,8 @@ from eingrad.dsl.ir.dtypes import FLOAT32
 from eingrad.dsl.ir.operations import Op
 from eingrad.schedules.choices import Choices
 from eingrad.schedules.cpu.builder import CpuBuilder
-from eingrad.schedules.loops import Assign, Buffer, Loops, Pointer, lane, loop
+from eingrad.schedules.families import Schedule
+from eingrad.schedules.loops import Assign, Buffer, Pointer, lane, loop
 from eingrad.schedules.machine import host
 
 STEPS = 2_000_000
@@ -38,7 +39,7 @@ def peak_flops():
         *loop(builder.var(STEPS), [step]),
         Assign([memory.store(place, chain.load(own)) for chain, place in pairs]),
     ]
-    module = compile_loops(Loops(builder.on_all_threads(task, body), 1, 0, "peak"), machine)
+    module = compile_loops(Schedule(builder.on_all_threads(task, body), 1, 0, "peak"), machine)
     kernel, table = LlvmBinary(module, 0, "peak").function, np.array([data.ctypes.data, 0])
     seconds = []
     for _ in range(100):

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 from ..dsl.ir.kernel import Kernel
 from ..graph.planning.plan import Limits
 from ..schedules.choices import Choices
+from ..schedules.families import Schedule
 from ..schedules.machine import Machine
+from ..schedules.nest import Aliases
 from ..schedules.records import Variant
 
 if TYPE_CHECKING:  # it loads TVM
     from ..schedules.search import Search
 
-Aliases = Mapping[int, int]  # from an output's argument number to the input that it overwrites
 Json = dict[str, Any]
 
 
@@ -53,7 +54,7 @@ class Backend(Protocol[B]):
     def limits(self) -> Limits:
         """What planning must respect, such as how much may be fused into one kernel."""
 
-    def schedule(self, kernel: Kernel, choices: Choices, aliases: Aliases) -> object:
+    def schedule(self, kernel: Kernel, choices: Choices, aliases: Aliases) -> Schedule[Any]:
         """Turn the kernel into loops, with one of this target's schedule families."""
 
     def search_space(self, kernel: Kernel, aliases: Aliases) -> dict[str, tuple[int, ...]]:

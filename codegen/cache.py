@@ -16,7 +16,7 @@ from ..base.forks import delaying_forks, fork_safe_lock
 from ..dsl.ir.kernel import Kernel
 from ..schedules.machine import Machine, thread_count
 from ..schedules.records import DEFAULT, Variant
-from .backend import Binary
+from .backend import Backend, Binary
 from .backends import backend_for
 from .identity import compiler_digest
 
@@ -47,7 +47,14 @@ _progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress"
 
 @contextlib.contextmanager
 def compile_progress(report: Callable[[int, int], None]) -> Iterator[None]:
-    """Call `report(done, total)` as each program's kernels are compiled."""
+    """Call `report(done, total)` as each program's kernels are compiled.
+
+    A kernel that is read from the cache on disk counts, and one that is already in use does not.
+
+    >>> with eg.compile_progress(lambda done, total: print(f"{done} of {total}")):
+    ...     program = eg.jit(lambda x: x * 1.375).compile(eg.ones(7))
+    1 of 1
+    """
     token = _progress.set(report)
     try:
         yield
@@ -116,7 +123,5 @@ def _is_applicable(request: Request) -> bool:
 @delaying_forks()
 def compiled(request: Request) -> Binary:
     """Compile afresh, and keep nothing."""
-    binary: Binary = backend_for(request.machine).compile(
-        request.kernel, request.variant, dict(request.aliases), request.key
-    )
-    return binary
+    backend: Backend[Binary] = backend_for(request.machine)
+    return backend.compile(request.kernel, request.variant, dict(request.aliases), request.key)

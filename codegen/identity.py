@@ -45,18 +45,11 @@ _FILES_AT_IMPORT = _files_digest()
 @cache
 @delaying_forks()
 def compiler_digest() -> str:
-    """Part of the code is loaded only now, and eingrad may have been upgraded since the rest was."""
+    """Digest the files twice over, as eingrad may be upgraded between its import and its first kernel."""
     import tvm
     import tvm_ffi
 
     load_compilers()
     llvm = tvm.target.codegen.llvm_version_major()
-    parts = (
-        _FILES_AT_IMPORT,
-        _files_digest(),
-        tvm.__version__,
-        tvm_ffi.__version__,
-        llvm,
-        np.__version__,
-    )
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
+    versions = tvm.__version__, tvm_ffi.__version__, llvm, np.__version__
+    return hashlib.sha256(repr((_FILES_AT_IMPORT, _files_digest(), versions)).encode()).hexdigest()

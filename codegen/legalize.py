@@ -48,9 +48,8 @@ def _rule(native: bool, node: Expr, args: tuple[Expr, ...]) -> Expr | None:
     if op is Op.CAST:
         return _converted(args[0], dtype)
     if op in (Op.FLOORDIV, Op.MOD) and not (affine.is_division(node) and affine.is_safe(args[0])):
-        quotient, remainder = (_float_division if dtype.is_floating_point else _integer_division)(
-            *args
-        )
+        divide = _float_division if dtype.is_floating_point else _integer_division
+        quotient, remainder = divide(*args)
         return quotient if op is Op.FLOORDIV else remainder
     if op is Op.ABS and dtype.is_integer:
         return select(apply(Op.LT, args[0], 0), apply(Op.NEG, args[0]), args[0])
@@ -112,28 +111,24 @@ def _integer_division(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     is_minus_one = apply(Op.EQ, b, -1) if a.dtype.limits[0] else const(False, BOOL)
     divisor = select(either(apply(Op.EQ, b, 0), is_minus_one), const(1, b.dtype), b)
     quotient, remainder = (make(op, (a, divisor), a.dtype) for op in (Op.TRUNCDIV, Op.TRUNCMOD))
-    overshot = both(
-        _differ(remainder, const(0, a.dtype)),
-        _differ(apply(Op.LT, remainder, 0), apply(Op.LT, b, 0)),
-    )
-    quotient = select(overshot, apply(Op.SUB, quotient, 1), quotient)
-    return select(is_minus_one, apply(Op.NEG, a), quotient), select(
-        overshot, apply(Op.ADD, remainder, b), remainder
-    )
+    quotient, remainder = _floored(quotient, remainder, b)
+    return select(is_minus_one, apply(Op.NEG, a), quotient), remainder
 
 
 def _float_division(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """Python's again. The quotient comes from the exact remainder, as `floor(a / b)` may round up."""
     remainder = make(Op.LIBM, (a, b), a.dtype, "fmod")
-    overshot = both(
-        _differ(remainder, const(0, a.dtype)),
-        _differ(apply(Op.LT, remainder, 0), apply(Op.LT, b, 0)),
-    )
     quotient = apply(Op.ROUND, apply(Op.DIV, apply(Op.SUB, a, remainder), b))
+    quotient, remainder = _floored(quotient, remainder, b)
+    return select(apply(Op.EQ, b, 0), apply(Op.DIV, a, b), quotient), remainder
+
+
+def _floored(quotient: Expr, remainder: Expr, divisor: Expr) -> tuple[Expr, Expr]:
+    """Turn a division that rounded towards zero into one that rounds down."""
+    has_other_sign = _differ(apply(Op.LT, remainder, 0), apply(Op.LT, divisor, 0))
+    overshot = both(_differ(remainder, const(0, divisor.dtype)), has_other_sign)
     quotient = select(overshot, apply(Op.SUB, quotient, 1), quotient)
-    return select(apply(Op.EQ, b, 0), apply(Op.DIV, a, b), quotient), select(
-        overshot, apply(Op.ADD, remainder, b), remainder
-    )
+    return quotient, select(overshot, apply(Op.ADD, remainder, divisor), remainder)
 
 
 def _shifted(op: Op, a: Expr, count: Expr) -> Expr:

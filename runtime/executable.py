@@ -82,10 +82,8 @@ class HostLauncher:
             )
             for first, count, task in launch_list.jobs
         ]
-        self._before_checks, self._after_checks = (
-            launches[: launch_list.checked_after],
-            launches[launch_list.checked_after :],
-        )
+        self._before_checks = launches[: launch_list.checked_after]
+        self._after_checks = launches[launch_list.checked_after :]
         self._flags, self._copies = launch_list.flags, launch_list.copies
         self._slots, self._offsets = np.array(launch_list.entries, np.int64).reshape(-1, 2).T.copy()
 

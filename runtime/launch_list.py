@@ -7,33 +7,26 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..codegen.cache import Request
-from ..dsl.ir.kernel import Kernel
 from ..dsl.ir.values import Part, Scan, Value
 from ..graph.planning.memory import aligned
-from ..graph.planning.plan import Job, Plan, Storage, live_results
+from ..graph.planning.plan import Plan, live_results
 from ..schedules.machine import Machine
 from ..schedules.records import DEFAULT, Variant
 
 
-def kernel_jobs(plan: Plan) -> Iterator[tuple[Job, Plan, Kernel]]:
-    """Each job that is a kernel, in order, with the plan that it is in."""
-    for job in plan.jobs:
-        if isinstance(job.task, Scan):
-            yield from kernel_jobs(plan.bodies[job.task])
-        else:
-            yield job, plan, job.task
-
-
 def requests_for(plan: Plan, machine: Machine, variants: Mapping[str, Variant]) -> list[Request]:
-    """A kernel's number is its place in this list."""
+    """What to compile for each of `plan.kernels`. A kernel's number is its place in this list."""
     requests = []
-    for _, owner, kernel in kernel_jobs(plan):
-        first: dict[Storage, int] = {}
-        shared = (
-            (k, first.setdefault(owner.storage[v], k)) for k, v in enumerate(kernel.arguments)
+    for job in plan.jobs:
+        if isinstance(task := job.task, Scan):
+            requests += requests_for(plan.bodies[task], machine, variants)
+            continue
+        memory = [plan.storage[value] for value in task.arguments]
+        first = {storage: k for k, storage in reversed(list(enumerate(memory)))}
+        aliases = tuple(
+            (k, first[storage]) for k, storage in enumerate(memory) if first[storage] < k
         )
-        aliases = tuple((k, other) for k, other in shared if k != other)
-        requests.append(Request(kernel, machine, variants.get(kernel.key, DEFAULT), aliases))
+        requests.append(Request(task, machine, variants.get(task.key, DEFAULT), aliases))
     return requests
 
 
@@ -47,11 +40,10 @@ class LaunchList:
     arrays: int
     arena_bytes: int
     entries: list[tuple[int, int]]
-    jobs: list[
-        tuple[int, int, int | ScanLaunches]
-    ]  # its first entry, how many, and a kernel's number
-    checked_after: int  # this many jobs, the flags are read
-    flags: list[int]  # entries
+    # Each job has its first entry, the number of its entries, and a kernel's number or a scan.
+    jobs: list[tuple[int, int, int | ScanLaunches]]
+    checked_after: int  # the checks' flags are read after this many jobs
+    flags: list[int]  # the entry of each check
     copies: list[tuple[int, int]]  # the entry to copy to, from the next one, and how many bytes
 
     @classmethod
@@ -64,18 +56,12 @@ class LaunchList:
         """The inverse of `dataclasses.asdict`."""
 
         def job(task: Any) -> int | ScanLaunches:
-            return (
-                task
-                if isinstance(task, int)
-                else ScanLaunches(**task | {"body": cls.from_dict(task["body"])})
-            )
+            if isinstance(task, int):
+                return task
+            return ScanLaunches(**task | {"body": cls.from_dict(task["body"])})
 
-        return cls(
-            **{
-                **fields,
-                "jobs": [(first, count, job(task)) for first, count, task in fields["jobs"]],
-            }
-        )
+        jobs = [(first, count, job(task)) for first, count, task in fields["jobs"]]
+        return cls(**{**fields, "jobs": jobs})
 
     def copied_sizes(self) -> set[int]:
         sizes = {size for _, size in self.copies}
@@ -132,15 +118,8 @@ def _launch_list(plan: Plan, kernels: Iterator[tuple[int, int]]) -> LaunchList:
         workspace = max(workspace, needed)
     flags = [enter(check.flag) for check in plan.computation.checks]
     copies = [(enter(old, new), old.nbytes) for old, new in plan.copies]
-    return LaunchList(
-        arena + 1,
-        plan.arena_bytes + aligned(workspace),
-        entries,
-        jobs,
-        plan.checked_after,
-        flags,
-        copies,
-    )
+    arena_bytes = plan.arena_bytes + aligned(workspace)
+    return LaunchList(arena + 1, arena_bytes, entries, jobs, plan.checked_after, flags, copies)
 
 
 def _scan_launches(scan: Scan, parts: Sequence[Value], body: LaunchList) -> ScanLaunches:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from ..dsl.ir.kernel import Kernel
-from ..dsl.ir.values import Scatter, Value
-from .nest import Placement
+from ..dsl.ir.values import Scatter
+from .loops import Builder
+from .nest import Aliases, Places, argument_places
 
-B = TypeVar("B")  # the target's builder
-Part = TypeVar("Part")  # what its schedules are made of
+B = TypeVar("B", bound=Builder)
+Part = TypeVar("Part")  # of a schedule: a statement on a CPU, and a launch on a GPU
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,26 @@ class Family(Generic[B, Part]):
 
     name: str
     suits: Callable[[B, Kernel], bool]
-    build: Callable[[B, Kernel, Mapping[Value, Placement]], Sequence[Part]]
+    build: Callable[[B, Kernel, Places], Sequence[Part]]
 
 
-def first_suited(
-    families: Sequence[Family[B, Part]], builder: B, kernel: Kernel
-) -> Family[B, Part]:
-    return next(family for family in families if family.suits(builder, kernel))
+@dataclass(frozen=True)
+class Schedule(Generic[Part]):
+    """A scheduled kernel. It takes the addresses of its arguments, and then of its workspace."""
+
+    body: Sequence[Part]
+    arguments: int
+    workspace_bytes: int
+    family: str
+
+
+def by_first_suited(
+    families: Sequence[Family[B, Part]], builder: B, kernel: Kernel, aliases: Aliases
+) -> Schedule[Part]:
+    """Schedule a kernel with the first of the families that suits it."""
+    family = next(family for family in families if family.suits(builder, kernel))
+    body = family.build(builder, kernel, argument_places(kernel, aliases))
+    return Schedule(body, len(kernel.arguments), builder.workspace_bytes, family.name)
 
 
 def is_empty(builder: object, kernel: Kernel) -> bool:

@@ -109,16 +109,6 @@ Statement = Assign | For | If | Let | Prefetch | Call
 Block = list[Statement]
 
 
-@dataclass(frozen=True)
-class Loops:
-    """A scheduled kernel. It takes the addresses of its arguments, and then of its workspace."""
-
-    body: Sequence[Statement]
-    arguments: int
-    workspace_bytes: int
-    family: str
-
-
 def let(values: Mapping[Expr, Expr], body: Block) -> Block:
     values = {var: value for var, value in values.items() if var is not ZERO}
     return [Let(values, body)] if values and body else body

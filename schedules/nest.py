@@ -13,7 +13,7 @@ from ..dsl.ir.expr import TRUE, ZERO, Expr, make, walk
 from ..dsl.ir.kernel import Kernel, Step
 from ..dsl.ir.operations import Op, Reducer
 from ..dsl.ir.primitives import COMBINES
-from ..dsl.ir.values import Shape, Stage, Value
+from ..dsl.ir.values import Scatter, Shape, Stage, Value
 from .loops import Assign, Block, Buffer, Builder, Pointer, Store, load
 from .ranges import relaxed
 
@@ -24,6 +24,7 @@ _LONGEST_NARROW_DOT = 256
 
 # For some of a step's variables, the start and the length of the range that they run over.
 Boxes = Mapping[Expr, tuple[Expr, int]]
+Aliases = Mapping[int, int]  # from an output's argument number to the input that it overwrites
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ class Placement:
 
     def store(self, indices: Sequence[Expr], value: Expr) -> Store:
         return self.pointer.store(self.address(indices), value)
+
+
+Places = Mapping[Value, Placement]
 
 
 @dataclass(frozen=True)
@@ -109,8 +113,8 @@ def loads(*roots: Expr) -> list[Expr]:
     return [node for node in walk(*roots) if node.op is Op.LOAD]
 
 
-def argument_places(kernel: Kernel, aliases: Mapping[int, int]) -> dict[Value, Placement]:
-    """`aliases` maps an output's argument number to the input that it overwrites."""
+def argument_places(kernel: Kernel, aliases: Aliases) -> dict[Value, Placement]:
+    """Where each of the kernel's arguments is. An output may share its buffer with an input."""
     buffers = [Buffer(v.dtype, v.size, "argument", k) for k, v in enumerate(kernel.arguments)]
     return {
         value: Placement(Pointer(buffers[aliases.get(k, k)]), value.shape)
@@ -152,7 +156,7 @@ def combined(reducer: Reducer, total: Expr, term: Expr, where: Expr = TRUE) -> E
 
 
 def with_loads(
-    roots: Sequence[Expr], places: Mapping[Value, Placement], in_registers: Mapping[Value, Expr]
+    roots: Sequence[Expr], places: Places, in_registers: Mapping[Value, Expr]
 ) -> list[Expr]:
     def rule(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
         if node.op is Op.READ:
@@ -171,12 +175,7 @@ def with_loads(
     return algebra.rewrite_all(roots, rule)
 
 
-def nest_of(
-    builder: Builder,
-    step: Step,
-    boxes: Boxes,
-    places: Mapping[Value, Placement],
-) -> tuple[Nest, list[Expr]]:
+def nest_of(builder: Builder, step: Step, boxes: Boxes, places: Places) -> tuple[Nest, list[Expr]]:
     """The part of a step in which each variable in `boxes` runs over `(start, length)`.
 
     Also returns the position in the step's output that the nest's axes stand for.
@@ -225,12 +224,7 @@ def nest_of(
 
 
 def finishing(
-    builder: Builder,
-    step: Step,
-    boxes: Boxes,
-    places: Mapping[Value, Placement],
-    partial: Placement,
-    part: Expr,
+    builder: Builder, step: Step, boxes: Boxes, places: Places, partial: Placement, part: Expr
 ) -> Nest:
     """The nest that reduces a step's partial results over `part`, and runs the rest of the step."""
     # The terms' loads are dropped below, so it does not matter that their scratch is gone.
@@ -268,3 +262,11 @@ def _coefficients(nest: Nest, outer: Expr, inner: Expr) -> Iterator[tuple[int, i
     for index in (*nest.expressions, *(arg for node in users for arg in node.args)):
         if index.op in (Op.LINEAR, Op.VAR):
             yield affine.coefficient(index, outer), affine.coefficient(index, inner)
+
+
+def scatter_terms(kernel: Kernel, places: Places) -> tuple[Scatter, Expr, list[Expr], Expr]:
+    """A kernel's scatter, and for each of its terms the value, the subscripts and whether it counts."""
+    scatter = kernel.steps[0].leader
+    assert isinstance(scatter, Scatter)
+    body, where, *indices = with_loads(scatter.expressions, places, {})
+    return scatter, body, indices, algebra.both(where, algebra.inside(indices, scatter.shape))

@@ -205,7 +205,15 @@ def trials(kernel: str, machine: Machine) -> list[Record]:
 
 
 def export_tuning(path: str | os.PathLike[str]) -> int:
-    """Add the user's winners to a log that can be committed or shared. Returns how many."""
+    """Add the user's winners to a log that can be committed or shared. Returns how many.
+
+    The log's other records stay, unless they are for the same kernel and machine.
+
+    >>> from pathlib import Path
+    >>> count = eg.export_tuning("team.jsonl")
+    >>> len(Path("team.jsonl").read_text().splitlines()) == count
+    True
+    """
     target, own = Path(path), _latest(read_log(own_log()))
     try:
         lines = target.read_bytes().splitlines() if target.exists() else []
@@ -222,7 +230,11 @@ def export_tuning(path: str | os.PathLike[str]) -> int:
 
 
 def import_tuning(path: str | os.PathLike[str]) -> int:
-    """Make an exported log's records the user's own. Returns how many."""
+    """Make an exported log's records the user's own. Returns how many.
+
+    >>> if eg.export_tuning("team.jsonl"):  # on one machine
+    ...     count = eg.import_tuning("team.jsonl")  # and on another of its kind
+    """
     records = read_log(Path(path))
     if not records:
         raise FileError(f"{path} cannot be read, or holds no tuning records")

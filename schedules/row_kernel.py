@@ -9,15 +9,24 @@ norms, losses, long sums and attention, both ways, are all this one pattern.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from ..dsl.ir.dtypes import DType
 from ..dsl.ir.expr import Expr
 from ..dsl.ir.kernel import Kernel, Step
-from ..dsl.ir.values import Shape, Value, identity_of
+from ..dsl.ir.values import Shape, identity_of
 from .loops import Block, Builder
-from .nest import Boxes, Nest, Placement, accumulator_type, box_of, finishing, nest_of
+from .nest import (
+    Boxes,
+    Nest,
+    Placement,
+    Places,
+    accumulator_type,
+    box_of,
+    finishing,
+    nest_of,
+)
 from .tiling import AxisBoxes, Tiles, Tiling
 
 B = TypeVar("B", bound=Builder)
@@ -29,9 +38,7 @@ class RowKernel(ABC, Generic[B]):
     What a task carries from one tile to the next is in `partials`, and starts out in `setup`.
     """
 
-    def __init__(
-        self, builder: B, kernel: Kernel, places: Mapping[Value, Placement], tiling: Tiling
-    ) -> None:
+    def __init__(self, builder: B, kernel: Kernel, places: Places, tiling: Tiling) -> None:
         self.builder, self.kernel, self.places, self.tiling = builder, kernel, places, tiling
         self.tiles = Tiles(builder, kernel, tiling)
         self.setup: Block = []  # runs once in each task, before its first tile

@@ -37,7 +37,7 @@ class KernelTime:
 
 @dataclass(repr=False)
 class Profile(Report):
-    """`kernels` has the slowest first. `seconds` is their total for one call."""
+    """Tells where a call's time goes. `kernels` has the slowest first, and `seconds` is their total."""
 
     kernels: list[KernelTime]
     seconds: float
@@ -64,7 +64,14 @@ class Profile(Report):
 
 
 def profile(f: Callable[..., Any], *args: Any, **kwargs: Any) -> Profile:
-    """Time each kernel of `f(*args)`, where it runs in the program. No state changes."""
+    """Time each kernel of `f(*args)`, where it runs in the program. No state changes.
+
+    The result prints as a table, and has the same figures as attributes.
+
+    >>> report = eg.profile(lambda x: x * 2, eg.ones(3))
+    >>> [(kernel.name, kernel.calls, kernel.share) for kernel in report.kernels]
+    [('mul', 1, 1.0)]
+    """
     rehearsal = Rehearsal(f, args, kwargs)
     machine = rehearsal.device.machine
     timings = rehearsal.timings(rehearsal.build(winners(machine)), runs=3)

@@ -18,7 +18,6 @@ from ..dsl.ir.primitives import Array
 from ..graph.planning.plan import Plan
 from ..runtime.building import build, plan_for
 from ..runtime.executable import Executable, Launch, Observer
-from ..runtime.launch_list import kernel_jobs
 from ..schedules.records import Variant
 from ..tracing.function import as_function
 
@@ -28,13 +27,10 @@ _MOST_COPIED_FLOAT_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Candidate:
+    """The program, built under one set of tuning records."""
+
     plan: Plan
     executable: Executable
-
-    @property
-    def kernels(self) -> dict[int, Kernel]:
-        """By the numbers of their launches."""
-        return {number: kernel for number, (_, _, kernel) in enumerate(kernel_jobs(self.plan))}
 
 
 @dataclass(frozen=True)
@@ -44,12 +40,12 @@ class Timings:
     total: float
     by_launch: dict[int, float]
     counts: Counter[int]
-    kernels: dict[int, Kernel]
+    kernels: list[Kernel]  # by the numbers of their launches
 
     @cached_property
     def by_kernel(self) -> dict[str, float]:
         seconds: dict[str, float] = defaultdict(float)
-        for number, kernel in self.kernels.items():
+        for number, kernel in enumerate(self.kernels):
             seconds[kernel.key] += self.by_launch.get(number, 0.0)
         return seconds
 
@@ -117,13 +113,15 @@ class Rehearsal:
         for built, own in zip(programs, zip(*rounds, strict=True), strict=True):
             totals, seconds_by_launch, counts = zip(*own, strict=True)
             medians = {k: statistics.median(run[k] for run in seconds_by_launch) for k in counts[0]}
-            results.append(Timings(statistics.median(totals), medians, counts[0], built.kernels))
+            results.append(
+                Timings(statistics.median(totals), medians, counts[0], built.plan.kernels)
+            )
         return results
 
     def kernel_inputs(self, built: Candidate, keys: Collection[str]) -> dict[str, dict[int, Array]]:
         """What some kernels are given at their first launch, leaving out floats if those are large."""
         found: dict[str, dict[int, Array]] = {key: {} for key in keys}
-        waiting, kernels = set(keys), built.kernels
+        waiting, kernels = set(keys), built.plan.kernels
 
         def copy_inputs(launch: Launch, entries: int) -> None:
             kernel = kernels[launch.number]

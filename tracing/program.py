@@ -33,7 +33,12 @@ from .calls.specialization import Specialization
 
 @dataclass(frozen=True)
 class CompiledKernel:
-    """One launch of a program. Launches with equal keys run the same code."""
+    """Describes one launch of a program. Launches with equal keys run the same code.
+
+    >>> (kernel,) = eg.jit(lambda x: x * 2).compile(eg.ones(3)).kernels
+    >>> kernel.name, kernel.family, kernel.tuned
+    ('mul', 'elementwise', False)
+    """
 
     request: Request
     binary: Binary
@@ -68,7 +73,7 @@ class CompiledKernel:
         return self.kernel.stages
 
     def source(self) -> str:
-        """Its LLVM IR, or its CUDA source."""
+        """Give its LLVM IR, or its CUDA source."""
         return self._with_source().source()
 
     def _with_source(self) -> Binary:
@@ -112,9 +117,15 @@ class _Build:
 
 
 class Program:
-    """What `f.compile(*args)` returns. Call it with arguments like those.
+    """A function that `f.compile(*args)` has compiled, to call with such arguments or to look into.
 
     What it runs, shows and saves is the same code. After tuning, that is the new code.
+
+    >>> program = eg.jit(lambda x: x * 2).compile(eg.ones(3))
+    >>> program(eg.tensor([1.0, 2.0, 3.0])).tolist()
+    [2.0, 4.0, 6.0]
+    >>> program.kernels
+    [<elementwise kernel mul -> [3]>]
     """
 
     def __init__(self, traced: Specialization, arguments: Arguments, target: Any = None) -> None:
@@ -131,15 +142,17 @@ class Program:
 
     @property
     def plan(self) -> Plan:
+        """The order of its kernels, and where each value is kept."""
         return self._build.plan
 
     @property
     def kernels(self) -> list[CompiledKernel]:
+        """Its launches in order. Those inside a scan appear once."""
         return self._build.kernels
 
     @property
     def memory_bytes(self) -> int:
-        """What a call needs besides its inputs and outputs."""
+        """The memory that a call needs besides its inputs and outputs."""
         return self._build.compiled.launch_list.arena_bytes
 
     @property
@@ -148,15 +161,27 @@ class Program:
 
         A node has the attributes `shape`, `dtype`, `equation`, `operator` and `kernel` (its place
         in `kernels`, or None).
+
+        >>> program = eg.jit(lambda x: x * 2).compile(eg.ones(3))
+        >>> [kernel for _, kernel in program.graph.nodes(data="kernel")]
+        [None, 0]
         """
         return self._build.graph
 
     def draw(self, path: str | os.PathLike[str]) -> None:
-        """Write a picture of `graph`, as PNG, SVG or PDF."""
+        """Write a picture of `graph`, as PNG, SVG or PDF.
+
+        >>> eg.jit(lambda x: x * 2).compile(eg.ones(3)).draw("graph.svg")
+        """
         draw(self.graph, path)
 
     def source(self) -> str:
-        """Each distinct kernel: as LLVM IR, or for a GPU as one file that nvcc compiles as it is."""
+        """Give each distinct kernel as LLVM IR, or for a GPU as one file that nvcc compiles as it is.
+
+        >>> program = eg.jit(lambda x: x * 2).compile(eg.ones(3))
+        >>> "fmul" in program.source()
+        True
+        """
         distinct = {kernel.binary: kernel for kernel in self.kernels}.values()
         return backend_for(self.machine).listing([(k.name, k._with_source()) for k in distinct])
 
@@ -164,6 +189,8 @@ class Program:
         """Write its code, and the present values of all the state that it uses, for `eg.load`.
 
         Given the model, the loaded program has a `state_dict` with that one's names.
+
+        >>> eg.jit(lambda x: x * 2).compile(eg.ones(3)).save("double.safetensors")
         """
         self._require_current(self._arguments)
         traced = self._traced.self_contained()

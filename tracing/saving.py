@@ -115,6 +115,7 @@ def save(
     named: Mapping[str, Tensor],
     autocast: DType | None,
 ) -> None:
+    """Write the code, the state and a header that tells how to call it. `named` is a state dict."""
     state, first = arguments.captured, len(arguments.backings)
     # The file has a copy of each tensor, and a write to one copy would not show in another.
     if any(overlapping(state, [k - first for k in traced.runner.written])):
@@ -187,7 +188,14 @@ def _write(path: PathLike, header: Any, code: Sequence[bytes], state: Sequence[B
 
 
 def load(path: PathLike) -> SavedProgram:
-    """What `Program.save` wrote. It is machine code, so load only files that you trust."""
+    """Open a file that `Program.save` wrote, as a function that needs no source and no compiling.
+
+    The file holds machine code, so load only those that you trust.
+
+    >>> eg.jit(lambda x: x * 2).compile(eg.ones(3)).save("double.safetensors")
+    >>> eg.load("double.safetensors")(eg.tensor([1.0, 2.0, 3.0])).tolist()
+    [2.0, 4.0, 6.0]
+    """
     with _FORMAT.opened(path) as contents:
         header, arrays = contents.header, {name: contents.array(name) for name in contents.names}
     instructions = header["target"].get("instructions", ())
@@ -248,7 +256,16 @@ def _strided(backing: Backing, shape: Sequence[int], offset: int, strides: Seque
 
 
 class SavedProgram:
-    """Call it as the function was called. It has its own copy of the state, which `save` writes again."""
+    """Runs a program from `eg.load`, on its own copy of the state. Call it as the function was called.
+
+    >>> model = nn.Linear(3, 1)
+    >>> eg.jit(lambda: model.weight * 2).compile().save("program.safetensors", model)
+    >>> loaded = eg.load("program.safetensors")
+    >>> loaded.state_dict()["weight"][...] = 4
+    >>> loaded.save("changed.safetensors")
+    >>> eg.load("changed.safetensors")().tolist()
+    [[8.0, 8.0, 8.0]]
+    """
 
     def __init__(self, header: dict[str, Any], arrays: dict[str, Array]) -> None:
         device = as_device(device_for(header["target"]))
@@ -281,9 +298,8 @@ class SavedProgram:
             self._check(arguments)
             self._accepted.add(arguments.signature)
         for position, value in self._header["fixed_floats"]:
-            if repr(arguments.floats[position]) != repr(
-                value
-            ):  # NaN is itself, and -0.0 is not 0.0
+            # As text, NaN is itself, and -0.0 is not 0.0.
+            if repr(arguments.floats[position]) != repr(value):
                 raise ArgumentError(
                     f"this program's Python looked at a float argument, which must stay {value}"
                 )
@@ -329,7 +345,7 @@ class SavedProgram:
             raise DeviceError(f"this program runs on {device.name}; move its arguments there")
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The tensors themselves, of the model that was named when the program was saved."""
+        """Give the live tensors of the model that was passed to `Program.save`, by that one's names."""
         state = self._state
         whole = {name: Tensor(state[k]) for name, k in self._header["names"].items()}
         return whole | {
@@ -338,6 +354,6 @@ class SavedProgram:
         }
 
     def save(self, path: PathLike) -> None:
-        """The program with its state as that is now."""
+        """Write the program again, with its state as that is now."""
         with self._turn:
             _write(path, self._header, self._code, self._state)

@@ -10,11 +10,13 @@ from ...dsl.ir.kernel import Kernel
 from ...graph.planning.plan import Limits
 from ...schedules import cuda
 from ...schedules.choices import Choices
-from ...schedules.cuda.builder import WARP, Grids
+from ...schedules.cuda.builder import WARP, Grid
 from ...schedules.cuda.gpu import Gpu, gpu_for
 from ...schedules.cuda.rows import STEP_SHARED_BYTES
+from ...schedules.families import Schedule
+from ...schedules.nest import Aliases
 from ...schedules.records import Variant
-from ..backend import Aliases, Backend, Json
+from ..backend import Backend, Json
 from ..sealed import kernel_directory, sealed, store, unsealed
 from . import nvrtc
 from .binary import CudaBinary, LaunchShape, translation_unit
@@ -42,7 +44,7 @@ class CudaBackend(Backend[CudaBinary]):
             defers_checks=True,
         )
 
-    def schedule(self, kernel: Kernel, choices: Choices, aliases: Aliases) -> Grids:
+    def schedule(self, kernel: Kernel, choices: Choices, aliases: Aliases) -> Schedule[Grid]:
         return cuda.schedule(kernel, self._gpu, choices, aliases)
 
     @staticmethod
@@ -54,7 +56,7 @@ class CudaBackend(Backend[CudaBinary]):
 
         scheduled = self.schedule(kernel, Choices(dict(variant.decisions)), aliases)
         functions, launches = [], []
-        for k, grid in enumerate(scheduled.grids):
+        for k, grid in enumerate(scheduled.body):
             name = f"{scheduled.family}_{key[:12]}_{k}"
             functions.append(function_source(name, grid, scheduled.arguments, self._gpu))
             launches.append(

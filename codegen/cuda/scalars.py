@@ -10,7 +10,7 @@ from ...schedules.loops import Assign, Block, Buffer, Call, Pointer, lane_of, un
 from ...schedules.nest import loads
 
 
-def lanes_of(assign: Assign) -> Expr | None:
+def lane_variable(assign: Assign) -> Expr | None:
     used = (lane_of(e) for store in assign.stores for e in (store.address, store.value))
     return next(filter(None, used), None)
 
@@ -45,10 +45,8 @@ def lane_by_lane(assign: Assign, lanes: Expr) -> Block:
 
     stores, after = [], []
     for store in assign.stores:
-        value, start = (
-            algebra.replace(store.value, loaded),
-            vector_start(store.buffer, store.address),
-        )
+        value = algebra.replace(store.value, loaded)
+        start = vector_start(store.buffer, store.address)
         if start is None or store.buffer.kind == "local":
             stores.append(Pointer(store.buffer, ZERO).store(store.address, value))
         else:

@@ -16,7 +16,7 @@ from ..legalize import legalize
 from ..statements import Statements
 from ..tir import Tir, converted, pointer_type, sequence
 from .expressions import C_TYPES, CudaExpressions, stored_type
-from .scalars import lane_by_lane, lanes_of
+from .scalars import lane_by_lane, lane_variable
 from .writing import written_by_tvm
 
 _KERNEL_LAUNCH = 2  # TVM's calling convention for a function that the host launches
@@ -67,9 +67,8 @@ class _Function(Statements):
                 place = tirx.Add(tirx.BufferLoad(self._table, [self._arguments]), place)
             memory = "eg_shared" if buffer.kind == "shared" else "eg_global"
             data = tirx.call_extern(pointer_type(dtype), f"{memory}<{C_TYPES[dtype]}>", place)
-            declared = tirx.decl_buffer(
-                shape, dtype, f"{buffer.kind}{buffer.position}", layout=None
-            )
+            name = f"{buffer.kind}{buffer.position}"
+            declared = tirx.decl_buffer(shape, dtype, name, layout=None)
             self.declarations.append(tirx.DeclBuffer(declared, data=data))
         return declared
 
@@ -92,7 +91,7 @@ class _Function(Statements):
 
     def instruction(self, statement: Statement) -> None:
         match statement:
-            case Assign() if (lanes := lanes_of(statement)) and lanes not in self.variables:
+            case Assign() if (lanes := lane_variable(statement)) and lanes not in self.variables:
                 self.write(lane_by_lane(statement, lanes))
             case Assign(stores):
                 lowered = self.lowered(

@@ -12,10 +12,12 @@ from ...dsl.ir.kernel import Kernel
 from ...graph.planning.plan import Limits
 from ...schedules import cpu
 from ...schedules.choices import Choices
-from ...schedules.loops import Loops
+from ...schedules.families import Schedule
+from ...schedules.loops import Statement
 from ...schedules.machine import Cpu, cpu_for, host
+from ...schedules.nest import Aliases
 from ...schedules.records import Variant
-from ..backend import Aliases, Backend, Json
+from ..backend import Backend, Json
 from ..sealed import kernel_directory, sealed, store
 from .binary import LIBRARY, LLVM_IR, LlvmBinary
 
@@ -40,7 +42,7 @@ class LlvmBackend(Backend[LlvmBinary]):
     def __init__(self, machine: Cpu) -> None:
         self._cpu = machine
 
-    def schedule(self, kernel: Kernel, choices: Choices, aliases: Aliases) -> Loops:
+    def schedule(self, kernel: Kernel, choices: Choices, aliases: Aliases) -> Schedule[Statement]:
         return cpu.schedule(kernel, self._cpu, choices, aliases)
 
     def stock_search(self, kernel: Kernel, batch: int) -> Search | None:

@@ -7,6 +7,7 @@ it is LLVM IR, which TVM turns into machine code in the process.
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
 import subprocess
 import sys
@@ -67,14 +68,7 @@ class LlvmBinary:
             code, library = Path(folder, "kernel.o"), Path(folder, "kernel.so")
             code.write_bytes(object_code(self.module))
             # Names only, as some linkers write them into the library.
-            command: list[str | Path] = [
-                Path(linker).absolute(),
-                "-shared",
-                "-o",
-                library.name,
-                code.name,
-                "-lm",
-            ]
+            command = [os.path.abspath(linker), "-shared", "-o", library.name, code.name, "-lm"]
             command += _LINKER_OPTIONS.get(sys.platform, [])
             done = subprocess.run(command, cwd=folder, capture_output=True)
             return None if done.returncode else library.read_bytes()

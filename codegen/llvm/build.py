@@ -8,35 +8,35 @@ import tvm
 from tvm import tirx
 
 from ...dsl.ir.kernel import Kernel
-from ...schedules.loops import Loops
+from ...schedules.families import Schedule
+from ...schedules.loops import Statement
 from ...schedules.machine import Cpu
 from .statements import ENTRY, allocating_on_cpu, prim_func, taking_table
 
 
-def compile_loops(loops: Loops, machine: Cpu) -> Any:
+def _module(function: Any, target: Any) -> Any:
+    return tirx.transform.BindTarget(target.with_host(target))(tvm.IRModule({ENTRY: function}))
+
+
+def compile_loops(loops: Schedule[Statement], machine: Cpu) -> Any:
+    """Compile one of our own schedules."""
     target = machine.tvm_target(**{"opt-level": 2})
-    module = tvm.IRModule({ENTRY: prim_func(loops, machine)})
     # None of TVM's usual passes run. The loops need none, and its simplifier rewrites floats
     # unsafely: it turns x * 0 into 0, and (x + 1e8) - 1e8 into x.
-    for step in (
-        tirx.transform.BindTarget(target.with_host(target)),
-        tirx.transform.MakePackedAPI(),
-    ):
-        module = step(module)
+    module = tirx.transform.MakePackedAPI()(_module(prim_func(loops, machine), target))
     return tvm.get_global_func("target.build.llvm")(module, target)
 
 
 def compile_stock(kernel: Kernel, machine: Cpu, trace: str) -> Any:
-    """The kernel's TE form under a trace from TVM's own space, through all of TVM's passes."""
+    """Compile the kernel's TE form under a trace from TVM's own space, with all of TVM's passes."""
     from ...schedules.search import replayed
     from .opaque import Opaque
     from .te import te_function
 
     opaque, target = Opaque(), machine.tvm_target()
     function = taking_table(replayed(te_function(kernel, opaque), trace).mod["main"])
-    module = tirx.transform.BindTarget(target.with_host(target))(tvm.IRModule({ENTRY: function}))
     pipeline, last_passes, _ = tirx.get_tir_pipeline("s_tir")
-    module = pipeline(module)
+    module = pipeline(_module(function, target))
     module[ENTRY] = allocating_on_cpu(module[ENTRY])
     module = opaque.revealed(last_passes()(module))
     return tvm.get_global_func("target.build.llvm")(module, target)

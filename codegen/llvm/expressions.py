@@ -36,11 +36,9 @@ def type_name(dtype: DType) -> str:
 def constant(number: float, dtype: DType) -> Tir:
     if dtype is DType.bfloat16:
         return bits_of(number, dtype)
-    return (
-        tirx.FloatImm(str(dtype), number)
-        if dtype.is_floating_point
-        else tirx.IntImm(str(dtype), int(number))
-    )
+    if dtype.is_floating_point:
+        return tirx.FloatImm(str(dtype), number)
+    return tirx.IntImm(str(dtype), int(number))
 
 
 def shuffle(vectors: Sequence[Tir], picks: Sequence[int]) -> Tir:

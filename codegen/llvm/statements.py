@@ -13,11 +13,11 @@ from ...dsl.ir.dtypes import BOOL
 from ...dsl.ir.expr import TRUE, Expr, walk
 from ...dsl.ir.interpreter import evaluate
 from ...dsl.ir.operations import Op
+from ...schedules.families import Schedule
 from ...schedules.loops import (
     Assign,
     Buffer,
     For,
-    Loops,
     Prefetch,
     Statement,
     Store,
@@ -28,7 +28,17 @@ from ...schedules.machine import Cpu
 from ..expressions import Expressions
 from ..legalize import legalize
 from ..statements import Statements
-from ..tir import Tir, alike, converted, index, lanes_of, pointer_type, sequence, vector_of, widened
+from ..tir import (
+    Tir,
+    alike,
+    converted,
+    element_type,
+    index,
+    lanes_of,
+    pointer_type,
+    sequence,
+    widened,
+)
 from .expressions import LlvmExpressions, constant, shuffle, type_name
 from .masked_load import masked_load, pieces_of
 
@@ -36,7 +46,7 @@ ENTRY = "kernel"
 _WIDEST_SHUFFLED_LOAD = 4  # in vectors
 
 
-def prim_func(loops: Loops, machine: Cpu) -> Tir:
+def prim_func(loops: Schedule[Statement], machine: Cpu) -> Tir:
     return _Function(loops, machine).build()
 
 
@@ -108,18 +118,14 @@ class LocalsWriter:
 
         Not `tirx.Bind`: TVM's analyzer inlines every binding, which takes exponential time.
         """
-        name, lanes = str(value.ty.dtype), lanes_of(value)
-        is_bool = name.startswith("bool")
-        buffer = self._local(vector_of("int32", lanes) if is_bool else name, 1)
-        self.written.append(
-            tirx.BufferStore(buffer, converted(value, "int32") if is_bool else value, [0])
-        )
-        kept = tirx.BufferLoad(buffer, [0])
-        return converted(kept, "bool") if is_bool else kept
+        stored = converted(value, "int32") if element_type(value) == "bool" else value
+        buffer = self._local(str(stored.ty.dtype), 1)
+        self.written.append(tirx.BufferStore(buffer, stored, [0]))
+        return converted(tirx.BufferLoad(buffer, [0]), element_type(value))
 
 
 class _Function(Statements, LocalsWriter):
-    def __init__(self, loops: Loops, machine: Cpu) -> None:
+    def __init__(self, loops: Schedule[Statement], machine: Cpu) -> None:
         super().__init__()
         self._loops, self._machine = loops, machine
         self._parameter = tirx.Var("table", "int64")
@@ -185,11 +191,8 @@ class _Function(Statements, LocalsWriter):
         places = [self._indices(address, lower) for address in legal[::2]]
         for store, value, place in zip(stores, values, places, strict=True):
             value = converted(value, "uint8") if store.buffer.dtype is BOOL else value
-            self.written.append(
-                tirx.BufferStore(
-                    self.buffer(store.buffer), widened(value, lanes_of(place)), [place]
-                )
-            )
+            value = widened(value, lanes_of(place))
+            self.written.append(tirx.BufferStore(self.buffer(store.buffer), value, [place]))
 
     def _indices(self, address: Expr, lower: Expressions) -> Tir:
         address = affine.without_mod(address)
@@ -203,8 +206,7 @@ class _Function(Statements, LocalsWriter):
     def _leaf(self, node: Expr, lower: Expressions) -> Tir:
         if node.op is Op.VAR:
             return self.variables[node]
-        value = self._load(node.value, affine.without_mod(node.args[0]), node.args[1], lower)
-        return converted(value, "bool") if node.dtype is BOOL else value
+        return self._load(node.value, affine.without_mod(node.args[0]), node.args[1], lower)
 
     def _load(self, source: Buffer, address: Expr, valid: Expr, lower: Expressions) -> Tir:
         buffer, lane = self.buffer(source), lane_of(address)

@@ -1,7 +1,8 @@
 """The pool of threads that kernels run on.
 
-It is not TVM's. That one is set up by the process's environment, which a user's own TVM code reads
-too, moves threads onto CPUs that the process may not use, and hangs in a forked child.
+It is not TVM's. That one belongs to the calling thread, so each Python thread gets workers of its
+own, and shares them with the user's TVM code. It takes half of the CPUs and hangs in a forked child,
+unless it is configured, which changes it for that code too and pins threads to CPUs.
 """
 
 from __future__ import annotations

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from ...base.settings import is_verifying
 from ...dsl.ir import algebra
 from ...dsl.ir.kernel import Kernel
 from ..choices import Choices
-from ..families import Family, first_suited, is_empty, reduces, scatters
-from ..loops import Loops, Statement
+from ..families import Family, Schedule, by_first_suited, is_empty, reduces, scatters
+from ..loops import Statement
 from ..machine import Cpu
-from ..nest import argument_places
+from ..nest import Aliases
 from ..verifier import verify_loops
 from .builder import CpuBuilder
 from .parallel_product import is_large_product, parallel_product
@@ -31,16 +29,13 @@ FAMILIES: list[Family[CpuBuilder, Statement]] = [
 ]
 
 
-def schedule(kernel: Kernel, machine: Cpu, choices: Choices, aliases: Mapping[int, int]) -> Loops:
-    """The kernel's loops. `aliases` maps an output's argument number to the input that it overwrites."""
+def schedule(kernel: Kernel, cpu: Cpu, choices: Choices, aliases: Aliases) -> Schedule[Statement]:
+    """Choose between one thread and all, and turn the kernel into loops."""
     work = sum(stage.work * (2 + algebra.cost(stage.body)) for stage in kernel.stages)
-    default = machine.threads if work >= _LEAST_PARALLEL_WORK else 1
-    others = (
-        (1, machine.threads) if _LEAST_PARALLEL_WORK / 8 < work < _LEAST_PARALLEL_WORK * 8 else ()
-    )
-    builder = CpuBuilder(choices, machine, choices.pick("threads", default, others))
-    family = first_suited(FAMILIES, builder, kernel)
-    body = family.build(builder, kernel, argument_places(kernel, aliases))
+    default = cpu.threads if work >= _LEAST_PARALLEL_WORK else 1
+    others = (1, cpu.threads) if _LEAST_PARALLEL_WORK / 8 < work < _LEAST_PARALLEL_WORK * 8 else ()
+    builder = CpuBuilder(choices, cpu, choices.pick("threads", default, others))
+    scheduled = by_first_suited(FAMILIES, builder, kernel, aliases)
     if is_verifying():
-        verify_loops(body)
-    return Loops(body, len(kernel.arguments), builder.workspace_bytes, family.name)
+        verify_loops(scheduled.body)
+    return scheduled

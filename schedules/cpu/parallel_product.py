@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 
 from ...base.integers import ceil_div
 from ...dsl.ir import affine
 from ...dsl.ir.expr import ZERO, Expr
 from ...dsl.ir.kernel import Kernel
-from ...dsl.ir.values import Value
 from ..loops import Block, let, share
-from ..nest import Placement, nest_of
+from ..nest import Places, nest_of
 from ..ranges import Span
 from .builder import CpuBuilder
 from .product import Product
@@ -29,9 +27,7 @@ def is_large_product(builder: CpuBuilder, kernel: Kernel) -> bool:
     return len(kernel.steps) == 1 and step.contraction is not None and enough
 
 
-def parallel_product(
-    builder: CpuBuilder, kernel: Kernel, places: Mapping[Value, Placement]
-) -> Block:
+def parallel_product(builder: CpuBuilder, kernel: Kernel, places: Places) -> Block:
     nest, _ = nest_of(builder, kernel.steps[0], {}, places)
     if not (roles := nest.contraction):
         return builder.on_all_threads(ZERO, serial_loops(builder, nest))

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 
 from ...dsl.ir import affine
 from ...dsl.ir.dtypes import DType
 from ...dsl.ir.expr import TRUE, ZERO, Expr
 from ...dsl.ir.kernel import Kernel, Step
-from ...dsl.ir.values import Shape, Value
+from ...dsl.ir.values import Shape
 from ..loops import Block, flattened, let
-from ..nest import Nest, Placement, box_of, filling, loads
+from ..nest import Nest, Placement, Places, box_of, filling, loads
 from ..ranges import Span, nested
 from ..row_kernel import RowKernel
 from ..tiling import AxisBoxes
@@ -32,14 +31,12 @@ def serial_loops(builder: CpuBuilder, nest: Nest) -> Block:
     return nested(roles.batch, TRUE, product.loops(Span.of(product.m), Span.of(product.n)))
 
 
-def row_kernel(builder: CpuBuilder, kernel: Kernel, places: Mapping[Value, Placement]) -> Block:
+def row_kernel(builder: CpuBuilder, kernel: Kernel, places: Places) -> Block:
     return _CpuRows(builder, kernel, places).loops()
 
 
 class _CpuRows(RowKernel[CpuBuilder]):
-    def __init__(
-        self, builder: CpuBuilder, kernel: Kernel, places: Mapping[Value, Placement]
-    ) -> None:
+    def __init__(self, builder: CpuBuilder, kernel: Kernel, places: Places) -> None:
         super().__init__(builder, kernel, places, choose_tiling(builder, kernel))
         self._written = {places[value].pointer.buffer for value in kernel.outputs}
 

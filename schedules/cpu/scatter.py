@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.expr import ZERO, Expr
 from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.operations import Op
-from ...dsl.ir.values import Scatter, Value
 from ..loops import Assign, Block, lane, share, stride, when
-from ..nest import Placement, combined, with_loads
+from ..nest import Places, combined, scatter_terms
 from ..ranges import Span, nested, tiles
 from .builder import CpuBuilder
 
 
-def scatter_loops(builder: CpuBuilder, kernel: Kernel, places: Mapping[Value, Placement]) -> Block:
-    scatter = kernel.steps[0].leader
-    assert isinstance(scatter, Scatter)
-    result = places[scatter]
-    body, where, *indices = with_loads(scatter.expressions, places, {})
-    where = algebra.both(where, algebra.inside(indices, scatter.shape))
-    address = result.address(indices)
+def scatter_loops(builder: CpuBuilder, kernel: Kernel, places: Places) -> Block:
+    scatter, body, indices, where = scatter_terms(kernel, places)
+    result, address = places[scatter].pointer, places[scatter].address(indices)
     # A variable that is a subscript by itself never sends two of its values to one element.
     own = [index for index in indices if index.op is Op.VAR]
     vector_axis = next((v for v in own if stride(address, v) == 1 and v not in where.free), ZERO)
@@ -40,11 +33,7 @@ def scatter_loops(builder: CpuBuilder, kernel: Kernel, places: Mapping[Value, Pl
         at, term = algebra.substitute_all(
             (address, body), {vector_axis: affine.plus(start, lane(width))}
         )
-        return [
-            Assign(
-                [result.pointer.store(at, combined(scatter.reducer, result.pointer.load(at), term))]
-            )
-        ]
+        return [Assign([result.store(at, combined(scatter.reducer, result.load(at), term))])]
 
     span = owned if split_axis is vector_axis else Span.of(vector_axis)
     row = when(where, tiles(builder, vector_axis.extent, width, span, update))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from ...dsl.ir.kernel import Kernel
 from ..tiling import (
@@ -70,6 +71,4 @@ def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
     chunks = (
         1 if tasks >= 8 * threads else min(threads // math.gcd(tasks, threads), tiling.serial_tiles)
     )
-    return Tiling(
-        tiling.parallel, tiling.serial, blocked, block, chunks, chunks > 1 and is_uneven(kernel)
-    )
+    return replace(tiling, chunks=chunks, interleaved=chunks > 1 and is_uneven(kernel))

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from ...dsl.ir.kernel import Kernel, Step
 from ...dsl.ir.operations import Op
 from ..choices import Choices
-from ..families import Family, first_suited, is_empty, reduces, scatters
-from ..nest import argument_places
-from .builder import GpuBuilder, Grid, Grids
+from ..families import Family, Schedule, by_first_suited, is_empty, reduces, scatters
+from ..nest import Aliases
+from .builder import GpuBuilder, Grid
 from .gpu import Gpu
 from .multipliers import half_form
 from .product import THREADS
@@ -33,9 +31,7 @@ def _multiplies_halves(step: Step) -> bool:
     return bool(step.contraction) and body.op is Op.MUL and all(map(half_form, body.args))
 
 
-def schedule(kernel: Kernel, gpu: Gpu, choices: Choices, aliases: Mapping[int, int]) -> Grids:
-    """The kernel's launches. `aliases` maps an output's argument number to the input that it overwrites."""
+def schedule(kernel: Kernel, gpu: Gpu, choices: Choices, aliases: Aliases) -> Schedule[Grid]:
+    """Turn the kernel into launches."""
     builder = GpuBuilder(choices, gpu, THREADS, any(map(_multiplies_halves, kernel.steps)))
-    family = first_suited(FAMILIES, builder, kernel)
-    grids = family.build(builder, kernel, argument_places(kernel, aliases))
-    return Grids(grids, len(kernel.arguments), builder.workspace_bytes, family.name)
+    return by_first_suited(FAMILIES, builder, kernel, aliases)

@@ -32,16 +32,6 @@ class Grid:
     body: Sequence[Statement]
 
 
-@dataclass(frozen=True)
-class Grids:
-    """A scheduled kernel. Each launch takes the addresses of its arguments, and of its workspace."""
-
-    grids: Sequence[Grid]
-    arguments: int
-    workspace_bytes: int
-    family: str
-
-
 @dataclass
 class GpuBuilder(Builder):
     gpu: Gpu

@@ -7,7 +7,6 @@ attention need no atomics, in either direction, and runs repeat.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 
 from ...base.integers import ceil_div
@@ -15,9 +14,9 @@ from ...dsl.ir import affine
 from ...dsl.ir.dtypes import DType
 from ...dsl.ir.expr import ZERO, Expr
 from ...dsl.ir.kernel import Kernel, Step
-from ...dsl.ir.values import Shape, Value
+from ...dsl.ir.values import Shape
 from ..loops import Block, Pointer, flattened, let, loop
-from ..nest import Nest, Placement, filling
+from ..nest import Nest, Placement, Places, filling
 from ..row_kernel import RowKernel
 from ..tiling import (
     Axis,
@@ -40,9 +39,7 @@ STEP_SHARED_BYTES = 32 << 10
 _MOST_PARTIAL_BYTES = 256 << 20
 
 
-def row_kernel(
-    builder: GpuBuilder, kernel: Kernel, places: Mapping[Value, Placement]
-) -> list[Grid]:
+def row_kernel(builder: GpuBuilder, kernel: Kernel, places: Places) -> list[Grid]:
     return _GpuRows(builder, kernel, places, _choose_tiling(builder, kernel)).grids()
 
 

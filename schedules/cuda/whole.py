@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from ...base.integers import ceil_div
 from ...dsl.ir.kernel import Kernel
-from ...dsl.ir.values import Value
 from ..loops import flattened, let
-from ..nest import Nest, Placement, nest_of
+from ..nest import Nest, Places, nest_of
 from .builder import GpuBuilder, Grid
 from .product import Product
 from .spread import Spread, split_terms
@@ -18,9 +15,7 @@ _LEAST_SPLIT_TURNS = 16  # of each thread, in any other reduction
 _GRANULE = 64  # of a part's terms: a multiple of every vector and every depth tile
 
 
-def whole_step(
-    builder: GpuBuilder, kernel: Kernel, places: Mapping[Value, Placement]
-) -> list[Grid]:
+def whole_step(builder: GpuBuilder, kernel: Kernel, places: Places) -> list[Grid]:
     return whole_nest(builder, nest_of(builder, kernel.steps[0], {}, places)[0])
 
 

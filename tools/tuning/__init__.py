@@ -37,7 +37,12 @@ def tune(
     """Spend `seconds` on making `f(*args, **kwargs)` faster. No state changes.
 
     Later calls, in any process, use what was found, and a later `tune` goes on from it.
-    `space="stock"` searches TVM's own schedules instead of ours.
+    `space="stock"` searches TVM's own schedules instead of ours. Give it tens of seconds; with as
+    few as here, it only measures.
+
+    >>> report = eg.tune(lambda x: x * 2, eg.ones(3), seconds=0.1)
+    >>> report.after <= report.before, [kernel.name for kernel in report.kernels]
+    (True, ['mul'])
     """
     if not (isinstance(seconds, int | float) and 0 < seconds < math.inf):
         raise ArgumentError(f"seconds must be a positive number, not {seconds!r}")

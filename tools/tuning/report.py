@@ -15,7 +15,7 @@ from ..reports import Report, duration, table
 
 @dataclass
 class TunedKernel:
-    """Times are per call of the program, summed over the kernel's launches."""
+    """One row of a `Tuning`. Its times are per call of the program, summed over the kernel's launches."""
 
     name: str
     key: str
@@ -32,15 +32,17 @@ class TunedKernel:
 
 @dataclass(repr=False)
 class Tuning(Report):
-    """`before` and `after` are seconds per call, from running both programs in turns at the end."""
+    """Tells what `tune` gained, and prints as a table of its `kernels`.
+
+    `before` and `after` are seconds per call, from running both programs in turns at the end.
+    """
 
     before: float
     after: float
     kernels: list[TunedKernel]
     seconds: float = 0.0
-    history: list[tuple[float, float]] = field(
-        default_factory=list
-    )  # (tuning time, estimated time per call)
+    # Pairs of the time spent on tuning, and the time per call that was estimated then.
+    history: list[tuple[float, float]] = field(default_factory=list)
 
     def __rich__(self) -> Table:
         rows = [
