@@ -66,10 +66,10 @@ class OutOfMemoryError(DeviceError, MemoryError):
 
 
 def in_bytes(size: int) -> str:
-    """For messages."""
+    """Write a size in MiB or GiB, for a message."""
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 
 def first_line(error: Exception) -> str:
-    """Of another library's error, to quote in ours."""
+    """The first line of another library's error, to quote in ours."""
     return str(error).strip().partition("\n")[0]

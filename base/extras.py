@@ -11,6 +11,7 @@ from .forks import delaying_forks
 
 @delaying_forks()
 def require(module: str, extra: str) -> Any:
+    """Import an optional package, or say which extra installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

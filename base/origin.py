@@ -16,6 +16,8 @@ _PLUMBING = ("eingrad", "contextlib", "functools")
 
 @dataclass(frozen=True)
 class Origin:
+    """A line of the user's, and the operator that it called. It serves only messages and reports."""
+
     file: str = ""
     line: int = 0
     operator: str = ""

@@ -84,6 +84,7 @@ _current: ContextVar[Capture | None] = ContextVar("capture", default=None)
 
 
 def current() -> Capture | None:
+    """The capture whose lambda is running, if there is one."""
     return _current.get()
 
 
@@ -262,6 +263,7 @@ def element(tensor: Value, key: Sequence[Any], handle: object = None) -> Scalar:
 
 
 def describe(tensor: Value) -> str:
+    """Name a tensor for an error message."""
     return f"{tensor.name or 'a tensor'} of shape {tensor.shape}"
 
 

@@ -24,6 +24,8 @@ from .scalar import as_scalar
 
 @dataclass(frozen=True)
 class Definition:
+    """The values that a lambda defines, and the checks that must pass when they are computed."""
+
     values: list[Value]
     checks: list[Check]
     is_tuple: bool = False

@@ -34,10 +34,12 @@ def variable(slot: int, extent: int, role: Role = Role.AXIS) -> Expr:
 
 
 def variables(extents: Iterable[int], first_slot: int = 0) -> tuple[Expr, ...]:
+    """One axis for each extent, numbered by position."""
     return tuple(variable(slot, extent) for slot, extent in enumerate(extents, first_slot))
 
 
 def is_safe(e: Expr) -> bool:
+    """Whether `e` is small enough that no sum or stride of it can wrap around."""
     return e.lo > -SAFE_MAGNITUDE and e.hi < SAFE_MAGNITUDE
 
 
@@ -73,6 +75,7 @@ def combine(*parts: tuple[int, Expr], constant: int = 0) -> Expr:
 
 
 def linear(terms: Mapping[Expr, int], constant: int = 0) -> Expr:
+    """The sum of the terms' multiples and a constant, in normal form."""
     kept = {term: _wrapped(c) for term, c in terms.items() if _wrapped(c)}
     if (joined := _join_digits(kept, constant)) is not None:
         return joined
@@ -197,6 +200,7 @@ def without_mod(e: Expr) -> Expr:
 
 
 def smaller(a: Expr, b: Expr) -> Expr:
+    """The minimum of two indices, settled now if their ranges allow."""
     if is_safe(a) and is_safe(b):
         gap = minus(b, a)
         if gap.lo >= 0 or gap.hi <= 0:
@@ -205,6 +209,7 @@ def smaller(a: Expr, b: Expr) -> Expr:
 
 
 def larger(a: Expr, b: Expr) -> Expr:
+    """The maximum of two indices, settled now if their ranges allow."""
     least = smaller(a, b)
     return b if least is a else a if least is b else make(Op.MAX, least.args, INT64)
 
@@ -261,6 +266,7 @@ def is_zero(e: Expr) -> Expr:
 
 
 def less(a: Expr, b: Expr) -> Expr:
+    """The condition `a < b`."""
     return nonnegative(combine((1, b), (-1, a), constant=-1))
 
 
@@ -278,4 +284,5 @@ def unflatten(position: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:
 
 
 def strides_of(shape: Sequence[int]) -> tuple[int, ...]:
+    """How many elements one step along each axis skips, in row-major order."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

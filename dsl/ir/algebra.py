@@ -59,6 +59,7 @@ def inside(indices: Sequence[Expr], shape: Sequence[int]) -> Expr:
 
 
 def conjuncts(condition: Expr) -> tuple[Expr, ...]:
+    """The conditions that `condition` joins with `and`."""
     return condition.args if condition.op is Op.AND else () if condition is TRUE else (condition,)
 
 
@@ -101,6 +102,7 @@ def negation(condition: Expr) -> Expr:
 
 
 def select(condition: Expr, a: Expr, b: Expr) -> Expr:
+    """`a` where the condition holds, and `b` elsewhere."""
     if condition.op is Op.CONST or a is b:
         return b if condition is FALSE else a
     if a.op is Op.SELECT and a.args[2] is b:
@@ -254,6 +256,7 @@ def rewrite_all(
 
 
 def rewrite(root: Expr, rule: Rule, stop: Callable[[Expr], bool] | None = None) -> Expr:
+    """As `rewrite_all`, for one expression."""
     return rewrite_all([root], rule, stop)[0]
 
 
@@ -270,6 +273,7 @@ def substitute_all(roots: Sequence[Expr], values: Mapping[Expr, Expr]) -> list[E
 
 
 def substitute(root: Expr, values: Mapping[Expr, Expr]) -> Expr:
+    """Replace variables in one expression, all at once."""
     return substitute_all([root], values)[0]
 
 

@@ -18,6 +18,7 @@ _MOST_CASE_SPLITS = 3
 
 
 def is_affine(condition: Expr) -> bool:
+    """Whether the condition compares an index with zero, and so can become a loop's bound."""
     return condition.op in (Op.NONNEGATIVE, Op.ZERO)
 
 

@@ -179,10 +179,12 @@ def walk(*roots: Expr, stop: Callable[[Expr], bool] | None = None) -> Iterator[E
 
 
 def reads(*roots: Expr) -> list[Expr]:
+    """Every read of a tensor in the expressions, once."""
     return [node for node in walk(*roots) if node.op is Op.READ]
 
 
 def in_order(nodes: Iterable[Expr]) -> list[Expr]:
+    """Sort nodes into an order that is the same in every process."""
     return sorted(nodes, key=lambda node: node.order)
 
 

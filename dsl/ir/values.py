@@ -55,6 +55,8 @@ def _require_reachable(extents: Shape) -> None:
 
 @dataclass(eq=False, kw_only=True, repr=False)
 class Value:
+    """One tensor of a program. Its subclass says where its elements come from."""
+
     shape: Shape
     dtype: DType
     origin: Origin = field(default_factory=Origin)
@@ -256,6 +258,8 @@ class Bundle(Value):
 
 @dataclass(eq=False, kw_only=True, repr=False)
 class Part(Value):
+    """One of the results of a bundle."""
+
     bundle: Value
     position: int
 
@@ -381,6 +385,7 @@ def stage_over(
 
 
 def filled(shape: Shape, number: float, dtype: DType, **details: Any) -> Stage:
+    """The stage whose elements are all `number`."""
     return Stage(shape=shape, dtype=dtype, body=algebra.const(number, dtype), **details)
 
 

@@ -17,6 +17,7 @@ _LONGEST_REDUCTION = 256
 
 
 def recompute_bulky_stages(roots: Sequence[Value]) -> list[Value]:
+    """Give the values that `may_recompute` their own copy of each bulky stage that they read."""
     bulky: set[Value] = set()
     copies: dict[Value, Value] = {}
 

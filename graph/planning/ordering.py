@@ -18,6 +18,7 @@ def _source_order(job: Job) -> int:
 
 
 def order_jobs(plan: Plan) -> Plan:
+    """Sort the jobs, and note after how many of them all the checks are known."""
     jobs, updates, flags = plan.jobs, plan.computation.replaced_inputs, plan.computation.flags
     writer = {value: k for k, job in enumerate(jobs) for value in job.writes}
     readers = defaultdict(list)
