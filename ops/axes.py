@@ -88,10 +88,10 @@ def without(items: Sequence[Item], axis: int) -> tuple[Item, ...]:
 
 def for_each_rank(
     f: Callable[Concatenate[int, Params], Result], autocast: Precision | None = None
-) -> list[Operator[Params, Result]]:
+) -> list[Operator[Result, Params]]:
     """Make the 1-D, 2-D and 3-D operators from a function whose first parameter is the rank."""
 
-    def of_rank(rank: int) -> Operator[Params, Result]:
+    def of_rank(rank: int) -> Operator[Result, Params]:
         function: Any = functools.partial(f, rank)
         function.__name__, function.__doc__ = f"{f.__name__.lstrip('_')}{rank}d", f.__doc__
         return op(function, autocast=autocast)

@@ -15,6 +15,7 @@ from ..dsl.ir.dtypes import DType
 from ..tracing.tensor import Tensor
 
 Operator = TypeVar("Operator", bound=Callable[..., Any])
+Target = TypeVar("Target", bound=Tensor)
 
 
 def _and_in_place(operator: Operator) -> tuple[Operator, Operator]:
@@ -34,6 +35,13 @@ def _reflected(operator: Callable[..., Any]) -> Callable[[Tensor, Any], Tensor]:
     return lambda self, other: operator(other, self)
 
 
+def _binary(
+    operator: Operator,
+) -> tuple[Operator, Callable[[Tensor, Any], Tensor], Callable[[Target, Any], Target]]:
+    """Make the three forms of one of Python's operators, as in `x - y`, `2 - x` and `x -= y`."""
+    return operator, _reflected(operator), _and_in_place(operator)[1]
+
+
 def _conversion(dtype: DType) -> Callable[[Tensor], Tensor]:
     def convert(self: Tensor) -> Tensor:
         return ops.to(self, dtype)
@@ -45,30 +53,30 @@ def _conversion(dtype: DType) -> Callable[[Tensor], Tensor]:
 class Methods:
     """The methods and operators that `Tensor` gets from `ops`."""
 
-    __add__, __iadd__ = add, add_ = _and_in_place(ops.add)
-    __sub__, __isub__ = sub, sub_ = _and_in_place(ops.sub)
-    __mul__, __imul__ = mul, mul_ = _and_in_place(ops.mul)
-    __truediv__, __itruediv__ = div, div_ = _and_in_place(ops.div)
-    __floordiv__, __ifloordiv__ = floor_divide, floor_divide_ = _and_in_place(ops.floor_divide)
-    __mod__, __imod__ = remainder, remainder_ = _and_in_place(ops.remainder)
-    __pow__, __ipow__ = pow, pow_ = _and_in_place(ops.pow)
-    __and__, __iand__ = _and_in_place(ops.bitwise_and)
-    __or__, __ior__ = _and_in_place(ops.bitwise_or)
-    __xor__, __ixor__ = _and_in_place(ops.bitwise_xor)
-    __lshift__, __ilshift__ = _and_in_place(ops.bitwise_left_shift)
-    __rshift__, __irshift__ = _and_in_place(ops.bitwise_right_shift)
-    __matmul__ = matmul = ops.matmul
+    __add__, __radd__, __iadd__ = _binary(ops.add)
+    __sub__, __rsub__, __isub__ = _binary(ops.sub)
+    __mul__, __rmul__, __imul__ = _binary(ops.mul)
+    __truediv__, __rtruediv__, __itruediv__ = _binary(ops.div)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _binary(ops.floor_divide)
+    __mod__, __rmod__, __imod__ = _binary(ops.remainder)
+    __pow__, __rpow__, __ipow__ = _binary(ops.pow)
+    __and__, __rand__, __iand__ = _binary(ops.bitwise_and)
+    __or__, __ror__, __ior__ = _binary(ops.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _binary(ops.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _binary(ops.bitwise_left_shift)
+    __rshift__, __rrshift__, __irshift__ = _binary(ops.bitwise_right_shift)
+    __matmul__, __rmatmul__ = ops.matmul, _reflected(ops.matmul)
     __neg__, __abs__, __invert__ = ops.neg, ops.abs, ops.bitwise_not
-    __lt__, __le__, __gt__, __ge__ = lt, le, gt, ge = ops.lt, ops.le, ops.gt, ops.ge
-    __eq__, __ne__ = eq, ne = ops.eq, ops.ne  # type: ignore[assignment]
+    __lt__, __le__, __gt__, __ge__ = ops.lt, ops.le, ops.gt, ops.ge
     __setitem__, _index = ops.index_assign, ops.index
 
-    __radd__, __rsub__, __rmul__ = _reflected(add), _reflected(sub), _reflected(mul)
-    __rtruediv__, __rfloordiv__ = _reflected(div), _reflected(floor_divide)
-    __rmod__, __rpow__, __rmatmul__ = _reflected(remainder), _reflected(pow), _reflected(matmul)
-    __rand__, __ror__, __rxor__ = _reflected(__and__), _reflected(__or__), _reflected(__xor__)
-    __rlshift__, __rrshift__ = _reflected(__lshift__), _reflected(__rshift__)
-
+    add, add_ = _and_in_place(ops.add)
+    sub, sub_ = _and_in_place(ops.sub)
+    mul, mul_ = _and_in_place(ops.mul)
+    div, div_ = _and_in_place(ops.div)
+    floor_divide, floor_divide_ = _and_in_place(ops.floor_divide)
+    remainder, remainder_ = _and_in_place(ops.remainder)
+    pow, pow_ = _and_in_place(ops.pow)
     neg, neg_ = _and_in_place(ops.neg)
     abs, abs_ = _and_in_place(ops.abs)
     exp, exp_ = _and_in_place(ops.exp)
@@ -97,6 +105,7 @@ class Methods:
     triu, triu_ = _and_in_place(ops.triu)
     scatter, scatter_ = _and_in_place(ops.scatter)
     scatter_add, scatter_add_ = _and_in_place(ops.scatter_add)
+    lt, le, gt, ge, eq, ne = ops.lt, ops.le, ops.gt, ops.ge, ops.eq, ops.ne
     maximum, minimum = ops.maximum, ops.minimum
     isnan, isinf, isfinite = ops.isnan, ops.isinf, ops.isfinite
     logical_and, logical_or, logical_not = ops.logical_and, ops.logical_or, ops.logical_not
@@ -111,7 +120,7 @@ class Methods:
     softmax, log_softmax = ops.softmax, ops.log_softmax
     cumsum, cumprod = ops.cumsum, ops.cumprod
     sort, argsort, topk = ops.sort, ops.argsort, ops.topk
-    mm, bmm, dot, addmm = ops.mm, ops.bmm, ops.dot, ops.addmm
+    matmul, mm, bmm, dot, addmm = ops.matmul, ops.mm, ops.bmm, ops.dot, ops.addmm
     gather, index_select = ops.gather, ops.index_select
     roll, flip = ops.roll, ops.flip
     repeat, tile, repeat_interleave = ops.repeat, ops.tile, ops.repeat_interleave
@@ -127,6 +136,13 @@ class Methods:
     half, bfloat16 = _conversion(DType.float16), _conversion(DType.bfloat16)
     float, double = _conversion(DType.float32), _conversion(DType.float64)
     bool, int, long = _conversion(DType.bool), _conversion(DType.int32), _conversion(DType.int64)
+
+    # If these two were assigned, editors would keep the type that `object` gives them.
+    def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
+        return ops.eq(self, other)
+
+    def __ne__(self, other: object) -> Tensor:  # type: ignore[override]
+        return ops.ne(self, other)
 
     @property
     def data(self) -> Tensor:

@@ -232,7 +232,7 @@ def _adaptive_avg_pool(
     return _window_means(input, _adaptive_windows(input, rank, output_size), counts_padding=False)
 
 
-def _typed_as_max_pools(operators: list[Operator[Params, Tensor]]) -> list[MaxPool[Params]]:
+def _typed_as_max_pools(operators: list[Operator[Tensor, Params]]) -> list[MaxPool[Params]]:
     """Tell type checkers that `return_indices` changes the result."""
     return cast("list[MaxPool[Params]]", operators)
 

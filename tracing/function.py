@@ -120,14 +120,14 @@ class Function(Generic[Result]):
         return Program(*self.specialize(args, kwargs), target)
 
 
-class Operator(Function[Result], Generic[Params, Result]):
+class Operator(Function[Result], Generic[Result, Params]):
     """A `Function` with a name, a precision and perhaps a gradient rule, as `op` returns it."""
 
     if TYPE_CHECKING:  # it takes what its function takes, also as a method
 
         def __call__(self, *args: Params.args, **kwargs: Params.kwargs) -> Result: ...
         def __get__(
-            self: Operator[Concatenate[Any, Rest], Result], instance: object, owner: object = None
+            self: Operator[Result, Concatenate[Any, Rest]], instance: object, owner: object = None
         ) -> Callable[Rest, Result]: ...
 
     def __init__(self, f: Callable[..., Result], autocast: Precision | None = None) -> None:
@@ -203,13 +203,13 @@ def jit(f: Callable[..., Result]) -> Function[Result]:
 
 
 class _Decorator(Protocol):
-    def __call__(self, f: Callable[Params, Result]) -> Operator[Params, Result]: ...
+    def __call__(self, f: Callable[Params, Result]) -> Operator[Result, Params]: ...
 
 
 @overload
 def op(
     f: Callable[Params, Result], *, autocast: Precision | None = None
-) -> Operator[Params, Result]: ...
+) -> Operator[Result, Params]: ...
 @overload
 def op(*, autocast: Precision) -> _Decorator: ...
 def op(

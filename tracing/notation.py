@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, cast
+from typing import Any, Concatenate, TypeAlias, cast
 
 from ..base.errors import ArgumentError
 from ..dsl import capture
@@ -16,7 +16,8 @@ from .function import needs_trace
 from .tensor import Tensor, as_tensor, detaching, tensor_of, value_of, viewed
 from .trace import current_trace
 
-Lambda = Callable[..., Any]
+# A function of any number of indices. The first form tells editors what a lambda's first one is.
+Lambda: TypeAlias = Callable[Concatenate[Scalar, ...], Any] | Callable[..., Any]
 # A tensor parameter of an operator. Callers may also pass another library's array, which the `Any`
 # lets through, while the operator's body is still checked against `Tensor`.
 TensorLike: TypeAlias = Tensor | Any

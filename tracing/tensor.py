@@ -207,10 +207,13 @@ class Tensor(Methods):
         """
         return capture.element(value_of(self), (), self)
 
+    # A key of unknown type gets the first form, and is most often made of a lambda's indices.
+    @overload
+    def __getitem__(self, key: Scalar | tuple[Scalar, ...]) -> Scalar: ...
     @overload
     def __getitem__(self, key: _Selector | tuple[_Selector, ...]) -> Tensor: ...  # type: ignore[overload-overlap]
     @overload
-    def __getitem__(self, key: Scalar | tuple[Scalar | _Selector, ...]) -> Scalar: ...
+    def __getitem__(self, key: tuple[Scalar | _Selector, ...]) -> Scalar: ...
     def __getitem__(self, key: Any) -> Tensor | Scalar:
         """In index notation, an element. Otherwise, NumPy's indexing."""
         parts = key if isinstance(key, tuple) else (key,)

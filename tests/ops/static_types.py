@@ -52,6 +52,8 @@ def index_notation(x: Tensor, i: Scalar) -> None:
     assert_type(eg.sum(lambda k: x[i, k]), Scalar)
     assert_type(eg.max(lambda k: x[i, k], where=lambda k: k <= i), Scalar)
     assert_type(eg.compute(lambda *b, j: x[*b, j] * 2), Tensor)
+    eg.compute(lambda j: assert_type(eg.exp(x[j]), Scalar))
+    eg.compute(lambda j, k: assert_type(x[j, k] * 2, Scalar))
     assert_type(eg.scatter_add(x, lambda k: (k, 1), 3), Tensor)
 
 
@@ -68,6 +70,11 @@ def methods(x: Tensor) -> None:
     assert_type(x.size(0), int)
     assert_type(x.size(), tuple[int, ...])
     assert_type(x.chunk(2), tuple[Tensor, ...])
+
+
+def update(p: eg.nn.Parameter, x: Tensor) -> None:
+    p -= 0.1 * x
+    assert_type(p, eg.nn.Parameter)
 
 
 @eg.op
