@@ -18,6 +18,8 @@ from .pointwise import where
 from .reductions import argmax, sum
 from .signatures import MaxPool, Params
 
+OutputSize = int | Sequence[int | None]  # None keeps the size of an axis
+
 
 @dataclass(frozen=True)
 class _AxisWindows:
@@ -94,7 +96,7 @@ def _sliding_windows(
 
 
 def _adaptive_windows(
-    x: Tensor, rank: int, output_size: int | Sequence[int | None]
+    x: Tensor, rank: int, output_size: OutputSize
 ) -> list[_AxisWindows]:
     """Divide each pooled axis into the given number of windows, which may overlap."""
 
@@ -218,7 +220,7 @@ def _avg_pool(
 def _adaptive_max_pool(
     rank: int,
     input: TensorLike,
-    output_size: int | Sequence[int | None],
+    output_size: OutputSize,
     return_indices: bool = False,
 ) -> Tensor:
     """Take the largest element of each window, with windows that give `output_size`."""
@@ -226,7 +228,7 @@ def _adaptive_max_pool(
 
 
 def _adaptive_avg_pool(
-    rank: int, input: TensorLike, output_size: int | Sequence[int | None]
+    rank: int, input: TensorLike, output_size: OutputSize
 ) -> Tensor:
     """Take the mean of each window, with windows that give `output_size`."""
     return _window_means(input, _adaptive_windows(input, rank, output_size), counts_padding=False)

@@ -106,9 +106,11 @@ class Tensor(Methods):
         return self.device != "cpu"
 
     def cpu(self) -> Tensor:
+        """Return the tensor if it is on the CPU, and otherwise a copy there."""
         return self.to("cpu")
 
     def cuda(self) -> Tensor:
+        """Return the tensor if it is on the GPU, and otherwise a copy there."""
         return self.to("cuda")
 
     @property
@@ -125,15 +127,19 @@ class Tensor(Methods):
         return self.backing.trace is not None
 
     def dim(self) -> int:
+        """Count the axes."""
         return self.ndim
 
     def numel(self) -> int:
+        """Count the elements."""
         return math.prod(self.shape)
 
     def is_floating_point(self) -> bool:
+        """Tell whether the dtype is one of the float types."""
         return self.dtype.is_floating_point
 
     def is_contiguous(self) -> bool:
+        """Tell whether the elements lie next to each other, in row-major order."""
         return self.view_ is None or self.view_.to_backing.is_contiguous
 
     def numpy(self) -> Array:
