@@ -236,5 +236,3 @@ from .shapes import (
     view_as as view_as,
 )
 from .sorting import argsort as argsort, sort as sort, topk as topk
-
-from . import methods as methods  # isort: skip  (last, as it makes methods of the names above)

@@ -94,6 +94,7 @@ def for_each_rank(
     def of_rank(rank: int) -> Operator[Result, Params]:
         function: Any = functools.partial(f, rank)
         function.__name__, function.__doc__ = f"{f.__name__.lstrip('_')}{rank}d", f.__doc__
+        function.__module__ = f.__module__
         return op(function, autocast=autocast)
 
     return [of_rank(rank) for rank in (1, 2, 3)]

@@ -95,9 +95,7 @@ def _sliding_windows(
     )
 
 
-def _adaptive_windows(
-    x: Tensor, rank: int, output_size: OutputSize
-) -> list[_AxisWindows]:
+def _adaptive_windows(x: Tensor, rank: int, output_size: OutputSize) -> list[_AxisWindows]:
     """Divide each pooled axis into the given number of windows, which may overlap."""
 
     def windows(size: int, count: int | None) -> _AxisWindows:
@@ -227,9 +225,7 @@ def _adaptive_max_pool(
     return _window_maxima(input, _adaptive_windows(input, rank, output_size), return_indices)
 
 
-def _adaptive_avg_pool(
-    rank: int, input: TensorLike, output_size: OutputSize
-) -> Tensor:
+def _adaptive_avg_pool(rank: int, input: TensorLike, output_size: OutputSize) -> Tensor:
     """Take the mean of each window, with windows that give `output_size`."""
     return _window_means(input, _adaptive_windows(input, rank, output_size), counts_padding=False)
 
