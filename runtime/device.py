@@ -132,10 +132,10 @@ class DeviceArray:
 
     def part(self, start: int, shape: Shape) -> DeviceArray:
         """Return the elements from position `start` on as an array in the same memory."""
-        owner, address = self.owner, self.address + start * self.dtype.itemsize
+        owner, skipped = self.owner, start * self.dtype.itemsize
         if self.device.is_host:
-            owner = owner.ravel()[start : start + math.prod(shape)].reshape(shape)
-        return DeviceArray(shape, self.dtype, owner, address, self.device)
+            owner = np.ndarray(shape, owner.dtype, owner, skipped)
+        return DeviceArray(shape, self.dtype, owner, self.address + skipped, self.device)
 
     def copy(self) -> DeviceArray:
         array = DeviceArray.empty(self.shape, self.dtype, self.device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -71,11 +72,13 @@ class EntryPoint:
 
 def _assigned_views(arrays: Sequence[Any], written: Sequence[int]) -> dict[int, Tensor]:
     """Find the views among the arguments that are written, all of which must be our own tensors."""
-    assigned = {k: arrays[k] for k in written if k < len(arrays)}
-    for x in assigned.values():
-        if not isinstance(x, Tensor):
+    views = {}
+    for k in written[: bisect_left(written, len(arrays))]:
+        if not isinstance(x := arrays[k], Tensor):
             raise ArgumentError(
                 f"the function assigns to an argument of type {type(x).__name__}; "
                 "only an eg.Tensor can be changed in place, so pass eg.tensor(data)"
             )
-    return {k: x for k, x in assigned.items() if x.view_}
+        if x.view_:
+            views[k] = x
+    return views

@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from ..backing import Backing, moving
 from . import nan, overlaps
 from .overlaps import Access
 
+_follows_program, _is_exported = attrgetter("follows_program"), attrgetter("is_exported")
 _interpreting: ContextVar[bool] = ContextVar("interpreting", default=False)
 
 
@@ -46,7 +48,7 @@ class Runner:
     """Runs compiled code whose inputs are some arrays, and then some Python floats."""
 
     device: Device
-    written: list[int]  # the positions of the inputs that it assigns to
+    written: list[int]  # the positions of the inputs that it assigns to, in order
     outputs: list[tuple[Shape, DType]]
     checks: Sequence[Check]
     accesses: Sequence[Access]  # for each array among the inputs
@@ -58,7 +60,7 @@ class Runner:
     def arrays_for(self, inputs: Sequence[Backing], floats: Sequence[float]) -> list[DeviceArray]:
         """Bring all the inputs to the program's device."""
         device = self.device
-        arrays = [backing.on(device) for backing in inputs]
+        arrays = [a if (a := x.memory) and a.device is device else x.on(device) for x in inputs]
         if floats:
             whole = DeviceArray.holding(np.array(floats, np.float64), device)
             arrays += [whole.part(k, ()) for k in range(len(floats))]
@@ -74,9 +76,9 @@ class Runner:
         if not self.written:
             return self.run(self.arrays_for(inputs, floats))
         written = [sources[k] for k in self.written]
-        with moving if any(backing.follows_program for backing in written) else nullcontext():
+        with moving if any(map(_follows_program, written)) else nullcontext():
             arrays = self.arrays_for(inputs, floats)
-            if any(backing.is_exported for backing in written):
+            if any(map(_is_exported, written)):
                 for k in overlaps.to_copy(sources, self.written, self.accesses):
                     arrays[k] = arrays[k].copy()
             outputs = self.run(arrays)
