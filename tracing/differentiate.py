@@ -270,9 +270,8 @@ def is_smooth(x: object) -> bool:
 
 
 def _paired(result: Any, cotangent: Any) -> list[tuple[Any, Any]]:
-    return list(
-        zip(leaves_of(result), leaves_like(result, cotangent, "the cotangent"), strict=True)
-    )
+    cotangents = leaves_like(result, cotangent, "the cotangent")
+    return list(zip(leaves_of(result), cotangents, strict=True))
 
 
 def _vjp_at_once(f: Callable[..., Any], primals: tuple[Any, ...]) -> tuple[Any, _PullBack]:
@@ -289,10 +288,8 @@ def _vjp_at_once(f: Callable[..., Any], primals: tuple[Any, ...]) -> tuple[Any, 
 
     arguments = Arguments(map_leaves(lambda x: x if is_array(x) else tensor(x), primals), {})
     whole = specialize_call(both, arguments)
-    (forward_structure, backward_structure), computation = (
-        whole.result_structure[2],
-        whole.computation,
-    )
+    forward_structure, backward_structure = whole.result_structure[2]
+    computation = whole.computation
     results, stored = whole.results, computation.outputs[len(whole.results) :]
     count = len(results) - len(arguments.backings)
     inputs = whole.input_arrays(arguments)
@@ -308,9 +305,8 @@ def _vjp_at_once(f: Callable[..., Any], primals: tuple[Any, ...]) -> tuple[Any, 
 
     def pull_back(cotangent: Any) -> tuple[Any, ...]:
         given = list(snapshot)
-        for seed, dy in zip(
-            seeds, (dy for y, dy in _paired(result, cotangent) if is_smooth(y)), strict=True
-        ):
+        cotangents = (dy for y, dy in _paired(result, cotangent) if is_smooth(y))
+        for seed, dy in zip(seeds, cotangents, strict=True):
             dy = tensor(dy, seed.dtype, whole.device)
             if dy.shape != seed.shape:
                 raise ShapeError(

@@ -71,11 +71,8 @@ class Graph:
         with device.current():
             # A stream of its own, so that nothing else that happens meanwhile is captured.
             stream = call("cuStreamCreate", driver.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
-            call(
-                "cuStreamBeginCapture",
-                stream,
-                driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED,
-            )
+            relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            call("cuStreamBeginCapture", stream, relaxed)
             try:
                 for kernel, table in launches:
                     kernel(table, stream)
@@ -108,9 +105,8 @@ class CudaDevice(Device):
             return int(call("cuDeviceGetAttribute", key, handle))
 
         self.model = call("cuDeviceGetName", 256, handle).partition(b"\0")[0].decode()
-        capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute(
-            "COMPUTE_CAPABILITY_MINOR"
-        )
+        major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        capability = 10 * major + minor
         if capability < LEAST_CAPABILITY:
             raise DeviceError(
                 f"the {self.model} is sm_{capability}; eingrad needs sm_{LEAST_CAPABILITY} or later"
@@ -127,9 +123,7 @@ class CudaDevice(Device):
         self.call("cuMemPoolSetAttribute", pool, threshold, driver.cuuint64_t(2**64 - 1))
 
         self.lock = fork_safe_lock()  # held while a program's table and launches are queued
-        self._kernels: weakref.WeakKeyDictionary[CudaBinary, GpuKernel] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._kernels = weakref.WeakKeyDictionary[CudaBinary, GpuKernel]()
         self._arena: tuple[Allocation | None, int, int] = None, 0, -1
         self.faults = Faults(self, self.lock, lambda word: self._download(word, (), INT64))
 
@@ -139,7 +133,7 @@ class CudaDevice(Device):
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Other libraries on this thread get their own context back."""
+        """Make this the thread's GPU for a block, and then give other libraries their context back."""
         call("cuCtxPushCurrent", self._context)
         try:
             yield
@@ -151,6 +145,8 @@ class CudaDevice(Device):
             return call(name, *args)
 
     def release_with(self, owner: object, *calls: tuple[Any, ...]) -> None:
+        """Make these calls of the driver when `owner` is collected."""
+
         def release() -> None:
             with contextlib.suppress(DeviceError):  # after a fork, or a failure that was reported
                 for arguments in calls:
@@ -173,7 +169,7 @@ class CudaDevice(Device):
         return allocation, address
 
     def arena(self, size: int) -> int:
-        """All programs share one, as they run one after another. Hold `lock` while it is in use."""
+        """Return the address of the arena that all programs share. Hold `lock` while it is in use."""
         if size > self._arena[2]:
             self._arena = None, 0, -1  # free the old one first
             self._arena = (*self.allocate((size,), DType.uint8), size)
@@ -185,7 +181,7 @@ class CudaDevice(Device):
         return kernel
 
     def graph(self, launches: Sequence[tuple[GpuKernel, int]]) -> Callable[[], None]:
-        """A function that launches these kernels, each on its table, in one call of the driver."""
+        """Make a function that launches these kernels, each on its table, in one call of the driver."""
         return Graph(self, launches).launch
 
     def load(self, compiled: CompiledPlan) -> Executable:
@@ -231,7 +227,7 @@ class CudaDevice(Device):
 
     @contextlib.contextmanager
     def _event(self) -> Iterator[Any]:
-        """Marks the present point in the stream."""
+        """Mark the present point in the stream."""
         event = self.call("cuEventCreate", 0)
         try:
             self.call("cuEventRecord", event, STREAM)

@@ -250,6 +250,12 @@ def test_dlpack_shares_memory_both_ways(normal):
     assert_same(eg.neg(Foreign()), -expected)
 
 
+def test_a_tensor_can_be_assigned_from_another_in_its_own_memory():
+    x = eg.arange(1000.0, device="cuda")
+    x.assign(eg.from_dlpack(x).flip(0))
+    assert x.tolist() == list(range(999, -1, -1))
+
+
 def test_dlpack_makes_the_consumer_s_stream_wait(emulator, monkeypatch):
     x = eg.ones(2, 3, dtype="int16", device="cuda")
     emulator.waiting_stream = 0

@@ -174,7 +174,7 @@ class Recorder:
         """Of the `backings`, those that the walk has not found are known by their identity too."""
         readers = [*self._read_later, *(read for read, _ in self.expectations)]
         held = [x for read in readers for x in _held_by(read) if id(x) in walk.nodes]
-        unfound = [backing for backing in backings if id(backing) not in walk.nodes]
+        unfound = [x for x in backings if id(x) not in walk.nodes]
         overwritten = {(id(change.holder), change.slot) for change, _ in self._changes}
         return Snapshot(walk, self._given, [*held, *unfound], overwritten)
 
