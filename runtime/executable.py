@@ -93,11 +93,12 @@ class HostLauncher:
         """Run on the inputs' and outputs' addresses. Returns the number of a check that failed."""
         bases = np.array([*addresses, self._arena(self.arena_bytes) if arena is None else arena])
         table = bases[self._slots] + self._offsets
-        _launch_all(self._before_checks, address_of(table), observer)
+        start = address_of(table)
+        _launch_all(self._before_checks, start, observer)
         for number, entry in enumerate(self._flags):
             if ctypes.c_bool.from_address(int(table[entry])).value:
                 return number
-        _launch_all(self._after_checks, address_of(table), observer)
+        _launch_all(self._after_checks, start, observer)
         for entry, size in self._copies:
             self.copy(int(table[entry]), int(table[entry + 1]), size)
         return None
