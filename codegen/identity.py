@@ -11,7 +11,7 @@ from importlib.resources.abc import Traversable
 
 import numpy as np
 
-from .. import dsl, schedules
+from .. import base, dsl, schedules
 from ..base.forks import delaying_forks
 from .backends import load_compilers
 
@@ -28,7 +28,7 @@ def _files_digest() -> str:
     """Of every file, be it source, bytecode that was installed in its place, or a header."""
     digest = hashlib.sha256()
     try:
-        for package in (dsl.__name__, schedules.__name__, __package__):
+        for package in (base.__name__, dsl.__name__, schedules.__name__, __package__):
             contents = list(_contents(files(package)))
             if not any(name.startswith("__init__.") for name, _ in contents):
                 raise FileNotFoundError(package)
