@@ -14,7 +14,11 @@ from ...base.errors import DTypeError
 
 
 class DType(StrEnum):
-    """An element type. It equals its name, so `x.dtype == "float32"` holds."""
+    """An element type. It equals its name, so either can be given wherever one is asked for.
+
+    >>> eg.zeros(2, dtype="int32").dtype == eg.int32 == "int32"
+    True
+    """
 
     bool = "bool"
     uint8 = "uint8"

@@ -53,7 +53,7 @@ class GradScaler(Watched):
     def unscale(self, grads: Sequence[Tensor]) -> list[Tensor]:
         return [(grad.to(grad.dtype.working) / self._scale) for grad in grads]
 
-    def step(self, optimizer: Optimizer, grads: Sequence[Tensor]) -> None:
+    def step(self, optimizer: Optimizer, grads: Sequence[Tensor | None]) -> None:
         _scaled_step(self, optimizer, list(grads))
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -5,6 +5,7 @@ Such are Python's, NumPy's and PyTorch's random numbers, an iterator's items, th
 
 from __future__ import annotations
 
+import ctypes
 import io
 import operator
 import pickle
@@ -73,7 +74,9 @@ def _state_of(x: Any) -> Any:
     """Return the state of any generator of random numbers, or as much as shows of an iterator's."""
     kind, torch = type(x), sys.modules.get("torch")
     if kind is getattr(torch, "Generator", None):
-        return x.get_state().numpy().tobytes()
+        # As plain memory, since `.numpy()` is refused while torch.compile works on fake tensors.
+        state = x.get_state()
+        return ctypes.string_at(state.data_ptr(), state.nbytes)
     if kind is types.GeneratorType:
         return x.gi_frame and x.gi_frame.f_lasti
     if kind is queue.SimpleQueue:

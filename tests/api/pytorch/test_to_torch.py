@@ -10,6 +10,12 @@ from torch_modules import Apply
 import eingrad as eg
 
 
+@pytest.fixture(autouse=True)
+def only_thread(monkeypatch):
+    """As in a user's script. A trace then watches PyTorch's generator too, which pytest's threads prevent."""
+    monkeypatch.setattr("threading.active_count", lambda: 1)
+
+
 @eg.op
 def rms_norm(x, w, eps=1e-6):
     return eg.compute(
