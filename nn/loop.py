@@ -178,6 +178,8 @@ class TrainingLoop:
                 signal = round(numbers / max(stoppers, 1))
                 if checkpoint and (is_due or signal):
                     checkpoint()
+            # No process may go on, to read the checkpoint or to exit, before the first has written it.
+            self.world.total(0)
         if signal or signals:
             raise Stopped(signal or signals[0], progress.step)
         if keep_best and self._best_weights:

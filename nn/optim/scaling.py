@@ -64,10 +64,15 @@ class GradScaler(Watched):
         assign_all(self.state_dict(), state_dict)
 
 
-def scaled_step(scaler: GradScaler, optimizer: Optimizer, grads: Sequence[Tensor]) -> None:
-    is_finite = reduce(ops.logical_and, (ops.isfinite(grad).all() for grad in grads))
+def scaled_step(scaler: GradScaler, optimizer: Optimizer, grads: Sequence[Tensor | None]) -> None:
+    given = [grad for grad in grads if grad is not None]
+    is_finite = reduce(ops.logical_and, (ops.isfinite(grad).all() for grad in given))
     unused = set(unreached_among(grads))
-    trained = {param for k, param in enumerate(optimizer.params) if k not in unused}
+    trained = {
+        param
+        for k, param in enumerate(optimizer.params)
+        if k not in unused and grads[k] is not None
+    }
     state = [
         x
         for group in optimizer.param_groups
