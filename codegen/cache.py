@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
+from ..base.contexts import set_to
 from ..base.forks import delaying_forks, fork_safe_lock
 from ..dsl.ir.kernel import Kernel
 from ..schedules.machine import Machine, thread_count
@@ -45,8 +46,7 @@ _given_up: set[str] = set()  # the keys of requests whose variant cannot be buil
 _progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("progress", default=None)
 
 
-@contextlib.contextmanager
-def compile_progress(report: Callable[[int, int], None]) -> Iterator[None]:
+def compile_progress(report: Callable[[int, int], None]) -> contextlib.AbstractContextManager[None]:
     """Call `report(done, total)` as each program's kernels are compiled.
 
     A kernel that is read from the cache on disk counts, and one that is already in use does not.
@@ -55,11 +55,7 @@ def compile_progress(report: Callable[[int, int], None]) -> Iterator[None]:
     ...     program = eg.jit(lambda x: x * 1.375).compile(eg.ones(7))
     1 of 1
     """
-    token = _progress.set(report)
-    try:
-        yield
-    finally:
-        _progress.reset(token)
+    return set_to(_progress, report)
 
 
 def on_all_cores(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:

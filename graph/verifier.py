@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
+
 from ..dsl.ir.dtypes import BOOL
 from ..dsl.ir.kernel import Kernel
 from ..dsl.ir.values import Value
@@ -39,6 +41,7 @@ def _verify_order(plan: Plan) -> None:
 def _verify_storage(plan: Plan) -> None:
     inputs, storage = plan.computation.inputs, plan.storage
     holding = {storage[value]: value for value in inputs}
+    in_arena: list[Storage] = []  # what has not been written over, in order of offset
     for position, job in enumerate(plan.jobs):
         for value in job.reads:
             require(holding.get(storage[value]) is value, "a value is overwritten too soon", value)
@@ -55,7 +58,7 @@ def _verify_storage(plan: Plan) -> None:
                 require(
                     own.offset + own.nbytes <= plan.arena_bytes, "a value leaves the arena", value
                 )
-                for other in [other for other in holding if _overlap(own, other)]:
+                for other in _replace_overlapping(in_arena, own):
                     is_needed = other is not own and holding[other] in (*job.reads, *job.writes)
                     require(not is_needed, "a job writes over what it uses", value)
                     del holding[other]
@@ -64,6 +67,11 @@ def _verify_storage(plan: Plan) -> None:
         require(holding.get(storage[root]) is root, "a result is overwritten", root)
 
 
-def _overlap(a: Storage, b: Storage) -> bool:
-    end = min(a.offset + a.nbytes, b.offset + b.nbytes)
-    return b.external is None and max(a.offset, b.offset) < end
+def _replace_overlapping(in_arena: list[Storage], new: Storage) -> list[Storage]:
+    """Put `new` into the list, and return those that it displaces."""
+    if not new.nbytes:
+        return []
+    first = bisect_right(in_arena, new.offset, key=lambda old: old.offset + old.nbytes)
+    stop = bisect_left(in_arena, new.offset + new.nbytes, key=lambda old: old.offset)
+    displaced, in_arena[first:stop] = in_arena[first:stop], [new]
+    return displaced

@@ -18,7 +18,7 @@ from .loop import TrainingLoop
 from .metrics import HIGHER_IS_BETTER
 from .module import Module, in_mode
 from .optim import Optimizer
-from .resuming import digest
+from .resuming import as_numpy, digest
 
 
 @dataclass
@@ -62,17 +62,13 @@ def _predictor(model: Module, batch_size: int) -> Callable[[Array], Array]:
     return predict
 
 
-def _array(data: Any) -> Array:
-    return data if isinstance(data, np.ndarray) else tensor(data).numpy()
-
-
 def predict(model: Module, inputs: Any, batch_size: int = 256) -> Array:
     """Compute the model's outputs in evaluation mode, a batch at a time, as one NumPy array.
 
     >>> nn.predict(nn.Linear(3, 2), np.ones((1000, 3), np.float32)).shape
     (1000, 2)
     """
-    return _predictor(model, batch_size)(_array(inputs))
+    return _predictor(model, batch_size)(as_numpy(inputs))
 
 
 def fit(
@@ -112,12 +108,12 @@ def fit(
     >>> len(history.losses), history.scores[history.best_epoch] < 1e-4
     (20, True)
     """
-    x, y, rng = _array(inputs), _array(targets), np.random.default_rng(seed)
+    x, y, rng = as_numpy(inputs), as_numpy(targets), np.random.default_rng(seed)
     if len(x) != len(y):
         raise ShapeError(f"there are {len(x)} inputs, but {len(y)} targets")
     rows, held_out = np.arange(len(x)), None
     if isinstance(validation, tuple | list):
-        held_out = _array(validation[0]), _array(validation[1])
+        held_out = as_numpy(validation[0]), as_numpy(validation[1])
         if len(held_out[0]) != len(held_out[1]):
             raise ShapeError(
                 f"validation has {len(held_out[0])} inputs, but {len(held_out[1])} targets"
@@ -151,7 +147,7 @@ def fit(
     loop = TrainingLoop(
         model, optimizer, lambda x, y: loss(model(x), y), clip=clip, check_finite=saves
     )
-    identity = {"seed": seed, "metric": getattr(scorer, "__name__", None)}
+    identity = {"seed": seed, "batch size": size, "metric": getattr(scorer, "__name__", None)}
     with in_mode(model, training=True):
         metrics = loop.run(
             batches,

@@ -18,12 +18,13 @@ from ..dsl.ir.primitives import Array
 from ..runtime.tensor_files import PathLike
 from ..tracing.differentiate import gradients
 from ..tracing.tensor import Tensor, portable
+from ..tracing.trees import leaves_of, map_leaves
 from .checkpoint import load_checkpoint, read_best, write_checkpoint
 from .distributed import World
 from .module import Module, in_mode
 from .optim import GradScaler, Optimizer, clip_grad_norm, grad_norm
 from .optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
-from .resuming import Progress, digest, require_same_run
+from .resuming import BEST, Progress, as_stored, digest, require_same_run
 from .stopping import Stopped, postponed_signals
 
 Batches = Callable[[int], Sequence[Any]]
@@ -68,11 +69,14 @@ class TrainingLoop:
     ) -> None:
         if clip is not None and not clip > 0:
             raise ArgumentError(f"clip must be positive, or None for no limit, not {clip}")
+        if not (schedule is None or callable(schedule) or isinstance(schedule, LRScheduler)):
+            raise ArgumentError(f"schedule must be a function or a scheduler, not {schedule!r}")
         self.model, self.optimizer, self.scaler = model, optimizer, scaler
         self.world, self.progress = world or World(alone=True), Progress()
         self._loss, self._schedule, self._clip = loss, schedule, clip
         self._check_finite, self._gradient_norm = check_finite, portable(ops.zeros(()))
         self._best_weights: dict[str, Array] = {}
+        self._extra: dict[str, Any] = {}  # says which run a checkpoint is from
         self.update = self.world.step(optimizer.params, self._slopes, self._apply)
 
     def _slopes(self, *batch: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -95,7 +99,7 @@ class TrainingLoop:
             raise ArgumentError(
                 f"a batch is a tuple of the loss's arguments, not a {type(batch).__name__}"
             )
-        part = list(map(self.world.part_of, batch))
+        part = map_leaves(lambda x: self.world.part_of(x) if getattr(x, "shape", ()) else x, batch)
         progress = self.progress
         schedule = self._schedule
         if callable(schedule):
@@ -154,25 +158,44 @@ class TrainingLoop:
         """
         if every < 1:
             raise ArgumentError(f"every must be at least 1, not {every}")
+        if not callable(batches):
+            raise ArgumentError("batches must be a function from a step's number to its batch")
+        if (
+            isinstance(self._schedule, ReduceLROnPlateau)
+            and (self._schedule.mode == "max") != maximize
+        ):
+            raise ArgumentError("the scheduler's mode and maximize disagree on which score is best")
         if checkpoint is not None and not callable(checkpoint):
-            own = self._identity(batches) | {"choice of best weights": [keep_best, maximize]}
-            extra = {"identity": own | dict(identity or {})}
+            own = dict(identity or {}) | self._identity(batches) | {BEST: [keep_best, maximize]}
+            self._extra = {"identity": as_stored(own)}
             if Path(checkpoint).exists():
-                require_same_run(checkpoint, extra["identity"], steps)
+                require_same_run(checkpoint, self._extra["identity"], steps)
                 self.load(checkpoint)
-            checkpoint = partial(self.save, checkpoint, extra)
+            checkpoint = partial(self.save, checkpoint)
         progress, signal = self.progress, 0
         self._join_processes()
+
+        def add_row_if_due() -> bool:
+            if not progress.losses or (progress.step % every and progress.step != steps):
+                return False
+            try:
+                self._add_row(validate, keep_best, maximize)
+            except Exception:
+                if checkpoint:  # A mistake in `validate` must not cost the steps before it.
+                    checkpoint()
+                raise
+            return True
+
         with postponed_signals(bool(checkpoint)) as signals:
-            if checkpoint and progress.step == 0:
-                checkpoint()  # A path that cannot be written should fail before any work is done.
+            # A row is due now if making it failed before. A path that cannot be written fails early.
+            if (add_row_if_due() or progress.step == 0) and checkpoint:
+                checkpoint()
             while progress.step < steps and not signal:
                 start = time.perf_counter()
                 loss = self.train_on(batches(progress.step))
                 if on_step:
                     on_step(loss, time.perf_counter() - start)
-                if is_due := progress.step % every == 0 or progress.step == steps:
-                    self._add_row(validate, keep_best, maximize)
+                is_due = add_row_if_due()
                 # All processes must stop after the same step, whichever of them got the signal.
                 stoppers, numbers = self.world.total(bool(signals), sum(signals[:1]))
                 signal = round(numbers / max(stoppers, 1))
@@ -201,10 +224,8 @@ class TrainingLoop:
         progress, name = self.progress, keep_best or "train_loss"
         with in_mode(self.model, training=False):
             scores = validate()
-        if not isinstance(scores, Mapping):
-            raise ArgumentError(
-                f"validate must give a dict of scores by name, not a {type(scores).__name__}"
-            )
+        if not isinstance(scores, Mapping) or any(np.size(x) != 1 for x in scores.values()):
+            raise ArgumentError(f"validate must give a dict of scores by name, not {scores!r:.80}")
         row = {"step": progress.step, "train_loss": statistics.fmean(progress.losses)}
         row |= {key: x if type(x) is int else float(x) for key, x in scores.items()}
         if name not in row:
@@ -221,7 +242,7 @@ class TrainingLoop:
 
     def _identity(self, batches: Batches) -> dict[str, Any]:
         """Describe what a checkpoint would otherwise overrule, or be misread by, without a word."""
-        if (first := digest(*batches(0))) != digest(*batches(0)):
+        if (first := digest(*leaves_of(batches(0)))) != digest(*leaves_of(batches(0))):
             raise ArgumentError(
                 "batches(0) gave two different batches, so this run could not be resumed; draw "
                 "from a generator that the step seeds, such as np.random.default_rng(step)"
@@ -251,7 +272,11 @@ class TrainingLoop:
             progress.scheduler = self._schedule.state_dict()
         saved = {name: value for name, value in vars(progress).items() if value is not None}
         write_checkpoint(
-            path, self.model, self.optimizer, {**(extra or {}), **saved}, self._best_weights
+            path,
+            self.model,
+            self.optimizer,
+            {**self._extra, **(extra or {}), **saved},
+            self._best_weights,
         )
 
     def load(self, path: PathLike) -> None:

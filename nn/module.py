@@ -244,6 +244,7 @@ def in_mode(model: Module, training: bool) -> Iterator[None]:
     try:
         yield
     finally:
+        model.train(modes[0][1])  # A module may do more in `train` than set its flag.
         for module, mode in modes:
             module.training = mode
 

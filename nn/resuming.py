@@ -11,9 +11,12 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import ArgumentError, FileError
+from ..dsl.ir.primitives import Array
 from ..runtime.tensor_files import PathLike
 from ..tracing.tensor import tensor
 from .checkpoint import read_extra
+
+BEST = "choice of best weights"  # a part of a run's identity
 
 
 @dataclass
@@ -35,25 +38,37 @@ class Progress:
         return cls(**{f.name: extra[f.name] for f in fields(cls) if f.name in extra})
 
 
+def as_numpy(data: Any) -> Array:
+    return data if isinstance(data, np.ndarray) else tensor(data).numpy()
+
+
 def digest(*arrays: Any) -> str:
     """Hash the types, shapes and elements of some arrays."""
     hashed = hashlib.sha256()
     for data in arrays:
-        array = data if isinstance(data, np.ndarray) else tensor(data).numpy()
+        array = as_numpy(data if hasattr(data, "shape") else np.str_(data).reshape(1))
         hashed.update(f"{array.dtype}{array.shape}".encode())
         hashed.update(array.ravel().view(np.uint8).data)
     return hashed.hexdigest()
 
 
+def as_stored(identity: Mapping[str, Any]) -> Any:
+    """The values as a checkpoint gives them back, where a tuple is a list, and a path is text."""
+    return json.loads(
+        json.dumps(identity, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
+    )
+
+
 def require_same_run(path: PathLike, identity: Mapping[str, Any], steps: int) -> None:
     """Raise unless the checkpoint is from a run of this identity, and has not passed `steps`."""
-    done, saved = Progress.read(path).step, read_extra(path).get("identity", {})
-    # Values are compared as they are stored, where a tuple is a list.
-    own = json.loads(json.dumps(identity, default=float))
-    if changed := [name for name in own | saved if own.get(name) != saved.get(name)]:
+    progress, saved = Progress.read(path), read_extra(path).get("identity")
+    if saved is None:
+        raise FileError(f"{path} does not say which run it is from; call the loop's load() on it")
+    names = [name for name in {**identity, **saved} if name != BEST or progress.metrics]
+    if changed := [name for name in names if identity.get(name) != saved.get(name)]:
         raise FileError(
             f"{path} is from a run with a different {changed[0]}; to start a new run, delete it "
             "or name another checkpoint"
         )
-    if steps < done:
+    if steps < (done := progress.step):
         raise ArgumentError(f"{path} has done {done} steps already, which is more than {steps}")

@@ -91,7 +91,7 @@ def test_fit_refuses_the_checkpoint_of_another_run(normal, tmp_path, interpreted
             fitted(x, y + (np.arange(len(y)) == row)[:, None], **saved)
     for change, cause in {
         ("width", 5): "model",
-        ("batch_size", 5): "first batch",
+        ("batch_size", 5): "batch size",
         ("validation", 0.3): "first batch",
         ("metric", metrics.mean_absolute_error): "metric",
     }.items():

@@ -175,3 +175,41 @@ def test_a_second_ctrl_c_and_one_with_no_checkpoint_act_at_once(interpreted):
 def test_a_mistake_is_named(mistake, cause, interpreted):
     with pytest.raises(eg.Error, match=cause):
         new_loop().run(**{"batches": batches, "steps": 1} | mistake)
+
+
+def test_a_module_that_does_more_in_train_is_put_back_by_train(interpreted):
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            self.is_merged = not mode
+            return super().train(mode)
+
+    model, seen = Merging(3, 1).train(), []
+    opt = optim.SGD(model.parameters(), 0.1)
+    loop = nn.TrainingLoop(model, opt, lambda x, y: F.mse_loss(model(x), y))
+    loop.run(batches, 3, every=1, on_step=lambda *_: seen.append(model.is_merged))
+    assert seen == [False] * 3
+
+
+@pytest.mark.parametrize("mistake", [{"validate": lambda: {"a": [1, 2]}}, {"keep_best": "typo"}])
+def test_a_mistake_in_validation_costs_no_steps(mistake, interpreted):
+    with pytest.raises(eg.ArgumentError):
+        new_loop().run(batches, 4, every=2, checkpoint="run", **mistake)
+    assert Progress.read("run").step == 2
+    assert new_loop().run(batches, 4, every=2, checkpoint="run") == new_loop().run(
+        batches, 4, every=2
+    )
+
+
+def test_a_batch_of_nests_and_numbers_goes_on_from_a_file_that_save_wrote(interpreted):
+    def nested(step):
+        return dict(zip("xy", batches(step), strict=True)), 0.5
+
+    def trained(steps, **options):
+        eg.manual_seed(0)
+        model = nn.Linear(3, 1)
+        opt = optim.SGD(model.parameters(), 0.1)
+        loop = nn.TrainingLoop(model, opt, lambda b, w: w * F.mse_loss(model(b["x"]), b["y"]))
+        return loop, loop.run(nested, steps, every=2, identity={"data": Path("here")}, **options)
+
+    trained(2, checkpoint="run")[0].save("copy")
+    assert trained(4, checkpoint="copy")[1] == trained(4)[1]
