@@ -1,4 +1,5 @@
 import os
+import zlib
 
 import numpy as np
 import pytest
@@ -25,6 +26,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--gpu", action="store_true", help="run tests/cuda on a real GPU, not the emulator"
     )
+    parser.addoption("--one-in", type=int, default=1, help="run a seeded sample of the tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    share = config.getoption("--one-in")
+    items[:] = [item for item in items if zlib.crc32(item.nodeid.encode()) % share == 0]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -92,7 +92,7 @@ def test_fit_refuses_the_checkpoint_of_another_run(normal, tmp_path, interpreted
     for change, cause in {
         ("width", 5): "model",
         ("batch_size", 5): "batch size",
-        ("validation", 0.3): "first batch",
+        ("validation", 0.3): "data set",
         ("metric", metrics.mean_absolute_error): "metric",
     }.items():
         with pytest.raises(eg.FileError, match=f"different {cause}"):
