@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from textwrap import indent
 from typing import Any
 
 from rich.text import Text
 
+from ..codegen.backends import backend_for
 from ..dsl.ir.kernel import Kernel
 from ..dsl.ir.printing import Printer
 from ..dsl.ir.values import Input, Value, topological
@@ -18,8 +19,7 @@ from ..graph.network import graph_of, in_source_order
 from ..graph.passes.inlining import inline_views
 from ..graph.passes.simplify import merge_equal_values, settle_choices
 from ..graph.pipeline import after_each_pass
-from ..graph.planning.plan import Limits, Plan
-from ..runtime.building import plan_for
+from ..graph.planning.plan import Plan
 from ..tracing.function import as_function
 from .reports import Report
 
@@ -28,19 +28,22 @@ from .reports import Report
 class Explanation(Report):
     """What `explain` returns. Each part is text in index notation.
 
-    `passes` has the name of each pass, in order, with the graph or the plan that it left.
+    `rewrites` says what was given a faster form, and why something that looks as if it could be
+    was not. `passes` has the name of each pass, in order, with the graph
+    or the plan that it left.
     """
 
     inputs: str
     forward: str
     backward: str
     kernels: str
+    rewrites: str
     passes: dict[str, str] = field(default_factory=dict, kw_only=True)
 
     def __repr__(self) -> str:
         parts = {"Inputs": self.inputs, "Forward": self.forward, "Backward": self.backward}
         parts |= {f"After {name!r}": text for name, text in self.passes.items()}
-        parts["Kernels"] = self.kernels
+        parts |= {"Kernels": self.kernels, "Rewrites": self.rewrites}
         return "\n\n".join(
             f"{title}\n{indent(text, '  ')}" for title, text in parts.items() if text
         )
@@ -85,16 +88,25 @@ def explain(f: Callable[..., Any], *args: Any, passes: bool = False, **kwargs: A
         else:
             forward.append(value)
     sections = inputs, printer.lines(forward), printer.lines(backward)
-    plan = plan_for(computation, traced.device.machine, {})
+    plans = dict(after_each_pass(computation, backend_for(traced.device.machine).limits))
+    *_, plan = plans.values()
     kernels = _kernel_lines(plan, Printer(plan.computation.inputs))
-    texts = ("\n".join(lines) for lines in (*sections, kernels))
-    shown = dict(_pass_texts(computation, plan.limits)) if passes else {}
-    return Explanation(*texts, passes=shown)
+    remarks = dict.fromkeys(line for plan in plans.values() for line in _remarks(plan))
+    texts = ("\n".join(lines) for lines in (*sections, kernels, remarks))
+    return Explanation(*texts, passes=dict(_pass_texts(plans)) if passes else {})
 
 
-def _pass_texts(computation: Computation, limits: Limits) -> Iterator[tuple[str, str]]:
+def _remarks(plan: Plan) -> Iterator[str]:
+    for value in plan.graph:
+        if value.remark:
+            yield f"{value.origin.label}, line {value.origin.line}: {value.remark}"
+    for body in plan.bodies.values():
+        yield from _remarks(body)
+
+
+def _pass_texts(plans: Mapping[str, Plan]) -> Iterator[tuple[str, str]]:
     before = ""
-    for name, plan in after_each_pass(computation, limits):
+    for name, plan in plans.items():
         printer = Printer(plan.computation.inputs)
         if plan.jobs:
             text = "\n".join(_job_lines(plan, printer))

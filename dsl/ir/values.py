@@ -62,6 +62,7 @@ class Value:
     origin: Origin = field(default_factory=Origin)
     name: str = ""  # for people only, as are the names of indices
     index_names: tuple[str, ...] = ()
+    remark: str = ""  # for `explain`: how it was rewritten, or why it was not
     # A pass that rewrites a value keeps these three.
     order: int = field(default_factory=_clock.__next__)  # kernels run in the order of the source
     scope: Scope = field(default_factory=_scope.get)
