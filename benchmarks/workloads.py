@@ -3,5 +3,8 @@
 from operators import CONVOLUTIONS, OPERATORS
 from steps import STEPS
 
-GROUPS = {"steps": STEPS, "operators": OPERATORS, "convolutions": CONVOLUTIONS}
+# Operators written plainly, each against an expert's rewrite in PyTorch.
+PLAIN = {}
+
+GROUPS = {"plain": PLAIN, "steps": STEPS, "operators": OPERATORS, "convolutions": CONVOLUTIONS}
 WORKLOADS = {name: workload for group in GROUPS.values() for name, workload in group.items()}
