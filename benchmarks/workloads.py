@@ -1,10 +1,12 @@
 """Every workload, by name."""
 
 from operators import CONVOLUTIONS, OPERATORS
+from routed import ROUTED
 from steps import STEPS
 
 # Operators written plainly, each against an expert's rewrite in PyTorch.
 PLAIN = {}
+PLAIN |= ROUTED
 
 GROUPS = {"plain": PLAIN, "steps": STEPS, "operators": OPERATORS, "convolutions": CONVOLUTIONS}
 WORKLOADS = {name: workload for group in GROUPS.values() for name, workload in group.items()}

@@ -16,6 +16,7 @@ from .passes.faults import defer_checks
 from .passes.inlining import inline_arithmetic, inline_views
 from .passes.recompute import recompute_bulky_stages
 from .passes.results import copy_shared_values, drop_final_reshapes
+from .passes.routing import group_routed_operands
 from .passes.simplify import drop_gradient_forms, merge_equal_values, settle_choices, share_scans
 from .planning.fusion import fuse
 from .planning.memory import assign_storage
@@ -55,6 +56,7 @@ PASSES: Sequence[tuple[str, Pass]] = (
     ("inline views", on_roots(inline_views)),
     ("merge equal values again", on_roots(merge_equal_values)),
     ("inline arithmetic", on_roots(inline_arithmetic)),
+    ("group routed operands", group_routed_operands),
     ("find domains", on_roots(find_domains)),
     ("settle choices", on_roots(settle_choices)),
     ("drop final reshapes", on_roots(drop_final_reshapes)),

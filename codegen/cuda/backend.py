@@ -41,6 +41,7 @@ class CudaBackend(Backend[CudaBinary]):
             columns_at_once=WARP,
             reread_bytes=8 << 20,
             step_stages=24,
+            group_heights=(16, 32, 64, 128),
             defers_checks=True,
         )
 

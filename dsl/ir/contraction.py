@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .expr import Expr
+from .expr import Expr, walk
 from .operations import Op
 
 _LEAST_REUSE = 4
@@ -40,3 +40,18 @@ def find_contraction(
     if not (left and columns) or math.prod(axis.extent for axis in rows) < _LEAST_REUSE:
         return None
     return Contraction(tuple(a for a in axes if a not in rows + columns), rows, columns)
+
+
+def find_routing(roles: Contraction, accesses: Sequence[Expr]) -> tuple[Expr, list[Expr]] | None:
+    """Find a batch axis that the left operand runs along, and the right only looks up; and its lookups.
+
+    In `x[g, r, d] * w[group[g], o, d]` it is `g`. Neighbours that look up the same can be one product.
+    """
+    right = [access for access in accesses if not access.free.isdisjoint(roles.columns)]
+    for axis in roles.batch:
+        lookups = [access for access in accesses if access.free == {axis}]
+        nodes = set(walk(*right, stop=lookups.__contains__))
+        used = [lookup for lookup in lookups if lookup in nodes]
+        if used and axis not in nodes and axis in walk(*accesses, stop=lookups.__contains__):
+            return axis, used
+    return None

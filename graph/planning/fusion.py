@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+from ...dsl.ir.contraction import find_routing
 from ...dsl.ir.expr import Expr, walk
 from ...dsl.ir.kernel import Kernel, Step
 from ...dsl.ir.operations import Op
@@ -206,6 +207,8 @@ def _keeps_reuse(step: Step, shared: set[Expr], passed: set[Value], limits: Limi
             or leader.size < _EXPANSION
             or _EXPANSION * sum(v.size for v in passed) > leader.work
         )
+    if find_routing(step.contraction, leader.reads):
+        return False  # each tile would pack its operand again
     operands = [access for access in leader.reads if len(access.free) > 1]
     if any(
         all(var in access.free for access in operands) for var in shared.intersection(leader.axes)

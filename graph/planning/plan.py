@@ -27,6 +27,7 @@ class Limits:
     columns_at_once: int = 1  # rows that lie side by side in memory only count in groups of so many
     reread_bytes: float = math.inf  # of a contraction's operand that every tile goes through
     step_stages: float = math.inf  # each holds registers until the step has stored them all
+    group_heights: tuple[int, ...] = (6, 12)  # of a tile of rows that share a routed operand
     defers_checks: bool = False  # it cannot stop in the middle of a call to ask the host
 
 

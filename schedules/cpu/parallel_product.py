@@ -6,16 +6,19 @@ import math
 
 from ...base.integers import ceil_div
 from ...dsl.ir import affine
+from ...dsl.ir.contraction import find_routing
 from ...dsl.ir.expr import ZERO, Expr
 from ...dsl.ir.kernel import Kernel
 from ..loops import Block, let, share
-from ..nest import Places, nest_of
+from ..nest import Places, loads, nest_of
 from ..ranges import Span
 from .builder import CpuBuilder
 from .product import Product
 from .rows import serial_loops
+from .runs import Runs
 
 _OUTPUTS_PER_THREAD = 256  # with fewer, threads do better to split the reduction
+_SHARED_OUTPUTS_PER_THREAD = 4096  # with fewer, each thread would pack more than it multiplies
 # In multiply-adds of one element: what it costs to stream in an element of each operand.
 _LEFT_COST, _RIGHT_COST = 6, 12
 
@@ -31,15 +34,25 @@ def parallel_product(builder: CpuBuilder, kernel: Kernel, places: Places) -> Blo
     nest, _ = nest_of(builder, kernel.steps[0], {}, places)
     if not (roles := nest.contraction):
         return builder.on_all_threads(ZERO, serial_loops(builder, nest))
+    routing = find_routing(roles, loads(nest.body, nest.where))
+    runs = routing and Runs(builder, nest, roles, *routing)
+    product, roles = (runs.product, runs.roles) if runs else (Product(builder, nest, roles), roles)
     batch_shape = [var.extent for var in roles.batch]
-    product = Product(builder, nest, roles)
-    row_parts, column_parts = _partition(builder, product, math.prod(batch_shape))
-    shape = (*batch_shape, row_parts, column_parts)
-    task = builder.var(math.prod(shape))
-    *batch, row_part, column_part = affine.unflatten(task, shape)
-    rows = _part(product.m, product.tile_rows, row_part, row_parts)
-    columns = _part(product.n, product.tile_columns, column_part, column_parts)
-    body = product.loops(rows, columns)
+    # Where data decides how deep each product is, one may have all the work. All threads share each.
+    is_shared = bool(product.depths.stop.free) and (
+        product.m.extent * product.n.extent >= builder.threads * _SHARED_OUTPUTS_PER_THREAD
+    )
+    parts = _partition(builder, product, 1 if is_shared else math.prod(batch_shape))
+    task = builder.var(math.prod((*batch_shape, *parts)))
+    if is_shared:
+        row_part, column_part, *batch = affine.unflatten(task, (*parts, *batch_shape))
+    else:
+        *batch, row_part, column_part = affine.unflatten(task, (*batch_shape, *parts))
+    columns = _part(product.n, product.tile_columns, column_part, parts[1])
+    if runs:
+        body = runs.loops(row_part, parts[0], columns)
+    else:
+        body = product.loops(_part(product.m, product.tile_rows, row_part, parts[0]), columns)
     return builder.on_all_threads(task, let(dict(zip(roles.batch, batch, strict=True)), body))
 
 

@@ -179,6 +179,14 @@ class Product:
                 right.append(operand)
         return left, right
 
+    @property
+    def depths(self) -> Span:
+        """The depths up to a limit that data sets for all outputs alike. There is at least one."""
+        terms = algebra.conjuncts(self.conditions.bounds)
+        limits = (term for term in terms if loads(term) and term.free.isdisjoint(self.nest.axes))
+        stop = span_of(self.k, algebra.all_of(limits)).stop
+        return replace(Span.of(self.k), stop=affine.larger(stop, affine.integer(1)))
+
     def loops(self, rows: Span, columns: Span, setup: Block | None = None) -> Block:
         """The given part of the output. If the right operand is the same each time that the result
         runs, pass `setup`, and it is packed there, once."""
@@ -210,6 +218,7 @@ class Product:
             )
         else:
             depth, width = k.extent, columns.most
+        needed = self.depths if setup is None else Span.of(k)
         left, right = self._packed_operands(min(depth, k.extent), rows.most)
         height = (
             self.tile_rows * builder.pick("row_block", 8, (1, 2, 4, 8, 16, 32))
@@ -240,7 +249,7 @@ class Product:
 
             def row_block(block: Span) -> Block:
                 own = {o: self._pack_left(o, block, depths) for o in left}
-                tile = partial(self._tile, packs | own, depths, unroll, partial_sums)
+                tile = partial(self._tile, packs | own, depths, needed.stop, unroll, partial_sums)
                 return [s for packed in own.values() for s in packed.copy] + self._tiles(
                     block, columns, tile
                 )
@@ -251,7 +260,7 @@ class Product:
             builder,
             columns,
             width,
-            lambda c: blocks(builder, Span.of(k), depth, partial(depth_block, c)),
+            lambda c: blocks(builder, needed, depth, partial(depth_block, c)),
         )
 
     def _pack_left(self, operand: Operand, rows: Span, depths: Span) -> Packed:
@@ -277,6 +286,7 @@ class Product:
         self,
         packs: dict[Operand, Packed],
         depths: Span,
+        end: Expr,
         unroll: int,
         partial_sums: Callable[[Expr, Expr], Pointer | None],
         row: Expr,
@@ -299,6 +309,7 @@ class Product:
             height,
             width,
             depths,
+            end,
             unroll,
         )
         return tile.loops(partial_sums(row, column))

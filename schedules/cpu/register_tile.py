@@ -37,7 +37,12 @@ class Tile:
     rows: int
     columns: int
     depths: Span
+    end: Expr  # where the last block of depths stops
     unroll: int
+
+    @property
+    def _is_last(self) -> Expr:
+        return affine.less(affine.plus(self.end, -1), self.depths.stop)
 
     def _position(self, row: Expr, column: Expr) -> dict[Expr, Expr]:
         return dict(zip(self.nest.axes, map(affine.plus, self.corner, (row, column)), strict=True))
@@ -93,8 +98,7 @@ class Tile:
         stores = self.nest.substituted(self._position(row, column)).stores
         accesses = [(store.buffer, store.address) for store in stores]
         accesses += [(e.value, e.args[0]) for e in loads(*(store.value for store in stores))]
-        is_last = affine.less(affine.integer(self.nest.terms - 1), self.depths.stop)
-        return when(is_last, loop(row, prefetches(accesses, column)))
+        return when(self._is_last, loop(row, prefetches(accesses, column)))
 
     def _cell(self, row: Expr, column: Expr) -> Expr:
         return affine.combine((self.columns, row), (1, column))
@@ -157,9 +161,6 @@ class Tile:
         finish = part.finish(algebra.select(wanted, value, identity))
         if partial_sums is None:
             return loop(row, body + finish)
-        is_first, is_last = (
-            affine.is_zero(self.depths.start),
-            affine.less(affine.integer(k.extent - 1), self.depths.stop),
-        )
+        is_first, is_last = affine.is_zero(self.depths.start), self._is_last
         body += when(is_first, [], set_row(combined(nest.reducer, partial_sums.load(cell), value)))
         return loop(row, body + when(is_last, finish, [Assign([partial_sums.store(cell, value)])]))
