@@ -10,7 +10,7 @@ from ..base.errors import GradientError
 from ..dsl.derive.derivative import Cotangent, gradient_operands, pull_back, total
 from ..dsl.ir.values import Bundle, Computed, Custom, Part, Scan, Value, filled, recomputing
 from .network import graph_of, in_source_order
-from .scans import scan_gradients
+from .scans.gradient import scan_gradients
 
 
 @recomputing()

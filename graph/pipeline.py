@@ -17,11 +17,13 @@ from .passes.inlining import inline_arithmetic, inline_views
 from .passes.recompute import recompute_bulky_stages
 from .passes.results import copy_shared_values, drop_final_reshapes
 from .passes.routing import group_routed_operands
+from .passes.scan_motion import move_out_of_scans
 from .passes.simplify import drop_gradient_forms, merge_equal_values, settle_choices, share_scans
 from .planning.fusion import fuse
 from .planning.memory import assign_storage
 from .planning.ordering import order_jobs
 from .planning.plan import Limits, Plan, live_results
+from .planning.scan_kernels import compile_scans
 from .verifier import verify_plan
 
 Pass = Callable[[Plan], Plan]
@@ -51,6 +53,7 @@ PASSES: Sequence[tuple[str, Pass]] = (
     ("drop gradient forms", on_roots(drop_gradient_forms)),
     ("defer checks", defer_checks),
     ("share scans", on_roots(share_scans)),
+    ("move work out of scans", on_roots(move_out_of_scans)),
     ("recompute bulky stages", on_roots(recompute_bulky_stages)),
     ("merge equal values", on_roots(merge_equal_values)),
     ("inline views", on_roots(inline_views)),
@@ -59,9 +62,10 @@ PASSES: Sequence[tuple[str, Pass]] = (
     ("group routed operands", group_routed_operands),
     ("find domains", on_roots(find_domains)),
     ("settle choices", on_roots(settle_choices)),
-    ("drop final reshapes", on_roots(drop_final_reshapes)),
+    ("drop final reshapes", drop_final_reshapes),
     ("copy shared values", on_roots(copy_shared_values)),
     ("fuse", fuse),
+    ("compile scans", lambda plan: compile_scans(plan, make_plan)),
     ("order jobs", order_jobs),
     ("assign storage", assign_storage),
     ("plan scan bodies", _plan_scan_bodies),

@@ -6,6 +6,7 @@ from bisect import bisect_left, bisect_right
 
 from ..dsl.ir.dtypes import BOOL
 from ..dsl.ir.kernel import Kernel
+from ..dsl.ir.scan_kernel import ScanKernel
 from ..dsl.ir.values import Value
 from ..dsl.ir.verifier import Dialect, require, verify_graph, verify_kernel
 from .planning.plan import Plan, Storage
@@ -32,7 +33,8 @@ def _verify_order(plan: Plan) -> None:
     for job in plan.jobs:
         require(known.issuperset(job.reads), "a job runs before what it reads", job.writes)
         known.update(job.writes)
-        if isinstance(job.task, Kernel):
+        # The body of a scan was checked as a plan of its own.
+        if isinstance(job.task, Kernel) and not isinstance(job.task, ScanKernel):
             verify_kernel(job.task)
     for root in plan.computation.roots:
         require(root in known, "no job computes a result", root)

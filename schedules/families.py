@@ -34,11 +34,17 @@ class Schedule(Generic[Part]):
     family: str
 
 
+def first_suited(
+    families: Sequence[Family[B, Part]], builder: B, kernel: Kernel
+) -> Family[B, Part]:
+    return next(family for family in families if family.suits(builder, kernel))
+
+
 def by_first_suited(
     families: Sequence[Family[B, Part]], builder: B, kernel: Kernel, aliases: Aliases
 ) -> Schedule[Part]:
     """Schedule a kernel with the first of the families that suits it."""
-    family = next(family for family in families if family.suits(builder, kernel))
+    family = first_suited(families, builder, kernel)
     body = family.build(builder, kernel, argument_places(kernel, aliases))
     return Schedule(body, len(kernel.arguments), builder.workspace_bytes, family.name)
 

@@ -22,6 +22,7 @@ from ..graph.pipeline import after_each_pass
 from ..graph.planning.plan import Plan
 from ..tracing.function import as_function
 from .reports import Report
+from ..dsl.ir.values import Scan
 
 
 @dataclass(repr=False)
@@ -91,17 +92,19 @@ def explain(f: Callable[..., Any], *args: Any, passes: bool = False, **kwargs: A
     plans = dict(after_each_pass(computation, backend_for(traced.device.machine).limits))
     *_, plan = plans.values()
     kernels = _kernel_lines(plan, Printer(plan.computation.inputs))
-    remarks = dict.fromkeys(line for plan in plans.values() for line in _remarks(plan))
+    remarks = dict.fromkeys(
+        line for plan in plans.values() for line in _remarks(plan.computation.roots)
+    )
     texts = ("\n".join(lines) for lines in (*sections, kernels, remarks))
     return Explanation(*texts, passes=dict(_pass_texts(plans)) if passes else {})
 
 
-def _remarks(plan: Plan) -> Iterator[str]:
-    for value in plan.graph:
+def _remarks(roots: Sequence[Value]) -> Iterator[str]:
+    for value in topological(roots):
         if value.remark:
             yield f"{value.origin.label}, line {value.origin.line}: {value.remark}"
-    for body in plan.bodies.values():
-        yield from _remarks(body)
+        if isinstance(value, Scan):
+            yield from _remarks(value.results)
 
 
 def _pass_texts(plans: Mapping[str, Plan]) -> Iterator[tuple[str, str]]:

@@ -11,7 +11,8 @@ from ..base.origin import here
 from ..dsl.capture import MAX_NESTING
 from ..dsl.ir import affine
 from ..dsl.ir.values import Value, new_scope, stage_over
-from ..graph.scans import make_scan, placeholder
+from ..graph.scans.building import make_scan, placeholder
+from ..graph.scans.nesting import in_best_form
 from .function import needs_trace
 from .notation import reduce
 from .tensor import Tensor, as_tensor, tensor_of, value_of
@@ -98,7 +99,9 @@ def scan(
         )
 
     flags = [check.flag for check in checks]
-    parts = make_scan(carries, sliced, [*new, *outputs, *flags], count, reverse, origin)
+    parts = in_best_form(
+        make_scan(carries, sliced, [*new, *outputs, *flags], count, reverse, origin)
+    )
     for check, stacked in zip(
         checks if count else (), parts[len(parts) - len(flags) :], strict=False
     ):

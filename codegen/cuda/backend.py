@@ -42,6 +42,8 @@ class CudaBackend(Backend[CudaBinary]):
             reread_bytes=8 << 20,
             step_stages=24,
             group_heights=(16, 32, 64, 128),
+            small_scan_step=1 << 17,
+            scatters_in_scans=False,
             defers_checks=True,
         )
 

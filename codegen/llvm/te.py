@@ -15,6 +15,7 @@ from ...dsl.ir.dtypes import INT64
 from ...dsl.ir.expr import Expr
 from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.operations import Op, Reducer
+from ...dsl.ir.scan_kernel import ScanKernel
 from ...dsl.ir.values import Stage, Value, identity_of
 from ...schedules.nest import accumulator_type_for
 from ..expressions import Expressions
@@ -52,7 +53,8 @@ _INDEX_OPERATIONS = {
 def has_te_form(kernel: Kernel) -> bool:
     """TE has no scatter, and TVM's passes would change the results of half types."""
     return (
-        len(kernel.steps) <= _MOST_STEPS
+        not isinstance(kernel, ScanKernel)
+        and len(kernel.steps) <= _MOST_STEPS
         and all(isinstance(s, Stage) and s.work and s.dtype.itemsize > 1 for s in kernel.stages)
         and all(s.reads for s in kernel.stages if s.reducer)  # TVM takes another for a constant
         and all(value.dtype.working is value.dtype for value in (*kernel.inputs, *kernel.stages))

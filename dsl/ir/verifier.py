@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Flag, auto
@@ -231,7 +232,7 @@ def _verify_scan(scan: Scan) -> None:
     require(len(scan.params) == len(scan.inputs), "a scan needs an input for each parameter", scan)
     for k, (param, given) in enumerate(zip(scan.params, scan.inputs, strict=True)):
         steps = (scan.length,) if scan.carries <= k < scan.carries + scan.sequences else ()
-        fits = (given.shape, given.dtype) == ((*steps, *param.shape), param.dtype)
+        fits = (given.size, given.dtype) == (math.prod(steps) * param.size, param.dtype)
         require(fits, "an input does not fit its parameter", given)
     for param, result in zip(scan.params[: scan.carries], scan.results, strict=False):
         require(

@@ -61,7 +61,7 @@ def _inlined(roots: Sequence[Value], wanted: Callable[[Value, Stage], bool]) -> 
             if not stage.reducer and wanted(value, stage):
                 bodies[value] = stage
         else:
-            new[value] = value.with_operands(new.__getitem__)
+            new[value] = value.with_operands(lambda operand: _viewed(new[operand]))
     return [new[root] for root in roots]
 
 

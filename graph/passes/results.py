@@ -8,13 +8,21 @@ from dataclasses import replace
 
 from ...dsl.ir.affine import flat_index, without_mod
 from ...dsl.ir.operations import Op
-from ...dsl.ir.values import Input, Scatter, Stage, Value, mapped, topological
+from ...dsl.ir.values import Input, Scan, Scatter, Stage, Value, mapped, topological
 from ..network import rebuilt
+from ..planning.plan import Plan
 
 
-def drop_final_reshapes(roots: Sequence[Value]) -> list[Value]:
-    """A result is only bytes to the plan, so a reshape of it needs no kernel."""
-    return list(map(_unreshaped, roots))
+def drop_final_reshapes(plan: Plan) -> Plan:
+    """A result, or a scan's input, is only bytes to the plan, so a reshape of it needs no kernel."""
+
+    def visit(_: Value, value: Value) -> Value:
+        return value.with_operands(_unreshaped) if isinstance(value, Scan) else value
+
+    if plan.limits.is_in_kernel:  # there, the axes say how it is cut into tiles
+        return plan
+    roots = list(map(_unreshaped, rebuilt(plan.computation.roots, visit)))
+    return replace(plan, computation=plan.computation.with_roots(roots))
 
 
 def _unreshaped(root: Value) -> Value:

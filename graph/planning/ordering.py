@@ -8,12 +8,14 @@ from dataclasses import replace
 
 import networkx as nx
 
+from ...dsl.ir.scan_kernel import ScanKernel
 from ...dsl.ir.values import Scan
 from .plan import Job, Plan
 
 
 def _source_order(job: Job) -> int:
     task = job.task
+    task = task.scan if isinstance(task, ScanKernel) else task
     return (task if isinstance(task, Scan) else max(task.stages, key=lambda s: s.work)).order
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ...base.integers import rounded_up
@@ -31,6 +32,14 @@ class CpuBuilder(Builder):
 
     def __post_init__(self) -> None:
         self.thread = self.var(self.threads)
+
+    @contextmanager
+    def on_threads(self, count: int) -> Iterator[None]:
+        """For a part of the kernel that has its own number of threads."""
+        outer = self.threads, self.thread
+        self.threads, self.thread = count, self.var(count)
+        yield
+        self.threads, self.thread = outer
 
     def scratch(
         self, dtype: DType, size: int, owner: Expr | None = None, owners: int = 0

@@ -7,16 +7,19 @@ from ...dsl.ir.operations import Op
 from ..choices import Choices
 from ..families import Family, Schedule, by_first_suited, is_empty, reduces, scatters
 from ..nest import Aliases
+from ..scan_kernel import is_scan
 from .builder import GpuBuilder, Grid
 from .gpu import Gpu
 from .multipliers import half_form
 from .product import THREADS
 from .rows import row_kernel
+from .scans import scan_grids
 from .scatter import scatter_grids
 from .whole import whole_step
 
 # A kernel goes to the first of these that suits it.
 FAMILIES: list[Family[GpuBuilder, Grid]] = [
+    Family("scan", is_scan, scan_grids),
     Family("empty", is_empty, lambda *_: []),
     Family("scatter", scatters, scatter_grids),
     Family("rows", lambda _, kernel: len(kernel.steps) > 1, row_kernel),

@@ -88,7 +88,7 @@ def _choose_tiling(builder: GpuBuilder, kernel: Kernel) -> Tiling:
     return replace(tiling, chunks=chunks, interleaved=chunks > 1 and is_uneven(kernel))
 
 
-def _block_loops(builder: GpuBuilder, nest: Nest) -> Block:
+def block_loops(builder: GpuBuilder, nest: Nest) -> Block:
     """A nest on one block. It ends with a barrier, so the next one sees its results."""
     if not (roles := nest.contraction):
         return [*Spread(builder, nest).loops(), BARRIER]
@@ -116,7 +116,7 @@ class _GpuRows(RowKernel[GpuBuilder]):
         return Placement(self.builder.shared(dtype, math.prod(shape)), shape, corner)
 
     def nest_loops(self, nest: Nest, starts: AxisBoxes) -> Block:
-        return _block_loops(self.builder, nest)
+        return block_loops(self.builder, nest)
 
     @property
     def partial_terms(self) -> int:
@@ -129,5 +129,5 @@ class _GpuRows(RowKernel[GpuBuilder]):
         place = Placement(Pointer(buffer, affine.times(chunk, leader.size)), leader.shape)
         boxes = self.tiles.task_boxes(step)
         own = [boxes.get(axis, (ZERO, axis.extent)) for axis in leader.axes]
-        self.setup += _block_loops(builder, filling(builder, place, empty, own))
+        self.setup += block_loops(builder, filling(builder, place, empty, own))
         return place

@@ -1,66 +1,28 @@
-"""Builds scans, and derives a scan's gradient as another scan that runs the other way."""
+"""Derives a scan's gradient as another scan, which runs the other way."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from ..base.origin import Origin
-from ..dsl.ir.algebra import apply, cast
-from ..dsl.ir.operations import Op
-from ..dsl.ir.values import Computed, Input, Scan, Value, filled, mapped, new_scope, topological
+from ...dsl.ir.algebra import apply, cast
+from ...dsl.ir.operations import Op, Reducer
+from ...dsl.ir.values import (
+    Input,
+    Scan,
+    Stage,
+    Value,
+    filled,
+    mapped,
+    new_scope,
+    topological,
+)
+from .building import make_scan, placeholder
 
 Differentiate = Callable[[Sequence[Value], Sequence[Value], Sequence[Value]], list[Value]]
 
-
-def placeholder(like: Value, sliced: bool = False) -> Input:
-    """What one step sees of a carry, or, sliced, of a sequence."""
-    return Input(shape=like.shape[sliced:], dtype=like.dtype, origin=like.origin, name=like.name)
-
-
-def make_scan(
-    carries: Mapping[Input, Value],
-    sequences: Mapping[Input, Value],
-    results: Sequence[Value],
-    length: int,
-    reverse: bool,
-    origin: Origin,
-) -> list[Value]:
-    """Build a scan, and return its last carries and then its stacked outputs.
-
-    Each mapping goes from a placeholder to the value that it stands for. The placeholders and the
-    step must have been made in a scope of their own. What the results use that depends on no
-    placeholder is computed once, outside the loop.
-    """
-    varying: dict[Value, Value] = {param: param for param in (*carries, *sequences)}
-    shared: dict[Value, Input] = {}
-    step = next(iter(varying)).scope
-
-    def inside(value: Value) -> Value:
-        if value in varying:
-            return varying[value]
-        return shared.setdefault(value, placeholder(value))
-
-    for value in topological(results, stop=lambda v: not v.is_inside(step)):
-        if value not in varying and (
-            any(operand in varying for operand in value.operands) or _is_constant(value)
-        ):
-            varying[value] = value.with_operands(inside)
-    own_results = tuple(map(inside, results))
-    return Scan(
-        origin=origin,
-        inputs=(*carries.values(), *sequences.values(), *shared),
-        params=(*carries, *sequences, *shared.values()),
-        results=own_results,
-        carries=len(carries),
-        sequences=len(sequences),
-        length=length,
-        reverse=reverse,
-    ).parts()
-
-
-def _is_constant(value: Value) -> bool:
-    return isinstance(value, Computed) and not value.operands
+# A sum is kept for the backward scan if it has so many terms, and is at most so many times the carries.
+_LEAST_KEPT_TERMS, _MOST_KEPT_SIZE = 128, 4
 
 
 @new_scope()
@@ -73,12 +35,15 @@ def scan_gradients(
     """Derive a gradient, or None, for each of the scan's inputs.
 
     The forward scan also stacks the carry that enters each step. The backward scan recomputes each
-    step from that carry and differentiates it, summing the gradients of shared values as it goes.
+    step from that carry, less its costly sums, and differentiates it,
+    summing the gradients of shared values as it goes.
     """
     origin = replace(scan.origin, backward=True)
     count, whole_from = scan.carries, scan.carries + scan.sequences
-    recording = replace(scan, results=(*scan.results, *scan.params[:count]))
-    entering = recording.parts()[len(scan.results) :]
+    costly = _costly_sums(scan)
+    recording = replace(scan, results=(*scan.results, *scan.params[:count], *costly))
+    recorded = recording.parts()[len(scan.results) :]
+    entering = recorded[:count]
 
     sliced = {
         placeholder(p): v
@@ -93,7 +58,10 @@ def scan_gradients(
     ]
     for k in floats:
         step_inputs[k] = mapped(step_inputs[k], step_inputs[k].element)
-    results = _replayed(scan, step_inputs)
+    replayed = _replayed(scan, step_inputs)
+    results = [replayed[result] for result in scan.results]
+    kept = {replayed[value]: placeholder(value) for value in costly}
+    sliced |= zip(kept.values(), recorded[count:], strict=True)
 
     def zeros(like: Value) -> Value:
         return filled(like.shape, 0, like.dtype.working, origin=origin)
@@ -111,7 +79,7 @@ def scan_gradients(
         [*carries, *incoming],
         [step_inputs[k] for k in floats],
     )
-    by_input = dict(zip(floats, step_gradients, strict=True))
+    by_input = dict(zip(floats, _substituted(step_gradients, kept), strict=True))
 
     summed = [k for k in floats if k >= whole_from]
     per_step = [k for k in floats if count <= k < whole_from]
@@ -132,10 +100,35 @@ def scan_gradients(
     return [found.get(k) for k in range(len(scan.inputs))]
 
 
-def _replayed(scan: Scan, inputs: Sequence[Value]) -> list[Value]:
-    """The results of one step on other inputs, as new nodes."""
+def _costly_sums(scan: Scan) -> list[Value]:
+    """Find what a step computes that is cheaper to store than to compute again, such as its products."""
+    largest = _MOST_KEPT_SIZE * sum(carry.size for carry in scan.params[: scan.carries])
+    return [
+        value
+        for value in topological(scan.results)
+        if isinstance(value, Stage)
+        and value.reducer is Reducer.SUM
+        and value.size * _LEAST_KEPT_TERMS <= value.work
+        and value.size <= largest
+    ]
+
+
+def _replayed(scan: Scan, inputs: Sequence[Value]) -> dict[Value, Value]:
+    """Run one step on other inputs, and map each of its values to the new node."""
     new: dict[Value, Value] = dict(zip(scan.params, inputs, strict=True))
     for value in topological(scan.results):
         if value not in new:
             new[value] = value.with_operands(new.__getitem__).renewed()
-    return [new[result] for result in scan.results]
+    return new
+
+
+def _substituted(roots: Sequence[Value], replacements: Mapping[Value, Input]) -> list[Value]:
+    """The roots, reading these placeholders in place of values of the same scope."""
+    new: dict[Value, Value] = dict(replacements)
+    scope = next((value.scope for value in replacements), None)
+    for value in topological(
+        roots, stop=lambda v: v in new or scope is None or not v.is_inside(scope)
+    ):
+        if value not in new and not new.keys().isdisjoint(value.operands):
+            new[value] = value.with_operands(lambda v: new.get(v, v))
+    return [new.get(root, root) for root in roots]

@@ -1,0 +1,270 @@
+"""Derives what a chunk of a linear recurrence does, as contractions over its steps.
+
+If a step makes `a[t] * carry + b[t]` of a carry, then the carry that enters step `t` is
+
+    (a[0] ... a[t - 1]) * start  +  the sum over s < t of (a[s + 1] ... a[t - 1]) * b[s].
+
+Where `b` is an outer product, and the carry is only read by sums, those sums go inside, and no step's
+carry is ever made. Decays are only multiplied, never divided and never taken as logarithms, so they may
+be zero, negative, or small enough for their products to vanish.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...dsl.ir import affine, algebra
+from ...dsl.ir.expr import TRUE, Expr, Role, in_order, reads
+from ...dsl.ir.kernel import Step
+from ...dsl.ir.operations import Op, Reducer
+from ...dsl.ir.values import (
+    Computed,
+    Input,
+    Scan,
+    Stage,
+    Value,
+    filled,
+    new_scope,
+    stage_over,
+    topological,
+)
+from .building import make_scan, over_steps, placeholder, view
+from .products import Product, added, expanded, points, summed
+
+CHUNK_SIZES = (16, 32)
+_LEAST_CARRIED = 256  # elements. Nothing is gained on fewer, and no remark is made.
+_MOST_VALUES = 200  # of a step
+_CONTRACTION_COST = 0.3  # of one term, where one of any other loop costs 1
+_MOST_COST = 0.9  # of the plain form's
+
+
+class NotLinearError(Exception):
+    """The scan stays as it was written. The text says why, if a user might wonder."""
+
+
+def chunk_size(scan: Scan) -> int:
+    """Choose how many steps a chunk should have, by deriving each size and counting its work."""
+    carries = scan.params[: scan.carries]
+    sizes = [size for size in CHUNK_SIZES if 2 * size <= scan.length]
+    if not sizes or sum(carry.size for carry in carries) < _LEAST_CARRIED:
+        raise NotLinearError("")
+
+    def cost(size: int) -> float:
+        inputs = [
+            Input(shape=(size,) * (scan.carries <= k < scan.carries + scan.sequences) + p.shape, dtype=p.dtype)
+            for k, p in enumerate(scan.params)
+        ]  # fmt: skip
+        return _cost(linear_chunk(scan, inputs, size), scan.carries) / size
+
+    costs = {size: cost(size) for size in sizes}
+    best = min(costs, key=costs.__getitem__)
+    if costs[best] > _MOST_COST * _cost(scan.results, scan.carries):
+        raise NotLinearError("a linear recurrence, but in chunks it would do no less work")
+    return best
+
+
+def _cost(results: Sequence[Value], carries: int) -> float:
+    """Count the terms of reductions, and the carries' elements. The other stages are fused into those."""
+    total = float(sum(result.size for result in results[:carries]))
+    for value in topological(results):
+        if isinstance(value, Scan):
+            total += value.length * sum(result.size for result in value.results)
+        elif isinstance(value, Computed) and value.reducer:
+            total += value.work * (_CONTRACTION_COST if Step((value,)).contraction else 1)
+    return total
+
+
+def linear_chunk(scan: Scan, inputs: Sequence[Value], length: int) -> list[Value]:
+    """Give the scan's parts for `length` steps on these inputs, with no loop over its carries."""
+    return _Chunk(scan, inputs, length).parts()
+
+
+@dataclass(frozen=True)
+class _Decays:
+    """Products of a carry's decays, which vary along `axes` of it."""
+
+    axes: list[Expr]
+    since_start: Value  # [t]: of the steps before t
+    between: Value  # [t, s]: of the steps after s and before t
+    of_chunk: Value  # the same two, for the end of the chunk
+    until_end: Value
+
+
+class _Chunk:
+    def __init__(self, scan: Scan, inputs: Sequence[Value], length: int) -> None:
+        self._scan, self._length, self._origin = scan, length, scan.origin
+        self._t, self._s = (affine.variable(k, length, Role.UNKNOWN) for k in range(2))
+        pairs: list[tuple[Value, Value]] = list(zip(scan.params, inputs, strict=True))
+        self._starts, self._shared = (
+            dict(pairs[: scan.carries]),
+            dict(pairs[scan.carries + scan.sequences :]),
+        )
+        self._stacks = {
+            p: self._in_running_order(x) for p, x in pairs[scan.carries :][: scan.sequences]
+        }
+        self._follow_carries()
+        updates = {
+            c: self._update(c, result)
+            for c, result in zip(self._starts, scan.results, strict=False)
+        }
+        self._added = {carry: terms for carry, (_, terms) in updates.items()}
+        self._decays = {carry: self._decay_products(decay) for carry, (decay, _) in updates.items()}
+
+    def parts(self) -> list[Value]:
+        outputs = (self._stacked(result) for result in self._scan.results[self._scan.carries :])
+        return [*map(self._last, self._starts), *map(self._in_running_order, outputs)]
+
+    def _in_running_order(self, sequence: Value) -> Value:
+        if not self._scan.reverse:
+            return sequence
+        last = self._length - 1
+        return view(
+            sequence, sequence.shape, lambda t, *i: (affine.combine((-1, t), constant=last), *i)
+        )
+
+    # Finding the form
+
+    def _follow_carries(self) -> None:
+        """Note which values depend on a carry, and which plain stages are worth multiplying out."""
+        values = topological(self._scan.results)
+        if len(values) > _MOST_VALUES or not all(isinstance(v, Stage | Input) for v in values):
+            raise NotLinearError(
+                "not chunked: its step is long, or has a scan, scatter or custom gradient"
+            )
+        self._dependent, self._open = set(self._starts), set[Value]()
+        sources: dict[Value, int] = {}  # the size of the largest tensor that a value is made from
+        for value in values:
+            if not self._dependent.isdisjoint(value.operands):
+                self._dependent.add(value)
+            sources[value] = value.size
+            if isinstance(value, Stage) and not value.reducer and value.operands:
+                sources[value] = max(map(sources.__getitem__, value.operands))
+                if sources[value] < value.size or any(map(self._holds_state, value.operands)):
+                    self._open.add(value)
+
+    def _holds_state(self, value: Value) -> bool:
+        return value in self._starts or (value in self._open and value in self._dependent)
+
+    def _opens(self, e: Expr) -> bool:
+        if e.op is Op.READ:
+            return e.value in self._open
+        accesses = reads(e)
+        is_outer = all(points(access.free) < points(e.free) for access in accesses)
+        return is_outer or any(a.value in self._open or a.value in self._starts for a in accesses)
+
+    def _update(self, carry: Value, result: Value) -> tuple[Expr, list[Product]]:
+        """Take a carry's new value apart, into its decay and the products that are added."""
+        if not carry.dtype.is_floating_point or carry.dtype.working is not carry.dtype:
+            raise NotLinearError(f"not chunked: it rounds a carry to {carry.dtype} at each step")
+        decays, terms, one = [], [], algebra.const(1, carry.dtype)
+        for term in expanded(result.element, self._opens):
+            others = [factor for factor in term if factor is not carry.element]
+            is_free = self._dependent.isdisjoint(access.value for access in reads(*others))
+            if not is_free or len(term) - len(others) > 1:
+                raise NotLinearError("not chunked: its carry is not `decay * carry + input`")
+            (terms if others == term else decays).append(others or [one])
+        if not decays:  # Multiplying by zero would not drop an infinity.
+            raise NotLinearError("not chunked: a step replaces one of its carries outright")
+        return added(decays), terms
+
+    # Writing it for a chunk
+
+    def _at(self, step: Expr, factors: Sequence[Expr]) -> Product:
+        """What these expressions of the body are in that step."""
+
+        def redirect(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
+            return self._element(node.value, step, args) if node.op is Op.READ else None
+
+        return algebra.rewrite_all(factors, redirect)
+
+    def _element(self, value: Value, step: Expr, subscripts: Sequence[Expr]) -> Expr:
+        if value in self._shared:
+            return algebra.read(self._shared[value], subscripts)
+        return algebra.read(self._stacked(value), (step, *subscripts))
+
+    def _stacked(self, value: Value) -> Value:
+        """A value of the body, for all the chunk's steps."""
+        if value not in self._stacks:
+            is_sum = (
+                isinstance(value, Stage) and value.reducer is Reducer.SUM and value.where is TRUE
+            )
+            if isinstance(value, Stage) and is_sum and any(map(self._holds_state, value.operands)):
+                stack = self._sum_over_state(
+                    value, expanded(value.body, self._opens), value.reduce_axes
+                )
+            elif isinstance(value, Stage):
+                stack = over_steps(value, self._length, self._element)
+            else:
+                stack = self._sum_over_state(value, [[value.element]], ())
+            self._stacks[value] = stack
+        return self._stacks[value]
+
+    def _sum_over_state(
+        self, value: Value, terms: Sequence[Product], over: Sequence[Expr]
+    ) -> Value:
+        """Sum products in which a carry may be a factor, with the closed form in its place."""
+        t, s, origin = self._t, self._s, value.origin
+        axes, results = (t, *value.axes), []
+        for term in terms:
+            state = next((f for f in term if f.op is Op.READ and f.value in self._starts), None)
+            if state is None:
+                results.append(summed(self._at(t, term), over, axes, origin))
+                continue
+            others, carry = list(term), state.value
+            others.remove(state)
+            now, decays = self._at(t, others), self._decays[carry]
+            position = dict(zip(carry.axes, state.args, strict=True))
+            at = [position[axis] for axis in decays.axes] if decays else []
+            start = [algebra.read(self._starts[carry], state.args)]
+            start += [algebra.read(decays.since_start, (t, *at))] if decays else []
+            results.append(summed(now + start, over, axes, origin))
+            for product in self._added[carry]:
+                earlier = algebra.substitute_all(self._at(s, product), position)
+                earlier += [algebra.read(decays.between, (t, s, *at))] if decays else []
+                weights = summed(now + earlier, over, (*axes, s), origin)
+                results.append(summed(weights, [s], axes, origin, affine.less(s, t)))
+        return stage_over(axes, added(results), names={t: "t"}, origin=origin, name=value.name)
+
+    def _last(self, carry: Value) -> Value:
+        """The carry that leaves the chunk."""
+        decays, s = self._decays[carry], self._s
+        terms = [[self._starts[carry].element]]
+        terms[0] += [algebra.read(decays.of_chunk, decays.axes)] if decays else []
+        for product in self._added[carry]:
+            factors = self._at(s, product)
+            factors += [algebra.read(decays.until_end, (s, *decays.axes))] if decays else []
+            terms.append(summed(factors, [s], carry.axes, self._origin))
+        return stage_over(carry.axes, added(terms), origin=self._origin)
+
+    def _decay_products(self, decay: Expr) -> _Decays | None:
+        """A small scan multiplies them up, with one product for each step at which to start."""
+        if algebra.is_const(decay, 1):
+            return None
+        t, s, axes, origin = self._t, self._s, in_order(decay.free), self._origin
+        each = stage_over((t, *axes), self._at(t, [decay])[0], origin=origin, name="decay")
+        numbers = stage_over([t], t, origin=origin)
+        ones = [filled(each.shape[k:], 1, decay.dtype, origin=origin) for k in (1, 0)]
+        with new_scope():
+            factor, number = (placeholder(value, sliced=True) for value in (each, numbers))
+            so_far, since = map(placeholder, ones)
+            step = algebra.read(factor, axes)
+            longer = algebra.apply(Op.MUL, algebra.read(since, (s, *axes)), step)
+            has_begun = algebra.apply(Op.LT, s, number.element)
+            results = [
+                stage_over(
+                    axes, algebra.apply(Op.MUL, algebra.read(so_far, axes), step), origin=origin
+                ),
+                stage_over(
+                    (s, *axes), algebra.select(has_begun, longer, ones[0].body), origin=origin
+                ),
+            ]
+        of_chunk, until_end, since_start, between = make_scan(
+            {so_far: ones[0], since: ones[1]},
+            {factor: each, number: numbers},
+            [*results, so_far, since],
+            self._length,
+            False,
+            origin,
+        )
+        return _Decays(axes, since_start, between, of_chunk, until_end)

@@ -1,0 +1,107 @@
+"""Turns a scan over steps into a scan over chunks of steps, before any gradient is taken of it.
+
+A gradient stores the carry that enters each step of a scan, and computes the step again. So that of
+a scan over chunks stores one carry for each chunk, which is a checkpoint.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from ...dsl.ir import affine, algebra
+from ...dsl.ir.values import Part, Scan, Stage, Value, new_scope
+from .building import make_scan, placeholder, view
+from .linear import NotLinearError, chunk_size, linear_chunk
+
+# From a scan and the inputs for a stretch of its steps, in order, to the parts for that stretch.
+RunChunk = Callable[[Scan, Sequence[Value], int], list[Value]]
+
+_LEAST_SAVED_BYTES = 1 << 20  # fewer carries than this stay in cache anyway
+_CARRY_OVER_SLICES = 2  # a step's inputs and outputs are stored in any case
+_LONGEST_CHUNK = 32  # so that the carries between two checkpoints stay in cache
+_LEAST_STEPS = 16
+
+
+def in_best_form(parts: list[Value]) -> list[Value]:
+    """Given the parts of a new scan, return values that equal them and are cheaper to differentiate."""
+    if not (parts and isinstance(parts[0], Part) and isinstance(scan := parts[0].bundle, Scan)):
+        return parts
+    try:
+        size = chunk_size(scan)
+    except NotLinearError as reason:
+        scan.remark = str(reason)
+    else:
+        remark = f"a linear recurrence, run as contractions over chunks of {size} steps"
+        return _in_chunks(scan, size, linear_chunk, remark)
+    return _with_checkpoints(parts, scan)
+
+
+def _with_checkpoints(parts: list[Value], scan: Scan) -> list[Value]:
+    carries, sliced = scan.params[: scan.carries], scan.params[scan.carries :][: scan.sequences]
+    carried = sum(carry.nbytes for carry in carries)
+    slices = sum(value.nbytes for value in (*sliced, *scan.results[scan.carries :]))
+    saves = carried * scan.length >= _LEAST_SAVED_BYTES and carried >= _CARRY_OVER_SLICES * slices
+    if not saves or scan.length < _LEAST_STEPS:
+        return parts
+    wanted = min(math.isqrt(scan.length), _LONGEST_CHUNK)
+    # One that divides the length saves compiling the last steps apart.
+    near = (n for n in range(wanted // 2 + 1, 3 * wanted // 2 + 1) if scan.length % n == 0)
+    size = min(near, key=lambda n: abs(n - wanted), default=wanted)
+    return _in_chunks(scan, size, _step_by_step, f"a gradient stores its carry every {size} steps")
+
+
+def _step_by_step(scan: Scan, inputs: Sequence[Value], length: int) -> list[Value]:
+    return replace(scan.renewed(), inputs=tuple(inputs), length=length).parts()
+
+
+def _in_chunks(scan: Scan, size: int, run_chunk: RunChunk, remark: str) -> list[Value]:
+    """The steps that fill no chunk are the last in the sequences, and run apart."""
+    count, rest = divmod(scan.length, size)
+    carries = list(scan.inputs[: scan.carries])
+    sequences = scan.inputs[scan.carries :][: scan.sequences]
+    shared = scan.inputs[scan.carries + scan.sequences :]
+
+    def whole_chunks(carries: list[Value]) -> list[Value]:
+        chunked = [
+            view(
+                x,
+                (count, size, *x.shape[1:]),
+                lambda c, t, *i: (affine.combine((size, c), (1, t)), *i),
+            )
+            for x in sequences
+        ]
+        with new_scope():
+            carried = {placeholder(value): value for value in carries}
+            sliced = {placeholder(value, sliced=True): value for value in chunked}
+            results = run_chunk(scan, [*carried, *sliced, *shared], size)
+        parts = make_scan(carried, sliced, results, count, scan.reverse, scan.origin, remark)
+        assert isinstance(parts[0], Part) and isinstance(parts[0].bundle, Scan)
+        return _with_checkpoints(parts, parts[0].bundle)
+
+    def last_steps(carries: list[Value]) -> list[Value]:
+        ends = [
+            view(x, (rest, *x.shape[1:]), lambda t, *i: (affine.plus(t, count * size), *i))
+            for x in sequences
+        ]
+        return _step_by_step(scan, [*carries, *ends, *shared], rest)
+
+    stacks: dict[object, list[Value]] = {}
+    for run in (whole_chunks, last_steps)[: 2 if rest else 1][:: -1 if scan.reverse else 1]:
+        parts = run(carries)
+        carries, stacks[run] = parts[: scan.carries], parts[scan.carries :]
+    ends = stacks.get(last_steps) or [None] * len(stacks[whole_chunks])
+    return carries + [_joined(*pair) for pair in zip(stacks[whole_chunks], ends, strict=True)]
+
+
+def _joined(chunks: Value, end: Value | None) -> Value:
+    """The outputs of all the chunks, and then those of the last steps, along one axis."""
+    count, size, *each = chunks.shape
+    shape = (count * size + (end.shape[0] if end else 0), *each)
+    step, *axes = affine.variables(shape)
+    body = algebra.read(chunks, (affine.floordiv(step, size), affine.mod(step, size), *axes))
+    if end:
+        late = algebra.read(end, (affine.plus(step, -count * size), *axes))
+        body = algebra.select(affine.less(step, affine.integer(count * size)), body, late)
+    return Stage(shape=shape, dtype=chunks.dtype, body=body, origin=chunks.origin)

@@ -1,0 +1,114 @@
+"""Which form a scan gets, what that stores, and that extreme inputs give what the plain loop does."""
+
+import pickle
+
+import numpy as np
+import pytest
+import recurrences
+import torch
+from scan_grammar import Recurrence, in_a_loop, rewriting_eagerly
+from support import assert_close, check_against_torch, with_gradients
+
+import eingrad as eg
+
+
+def linear_attention(lib, scan, q, k, v, decay):
+    def step(state, token):
+        q, k, v, decay = token
+        state = decay[..., None] * state + k[..., None] * v[..., None, :]
+        return state, lib.einsum("hi,hij->hj", q, state)
+
+    return scan(step, lib.zeros(q.shape[1], q.shape[2], v.shape[2]), (q, k, v, decay), reverse=False)[1]
+
+
+def ours(*inputs):
+    return linear_attention(eg, eg.scan, *inputs)
+
+
+def theirs(*inputs):
+    return linear_attention(torch, in_a_loop, *inputs)
+
+
+@pytest.mark.parametrize("channels", [1, 64], ids=["scalar", "per channel"])
+def test_chunks_stay_finite_where_the_loop_does(channels, normal):
+    """Folding the decays into the queries and keys would overflow for each of these."""
+    q, k, v = (normal(37, 2, 64) / 8 for _ in range(3))
+    assert "chunks of 16" in eg.explain(ours, q, k, v, normal(37, 2, channels)).rewrites
+    for choices in ([1e-30], [0.0, 1.0], [-1.0, 0.5, 1e-20, 2.0]):
+        decay = np.random.default_rng(0).choice(np.float32(choices), (37, 2, channels))
+        check_against_torch(ours, theirs, q, k, v, decay)
+
+
+@pytest.mark.parametrize("spoiled", range(4), ids=["q", "k", "v", "decay"])
+def test_a_nan_reaches_no_earlier_step_and_no_other_head(spoiled, normal):
+    inputs = [normal(37, 2, 64) / 8 for _ in range(4)]
+    inputs[spoiled][21, 0, 3] = np.nan
+    assert_close(eg.jit(ours)(*inputs), theirs(*map(torch.tensor, inputs)))
+
+
+def planned(workload):
+    step, arguments = workload.eingrad()
+    return eg.explain(step, *arguments)
+
+
+def test_explain_says_why_a_scan_is_not_chunked():
+    assert "not `decay * carry + input`" in planned(recurrences.lstm_layer(40, 8, 32)).rewrites
+    mamba = planned(recurrences.selective_scan(1, 256, 256, 16)).rewrites
+    assert "would do no less work" in mamba and "stores its carry every 16 steps" in mamba
+
+
+def test_memory_grows_far_more_slowly_than_the_steps():
+    def memory(length):
+        def last(x):
+            return eg.scan(lambda x, _: (x.sin(), None), x, length=length)[0].sum()
+
+        return eg.grad(last).compile(eg.zeros(64, 64)).memory_bytes
+
+    assert memory(32_768) < 2 * memory(1024) < 1024 * 64 * 64 * 4 / 4
+
+
+def test_an_lstm_is_two_loops_with_its_weights_gradients_outside():
+    step, arguments = recurrences.lstm_layer(9, 8, 128).eingrad()
+    program = step.compile(*arguments)
+    loops = [kernel.kernel for kernel in program.kernels if kernel.family == "scan"]
+    assert not program.plan.bodies
+    assert [sum(step.contraction is not None for step in k.steps) for k in loops] == [1, 1]
+    assert pickle.loads(pickle.dumps(loops[1].detached())).key == loops[1].key
+
+
+def test_a_product_with_the_inputs_is_made_before_the_loop(normal):
+    def network(lib, scan, xs, u, w):
+        def step(h, x):
+            h = lib.tanh(x[0].relu() @ u + h @ w)
+            return h, h
+
+        return scan(step, xs[0] * 0, (xs,), reverse=False)[1]
+
+    inputs = normal(5, 6, 16), normal(16, 16) / 4, normal(16, 16) / 4
+    (loop,) = (k for k in eg.jit(lambda *x: network(eg, eg.scan, *x)).compile(*inputs).kernels if k.family == "scan")
+    assert sum(step.contraction is not None for step in loop.kernel.steps) == 1
+    check_against_torch(
+        lambda *x: network(eg, eg.scan, *x), lambda *x: network(torch, in_a_loop, *x), *inputs
+    )
+
+
+def test_a_step_that_looks_up_and_scatters(normal):
+    def network(lib, scan, table, ids):
+        def step(h, x):
+            h = lib.tanh(h + table[x[0]])
+            return h, table.scatter_add(0, x[0][:, None].expand(4, 6), h)
+
+        return scan(step, table[:4], (ids,), reverse=False)[1]
+
+    inputs = normal(9, 6), np.random.default_rng(0).integers(9, size=(7, 4))
+    check_against_torch(
+        lambda *x: network(eg, eg.scan, *x), lambda *x: network(torch, in_a_loop, *x), *inputs
+    )
+
+
+def test_a_scan_that_is_too_large_for_one_kernel_is_launched_step_by_step(monkeypatch, normal):
+    monkeypatch.setattr("eingrad.graph.planning.scan_kernels._MOST_STEPS", 0)
+    inputs = [normal(5, 2, 3) for _ in range(4)]
+    assert with_gradients(ours).compile(inputs, [normal(5, 2, 3)]).plan.bodies
+    with rewriting_eagerly():
+        Recurrence.generated(2000).check()
