@@ -110,7 +110,7 @@ def selective_torch(torch, u, dt, b, c, a):
 def lstm(eg, x, *weights):
     from eingrad.ops.recurrent import Weights, recurrence
 
-    zeros = eg.zeros(x.shape[1], weights[1].shape[1])
+    zeros = eg.zeros(x.shape[1], weights[1].shape[1], dtype=x.dtype)
     return recurrence("lstm", x, (zeros, zeros), Weights(*weights))[1]
 
 

@@ -2,11 +2,13 @@
 
 from operators import CONVOLUTIONS, OPERATORS
 from routed import ROUTED
+from recurrences import RECURRENCES
 from steps import STEPS
 
 # Operators written plainly, each against an expert's rewrite in PyTorch.
 PLAIN = {}
 PLAIN |= ROUTED
+PLAIN |= RECURRENCES
 
 GROUPS = {"plain": PLAIN, "steps": STEPS, "operators": OPERATORS, "convolutions": CONVOLUTIONS}
 WORKLOADS = {name: workload for group in GROUPS.values() for name, workload in group.items()}

@@ -39,6 +39,10 @@ def on_roots(rewrite: Callable[[Sequence[Value]], list[Value]]) -> Pass:
     return run
 
 
+def _compile_scans(plan: Plan) -> Plan:
+    return compile_scans(plan, make_plan)
+
+
 def _plan_scan_bodies(plan: Plan) -> Plan:
     bodies = {}
     for job in plan.jobs:
@@ -65,7 +69,7 @@ PASSES: Sequence[tuple[str, Pass]] = (
     ("drop final reshapes", drop_final_reshapes),
     ("copy shared values", on_roots(copy_shared_values)),
     ("fuse", fuse),
-    ("compile scans", lambda plan: compile_scans(plan, make_plan)),
+    ("compile scans", _compile_scans),
     ("order jobs", order_jobs),
     ("assign storage", assign_storage),
     ("plan scan bodies", _plan_scan_bodies),

@@ -37,7 +37,7 @@ OUTPUTS = [
     "lib.einsum('bhi,bhij->bhj', q, N)",
     "(q[..., None, :] @ S).squeeze(-2)",
     "(N * c[..., None, :]).sum(-1).tanh()",
-    "(q[..., None] * (S + k[..., None] * v[..., None, :])).sum(-2) / (1 + (q * z).sum(-1, keepdim=True) ** 2)",
+    "(q[..., None] * (S + k[..., None] * v[..., None, :])).sum(-2) / (1 + (q * z).sum(-1, True) ** 2)",
     "(N * q[..., None]).sum((0, 2))",
     "N.amax(-1)",
     "N",

@@ -2,6 +2,7 @@
 
 import numpy as np
 import operators
+import recurrences
 
 import eingrad as eg
 import eingrad.nn.functional as F
@@ -34,6 +35,23 @@ CASES = {
         MASK,
     ),
     "max-plus": (lambda a, b: operators.max_plus(eg, a, b), (45, 200), (200, 37)),
+    "selective scan": (
+        lambda u, dt, b, c, a: recurrences.selective(eg, u, dt.abs(), b, c, -a.abs()),
+        *[(1, 19, 1100)] * 2,
+        *[(1, 19, 16)] * 2,
+        (1100, 16),
+    ),
+    "gated": (
+        lambda q, k, v, g: recurrences.gated(eg, q, k, v, -g.abs()),
+        *[(1, 35, 3, 48)] * 3,
+        (1, 35, 3),
+    ),
+    "lstm": (
+        lambda x, u, w: recurrences.lstm(eg, x, u / 4, w / 4, None, None),
+        (5, 13, 20),
+        (200, 20),
+        (200, 50),
+    ),
     "embedding": (lambda table, ids: F.embedding(ids, table), (11, 300), IDS),
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from textwrap import indent
@@ -12,7 +13,8 @@ from rich.text import Text
 from ..codegen.backends import backend_for
 from ..dsl.ir.kernel import Kernel
 from ..dsl.ir.printing import Printer
-from ..dsl.ir.values import Input, Value, topological
+from ..dsl.ir.scan_kernel import ScanKernel
+from ..dsl.ir.values import Input, Scan, Value, topological
 from ..graph import autodiff
 from ..graph.computation import Computation
 from ..graph.network import graph_of, in_source_order
@@ -22,7 +24,6 @@ from ..graph.pipeline import after_each_pass
 from ..graph.planning.plan import Plan
 from ..tracing.function import as_function
 from .reports import Report
-from ..dsl.ir.values import Scan
 
 
 @dataclass(repr=False)
@@ -63,8 +64,8 @@ def explain(f: Callable[..., Any], *args: Any, passes: bool = False, **kwargs: A
     ...     return eg.sum(lambda i: x[i] * x[i])
     >>> print(eg.explain(square_sum, eg.zeros(8)).backward)
     dx[i] = 2 * (dy * x[i])
-    >>> list(eg.explain(square_sum, eg.zeros(8), passes=True).passes)[-4:]
-    ['fuse', 'order jobs', 'assign storage', 'plan scan bodies']
+    >>> list(eg.explain(square_sum, eg.zeros(8), passes=True).passes)[-3:]
+    ['order jobs', 'assign storage', 'plan scan bodies']
     """
     traced, arguments = as_function(f).specialize(args, kwargs)
     computation = traced.computation
@@ -131,7 +132,7 @@ def _job_lines(plan: Plan, printer: Printer) -> Iterator[str]:
 
     for number, job in enumerate(plan.jobs, 1):
         task = job.task
-        lines = printer.lines(task.stages if isinstance(task, Kernel) else [task])
+        lines = _equations(task, printer) if isinstance(task, Kernel) else printer.lines([task])
         yield f"{number}. stores {', '.join(map(placed, job.writes))}"
         if not isinstance(task, Kernel) and task in plan.bodies:
             lines[2:] = (f"        {line}" for line in _job_lines(plan.bodies[task], printer))
@@ -157,7 +158,7 @@ def _with_gradients(computation: Computation, arguments: Sequence[Value]) -> Com
 def _kernel_lines(plan: Plan, printer: Printer) -> Iterator[str]:
     first_of: dict[str, int] = {}
     for number, kernel in enumerate(plan.kernels, 1):
-        lines = printer.lines(kernel.stages)
+        lines = _equations(kernel, printer)
         stored = ", ".join(map(printer.name, kernel.outputs))
         yield f"{number}. {kernel.name} ({_kind(kernel)}) stores {stored}"
         if first_of.setdefault(kernel.key, number) == number:
@@ -167,7 +168,29 @@ def _kernel_lines(plan: Plan, printer: Printer) -> Iterator[str]:
             yield f"     the same code as {first_of[kernel.key]}, on {operands}"
 
 
+def _equations(kernel: Kernel, printer: Printer) -> list[str]:
+    if not isinstance(kernel, ScanKernel):
+        return printer.lines(kernel.stages)
+    scan = kernel.scan
+    given = (
+        f"{printer.name(p)} from {printer.name(x)}"
+        for p, x in zip(scan.params, scan.inputs, strict=True)
+    )
+    lines = [
+        f"{'backwards ' * scan.reverse}for each of {scan.length} steps, given {', '.join(given)}:"
+    ]
+    lines += (f"    {line}" for inner in kernel.body for line in _equations(inner, printer))
+    lines += [f"    yield {', '.join(map(printer.name, scan.results))}"]
+    results = (f"{printer.name(scan.results[k])}" for k in kernel.positions)
+    return [
+        *lines,
+        f"{', '.join(map(printer.name, kernel.outputs))} = results for {', '.join(results)}",
+    ]
+
+
 def _kind(kernel: Kernel) -> str:
+    if isinstance(kernel, ScanKernel):
+        return f"scan, in up to {math.prod(split.extent for split in kernel.splits)} parts"
     contractions = sum(step.contraction is not None for step in kernel.steps)
     if contractions:
         return "contraction" if contractions == 1 else f"{contractions} contractions"

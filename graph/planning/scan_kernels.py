@@ -48,7 +48,7 @@ def _scan_kernel(
         return None
 
     holder: dict[Storage, Value] = {plan.storage[param]: param for param in scan.params}
-    overwrites = {}
+    overwrites: dict[Value, Value] = {}
     for value in (value for kernel in body for value in kernel.outputs):
         if old := holder.get(plan.storage[value]):
             overwrites[value] = old

@@ -51,10 +51,9 @@ def chunk_size(scan: Scan) -> int:
         raise NotLinearError("")
 
     def cost(size: int) -> float:
-        inputs = [
-            Input(shape=(size,) * (scan.carries <= k < scan.carries + scan.sequences) + p.shape, dtype=p.dtype)
-            for k, p in enumerate(scan.params)
-        ]  # fmt: skip
+        inputs: list[Value] = list(scan.params)
+        for k in range(scan.carries, scan.carries + scan.sequences):
+            inputs[k] = Input(shape=(size, *inputs[k].shape), dtype=inputs[k].dtype)
         return _cost(linear_chunk(scan, inputs, size), scan.carries) / size
 
     costs = {size: cost(size) for size in sizes}
@@ -157,13 +156,14 @@ class _Chunk:
         """Take a carry's new value apart, into its decay and the products that are added."""
         if not carry.dtype.is_floating_point or carry.dtype.working is not carry.dtype:
             raise NotLinearError(f"not chunked: it rounds a carry to {carry.dtype} at each step")
-        decays, terms, one = [], [], algebra.const(1, carry.dtype)
+        decays: list[Product] = []
+        terms: list[Product] = []
         for term in expanded(result.element, self._opens):
             others = [factor for factor in term if factor is not carry.element]
             is_free = self._dependent.isdisjoint(access.value for access in reads(*others))
             if not is_free or len(term) - len(others) > 1:
                 raise NotLinearError("not chunked: its carry is not `decay * carry + input`")
-            (terms if others == term else decays).append(others or [one])
+            (terms if others == term else decays).append(others or [algebra.const(1, carry.dtype)])
         if not decays:  # Multiplying by zero would not drop an infinity.
             raise NotLinearError("not chunked: a step replaces one of its carries outright")
         return added(decays), terms

@@ -88,14 +88,14 @@ def _in_chunks(scan: Scan, size: int, run_chunk: RunChunk, remark: str) -> list[
         return _step_by_step(scan, [*carries, *ends, *shared], rest)
 
     stacks: dict[object, list[Value]] = {}
-    for run in (whole_chunks, last_steps)[: 2 if rest else 1][:: -1 if scan.reverse else 1]:
+    runs = (whole_chunks, last_steps) if rest else (whole_chunks,)
+    for run in runs[:: -1 if scan.reverse else 1]:
         parts = run(carries)
         carries, stacks[run] = parts[: scan.carries], parts[scan.carries :]
-    ends = stacks.get(last_steps) or [None] * len(stacks[whole_chunks])
-    return carries + [_joined(*pair) for pair in zip(stacks[whole_chunks], ends, strict=True)]
+    return carries + list(map(_joined, *(stacks[run] for run in runs)))
 
 
-def _joined(chunks: Value, end: Value | None) -> Value:
+def _joined(chunks: Value, end: Value | None = None) -> Value:
     """The outputs of all the chunks, and then those of the last steps, along one axis."""
     count, size, *each = chunks.shape
     shape = (count * size + (end.shape[0] if end else 0), *each)

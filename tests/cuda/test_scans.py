@@ -6,7 +6,8 @@ from tiers import mostly_bulk
 
 
 @pytest.mark.parametrize(
-    "seed", [*mostly_bulk(range(4), 4), *(pytest.param(k, marks=pytest.mark.slow) for k in range(4, 40))]
+    "seed",
+    [*mostly_bulk(range(4), 4), *(pytest.param(k, marks=pytest.mark.slow) for k in range(4, 40))],
 )
 def test_a_generated_recurrence(seed, either_order):
     with rewriting_eagerly():

@@ -82,4 +82,4 @@ def test_explain_shows_the_graph_after_each_pass():
     scans = [shown.passes[name].count("= scan(") for name in ("drop gradient forms", "share scans")]
     assert scans == [3, 2]
     assert "arena byte" in shown.passes["assign storage"] and "arena" not in shown.passes["fuse"]
-    assert shown.passes["plan scan bodies"].count("stores") > shown.passes["fuse"].count("stores")
+    assert "= scan(" in shown.passes["fuse"] and "= scan(" not in shown.passes["compile scans"]

@@ -18,7 +18,9 @@ def linear_attention(lib, scan, q, k, v, decay):
         state = decay[..., None] * state + k[..., None] * v[..., None, :]
         return state, lib.einsum("hi,hij->hj", q, state)
 
-    return scan(step, lib.zeros(q.shape[1], q.shape[2], v.shape[2]), (q, k, v, decay), reverse=False)[1]
+    return scan(
+        step, lib.zeros(q.shape[1], q.shape[2], v.shape[2]), (q, k, v, decay), reverse=False
+    )[1]
 
 
 def ours(*inputs):
@@ -85,7 +87,11 @@ def test_a_product_with_the_inputs_is_made_before_the_loop(normal):
         return scan(step, xs[0] * 0, (xs,), reverse=False)[1]
 
     inputs = normal(5, 6, 16), normal(16, 16) / 4, normal(16, 16) / 4
-    (loop,) = (k for k in eg.jit(lambda *x: network(eg, eg.scan, *x)).compile(*inputs).kernels if k.family == "scan")
+    (loop,) = (
+        k
+        for k in eg.jit(lambda *x: network(eg, eg.scan, *x)).compile(*inputs).kernels
+        if k.family == "scan"
+    )
     assert sum(step.contraction is not None for step in loop.kernel.steps) == 1
     check_against_torch(
         lambda *x: network(eg, eg.scan, *x), lambda *x: network(torch, in_a_loop, *x), *inputs
