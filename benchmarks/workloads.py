@@ -1,8 +1,8 @@
 """Every workload, by name."""
 
 from operators import CONVOLUTIONS, OPERATORS
-from routed import ROUTED
 from recurrences import RECURRENCES
+from routed import ROUTED
 from steps import STEPS
 
 # Operators written plainly, each against an expert's rewrite in PyTorch.
