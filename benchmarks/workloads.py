@@ -1,5 +1,6 @@
 """Every workload, by name."""
 
+from masked import MASKED
 from operators import CONVOLUTIONS, OPERATORS
 from recurrences import RECURRENCES
 from routed import ROUTED
@@ -9,6 +10,7 @@ from steps import STEPS
 PLAIN = {}
 PLAIN |= ROUTED
 PLAIN |= RECURRENCES
+PLAIN |= MASKED
 
 GROUPS = {"plain": PLAIN, "steps": STEPS, "operators": OPERATORS, "convolutions": CONVOLUTIONS}
 WORKLOADS = {name: workload for group in GROUPS.values() for name, workload in group.items()}

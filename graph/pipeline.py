@@ -13,7 +13,8 @@ from ..dsl.ir.verifier import Dialect, blaming
 from .computation import Computation
 from .passes.demand import find_domains
 from .passes.faults import defer_checks
-from .passes.inlining import inline_arithmetic, inline_views
+from .passes.inlining import inline_arithmetic, inline_conditions, inline_views
+from .passes.masks import summarise_masks
 from .passes.recompute import recompute_bulky_stages
 from .passes.results import copy_shared_values, drop_final_reshapes
 from .passes.routing import group_routed_operands
@@ -64,6 +65,8 @@ PASSES: Sequence[tuple[str, Pass]] = (
     ("merge equal values again", on_roots(merge_equal_values)),
     ("inline arithmetic", on_roots(inline_arithmetic)),
     ("group routed operands", group_routed_operands),
+    ("inline conditions", on_roots(inline_conditions)),
+    ("summarise masks", on_roots(summarise_masks)),
     ("find domains", on_roots(find_domains)),
     ("settle choices", on_roots(settle_choices)),
     ("drop final reshapes", drop_final_reshapes),

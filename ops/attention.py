@@ -31,6 +31,7 @@ def scaled_dot_product_attention(
     """Compute `softmax(query @ key.mT * scale + mask) @ value`.
 
     Unlike in PyTorch, a query that may see no key gives zeros, and `is_causal` combines with a mask.
+    A key that a boolean mask hides has no effect, even if it is not finite. Hidden blocks are skipped.
     """
     require_one_dtype("attention", query, key, value)
     if (
@@ -48,6 +49,8 @@ def scaled_dot_product_attention(
     rows, pairs = (*batch, queries), (*batch, queries, keys)
     if attn_mask is not None and broadcast_shapes(attn_mask.shape, pairs) != pairs:
         raise ShapeError(f"a mask of shape {attn_mask.shape} does not fit scores of shape {pairs}")
+    is_boolean = attn_mask is not None and attn_mask.dtype is BOOL
+    mask, bias = (attn_mask, None) if is_boolean else (None, attn_mask)
     factor = 1 / math.sqrt(width or 1) if scale is None else scale
 
     def score(*b: Scalar, i: Scalar, j: Scalar) -> Scalar:
@@ -57,26 +60,30 @@ def scaled_dot_product_attention(
             )
             * factor
         )
-        if attn_mask is None:
-            return product
-        mask: Scalar = at(attn_mask, (*b, i, j))
-        return where(mask, product, -math.inf) if attn_mask.dtype is BOOL else product + mask
+        return product if bias is None else product + at(bias, (*b, i, j))
 
-    def visible(i: Scalar) -> Lambda | None:
-        return (lambda j: j <= i) if is_causal else None
+    def visible(*b: Scalar, i: Scalar) -> Lambda | None:
+        if mask is None:
+            return (lambda j: j <= i) if is_causal else None
+        return lambda j: at(mask, (*b, i, j)) & (j <= i if is_causal else True)
+
+    def weight(*b: Scalar, i: Scalar, j: Scalar) -> Scalar:
+        value: Scalar = exp(scores[*b, i, j] - shifts[*b, i])
+        return value if mask is None else where(at(mask, (*b, i, j)), value, 0)
 
     def shift(*b: Scalar, i: Scalar) -> Scalar:
-        peak = detach(max(lambda j: scores[*b, i, j], where=visible(i))) if keys else as_scalar(0.0)
+        seen = visible(*b, i=i)
+        peak = detach(max(lambda j: scores[*b, i, j], where=seen)) if keys else as_scalar(0.0)
         return where(peak == -math.inf, 0, peak)
 
     scores = compute(score, pairs)
     shifts = compute(shift, rows)
-    weights = compute(lambda *b, i, j: exp(scores[*b, i, j] - shifts[*b, i]), pairs)
+    weights = compute(weight, pairs)
     kept = dropout(weights, dropout_p)
 
     def output(*b: Scalar, i: Scalar, d: Scalar) -> Scalar:
-        total = sum(lambda j: weights[*b, i, j], where=visible(i))
-        mixed = sum(lambda j: kept[*b, i, j] * at(value, (*b, j, d)), keys, visible(i))
+        total = sum(lambda j: weights[*b, i, j], where=visible(*b, i=i))
+        mixed = sum(lambda j: kept[*b, i, j] * at(value, (*b, j, d)), keys, visible(*b, i=i))
         return (mixed * (1 / where(total == 0, 1, total))).to(query.dtype)
 
     return compute(output, (*rows, value.shape[-1]))

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..base.integers import rounded_up
+from ..base.integers import ceil_div, rounded_up
 from ..dsl.ir import affine, algebra
 from ..dsl.ir.dtypes import DType
 from ..dsl.ir.expr import FALSE, TRUE, ZERO, Expr, Role, make
@@ -192,3 +192,11 @@ def share(count: int, part: Expr, parts: int) -> tuple[Expr, Expr]:
         affine.floordiv(affine.times(affine.plus(part, k), count), parts) for k in (0, 1)
     )
     return start, stop
+
+
+def turns(builder: Builder, item: Expr, part: Expr, body: Block) -> Block:
+    """`body` for the values of `item` that fall to `part`, when they are dealt to all parts in turn."""
+    turn = builder.var(ceil_div(item.extent, part.extent))
+    body = let({item: affine.combine((part.extent, turn), (1, part))}, body)
+    left = affine.minus(affine.integer(item.extent), part)
+    return loop(turn, body, stop=affine.ceildiv(left, part.extent))

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..dsl.ir import affine, algebra
+from ..dsl.ir.conditions import is_mask
 from ..dsl.ir.contraction import Contraction, find_contraction
 from ..dsl.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from ..dsl.ir.expr import TRUE, ZERO, Expr, make, walk
 from ..dsl.ir.kernel import Kernel, Step
 from ..dsl.ir.operations import Op, Reducer
 from ..dsl.ir.primitives import COMBINES
-from ..dsl.ir.values import Scatter, Shape, Stage, Value
+from ..dsl.ir.values import Computed, Scatter, Shape, Stage, Value
 from .loops import Assign, Block, Buffer, Builder, Pointer, Store, load
 from .ranges import relaxed
 
@@ -68,11 +69,12 @@ class Nest:
     body: Expr = ZERO
     where: Expr = TRUE
     result: Expr = ZERO
+    zeroed: Expr = TRUE  # the conjuncts of `where` outside which a factor of `body` is zero already
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
         stored = (e for store in self.stores for e in (store.address, store.value))
-        return self.domain, self.body, self.where, *stored
+        return self.domain, self.body, self.where, self.zeroed, *stored
 
     @property
     def terms(self) -> int:
@@ -89,10 +91,10 @@ class Nest:
         return find_contraction(self.axes, self.reduce_axes, loads(self.body, self.where))
 
     def substituted(self, values: Mapping[Expr, Expr]) -> Nest:
-        domain, body, where, *stored = algebra.substitute_all(self.expressions, values)
+        domain, body, where, zeroed, *stored = algebra.substitute_all(self.expressions, values)
         pairs = zip(self.stores, stored[::2], stored[1::2], strict=True)
         stores = tuple(Store(store.buffer, address, value) for store, address, value in pairs)
-        return replace(self, domain=domain, body=body, where=where, stores=stores)
+        return replace(self, domain=domain, body=body, where=where, zeroed=zeroed, stores=stores)
 
     def accumulating(self, partial: Placement, indices: Sequence[Expr]) -> Nest:
         """The nest that reduces its terms into a partial result, and leaves its stores for later."""
@@ -175,10 +177,29 @@ def with_loads(
     return algebra.rewrite_all(roots, rule)
 
 
-def nest_of(builder: Builder, step: Step, boxes: Boxes, places: Places) -> tuple[Nest, list[Expr]]:
+def _zeroed(stage: Computed, neighbours: Collection[Value]) -> Expr:
+    """The masks from data that the kernel has applied already, to a factor of the stage's terms."""
+    found: set[Expr] = set()
+    for factor in stage.body.args if stage.body.op is Op.MUL else ():
+        source = factor.value if factor.op is Op.READ else None
+        if not isinstance(source, Stage) or source.reducer or source not in neighbours:
+            continue
+        body = source.body
+        if body.op is Op.SELECT and algebra.is_const(body.args[2], 0):
+            # Outside its domain it may hold anything.
+            masks = set(algebra.conjuncts(body.args[0])) - set(algebra.conjuncts(source.domain))
+            at = dict(zip(source.axes, factor.args, strict=True))
+            found.update(algebra.substitute(mask, at) for mask in masks if is_mask(mask))
+    return algebra.all_of(found.intersection(algebra.conjuncts(stage.where)))
+
+
+def nest_of(
+    builder: Builder, step: Step, boxes: Boxes, places: Places, neighbours: Collection[Value] = ()
+) -> tuple[Nest, list[Expr]]:
     """The part of a step in which each variable in `boxes` runs over `(start, length)`.
 
-    Also returns the position in the step's output that the nest's axes stand for.
+    Also returns the position in the step's output that the nest's axes stand for. `neighbours` are
+    the kernel's other stages, whose definitions it may rely on.
     """
     leader = step.leader
     assert isinstance(leader, Stage)
@@ -202,8 +223,10 @@ def nest_of(builder: Builder, step: Step, boxes: Boxes, places: Places) -> tuple
         if stage.reducer:
             values[stage] = result = make(Op.RESULT, (), stage.dtype)
             reduce_axes = tuple(var for var in own[rank:] if var is not ZERO)
+            zeroed = algebra.substitute(_zeroed(stage, neighbours), position)
             nest = replace(
                 nest,
+                zeroed=with_loads([zeroed], places, {})[0],
                 reducer=stage.reducer,
                 reduce_axes=reduce_axes,
                 body=body,
@@ -231,7 +254,7 @@ def finishing(
     gone = {v: Placement(builder.local(v.dtype, 0), v.shape) for v in step.leader.operands}
     nest, indices = nest_of(builder, step, boxes, gone | dict(places))
     parts = () if part is ZERO else (part,)
-    return replace(nest, reduce_axes=parts, body=partial.load(indices), where=TRUE)
+    return replace(nest, reduce_axes=parts, body=partial.load(indices), where=TRUE, zeroed=TRUE)
 
 
 def filling(

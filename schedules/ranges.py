@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from ..base.integers import ceil_div
 from ..dsl.ir import affine, algebra
-from ..dsl.ir.conditions import bound_on, is_affine
-from ..dsl.ir.expr import FALSE, TRUE, ZERO, Expr
+from ..dsl.ir.conditions import bound_on, granule, is_affine, is_blockwise
+from ..dsl.ir.expr import FALSE, TRUE, ZERO, Expr, in_order
 from ..dsl.ir.operations import Op
 from .loops import Block, Builder, lane_of, loop, when
+
+_MOST_FLAGS = 16  # that are worth testing to rule out one tile
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,11 @@ class Span:
     def __and__(self, other: Span) -> Span:
         start, stop = affine.larger(self.start, other.start), affine.smaller(self.stop, other.stop)
         return Span(start, stop, min(self.most, other.most))
+
+    def rounded_to(self, size: int) -> Span:
+        """The whole tiles of that size which it meets."""
+        first, stop = affine.floordiv(self.start, size), affine.ceildiv(self.stop, size)
+        return Span(affine.times(first, size), affine.times(stop, size), self.most + 2 * size)
 
 
 def _inequalities(condition: Expr) -> Iterator[Expr]:
@@ -50,7 +60,50 @@ def relaxed(condition: Expr, inner: Collection[Expr], keep: Expr | None = None) 
             ]
         elif not _is_hidden(term, inner, keep):
             results.append(term)
+        elif keep not in term.free and lane_of(term) is None:
+            results.append(_in_some_block(term, inner))
     return algebra.all_of(results)
+
+
+def _in_some_block(term: Expr, inner: Collection[Expr]) -> Expr:
+    """Whether the term holds in any block of the inner variables, or true if they have too many."""
+    if not is_blockwise(term, inner):
+        return TRUE
+    used = in_order(term.free.intersection(inner))
+    starts = [range(0, var.extent, granule(term, var)) for var in used]
+    if math.prod(map(len, starts)) > _MOST_FLAGS:
+        return TRUE
+    corners = (
+        dict(zip(used, map(affine.integer, at), strict=True)) for at in itertools.product(*starts)
+    )
+    return reduce(algebra.either, (algebra.substitute(term, corner) for corner in corners))
+
+
+def split_blockwise(condition: Expr, variables: Collection[Expr]) -> tuple[Expr, Expr]:
+    """The conjuncts that `live_blocks` can test once for a block of the variables, and the others."""
+    terms = algebra.conjuncts(condition)
+    flags = [term for term in terms if is_blockwise(term, variables)]
+    return algebra.all_of(flags), algebra.all_of(term for term in terms if term not in flags)
+
+
+def live_blocks(
+    builder: Builder,
+    var: Expr,
+    span: Span,
+    flags: Expr,
+    body: Callable[[Span], Block],
+    inner: Collection[Expr] = (),
+) -> Block:
+    """`body` for the span's share of each block of `var` in which the flags may hold."""
+    if not (size := granule(flags, var)):
+        return when(relaxed(flags, inner), body(span))
+    block = builder.var(ceil_div(var.extent, size))
+    start = affine.times(block, size)
+    live = when(
+        relaxed(algebra.substitute(flags, {var: start}), inner),
+        body(span & Span(start, affine.plus(start, size), size)),
+    )
+    return loop(block, live, affine.floordiv(span.start, size), affine.ceildiv(span.stop, size))
 
 
 def strengthened(condition: Expr, inner: Collection[Expr]) -> Expr:

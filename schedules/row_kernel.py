@@ -76,7 +76,7 @@ class RowKernel(ABC, Generic[B]):
             for stage in step.stages:
                 if stage in kernel.passed and stage not in places:
                     places[stage] = self.scratch(stage.dtype, *box_of(stage, boxes))
-            nest, indices = nest_of(builder, step, boxes, places)
+            nest, indices = nest_of(builder, step, boxes, places, kernel.stages)
             if not boxes.keys() <= set(step.leader.axes):  # it reduces over a tiled axis
                 nest = nest.accumulating(self._partial(step, nest), indices)
             body += self.nest_loops(nest, starts)

@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ..base.integers import ceil_div, rounded_up
-from ..dsl.ir import affine
-from ..dsl.ir.expr import TRUE, Expr
+from ..dsl.ir import affine, algebra
+from ..dsl.ir.conditions import granule, is_blockwise
+from ..dsl.ir.expr import TRUE, Expr, reads
 from ..dsl.ir.kernel import Kernel, Step
 from ..dsl.ir.values import Stage
-from .loops import Block, Builder, let, loop, share
+from .loops import Block, Builder, let, loop, share, turns
 from .nest import Boxes
 from .ranges import Span, tiles
 
@@ -75,19 +76,40 @@ def step_points(step: Step) -> int:
     return max(v.size for v in (leader, *leader.operands)) if step.contraction else leader.work
 
 
-def block_size(extent: int, wanted: int, granule: int) -> int:
+def block_size(extent: int, wanted: int, unit: int) -> int:
     """A size near the wanted one. One that divides the extent saves compiling a last, shorter tile."""
     if wanted >= extent:
         return extent
-    nearby = range(max(wanted * 2 // 3 // granule, 1) * granule, wanted * 3 // 2 + 1, granule)
+    nearby = range(max(wanted * 2 // 3 // unit, 1) * unit, wanted * 3 // 2 + 1, unit)
     dividing = [size for size in nearby if extent % size == 0]
-    return min(dividing, key=lambda size: abs(size - wanted), default=rounded_up(wanted, granule))
+    return min(dividing, key=lambda size: abs(size - wanted), default=rounded_up(wanted, unit))
+
+
+def mask_block(kernel: Kernel, axis: Axis) -> int:
+    """How many values of the axis share the flags of all blockwise masks; 0 if there are none."""
+    return math.gcd(
+        *(
+            granule(term, var)
+            for step, var in zip(kernel.steps, axis, strict=True)
+            for term in algebra.conjuncts(algebra.all_of(step.leader.expressions[1:]))
+            if is_blockwise(term, [var])
+        )
+    )
 
 
 def is_uneven(kernel: Kernel) -> bool:
     return any(
         s.where is not TRUE or (isinstance(s, Stage) and s.domain is not TRUE)
         for s in kernel.stages
+    )
+
+
+def is_uneven_along(kernel: Kernel, axis: Axis) -> bool:
+    """Whether data gives some values of the axis more terms than others, as lengths do in a batch."""
+    return any(
+        var in term.free and not term.free <= {var} and reads(term)
+        for step, var in zip(kernel.steps, axis, strict=True)
+        for term in algebra.conjuncts(step.leader.where)
     )
 
 
@@ -128,7 +150,4 @@ class Tiles:
         body = let(dict(zip(variables, digits, strict=True)), body)
         if not tiling.interleaved:
             return loop(tile, body, *share(count, self.chunk, tiling.chunks))
-        turn = builder.var(ceil_div(count, tiling.chunks))
-        body = let({tile: affine.combine((tiling.chunks, turn), (1, self.chunk))}, body)
-        left = affine.minus(affine.integer(count), self.chunk)
-        return loop(turn, body, stop=affine.ceildiv(left, tiling.chunks))
+        return turns(builder, tile, self.chunk, body)

@@ -105,6 +105,8 @@ def select(condition: Expr, a: Expr, b: Expr) -> Expr:
     """`a` where the condition holds, and `b` elsewhere."""
     if condition.op is Op.CONST or a is b:
         return b if condition is FALSE else a
+    if b is FALSE:
+        return both(condition, a)
     if a.op is Op.SELECT and a.args[2] is b:
         return select(both(condition, a.args[0]), a.args[1], b)
     return make(Op.SELECT, (condition, a, b), a.dtype)

@@ -8,18 +8,49 @@ from functools import lru_cache
 
 from . import affine
 from .algebra import all_of, both, conjuncts, either, negation, rewrite, select
-from .expr import FALSE, TRUE, Expr, in_order, walk
+from .expr import FALSE, TRUE, Expr, in_order, reads, walk
 from .operations import Op
 
 # A row states that `sum(coefficient * term) + constant >= 0`.
 _Row = tuple[frozenset[tuple[Expr, int]], int]
 _MOST_ROWS = 400
 _MOST_CASE_SPLITS = 3
+LEAST_BLOCK = 16  # values of an index that are worth a test of their own
 
 
 def is_affine(condition: Expr) -> bool:
     """Whether the condition compares an index with zero, and so can become a loop's bound."""
     return condition.op in (Op.NONNEGATIVE, Op.ZERO)
+
+
+def is_mask(condition: Expr) -> bool:
+    """Whether the condition reads data, and is no bound on a variable, as `j < length[b]` is."""
+    is_bound = is_affine(condition) and any(bound_on(var, condition) for var in condition.free)
+    return not is_bound and any(access.free for access in reads(condition))
+
+
+def granule(e: Expr, var: Expr) -> int:
+    """The size of the aligned blocks of `var` within which `e` is constant; 0 if it ignores `var`."""
+    size = 0
+    for node in walk(e, stop=lambda n: var not in n.free or _divides(n, var)):
+        if node is var:
+            return 1
+        if _divides(node, var):
+            terms, offset = affine.split(affine.minus(node.args[0], var))
+            size = math.gcd(size, node.args[1].value, offset, *terms.values())
+    return size
+
+
+def _divides(e: Expr, var: Expr) -> bool:
+    if e.op is not Op.FLOORDIV or not affine.is_division(e) or var not in e.free:
+        return False
+    return var not in affine.minus(e.args[0], var).free
+
+
+def is_blockwise(condition: Expr, variables: Collection[Expr]) -> bool:
+    """Whether it uses some of the variables, and changes only from one block of them to the next."""
+    used = condition.free.intersection(variables)
+    return bool(used) and all(granule(condition, var) % LEAST_BLOCK == 0 for var in used)
 
 
 def guards_of(

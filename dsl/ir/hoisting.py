@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from ...base.origin import Origin
 from . import algebra
-from .conditions import eliminate, guards_of, pruned, simplified
+from .conditions import eliminate, guards_of, implies, pruned, simplified
 from .dtypes import BOOL
 from .expr import TRUE, Expr, in_order, reads, walk
 from .operations import Op, Reducer
@@ -91,7 +91,7 @@ class Hoister:
         """A read of a stage that holds `node` wherever the guard can hold."""
         axes = [var for var in loops if var in node.free]
         guard, stuck = eliminate(guard, guard.free - node.free)
-        if stuck is not TRUE:
+        if stuck is not TRUE and not _requires(node, stuck):
             kept = [var for var in axes if var in stuck.free]
             gone = in_order(stuck.free - node.free)
             possible = stage_over(kept, stuck, Reducer.MAX, gone, origin=self.origin)
@@ -105,6 +105,19 @@ class Hoister:
                 stage = self.stage(axes, algebra.masked(guard, node))
             self._moved[node, guard] = algebra.read(stage, axes)
         return self._moved[node, guard]
+
+
+def _requires(node: Expr, condition: Expr) -> bool:
+    """Whether `node` is a reduction that has terms only if the condition can be met.
+
+    A softmax's total is one, when it is under the same mask as the sum that uses it.
+    """
+    if not _is_reduction(node):
+        return False
+    gone, own = in_order(condition.free - node.free), node.value[1]
+    if [var.extent for var in gone] != [var.extent for var in own]:
+        return False
+    return implies(node.args[1], algebra.substitute(condition, dict(zip(gone, own, strict=True))))
 
 
 def _known_part(guard: Expr, done: Mapping[Expr, Expr]) -> Expr:

@@ -7,15 +7,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...dsl.ir import algebra
-from ...dsl.ir.conditions import eliminate, guards_of, implies, is_affine
+from ...dsl.ir.conditions import eliminate, guards_of, implies, is_affine, is_blockwise, is_mask
 from ...dsl.ir.expr import FALSE, TRUE, Expr, reads
 from ...dsl.ir.operations import Op
-from ...dsl.ir.values import Computed, Scatter, Stage, Value, topological
+from ...dsl.ir.values import Computed, Input, Scatter, Stage, Value, topological
 
 
 def find_domains(roots: Sequence[Value]) -> list[Value]:
-    """Give each stage, as its domain, the affine conditions that all of its reads are under."""
-    order = topological(roots)
+    """Give each stage, as its domain, the bounds and block flags that all of its reads are under."""
+    # What conditions are made of goes first, so that it is there for as many stages as can be.
+    order = topological([*(v for v in topological(roots) if _may_bound(v)), *roots])
     position = {value: k for k, value in enumerate(order)}
     demands: dict[Value, list[Expr]] = defaultdict(list, {root: [TRUE] for root in roots})
     limited: dict[Value, Value] = {}
@@ -35,6 +36,16 @@ def find_domains(roots: Sequence[Value]) -> list[Value]:
     for value in order:
         new[value] = limited.get(value, value).with_operands(new.__getitem__)
     return [new[root] for root in roots]
+
+
+def _may_bound(value: Value) -> bool:
+    return isinstance(value, Input | Computed) and not value.dtype.is_floating_point
+
+
+def _is_carried(term: Expr) -> bool:
+    """Whether a schedule could skip work by it."""
+    is_bound = is_affine(term) and not (is_mask(term) and len(term.free) > 1)
+    return is_bound or any(is_blockwise(term, [var]) for var in term.free)
 
 
 def _demands_of(value: Value) -> Iterator[tuple[Value, Expr]]:
@@ -58,12 +69,13 @@ def _on_own_axes(access: Expr, guard: Expr) -> Expr:
     axis_of = {
         i: axis for i, axis in zip(access.args, access.value.axes, strict=True) if i.op is Op.VAR
     }
-    guard = algebra.all_of(filter(is_affine, algebra.conjuncts(guard)))
-    projected, _ = eliminate(guard, guard.free - axis_of.keys())
+    bounds = algebra.all_of(filter(is_affine, algebra.conjuncts(guard)))
+    projected, _ = eliminate(bounds, bounds.free - axis_of.keys())
+    flags = (term for term in algebra.conjuncts(guard) if not is_affine(term))
     # A variable shorter than its axis has had conditions settled that the axis would not settle.
     usable = {var for var, axis in axis_of.items() if var.extent == axis.extent}
     terms = (
-        term for term in algebra.conjuncts(projected) if term.free <= usable and is_affine(term)
+        t for t in (*algebra.conjuncts(projected), *flags) if t.free <= usable and _is_carried(t)
     )
     return algebra.substitute(algebra.all_of(terms), axis_of)
 

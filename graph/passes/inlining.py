@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ...dsl.ir import algebra
-from ...dsl.ir.expr import Expr, walk
+from ...dsl.ir.dtypes import BOOL
+from ...dsl.ir.expr import Expr, reads, walk
 from ...dsl.ir.kernel import Step
 from ...dsl.ir.operations import Op
 from ...dsl.ir.values import Computed, Scatter, Stage, Value, topological
@@ -76,6 +77,32 @@ def inline_views(roots: Sequence[Value]) -> list[Value]:
         return simple and not stored_cast and not _rounds_to_half(stage)
 
     return [_viewed(root) for root in _inlined(roots, is_view)]
+
+
+def inline_conditions(roots: Sequence[Value]) -> list[Value]:
+    """Masks that were built as tensors become conditions, in which bounds and blocks can be seen."""
+    in_conditions: set[Value] = set()
+    for value in reversed(topological(roots)):
+        if isinstance(value, Stage):
+            choices = (node.args[0] for node in walk(value.body) if node.op is Op.SELECT)
+            used = value.reads if value in in_conditions else reads(value.where, *choices)
+            in_conditions.update(e.value for e in used if e.free and _is_cheap_test(e.value))
+    if not in_conditions:
+        return list(roots)
+    return _inlined(roots, lambda original, _: original in in_conditions)
+
+
+def _is_cheap_test(value: Value) -> bool:
+    """Whether it is a few comparisons of indices and smaller tensors, or other masks combined."""
+    if not isinstance(value, Stage) or value.reducer or value.dtype.is_floating_point:
+        return False
+    if value.dtype is not BOOL:
+        return all(
+            node.op in (Op.VAR, Op.CONST, Op.LINEAR, Op.FLOORDIV) for node in walk(value.body)
+        )
+    return algebra.cost(value.body) <= _MOST_REPEATED_COST and all(
+        operand.dtype is BOOL or operand.size < value.size for operand in value.operands
+    )
 
 
 def _viewed(value: Value) -> Value:

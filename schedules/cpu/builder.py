@@ -21,6 +21,7 @@ from ..loops import (
     loop,
     share,
     stride,
+    turns,
 )
 from ..machine import Cpu
 
@@ -50,10 +51,15 @@ class CpuBuilder(Builder):
         padded = (rounded_up(size * dtype.itemsize, CACHE_LINE) + CACHE_LINE) // dtype.itemsize
         return Pointer(self.workspace(dtype, padded * owners), affine.times(owner, padded))
 
-    def on_all_threads(self, task: Expr, body: Block) -> Block:
-        """`body` for each value of `task`. A thread takes a run of neighbours, for their locality."""
-        start, stop = share(task.extent, self.thread, self.threads)
-        own = loop(task, body, start, stop)
+    def on_all_threads(self, task: Expr, body: Block, in_turns: bool = False) -> Block:
+        """`body` for each value of `task`. A thread takes a run of neighbours, for their locality.
+
+        Tasks of uneven size are dealt `in_turns`, as neighbours tend to be alike.
+        """
+        if in_turns:
+            own = turns(self, task, self.thread, body)
+        else:
+            own = loop(task, body, *share(task.extent, self.thread, self.threads))
         if self.threads == 1:
             return own
         return [For(self.thread, ZERO, affine.integer(self.threads), own, parallel=True)]

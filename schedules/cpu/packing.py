@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from ...base.integers import ceil_div, rounded_up
 from ...dsl.ir import affine, algebra
@@ -46,9 +47,12 @@ class Operand:
 
 @dataclass(frozen=True)
 class Packed:
-    """`read(start, offset)` is the operand at `start + offset`, where a tile begins at `start`."""
+    """Room for a block of an operand. `copy(span, depths)` fills a part of it.
 
-    copy: Block
+    `read(start, offset)` is the operand at `start + offset`, where a tile begins at `start`.
+    """
+
+    copy: Callable[[Span, Span], Block]
     read: Callable[[Expr, Expr], Expr]
 
 
@@ -79,7 +83,7 @@ def pack_panels(
             )
         ]
 
-    def transposed(start: Expr, count: int) -> Block:
+    def transposed(depths: Span, start: Expr, count: int) -> Block:
         def square(depth: Expr, deep: int) -> Block:
             if deep < lanes:
                 rest = builder.var(deep)
@@ -88,36 +92,30 @@ def pack_panels(
 
         return tiles(builder, operand.depth.extent, lanes, depths, square)
 
-    if tile % lanes == 0 and operand.runs_along_depth(builder):
-        copy = tiles(builder, operand.axis.extent, tile, span, transposed)
-    elif operand.period > 1:
-        # The taps of a kernel window are unrolled, so that their masks are worked out once per tile.
-        def taps(start: Expr, count: int) -> Block:
-            def window(depth: Expr, size: int) -> Block:
-                return [
-                    s
-                    for tap in range(size)
-                    for s in one_depth(start, count, affine.plus(depth, tap))
-                ]
+    def taps(depths: Span, start: Expr, count: int) -> Block:
+        """The taps of a kernel window are unrolled, so that their masks are worked out once per tile."""
 
-            return tiles(builder, operand.depth.extent, operand.period, depths, window)
+        def window(depth: Expr, size: int) -> Block:
+            return [
+                s for tap in range(size) for s in one_depth(start, count, affine.plus(depth, tap))
+            ]
 
-        copy = tiles(builder, operand.axis.extent, tile, span, taps)
-    else:
-        ahead = builder.pick("prefetch_depths", 8, (0, 2, 4, 8, 16))
+        return tiles(builder, operand.depth.extent, operand.period, depths, window)
 
-        def piece(start: Expr, count: int) -> Block:
-            offset = builder.var(count)
-            later = operand.at(affine.plus(start, offset), affine.plus(operand.depth, ahead))
-            wanted = [(e.value, e.args[0]) for e in loads(later) if ahead and not loads(e.args[0])]
-            return prefetches(wanted, offset) + one_depth(start, count, operand.depth)
+    def piece(start: Expr, count: int) -> Block:
+        offset, ahead = builder.var(count), builder.pick("prefetch_depths", 8, (0, 2, 4, 8, 16))
+        later = operand.at(affine.plus(start, offset), affine.plus(operand.depth, ahead))
+        wanted = [(e.value, e.args[0]) for e in loads(later) if ahead and not loads(e.args[0])]
+        return prefetches(wanted, offset) + one_depth(start, count, operand.depth)
 
-        copy = loop(
-            operand.depth,
-            tiles(builder, operand.axis.extent, tile, span, piece),
-            depths.start,
-            depths.stop,
-        )
+    def copy(span: Span, depths: Span) -> Block:
+        panels = partial(tiles, builder, operand.axis.extent, tile, span)
+        if tile % lanes == 0 and operand.runs_along_depth(builder):
+            return panels(partial(transposed, depths))
+        if operand.period > 1:
+            return panels(partial(taps, depths))
+        return loop(operand.depth, panels(piece), depths.start, depths.stop)
+
     return Packed(copy, lambda start, offset: pointer.load(address(start, offset, operand.depth)))
 
 
@@ -210,12 +208,11 @@ def pack_rows(builder: CpuBuilder, operand: Operand, span: Span, depths: Span) -
         [lanes >> k for k in range(lanes.bit_length() - 1)],
         builder,
     )
-    copy = loop(
-        operand.axis,
-        tiles(builder, operand.depth.extent, width, depths, vector),
-        span.start,
-        span.stop,
-    )
+
+    def copy(span: Span, depths: Span) -> Block:
+        row = tiles(builder, operand.depth.extent, width, depths, vector)
+        return loop(operand.axis, row, span.start, span.stop)
+
     return Packed(
         copy, lambda start, offset: pointer.load(address(affine.plus(start, offset), operand.depth))
     )

@@ -9,20 +9,20 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from ...base.integers import ceil_div, rounded_up
 from ...dsl.ir import affine, algebra
-from ...dsl.ir.conditions import bound_on
+from ...dsl.ir.conditions import bound_on, granule, is_blockwise
 from ...dsl.ir.contraction import Contraction
 from ...dsl.ir.expr import TRUE, Expr, make, walk
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.primitives import COST
 from ...dsl.ir.values import identity_of
-from ..loops import Block, Pointer, flattened, stride
+from ..loops import Block, Pointer, flattened, stride, when
 from ..nest import Nest, loads
-from ..ranges import Span, blocks, span_of, tiles
+from ..ranges import Span, blocks, live_blocks, relaxed, span_of, tiles
 from .builder import CpuBuilder
 from .packing import Operand, Packed, pack_panels, pack_rows
 from .register_tile import Conditions, Tile
@@ -43,10 +43,18 @@ def _divides(e: Expr, var: Expr) -> bool:
     return any(affine.is_division(node) and var in node.free for node in walk(e))
 
 
-def _even_block(extent: int, most: int, granule: int) -> int:
-    """The size of equal blocks, each a multiple of the granule and about `most` at most."""
-    count = ceil_div(extent, max(most // granule * granule, granule))
-    return ceil_div(extent, count * granule) * granule
+def _even_block(extent: int, most: int, unit: int) -> int:
+    """The size of equal blocks, each a multiple of the unit and about `most` at most."""
+    count = ceil_div(extent, max(most // unit * unit, unit))
+    return ceil_div(extent, count * unit) * unit
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Statements that run once, ahead of many runs of a product, and what is already known there."""
+
+    body: Block
+    knows: Callable[[Expr], bool]
 
 
 class Product:
@@ -60,13 +68,20 @@ class Product:
         self.period = _window_size(nest.reduce_axes)
         nest = nest.substituted(rows | columns | depths)
         self.nest = replace(nest, axes=(self.m, self.n), reduce_axes=(self.k,))
+        # The conditions that change only between blocks. No register tile straddles two of those.
+        self.flags = algebra.all_of(
+            term
+            for term in algebra.conjuncts(algebra.both(nest.where, nest.domain))
+            if is_blockwise(term, (self.m, self.n, self.k))
+            and granule(term, self.n) % builder.machine.lanes(nest.body.dtype) == 0
+        )
         self.conditions, self.body = self._sorted_conditions()
         self.left, self.right = self._operands(self.m, self.n), self._operands(self.n, self.m)
         self.tile_rows, self.tile_columns = self._tile_shape()
 
     def _sorted_conditions(self) -> tuple[Conditions, Expr]:
         m, n, k, body = self.m, self.n, self.k, self.nest.body
-        of_outputs, bounds, masks, folded = [], [], [], []
+        of_outputs, bounds, flags, masks, folded = [], [], [], [], []
         is_dot = (
             self.nest.reducer is Reducer.SUM and body.op is Op.MUL and body.dtype.is_floating_point
         )
@@ -75,6 +90,10 @@ class Product:
                 of_outputs.append(term)
             elif bound_on(k, term) and all(stride(term.args[0], var) is not None for var in (m, n)):
                 bounds.append(term)
+            elif term in algebra.conjuncts(self.flags):
+                flags.append(term)
+            elif is_dot and term in algebra.conjuncts(self.nest.zeroed):
+                folded.append(term)
             elif is_dot and (factors := self._zeroed(body.args, term)):
                 body = make(Op.MUL, factors, body.dtype)
                 folded.append(term)
@@ -84,7 +103,7 @@ class Product:
         body = algebra.select(
             algebra.all_of(masks), body, identity_of(self.nest.reducer, body.dtype)
         )
-        return Conditions(*map(algebra.all_of, (of_outputs, bounds, folded))), body
+        return Conditions(*map(algebra.all_of, (of_outputs, bounds, flags, folded))), body
 
     def _zeroed(self, factors: tuple[Expr, ...], mask: Expr) -> tuple[Expr, ...] | None:
         """The factors with the mask on one of them, if that leaves it an operand that can be packed."""
@@ -117,8 +136,12 @@ class Product:
         )
         is_dot = self.nest.reducer is Reducer.SUM and arithmetic == 1
         needed = ceil_div(self.n.extent, lanes)
+        high, wide = (granule(self.flags, axis) for axis in (self.m, self.n))
+        widths = [count for count in range(1, min(needed, 4) + 1) if wide % (count * lanes) == 0]
         vectors = builder.pick(
-            "tile_vectors", min(machine.registers // 8, needed), range(1, min(needed, 4) + 1)
+            "tile_vectors",
+            max(count for count in widths if count <= machine.registers // 8),
+            widths,
         )
         # Besides the accumulators, registers must hold one row of the right operand and a broadcast.
         budget = (
@@ -139,8 +162,8 @@ class Product:
 
         rows = builder.pick(
             "tile_rows",
-            min(range(most, 0, -1), key=cycles),
-            (r for r in (2, 3, 4, 5, 6, 8, 12) if r <= most + 2),
+            min((r for r in range(most, 0, -1) if high % r == 0), key=cycles),
+            (r for r in (2, 3, 4, 5, 6, 8, 12) if r <= most + 2 and high % r == 0),
         )
         return rows, vectors * lanes
 
@@ -187,9 +210,10 @@ class Product:
         stop = span_of(self.k, algebra.all_of(limits)).stop
         return replace(Span.of(self.k), stop=affine.larger(stop, affine.integer(1)))
 
-    def loops(self, rows: Span, columns: Span, setup: Block | None = None) -> Block:
-        """The given part of the output. If the right operand is the same each time that the result
-        runs, pass `setup`, and it is packed there, once."""
+    def loops(self, rows: Span, columns: Span, setup: Setup | None = None) -> Block:
+        """The given part of the output. A right operand that `setup` knows is packed there, once."""
+        if setup and not all(setup.knows(operand.expr) for operand in self.right):
+            setup = None
         builder, k = self.builder, self.k
         itemsize = self.body.dtype.itemsize
         if setup is None:
@@ -231,11 +255,16 @@ class Product:
             builder.scratch(self.body.dtype, padded_rows * width) if depth < k.extent else None
         )
 
+        # A tile leaves out what these rule out. It goes through the terms under any other mask.
+        known = self.conditions
+        wanted = algebra.both(self.nest.domain, known.of_outputs, known.bounds, known.flags)
+        shared = algebra.all_of(filter(setup.knows, algebra.conjuncts(wanted))) if setup else wanted
+
         def depth_block(columns: Span, depths: Span) -> Block:
             packs = {o: pack_panels(builder, o, self.tile_columns, columns, depths) for o in right}
-            copies = [statement for packed in packs.values() for statement in packed.copy]
+            copies = self._copies(packs, self.n, columns, depths, shared)
             if setup is not None:
-                setup.extend(copies)
+                setup.body.extend(copies)
                 copies = []
 
             def partial_sums(row: Expr, column: Expr) -> Pointer | None:
@@ -250,9 +279,8 @@ class Product:
             def row_block(block: Span) -> Block:
                 own = {o: self._pack_left(o, block, depths) for o in left}
                 tile = partial(self._tile, packs | own, depths, needed.stop, unroll, partial_sums)
-                return [s for packed in own.values() for s in packed.copy] + self._tiles(
-                    block, columns, tile
-                )
+                copies = self._copies(own, self.m, block, depths, wanted)
+                return copies + self._tiles(block, columns, tile)
 
             return copies + blocks(builder, rows, height, row_block)
 
@@ -262,6 +290,28 @@ class Product:
             width,
             lambda c: blocks(builder, needed, depth, partial(depth_block, c)),
         )
+
+    def _copies(
+        self, packs: dict[Operand, Packed], axis: Expr, span: Span, depths: Span, wanted: Expr
+    ) -> Block:
+        """Pack the operands along `axis`, but for the tiles and depths in which nothing is `wanted`."""
+        builder, k = self.builder, self.k
+        other, tile = (self.n, self.tile_rows) if axis is self.m else (self.m, self.tile_columns)
+        shared = set(algebra.conjuncts(wanted)).intersection(algebra.conjuncts(self.flags))
+        flags = relaxed(algebra.all_of(shared), [other])
+        depths &= span_of(k, wanted, (axis, other))
+
+        def copy(part: Span) -> Block:
+            return live_blocks(
+                builder,
+                k,
+                depths,
+                algebra.substitute(flags, {axis: part.start}),
+                lambda deep: [s for packed in packs.values() for s in packed.copy(part, deep)],
+            )
+
+        span &= span_of(axis, wanted, (k, other)).rounded_to(tile)
+        return live_blocks(builder, axis, span, flags, copy, inner=[k]) if packs else []
 
     def _pack_left(self, operand: Operand, rows: Span, depths: Span) -> Packed:
         if operand.runs_along_depth(self.builder):
@@ -312,4 +362,6 @@ class Product:
             end,
             unroll,
         )
-        return tile.loops(partial_sums(row, column))
+        flags = set(algebra.conjuncts(self.flags)).intersection(algebra.conjuncts(self.nest.domain))
+        is_needed = algebra.substitute(algebra.all_of(flags), {self.m: row, self.n: column})
+        return when(is_needed, tile.loops(partial_sums(row, column)))

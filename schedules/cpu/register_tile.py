@@ -12,7 +12,7 @@ from ...dsl.ir.operations import Op
 from ...dsl.ir.values import identity_of
 from ..loops import Assign, Block, Pointer, lane, loop, when
 from ..nest import Nest, combined, loads
-from ..ranges import Span, span_of, strengthened
+from ..ranges import Span, live_blocks, span_of, strengthened
 from .builder import CpuBuilder, prefetches
 
 
@@ -22,6 +22,7 @@ class Conditions:
 
     of_outputs: Expr  # do not involve the depth: applied to the result
     bounds: Expr  # linear in the depth: become its loop's bounds, and mask only the edges
+    flags: Expr  # the same for a whole tile and block of the depth: that block is skipped, or not
     folded: Expr  # have zeroed an operand instead, which is exact unless the result is NaN
 
 
@@ -114,16 +115,21 @@ class Tile:
             span_of(k, bounds, offsets),
             span_of(k, strengthened(bounds, offsets)),
         )
-        start, stop = some.start, some.stop
-        head: Block = []
-        tail: Block = []
-        if every_term.start is not any_term.start:
-            start = affine.smaller(affine.larger(every_term.start, start), stop)
-            head = loop(k, update(k, conditions.bounds), some.start, start)
-        if every_term.stop is not any_term.stop:
-            stop = affine.larger(affine.smaller(every_term.stop, stop), start)
-            tail = loop(k, update(k, conditions.bounds), stop, some.stop)
-        return head + self._unrolled(update, start, stop) + tail
+
+        def stretch(span: Span) -> Block:
+            start, stop = span.start, span.stop
+            head: Block = []
+            tail: Block = []
+            if every_term.start is not any_term.start:
+                start = affine.smaller(affine.larger(every_term.start, start), stop)
+                head = loop(k, update(k, conditions.bounds), span.start, start)
+            if every_term.stop is not any_term.stop:
+                stop = affine.larger(affine.smaller(every_term.stop, stop), start)
+                tail = loop(k, update(k, conditions.bounds), stop, span.stop)
+            return head + self._unrolled(update, start, stop) + tail
+
+        flags = algebra.substitute(conditions.flags, self._position(ZERO, ZERO))
+        return live_blocks(self.builder, k, some, flags, stretch)
 
     def _unrolled(self, update: Callable[[Expr, Expr], Block], start: Expr, stop: Expr) -> Block:
         (k,), factor = self.nest.reduce_axes, self.unroll

@@ -13,9 +13,9 @@ from ..loops import Block, flattened, let
 from ..nest import Nest, Placement, Places, box_of, filling, loads
 from ..ranges import Span, nested
 from ..row_kernel import RowKernel
-from ..tiling import AxisBoxes
+from ..tiling import AxisBoxes, is_uneven_along
 from .builder import CpuBuilder
-from .product import Product
+from .product import Product, Setup
 from .tiling import choose_tiling
 from .vector import vector_loops
 
@@ -50,7 +50,11 @@ class _CpuRows(RowKernel[CpuBuilder]):
 
     def _tasks(self, variables: list[Expr], body: Block) -> Block:
         task, digits = flattened(self.builder, variables)
-        return self.builder.on_all_threads(task, let(digits, body)) if body else []
+        # Chunks are dealt their tiles in turns already.
+        in_turns = self.tiling.chunks == 1 and any(
+            is_uneven_along(self.kernel, axis) for axis in self.tiling.parallel
+        )
+        return self.builder.on_all_threads(task, let(digits, body), in_turns) if body else []
 
     def scratch(self, dtype: DType, shape: Shape, corner: tuple[Expr, ...]) -> Placement:
         has_conflicts = math.prod(shape[:-1]) > 1 and shape[-1] % _CONFLICTING_PITCH == 0
@@ -68,13 +72,12 @@ class _CpuRows(RowKernel[CpuBuilder]):
         if not roles or roles.batch or not changing:
             return serial_loops(self.builder, nest)
         product = Product(self.builder, nest, roles)
-        right = [operand.expr for operand in product.right]
-        is_constant = all(changing.isdisjoint(e.free) for e in right) and self._written.isdisjoint(
-            e.value for e in loads(*right)
-        )
-        return product.loops(
-            Span.of(product.m), Span.of(product.n), self.setup if is_constant else None
-        )
+
+        def is_constant(e: Expr) -> bool:
+            read = (access.value for access in loads(e))
+            return changing.isdisjoint(e.free) and self._written.isdisjoint(read)
+
+        return product.loops(Span.of(product.m), Span.of(product.n), Setup(self.setup, is_constant))
 
     @property
     def partial_terms(self) -> int:

@@ -5,11 +5,13 @@ Each run of neighbours that look up the same operand is one tall product, which 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
+from ...dsl.ir.conditions import granule
 from ...dsl.ir.contraction import Contraction
 from ...dsl.ir.dtypes import INT64
 from ...dsl.ir.expr import ZERO, Expr
@@ -43,7 +45,8 @@ class Runs:
         self.product = product = Product(builder, replace(nest, body=body, where=where), self.roles)
         # No register tile may lie across two runs.
         self._height = product.m.extent // axis.extent
-        product.tile_rows = max(n for n in range(1, product.tile_rows + 1) if self._height % n == 0)
+        whole = math.gcd(self._height, granule(product.flags, product.m))
+        product.tile_rows = max(n for n in range(1, product.tile_rows + 1) if whole % n == 0)
 
     def loops(self, part: Expr, parts: int, columns: Span) -> Block:
         """The given columns, for one of several equal parts of the rows that are needed."""

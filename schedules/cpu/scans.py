@@ -18,7 +18,7 @@ from ..nest import Nest, Placement, Places, loads
 from ..ranges import Span, tiles
 from ..scan_kernel import ScanLoops, at_step, choose_blocks, reshaped, task_count, tile_work
 from .builder import CpuBuilder, prefetches
-from .product import Product
+from .product import Product, Setup
 from .rows import serial_loops
 
 # The carries of a tile. Sweeps over them want the first cache, and contractions want many rows.
@@ -75,12 +75,11 @@ class _Tiles(ScanLoops[CpuBuilder]):
             return serial_loops(self.builder, nest)
         product = Product(self.builder, nest, roles)
         given = {self.places[value].pointer.buffer for value in self.kernel.inputs}
-        right = [operand.expr for operand in product.right]
-        is_constant = all(e.free.isdisjoint(self.times) for e in right) and given.issuperset(
-            access.value for access in loads(*right)
-        )
-        setup = self.setup if is_constant else None
-        return product.loops(Span.of(product.m), Span.of(product.n), setup)
+
+        def is_constant(e: Expr) -> bool:
+            return e.free.isdisjoint(self.times) and given.issuperset(x.value for x in loads(e))
+
+        return product.loops(Span.of(product.m), Span.of(product.n), Setup(self.setup, is_constant))
 
     def before_step(self, kernel: ScanKernel, places: Places, time: Expr) -> Block:
         """A tile's slices of a sequence lie far apart, where the processor does not look ahead."""

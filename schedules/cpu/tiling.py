@@ -13,6 +13,7 @@ from ..tiling import (
     block_size,
     has_reuse_along,
     is_uneven,
+    mask_block,
     reducing_steps,
     step_points,
 )
@@ -63,6 +64,9 @@ def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
             (serial if reducing else parallel).append(axis)
             continue
         block = block_size(extent, max(least, target // max(points, 1)), granule)
+        if strides[axis] > 1 and (flagged := mask_block(kernel, axis)):
+            # A tile within one block of a mask has the same flags in all of its rows.
+            block = max(size for size in range(1, block * 3 // 2 + 1) if flagged % size == 0)
         blocked, block = (axis, block) if block < extent else ((), 1)
         break
 

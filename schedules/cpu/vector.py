@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
-from ...dsl.ir.expr import ZERO, Expr
+from ...dsl.ir.conditions import granule
+from ...dsl.ir.expr import TRUE, ZERO, Expr
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import identity_of
-from ..loops import Assign, Block, Pointer, lane, stride
+from ..loops import Assign, Block, Pointer, lane, lane_of, loop, stride
 from ..nest import Nest, accumulator_type, coalesced, combined, loads
-from ..ranges import nested, span_of, tiles
+from ..ranges import Span, live_blocks, nested, span_of, split_blockwise, tiles
 from .builder import CpuBuilder
 
 _HORIZONTAL_COST = 16
@@ -55,6 +57,9 @@ def vector_loops(builder: CpuBuilder, nest: Nest) -> Block:
     is_bounded = span_of(axis, nest.where).stop.op is not Op.CONST
     default = 4 if nest.reducer and arithmetic <= 8 and not is_bounded else 2
     most = lanes * builder.pick("vectors", default, (1, 2, 4, 8) if axis.extent > lanes else ())
+    # A vector must lie within one block of a mask.
+    flags, _ = split_blockwise(algebra.both(nest.where, nest.domain), [axis])
+    most = math.gcd(most, granule(flags, axis))
     widths = [most >> k for k in range(most.bit_length()) if most >> k >= min(lanes, 4)]
     width = min(widest(inner if along_terms else inner + outer, axis, widths, builder), axis.extent)
     return (_along_terms if along_terms else _along_outputs)(builder, nest, axis, width)
@@ -75,20 +80,53 @@ def _along_outputs(builder: CpuBuilder, nest: Nest, axis: Expr, width: int) -> B
         if not nest.reducer:
             return part.finish()
         total = builder.local(accumulator_type(nest, nest.terms), width)
-        terms = nested(nest.reduce_axes, part.where, _add_term(total, width, part))
+        terms = _each_term(builder, part, total, width)
         return _reset(total, width, nest.reducer) + terms + part.finish(total.load(lane(width)))
 
-    row = tiles(builder, axis.extent, width, span_of(axis, nest.domain), vector)
-    return nested([var for var in nest.axes if var is not axis], nest.domain, row, inner=[axis])
+    flags, domain = split_blockwise(nest.domain, [axis])
+    outer = [var for var in nest.axes if var is not axis]
+    # The rows that a flag ignores share one test of it.
+    sharing: list[Expr] = []
+    while axis in flags.free and outer and outer[-1] not in flags.free:
+        sharing.insert(0, outer.pop())
+
+    def rows(block: Span) -> Block:
+        row = tiles(builder, axis.extent, width, block & span_of(axis, domain), vector)
+        return nested(sharing, domain, row, inner=[axis])
+
+    span = span_of(axis, domain, sharing) if axis in flags.free else Span.of(axis)
+    return nested(outer, domain, live_blocks(builder, axis, span, flags, rows), [*sharing, axis])
+
+
+def _each_term(builder: CpuBuilder, nest: Nest, total: Pointer, width: int) -> Block:
+    """Add the terms to a vector of outputs, one by one."""
+    *others, last = nest.reduce_axes or (ZERO,)
+    flags, where = split_blockwise(nest.where, [last])
+    if lane_of(flags):
+        flags, where = TRUE, nest.where
+    add = _add_term(total, width, replace(nest, where=where))
+    row = live_blocks(
+        builder,
+        last,
+        span_of(last, where),
+        flags,
+        lambda span: loop(last, add, span.start, span.stop),
+    )
+    return nested(others, where, row, inner=[last])
 
 
 def _along_terms(builder: CpuBuilder, nest: Nest, axis: Expr, width: int) -> Block:
     total = builder.local(accumulator_type(nest, math.ceil(nest.terms / width)), width)
+    flags, where = split_blockwise(nest.where, [axis])
+    nest = replace(nest, where=where)
 
     def vector(start: Expr, width: int) -> Block:
         return _add_term(total, width, nest.substituted({axis: affine.plus(start, lane(width))}))
 
-    row = tiles(builder, axis.extent, width, span_of(axis, nest.where), vector)
+    def vectors(span: Span) -> Block:
+        return tiles(builder, axis.extent, width, span, vector)
+
+    row = live_blocks(builder, axis, span_of(axis, where), flags, vectors)
     others = [var for var in nest.reduce_axes if var is not axis]
     body = _reset(total, width, nest.reducer) + nested(others, nest.where, row, inner=[axis])
     while width > 1:

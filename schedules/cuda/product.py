@@ -6,6 +6,7 @@ Any reduction with the index pattern of a matrix product is run this way, whatev
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...base.integers import ceil_div
@@ -17,7 +18,7 @@ from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import identity_of
 from ..loops import Assign, Block, flattened, let, loop, when
 from ..nest import Nest, Placement, combined, loads
-from ..ranges import relaxed, span_of
+from ..ranges import relaxed, span_of, split_blockwise
 from .builder import BARRIER, VECTOR_BYTES, GpuBuilder
 from .multipliers import FRAGMENT, Multiplier, OrdinaryCores, TensorCores, half_parts
 from .spread import Spread, guarded, power_of_two_above
@@ -180,7 +181,19 @@ class Product:
             )
             body += [*multiplier.unload(totals), BARRIER]
             body += self._repair(own, totals) + self._write_back(own, totals)
-        return when(relaxed(own.domain, offsets), body)
+        needed = algebra.both(own.domain, self._flags(self._exact.domain, corner, offsets))
+        return when(relaxed(needed, offsets), body)
+
+    def _flags(self, condition: Expr, corner: Sequence[Expr], offsets: Sequence[Expr]) -> Expr:
+        """The blockwise conjuncts, in the tile. Where that overhangs, they are those of the last block."""
+        flags, _ = split_blockwise(condition, (self.m, self.n, self.k))
+        clamped = {
+            e: make(Op.MIN, (e, affine.integer(e.hi)), e.dtype)
+            for e in walk(flags)
+            if e.op is Op.FLOORDIV and not e.free.isdisjoint((self.m, self.n, self.k))
+        }
+        at = dict(zip((self.m, self.n), map(affine.plus, corner, offsets), strict=True))
+        return algebra.substitute(algebra.replace(flags, clamped), at)
 
     def _multiply(self, corner: list[Expr], own: Nest) -> tuple[Multiplier, Block]:
         builder, shape = self._builder, self._shape
@@ -210,18 +223,28 @@ class Product:
         first, stop = affine.floordiv(span.start, shape.deep), affine.ceildiv(span.stop, shape.deep)
         copy, ahead = affine.mod(step, shape.copies), builder.var(step.extent)
 
+        flags = self._flags(self._exact.where, corner, own.axes)
+
+        def is_live(number: Expr) -> Expr:
+            """Whether a blockwise mask leaves the step any terms. All threads agree on it."""
+            offset = builder.var(shape.deep)
+            depth = affine.combine((shape.deep, number), (1, offset))
+            return relaxed(algebra.substitute(flags, {self.k: depth}), (*own.axes, offset))
+
         def fetch_if_any(number: Expr) -> Block:
             is_left = algebra.both(
                 affine.less(number, stop), affine.less(number, affine.integer(step.extent))
             )
-            return when(is_left, let({ahead: number}, fetch(ahead)))
+            return when(is_left, let({ahead: number}, when(is_live(ahead), fetch(ahead))))
 
-        body = [s for transfer, _ in transfers for s in transfer.commit(copy)]
-        body += [BARRIER, *fetch_if_any(affine.plus(step, 1))]
-        body += multiplier.multiply(copy, (*corner, affine.times(step, shape.deep)))
         each, last = ([BARRIER], []) if shape.copies == 1 else ([], [BARRIER])
+        # A skipped step keeps its barrier, which stands between two uses of one copy.
+        body = when(is_live(step), [s for transfer, _ in transfers for s in transfer.commit(copy)])
+        body += [BARRIER, *fetch_if_any(affine.plus(step, 1))]
+        multiply = multiplier.multiply(copy, (*corner, affine.times(step, shape.deep)))
+        body += when(is_live(step), multiply + each)
         return multiplier, multiplier.clear() + fetch_if_any(first) + loop(
-            step, body + each, first, stop
+            step, body, first, stop
         ) + last
 
     def _repair(self, own: Nest, totals: Placement) -> Block:

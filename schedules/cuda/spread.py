@@ -8,6 +8,7 @@ different groups if the outputs do.
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 from ...base.integers import ceil_div
@@ -17,7 +18,7 @@ from ...dsl.ir.operations import Op
 from ...dsl.ir.values import identity_of
 from ..loops import Assign, Block, Pointer, flattened, lane, loop, unrolled, when
 from ..nest import Nest, accumulator_type, coalesced, combined
-from ..ranges import nested, relaxed, span_of
+from ..ranges import nested, relaxed, span_of, split_blockwise
 from .builder import BARRIER, MOST_BLOCKS, WARP, GpuBuilder
 from .vectors import accesses_of, contiguity, vector_width
 
@@ -120,20 +121,24 @@ class Spread:
     def _add_terms(self, nest: Nest, total: Pointer, member: Expr) -> Block:
         builder, lanes = self._builder, lane(self._width)
 
-        def add(part: Nest) -> Block:
-            value = combined(nest.reducer, total.load(lanes), part.body, part.where)
-            return [Assign([total.store(lanes, value)])]
+        flags, _ = split_blockwise(nest.where, nest.reduce_axes)
+
+        def add(at: Mapping[Expr, Expr]) -> Block:
+            body, where, is_live = algebra.substitute_all((nest.body, nest.where, flags), at)
+            value = combined(nest.reducer, total.load(lanes), body, where)
+            return when(relaxed(is_live, ()), [Assign([total.store(lanes, value)])])
 
         at_once = self.group * self._width
         if at_once == 1:
-            return nested(nest.reduce_axes, nest.where, add(nest))
+            return nested(nest.reduce_axes, nest.where, add({}))
         term, digits = flattened(builder, nest.reduce_axes)
         nest, turn = nest.substituted(digits), builder.var(ceil_div(term.extent, at_once))
+        flags = algebra.substitute(flags, digits)
         first = affine.combine((at_once, turn), (self._width, member))
         span = span_of(term, nest.where)
         body = when(
             affine.less(first, affine.integer(term.extent)),
-            add(nest.substituted({term: affine.plus(first, lanes)})),
+            add({term: affine.plus(first, lanes)}),
         )
         return loop(
             turn, body, affine.floordiv(span.start, at_once), affine.ceildiv(span.stop, at_once)

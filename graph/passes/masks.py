@@ -1,0 +1,216 @@
+"""Lets schedules skip the blocks in which a mask from data holds nowhere.
+
+A mask such as `ids[i] == ids[j]` gets a *summary*, a small stage with a flag for each block that
+says whether the mask holds anywhere in it. The flag joins the mask as a further condition, which
+changes no result. It is the same throughout a block, so domains carry it and loops test it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ...base.integers import ceil_div
+from ...dsl.ir import affine, algebra
+from ...dsl.ir.conditions import LEAST_BLOCK, granule, is_mask
+from ...dsl.ir.expr import TRUE, Expr, Role, in_order, reads, walk
+from ...dsl.ir.kernel import Step
+from ...dsl.ir.operations import Op, Reducer
+from ...dsl.ir.values import Input, Stage, Value, stage_over, topological
+
+_BLOCK = 64
+_LEAST_EXTENT = 4 * _BLOCK  # a shorter axis has too few blocks for many to be empty
+_LEAST_WORK = 1 << 18
+_LEAST_REUSE = 8  # terms under a mask for each of its elements, all of which a summary looks at
+_MOST_VARIABLES = 4
+
+
+@dataclass(frozen=True)
+class _Use:
+    """A mask in a stage, with its variables in an order on which all of the mask's uses agree."""
+
+    stage: Stage
+    mask: Expr
+    variables: tuple[Expr, ...]
+    work: int  # what it guards
+
+
+def summarise_masks(roots: Sequence[Value]) -> list[Value]:
+    """Put a flag for each block beside every mask that guards far more work than its own."""
+    by_form: dict[Expr, list[_Use]] = defaultdict(list)
+    for value in topological(roots):
+        for mask, work in _masks_of(value) if isinstance(value, Stage) else ():
+            assert isinstance(value, Stage)
+            form, variables = _normal_form(mask)
+            by_form[form].append(_Use(value, mask, variables, work))
+
+    flagged: dict[Value, dict[Expr, Expr]] = defaultdict(dict)
+    remarks: dict[Value, str] = {}
+    for uses in by_form.values():
+        heaviest = max(uses, key=lambda use: use.work)
+        condition, remark = _with_flag(heaviest, sum(use.work for use in uses))
+        if remark:
+            remarks[heaviest.stage] = remark
+        for use in uses if condition is not heaviest.mask else ():
+            own = dict(zip(heaviest.variables, use.variables, strict=True))
+            flagged[use.stage][use.mask] = algebra.substitute(condition, own)
+    if not remarks:
+        return list(roots)
+
+    new: dict[Value, Value] = {}
+
+    def renewed(root: Value) -> Value:
+        """A summary is not in the graph yet, and is renewed when its first reader is."""
+        for value in topological([root], stop=new.__contains__):
+            if value not in new:
+                own = _with_masks_replaced(value, flagged[value]) if value in flagged else value
+                own = replace(own, remark=remarks[value]) if value in remarks else own
+                new[value] = own.with_operands(renewed)
+        return new[root]
+
+    return list(map(renewed, roots))
+
+
+def _masks_of(stage: Stage) -> Iterator[tuple[Expr, int]]:
+    """The masks that remove terms or put a constant in place of a value, and the work under each."""
+    guards = {
+        # Any other reduction skips an output that its mask leaves without terms already.
+        term: stage.work
+        if Step((stage,)).contraction or not term.free.isdisjoint(stage.reduce_axes)
+        else 0
+        for term in algebra.conjuncts(stage.where)
+    }
+    for choice in filter(None, map(_as_masked, walk(stage.body))):
+        condition, chosen, _ = choice
+        for term in algebra.conjuncts(condition):
+            sources = (e.value for e in reads(chosen) if e.free >= term.free and len(term.free) > 1)
+            work = sum(v.work for v in sources if isinstance(v, Stage) and v.reducer)
+            guards[term] = guards.get(term, 0) + work
+    for term, work in guards.items():
+        is_long = any(var.extent >= _LEAST_EXTENT for var in term.free)
+        if is_long and len(term.free) <= _MOST_VARIABLES and is_mask(term):
+            yield term, work
+
+
+def _as_masked(e: Expr) -> tuple[Expr, Expr, Expr] | None:
+    """`(condition, value, constant)` if `e` is the value under the condition, and else the constant."""
+    if e.op is not Op.SELECT:
+        return None
+    condition, first, second = e.args
+    if second.op is Op.CONST:
+        return condition, first, second
+    return (algebra.negation(condition), second, first) if first.op is Op.CONST else None
+
+
+def _normal_form(mask: Expr) -> tuple[Expr, tuple[Expr, ...]]:
+    """The mask with its variables numbered by what it does with them, and those in that order."""
+
+    def numbered(variables: tuple[Expr, ...]) -> tuple[Expr, tuple[Expr, ...]]:
+        axes = affine.variables(var.extent for var in variables)
+        return algebra.substitute(mask, dict(zip(variables, axes, strict=True))), variables
+
+    forms = map(numbered, itertools.permutations(in_order(mask.free)))
+    return min(forms, key=lambda form: ([var.extent for var in form[1]], form[0].order[:2]))
+
+
+def _with_flag(use: _Use, work: int) -> tuple[Expr, str]:
+    """A condition that equals the mask and lets blocks be skipped, and what `explain` is to say."""
+    stage, mask, long = use.stage, use.mask, _long_axes(use)
+    if work < _LEAST_WORK or not long:
+        return mask, ""
+    if all(granule(mask, var) % LEAST_BLOCK == 0 for var in long):
+        sizes = " x ".join(str(granule(mask, var)) for var in long)
+        return mask, f"its mask is tested once for each block of {sizes}, which may be skipped"
+    if work < _LEAST_REUSE * math.prod(var.extent for var in use.variables):
+        return mask, "no blocks are skipped, as finding them would cost about as much as the terms"
+    largest = max(v.size for v in (stage, *stage.operands))
+    if any(not isinstance(e.value, Input) and e.value.size >= largest for e in reads(mask)):
+        return (
+            mask,
+            "no blocks are skipped, as its mask is made of a tensor as large as what it masks",
+        )
+    blocks = {var: _block_size(granule(mask, var)) for var in long}
+    if (own := granule(mask, long[-1])) > 1 and own % LEAST_BLOCK:
+        mask = _spread_along(use, mask, long[-1])
+    sizes = " x ".join(map(str, blocks.values()))
+    return (
+        algebra.both(mask, _summary(use, mask, blocks)),
+        f"the blocks of {sizes} in which its mask holds nowhere are skipped",
+    )
+
+
+def _long_axes(use: _Use) -> list[Expr]:
+    """The one or two variables to cut into blocks. Memory is most nearly contiguous along the last."""
+    stage = use.stage
+    contraction = Step((stage,)).contraction
+    batch = contraction.batch if contraction else ()
+    long = [var for var in use.variables if var.extent >= _LEAST_EXTENT and var not in batch]
+    widest = max(
+        (stage.element, *stage.reads), key=lambda e: (len(e.free.intersection(long)), e.value.size)
+    )
+    position = {var: k for k, index in enumerate(widest.args) for var in index.free}
+    return sorted(long, key=lambda var: position.get(var, -1))[-2:]
+
+
+def _block_size(own: int) -> int:
+    """A size that fits the mask's own blocks, or else is small beside them."""
+    if own == 1:
+        return _BLOCK
+    if own % LEAST_BLOCK == 0:
+        return math.gcd(own, _BLOCK)
+    return min(max(1 << own.bit_length() >> 3, LEAST_BLOCK), _BLOCK)
+
+
+def _spare(var: Expr, kind: int, extent: int) -> Expr:
+    return affine.variable(2 * var.value.slot + kind, extent, Role.SPARE)
+
+
+def _stored(
+    use: _Use, axes: Sequence[Expr], body: Expr, over: Sequence[Expr] = (), where: Expr = TRUE
+) -> Stage:
+    """The stage that says whether `body` holds for any values of the variables `over`."""
+    like = use.stage
+    return stage_over(
+        axes, body, Reducer.MAX, over, where, origin=like.origin, order=like.order, scope=like.scope
+    )
+
+
+def _spread_along(use: _Use, mask: Expr, last: Expr) -> Expr:
+    """The mask, stored for each value of `last`. A vector then needs one load, and no division."""
+    sizes = {var: granule(mask, var) for var in use.variables if var is not last} | {last: 1}
+    axes = {var: _spare(var, 0, ceil_div(var.extent, size)) for var, size in sizes.items()}
+    body = algebra.substitute(mask, {var: affine.times(axes[var], sizes[var]) for var in axes})
+    at = [affine.floordiv(var, size) for var, size in sizes.items()]
+    return algebra.read(_stored(use, list(axes.values()), body), at)
+
+
+def _summary(use: _Use, mask: Expr, blocks: Mapping[Expr, int]) -> Expr:
+    """Whether the mask holds anywhere in the block. One axis shrinks at a time."""
+    variables = [*(var for var in use.variables if var not in blocks), *blocks]
+    axes = list(variables)
+    for var, size in blocks.items():
+        block, offset = _spare(var, 0, ceil_div(var.extent, size)), _spare(var, 1, size)
+        position = affine.combine((size, block), (1, offset))
+        axes[axes.index(var)] = block
+        exists = affine.less(position, affine.integer(var.extent))
+        summary = _stored(use, axes, algebra.substitute(mask, {var: position}), [offset], exists)
+        mask = algebra.read(summary, axes)
+    return algebra.read(summary, [affine.floordiv(var, blocks.get(var, 1)) for var in variables])
+
+
+def _with_masks_replaced(stage: Value, masks: Mapping[Expr, Expr]) -> Stage:
+    assert isinstance(stage, Stage)
+
+    def replaced(condition: Expr) -> Expr:
+        return algebra.all_of(masks.get(term, term) for term in algebra.conjuncts(condition))
+
+    def rule(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
+        choice = _as_masked(algebra.select(*args)) if node.op is Op.SELECT else None
+        if choice is None or replaced(choice[0]) is choice[0]:
+            return None
+        return algebra.select(replaced(choice[0]), *choice[1:])
+
+    return replace(stage, body=algebra.rewrite(stage.body, rule), where=replaced(stage.where))

@@ -1,0 +1,16 @@
+"""On a GPU too, skipping the blocks that a mask rules out must change no result."""
+
+import pytest
+from mask_grammar import case, small_blocks
+from support import check_against_interpreter
+from tiers import mostly_bulk
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [*mostly_bulk(range(4), 4), *(pytest.param(k, marks=pytest.mark.slow) for k in range(4, 112))],
+)
+def test_generated_masks_match_the_interpreter(seed, gpu, either_order):
+    made = case(seed, "cuda", longest=96)
+    with small_blocks((16, 32)[seed % 2]):
+        check_against_interpreter(made.step, *made.arrays, tolerance=1e-4)
