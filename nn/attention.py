@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import copy
 import math
+import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 from .. import ops
 from ..base.errors import ArgumentError, DTypeError, ShapeError
 from ..dsl.ir.dtypes import BOOL
+from ..dsl.scalar import Scalar, as_scalar
 from ..tracing.function import op
-from ..tracing.notation import compute, scatter_add
+from ..tracing.notation import compute
 from ..tracing.tensor import Tensor, as_tensor, portable
 from ..tracing.trace import untraced
 from ..tracing.watched import Watched
@@ -30,18 +33,29 @@ def join_heads(x: Tensor) -> Tensor:
     return x.transpose(-3, -2).flatten(-2)
 
 
+def _clamped(position: Tensor, held: Tensor) -> Scalar:
+    """The position, in a form whose range the compiler knows. That saves it checks and tests."""
+    return as_scalar(ops.minimum(ops.maximum(position[()], 0), held.shape[-2]))
+
+
 @op
 def _written(held: Tensor, new: Tensor, start: Tensor) -> Tensor:
     """Copy `held`, with `new` from position `start` on. A write past the end raises."""
-    cleared = compute(lambda *b, t, d: ops.where(t < start, held[*b, t, d], 0))
-    return scatter_add(cleared, lambda *b, t, d: ((*b, start + t, d), new[*b, t, d]))
+    count = new.shape[-2]
+    compute(lambda *b, t, d: held[*b, start + t, d], new.shape)  # checks that these places exist
+
+    def element(*b: Scalar, t: Scalar, d: Scalar) -> Scalar:
+        own = t - _clamped(start, held)
+        return ops.where((own >= 0) & (own < count), new[*b, own, d], held[*b, t, d])
+
+    return compute(element, held.shape)
 
 
 class KVCache(Watched):
     """Keeps each attention layer's keys and values, so that a model reads each token only once.
 
     It has room for `length` positions. `position` counts the tokens so far. It is data, so one program
-    serves every token.
+    serves every token. A step's cost follows `position`, and not `length`.
 
     >>> model, cache = nn.GPT(vocab=5, context=8, width=4, heads=2, layers=1), nn.KVCache(8)
     >>> _ = model([[1, 2]], cache=cache)
@@ -82,7 +96,9 @@ class KVCache(Watched):
             )
         held_keys.assign(_written(held_keys, keys, self.position))
         held_values.assign(_written(held_values, values, self.position))
-        visible = compute(lambda i, j: j <= self.position + i, (keys.shape[-2], self.length))
+        visible = compute(
+            lambda i, j: j <= _clamped(self.position, held_keys) + i, (keys.shape[-2], self.length)
+        )
         return held_keys, held_values, visible
 
     def advance(self, count: int) -> None:
@@ -92,6 +108,9 @@ class KVCache(Watched):
     def reset(self) -> None:
         """Forget all tokens, to start on another text."""
         self.position.assign(0)
+        for pair in self._held.values():
+            for held in pair:
+                held.assign(0)
 
 
 class PositionalEncoding(Module):
@@ -113,11 +132,15 @@ class PositionalEncoding(Module):
         )
 
 
-def _as_bias(mask: Tensor, dtype: object) -> Tensor:
-    """Turn a mask into a term for the scores. True means "may not attend", as in PyTorch."""
-    if mask.dtype is not BOOL and not mask.dtype.is_floating_point:
-        raise DTypeError(f"a mask must be of bools or floats, not {mask.dtype}; use mask.bool()")
-    return ops.where(mask, -math.inf, 0.0).to(dtype) if mask.dtype is BOOL else mask
+def _joined(masks: Sequence[Tensor]) -> Tensor | None:
+    """Combine masks into one. Each is a term for the scores, or else true where a key is visible."""
+    flags = [mask for mask in masks if mask.dtype is BOOL]
+    terms = [mask for mask in masks if mask.dtype is not BOOL]
+    visible = reduce(operator.and_, flags) if flags else None
+    if not terms:
+        return visible
+    bias: Tensor = reduce(operator.add, terms)
+    return bias if visible is None else ops.where(visible, bias, -math.inf)
 
 
 class MultiheadAttention(Module):
@@ -170,12 +193,12 @@ class MultiheadAttention(Module):
         )
         return list(map(ops.linear, inputs, weights, [None] * 3 if bias is None else bias.chunk(3)))
 
-    def _bias(
+    def _masks(
         self, q: Tensor, keys: int, attn_mask: Any, key_padding_mask: Any, valid_lens: Any
-    ) -> Tensor | None:
-        """Combine all the masks into one term to add to the scores, or give None."""
+    ) -> list[Tensor]:
+        """Shape the masks like the scores. A boolean one is negated, as its true hides a key."""
         batch, heads, queries = q.shape[:3]
-        terms = []
+        masks = []
         for name, mask, shapes, layout in (
             ("attn_mask", attn_mask, [(queries, keys), (batch * heads, queries, keys)], None),
             ("key_padding_mask", key_padding_mask, [(batch, keys), (keys,)], (-1, 1, 1, keys)),
@@ -188,10 +211,14 @@ class MultiheadAttention(Module):
                     f"{name} must have shape {shapes[0]} or {shapes[1]}, not {mask.shape}"
                 )
             mask = mask.view(layout or (-1, heads if mask.ndim == 3 else 1, queries, keys))
-            terms.append(
-                _as_bias(ops.arange(keys) >= mask if name == "valid_lens" else mask, q.dtype)
-            )
-        return sum(terms[1:], terms[0]) if terms else None
+            if name == "valid_lens":
+                mask = ops.arange(keys) >= mask
+            if mask.dtype is not BOOL and not mask.dtype.is_floating_point:
+                raise DTypeError(
+                    f"a mask must be of bools or floats, not {mask.dtype}; use mask.bool()"
+                )
+            masks.append(~mask if mask.dtype is BOOL else mask)
+        return masks
 
     def forward(
         self,
@@ -222,7 +249,7 @@ class MultiheadAttention(Module):
         q, k, v = (
             split_heads(x, self.num_heads) for x in self._projected(inputs, query is key is value)
         )
-        bias = self._bias(
+        masks = self._masks(
             q, cache.length if cache else k.shape[-2], attn_mask, key_padding_mask, valid_lens
         )
         visible = None
@@ -232,12 +259,13 @@ class MultiheadAttention(Module):
             k, v, visible = cache.extended(self, k, v)
         elif is_causal and need_weights:
             visible = ops.ones(q.shape[-2], k.shape[-2], dtype=BOOL).tril()
-        if visible is not None:
-            bias = _as_bias(~visible, q.dtype) + (0 if bias is None else bias)
+        mask = _joined(masks if visible is None else [*masks, visible])
 
         p, weights = self.dropout if self.training else 0, None
         if need_weights:
-            scores = q @ k.mT / math.sqrt(q.shape[-1]) + (0 if bias is None else bias)
+            scores = q @ k.mT / math.sqrt(q.shape[-1])
+            if mask is not None:
+                scores = ops.where(mask, scores, -math.inf) if mask.dtype is BOOL else scores + mask
             is_blind = (scores == -math.inf).all(-1, True)
             weights = ops.dropout(
                 scores.masked_fill(is_blind, 0).softmax(-1).masked_fill(is_blind, 0), p
@@ -246,7 +274,7 @@ class MultiheadAttention(Module):
             weights = weights.mean(1) if average_attn_weights else weights
         else:
             mixed = ops.scaled_dot_product_attention(
-                q, k, v, bias, p, is_causal and visible is None
+                q, k, v, mask, p, is_causal and visible is None
             )
         output = self.out_proj(join_heads(mixed))
         if not is_batched:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -143,12 +144,24 @@ def lookup(x: Tensor, lookups: _Lookups) -> Tensor:
 @op
 def put(x: Tensor, lookups: _Lookups, value: Tensor) -> Tensor:
     """Copy `x`, with `value` at the looked-up places. Where a place repeats, the last value wins."""
-    shape = _result_layout(x, lookups)[0]
-    values = reshape(expand(value, shape), -1 if all(shape) else 0)
-    writer = scatter_max(
-        full(x.shape, -1), lambda *i: (_subscripts(x, lookups, i), position()), shape
-    )
-    return compute(lambda *i: where(writer[i] >= 0, values[writer[i]].to(x.dtype), x[i]), x.shape)
+    shape, first, stop = _result_layout(x, lookups)
+    axes, looked_up = sorted(lookups), shape[first:stop]
+    values = reshape(expand(value, shape), (*shape[:first], math.prod(looked_up), *shape[stop:]))
+
+    def place(*i: Scalar) -> tuple[Any, ...]:
+        return tuple(
+            _wrap_negative(at(lookups[axis], i), x.shape[axis]) for axis in axes
+        ), position()
+
+    # For each place along the looked-up axes, which of the values goes there.
+    writers = scatter_max(full([x.shape[axis] for axis in axes], -1), place, looked_up)
+
+    def element(*i: Scalar) -> Scalar:
+        writer = writers[tuple(i[axis] for axis in axes)]
+        kept = [index for axis, index in enumerate(i) if axis not in lookups]
+        return where(writer >= 0, values[*kept[:first], writer, *kept[first:]].to(x.dtype), x[i])
+
+    return compute(element, x.shape)
 
 
 def index(x: Tensor, key: Any) -> Tensor:

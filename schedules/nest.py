@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..dsl.ir import affine, algebra
-from ..dsl.ir.conditions import is_mask
+from ..dsl.ir.conditions import is_affine, is_mask
 from ..dsl.ir.contraction import Contraction, find_contraction
 from ..dsl.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from ..dsl.ir.expr import TRUE, ZERO, Expr, make, walk
@@ -193,6 +193,18 @@ def _zeroed(stage: Computed, neighbours: Collection[Value]) -> Expr:
     return algebra.all_of(found.intersection(algebra.conjuncts(stage.where)))
 
 
+def _changing(stores: Sequence[Store]) -> set[Expr]:
+    """Conditions outside which all the stores would write what their memory holds already."""
+    conditions = []
+    for store in stores:
+        value = store.value
+        if value.op is not Op.SELECT or value.args[2] is not load(store.buffer, store.address):
+            return set()
+        bounds = filter(is_affine, algebra.conjuncts(value.args[0]))
+        conditions.append({e for e in bounds if all(x.op is not Op.RESULT for x in walk(e))})
+    return set.intersection(*conditions) if conditions else set()
+
+
 def nest_of(
     builder: Builder, step: Step, boxes: Boxes, places: Places, neighbours: Collection[Value] = ()
 ) -> tuple[Nest, list[Expr]]:
@@ -236,7 +248,7 @@ def nest_of(
     stores = tuple(
         places[stage].store(indices, values[stage]) for stage in step.stages if stage in places
     )
-    domain = algebra.all_of(set.intersection(*domains))
+    domain = algebra.all_of(set.intersection(*domains) | _changing(stores))
     if leader.reducer:
         # Where only the other stages are needed, the reduction can stop before it starts.
         nest = replace(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 import numpy as np
+import pytest
 
 import eingrad as eg
 import eingrad.nn.functional as F
@@ -186,3 +187,24 @@ def case(seed, device="cpu", longest=150):
         return results
 
     return Case(step, [*arrays, table])
+
+
+def check_partial_writes(device):
+    """State that is written in part, at places from data, must follow NumPy, and survive a fault."""
+    rng = np.random.default_rng(0)
+    expected = rng.standard_normal((3, 150, 20), np.float32)
+    state = eg.tensor(expected).to(device)
+
+    @eg.jit
+    def step(new, place, places):
+        new, place, places = (x.to(device) for x in (new, place, places))
+        state[:, place] = new
+        return state.sum(1), new[places].sum()
+
+    for place in (0, 77, -1):
+        expected[:, place] = new = rng.standard_normal((3, 20), np.float32)
+        total, _ = step(new, np.array(place), np.array([2]))
+        np.testing.assert_allclose(total.cpu(), expected.sum(1), atol=1e-4)
+    with pytest.raises(IndexError):
+        step(new, np.array(5), np.array([3]))[1].item()
+    np.testing.assert_array_equal(state.cpu(), expected)

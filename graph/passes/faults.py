@@ -7,9 +7,17 @@ from dataclasses import replace
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.dtypes import INT64
 from ...dsl.ir.expr import FALSE, ZERO
-from ...dsl.ir.values import Input, Value, mapped
+from ...dsl.ir.operations import Op
+from ...dsl.ir.values import Input, Stage, Value, mapped, topological
 from ..computation import Computation
+from ..network import rebuilt
 from ..planning.plan import Plan
+
+
+def _writes_part(new: Value, old: Value) -> bool:
+    if not isinstance(new, Stage) or new.reducer or new.shape != old.shape:
+        return False
+    return new.body.op is Op.SELECT and new.body.args[2] is old.element
 
 
 def defer_checks(plan: Plan) -> Plan:
@@ -28,8 +36,28 @@ def defer_checks(plan: Plan) -> Plan:
         code = algebra.select(check.flag.element, affine.plus(ticket.element, number), code)
     failed = mapped(word, any_failed)
 
+    # A write to part of a tensor takes the test into its own condition, and so stays in place.
+    judged = set(topological(computation.flags))
+    partial = {
+        new: old
+        for old, new in computation.updates.items()
+        if new not in judged and _writes_part(new, old)
+    }
+
+    def unless_failed(original: Value, value: Value) -> Value:
+        if original not in partial or not isinstance(value, Stage):
+            return value
+        kept = partial[original].element
+        return replace(
+            value, body=algebra.select(algebra.negation(failed.element), value.body, kept)
+        )
+
+    written = set(partial.values())
+    computation = computation.with_roots(rebuilt(computation.roots, unless_failed))
     updates: dict[Value, Value] = {
-        old: replace(
+        old: new
+        if old in written
+        else replace(
             mapped(new, algebra.select(failed.element, old.element, new.element)), order=new.order
         )
         for old, new in computation.updates.items()

@@ -1,7 +1,7 @@
 """On a GPU too, skipping the blocks that a mask rules out must change no result."""
 
 import pytest
-from mask_grammar import case, small_blocks
+from mask_grammar import case, check_partial_writes, small_blocks
 from support import check_against_interpreter
 from tiers import mostly_bulk
 
@@ -14,3 +14,7 @@ def test_generated_masks_match_the_interpreter(seed, gpu, either_order):
     made = case(seed, "cuda", longest=96)
     with small_blocks((16, 32)[seed % 2]):
         check_against_interpreter(made.step, *made.arrays, tolerance=1e-4)
+
+
+def test_state_is_written_in_part(gpu):
+    check_partial_writes("cuda")

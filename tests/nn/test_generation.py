@@ -4,6 +4,9 @@ from support import assert_close, counted
 
 import eingrad as eg
 from eingrad import nn
+from eingrad.codegen.backends import machine_for
+from eingrad.runtime.building import plan_for
+from eingrad.schedules.machine import host
 
 
 def test_a_cached_gpt_gives_the_whole_sequences_logits_from_one_trace():
@@ -56,3 +59,29 @@ def test_with_no_seed_sampling_follows_manual_seed(interpreted):
         eg.manual_seed(seed)
         texts.append(list(nn.generate(model, [0], 6, 8)))
     assert texts[0] == texts[1] != texts[2]
+
+
+@pytest.mark.parametrize("target", [None, {"kind": "cuda", "arch": "sm_90"}])
+def test_a_decoding_step_makes_no_copy_of_the_cache(target):
+    model, cache = nn.GPT(11, 4096, 64, 2, 1).eval(), nn.KVCache(4096)
+    traced, _ = eg.jit(lambda tokens: model(tokens, cache)).specialize((eg.tensor([[3]]),), {})
+    plan = plan_for(traced.computation, machine_for(target) if target else host(), {})
+    assert plan.arena_bytes < 4096 * 64 and all(old.size == 1 for old, _ in plan.copies)
+
+
+def test_what_a_cache_holds_past_its_position_has_no_effect(normal):
+    attention, cache = nn.MultiheadAttention(8, 2, batch_first=True), nn.KVCache(300)
+
+    @eg.jit
+    def step(x):
+        y, _ = attention(x, x, x, need_weights=False, cache=cache)
+        cache.advance(2)
+        return y
+
+    x = eg.tensor(normal(1, 4, 8))
+    first = step(x[:, :2])
+    step(x[:, :2] * np.nan)
+    step(x[:, :2] * np.nan)
+    cache.position.assign(2)
+    expected, _ = attention(x, x, x, is_causal=True)
+    assert_close(eg.cat([first, step(x[:, 2:])], 1), expected)
