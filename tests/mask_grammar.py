@@ -17,6 +17,7 @@ import eingrad.nn.functional as F
 def small_blocks(size=16):
     """Inside, masks are summarised at sizes that a test can afford."""
     limits = {"_BLOCK": size, "_LEAST_EXTENT": 17, "_LEAST_WORK": 1, "_LEAST_REUSE": 0}
+    limits["_LEAST_RANGED"] = 64 * 64
     with mock.patch.multiple("eingrad.graph.passes.masks", **limits):
         yield
 

@@ -12,6 +12,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
@@ -20,11 +21,13 @@ from ...dsl.ir.expr import TRUE, Expr, Role, in_order, reads, walk
 from ...dsl.ir.kernel import Step
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import Input, Stage, Value, stage_over, topological
+from .simplify import merge_equal_values
 
 _BLOCK = 64
 _LEAST_EXTENT = 4 * _BLOCK  # a shorter axis has too few blocks for many to be empty
 _LEAST_WORK = 1 << 18
 _LEAST_REUSE = 8  # terms under a mask for each of its elements, all of which a summary looks at
+_LEAST_RANGED = 1 << 23  # elements of a mask; fewer take less time than further kernels would
 _MOST_VARIABLES = 4
 
 
@@ -36,6 +39,20 @@ class _Use:
     mask: Expr
     variables: tuple[Expr, ...]
     work: int  # what it guards
+
+    @cached_property
+    def long(self) -> list[Expr]:
+        """The one or two variables to cut into blocks. Memory is most nearly contiguous along the last."""
+        stage = self.stage
+        contraction = Step((stage,)).contraction
+        batch = contraction.batch if contraction else ()
+        long = [var for var in self.variables if var.extent >= _LEAST_EXTENT and var not in batch]
+        widest = max(
+            (stage.element, *stage.reads),
+            key=lambda e: (len(e.free.intersection(long)), e.value.size),
+        )
+        position = {var: k for k, index in enumerate(widest.args) for var in index.free}
+        return sorted(long, key=lambda var: position.get(var, -1))[-2:]
 
 
 def summarise_masks(roots: Sequence[Value]) -> list[Value]:
@@ -52,7 +69,9 @@ def summarise_masks(roots: Sequence[Value]) -> list[Value]:
     for uses in by_form.values():
         heaviest = max(uses, key=lambda use: use.work)
         condition, remark = _with_flag(heaviest, sum(use.work for use in uses))
-        if remark:
+        # A choice by value, such as a ReLU's, is no near miss.
+        is_written = any(use.mask in algebra.conjuncts(use.stage.where) for use in uses)
+        if remark and (is_written or condition is not heaviest.mask):
             remarks[heaviest.stage] = remark
         for use in uses if condition is not heaviest.mask else ():
             own = dict(zip(heaviest.variables, use.variables, strict=True))
@@ -71,7 +90,7 @@ def summarise_masks(roots: Sequence[Value]) -> list[Value]:
                 new[value] = own.with_operands(renewed)
         return new[root]
 
-    return list(map(renewed, roots))
+    return merge_equal_values(list(map(renewed, roots)))
 
 
 def _masks_of(stage: Stage) -> Iterator[tuple[Expr, int]]:
@@ -87,7 +106,7 @@ def _masks_of(stage: Stage) -> Iterator[tuple[Expr, int]]:
         condition, chosen, _ = choice
         for term in algebra.conjuncts(condition):
             sources = (e.value for e in reads(chosen) if e.free >= term.free and len(term.free) > 1)
-            work = sum(v.work for v in sources if isinstance(v, Stage) and v.reducer)
+            work = sum(v.work for v in sources if isinstance(v, Stage) and Step((v,)).contraction)
             guards[term] = guards.get(term, 0) + work
     for term, work in guards.items():
         is_long = any(var.extent >= _LEAST_EXTENT for var in term.free)
@@ -118,7 +137,7 @@ def _normal_form(mask: Expr) -> tuple[Expr, tuple[Expr, ...]]:
 
 def _with_flag(use: _Use, work: int) -> tuple[Expr, str]:
     """A condition that equals the mask and lets blocks be skipped, and what `explain` is to say."""
-    stage, mask, long = use.stage, use.mask, _long_axes(use)
+    stage, mask, long = use.stage, use.mask, use.long
     if work < _LEAST_WORK or not long:
         return mask, ""
     if all(granule(mask, var) % LEAST_BLOCK == 0 for var in long):
@@ -134,25 +153,13 @@ def _with_flag(use: _Use, work: int) -> tuple[Expr, str]:
         )
     blocks = {var: _block_size(granule(mask, var)) for var in long}
     if (own := granule(mask, long[-1])) > 1 and own % LEAST_BLOCK:
-        mask = _spread_along(use, mask, long[-1])
+        # Stored for each column, it takes a vector one load and no division.
+        mask = _over_block(use, mask, long[-1], 1)
     sizes = " x ".join(map(str, blocks.values()))
     return (
         algebra.both(mask, _summary(use, mask, blocks)),
         f"the blocks of {sizes} in which its mask holds nowhere are skipped",
     )
-
-
-def _long_axes(use: _Use) -> list[Expr]:
-    """The one or two variables to cut into blocks. Memory is most nearly contiguous along the last."""
-    stage = use.stage
-    contraction = Step((stage,)).contraction
-    batch = contraction.batch if contraction else ()
-    long = [var for var in use.variables if var.extent >= _LEAST_EXTENT and var not in batch]
-    widest = max(
-        (stage.element, *stage.reads), key=lambda e: (len(e.free.intersection(long)), e.value.size)
-    )
-    position = {var: k for k, index in enumerate(widest.args) for var in index.free}
-    return sorted(long, key=lambda var: position.get(var, -1))[-2:]
 
 
 def _block_size(own: int) -> int:
@@ -168,37 +175,59 @@ def _spare(var: Expr, kind: int, extent: int) -> Expr:
     return affine.variable(2 * var.value.slot + kind, extent, Role.SPARE)
 
 
-def _stored(
-    use: _Use, axes: Sequence[Expr], body: Expr, over: Sequence[Expr] = (), where: Expr = TRUE
-) -> Stage:
-    """The stage that says whether `body` holds for any values of the variables `over`."""
+def _over_block(
+    use: _Use, e: Expr, var: Expr, size: int, reducer: Reducer = Reducer.MAX, where: Expr = TRUE
+) -> Expr:
+    """`e` reduced over the block that `var` lies in, as a read of a new stage."""
+    # Along its other axes, the stage is as coarse as `e` is.
+    order = [*(v for v in use.variables if v not in use.long), *use.long]
+    sizes = {v: math.gcd(granule(e, v), granule(where, v)) for v in order if v in e.free}
+    sizes[var] = size
+    axes = {v: _spare(v, 0, ceil_div(v.extent, n)) for v, n in sizes.items()}
+    offset = _spare(var, 1, size)
+    position = affine.combine((size, axes[var]), (1, offset))
+    at = {v: affine.times(axes[v], sizes[v]) for v in axes} | {var: position}
+    e, where = algebra.substitute_all((e, where), at)
+    where = algebra.both(where, affine.less(position, affine.integer(var.extent)))
     like = use.stage
-    return stage_over(
-        axes, body, Reducer.MAX, over, where, origin=like.origin, order=like.order, scope=like.scope
+    stage = stage_over(
+        list(axes.values()),
+        e,
+        reducer,
+        [offset],
+        where,
+        origin=like.origin,
+        order=like.order,
+        scope=like.scope,
     )
-
-
-def _spread_along(use: _Use, mask: Expr, last: Expr) -> Expr:
-    """The mask, stored for each value of `last`. A vector then needs one load, and no division."""
-    sizes = {var: granule(mask, var) for var in use.variables if var is not last} | {last: 1}
-    axes = {var: _spare(var, 0, ceil_div(var.extent, size)) for var, size in sizes.items()}
-    body = algebra.substitute(mask, {var: affine.times(axes[var], sizes[var]) for var in axes})
-    at = [affine.floordiv(var, size) for var, size in sizes.items()]
-    return algebra.read(_stored(use, list(axes.values()), body), at)
+    return algebra.read(stage, [affine.floordiv(v, n) for v, n in sizes.items()])
 
 
 def _summary(use: _Use, mask: Expr, blocks: Mapping[Expr, int]) -> Expr:
     """Whether the mask holds anywhere in the block. One axis shrinks at a time."""
-    variables = [*(var for var in use.variables if var not in blocks), *blocks]
-    axes = list(variables)
+    possible = _ranges_meet(use, mask, blocks)
     for var, size in blocks.items():
-        block, offset = _spare(var, 0, ceil_div(var.extent, size)), _spare(var, 1, size)
-        position = affine.combine((size, block), (1, offset))
-        axes[axes.index(var)] = block
-        exists = affine.less(position, affine.integer(var.extent))
-        summary = _stored(use, axes, algebra.substitute(mask, {var: position}), [offset], exists)
-        mask = algebra.read(summary, axes)
-    return algebra.read(summary, [affine.floordiv(var, blocks.get(var, 1)) for var in variables])
+        mask = _over_block(use, mask, var, size, where=possible)
+    return mask
+
+
+def _ranges_meet(use: _Use, mask: Expr, blocks: Mapping[Expr, int]) -> Expr:
+    """For `a[i] == b[j]`, whether the two blocks' ranges of values overlap.
+
+    With sorted values that leaves few blocks to search, so a long summary is not quadratic.
+    """
+    sides = [side.free.intersection(blocks) for side in mask.args]
+    is_equality = mask.op is Op.EQ and mask.args[0].dtype.is_integer
+    is_large = math.prod(var.extent for var in blocks) >= _LEAST_RANGED
+    if not (is_equality and is_large and all(len(side) == 1 for side in sides)):
+        return TRUE
+    (least, most), (other_least, other_most) = (
+        [_over_block(use, e, var, blocks[var], reducer) for reducer in (Reducer.MIN, Reducer.MAX)]
+        for e, (var,) in zip(mask.args, sides, strict=True)
+    )
+    return algebra.both(
+        algebra.apply(Op.LE, least, other_most), algebra.apply(Op.LE, other_least, most)
+    )
 
 
 def _with_masks_replaced(stage: Value, masks: Mapping[Expr, Expr]) -> Stage:

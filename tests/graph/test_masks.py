@@ -1,12 +1,31 @@
 """Skipping the blocks that a mask rules out must change no result."""
 
+from functools import partial
+
+import numpy as np
 import pytest
 from instruction_sets import compiled_for, machines
-from mask_grammar import case, check_partial_writes, small_blocks
+from mask_grammar import (
+    attention,
+    blocks,
+    case,
+    check_partial_writes,
+    documents,
+    fused_attention,
+    linear_attention,
+    matrix,
+    padding,
+    small_blocks,
+    times,
+)
 from support import assert_close
 from tiers import mostly_bulk
 
 import eingrad as eg
+from eingrad.dsl.ir.algebra import both, conjuncts
+from eingrad.dsl.ir.conditions import is_blockwise
+from eingrad.dsl.ir.expr import reads
+from eingrad.graph.pipeline import make_plan
 
 
 @pytest.mark.parametrize(
@@ -27,3 +46,48 @@ def test_generated_masks_match_the_interpreter(seed):
 
 def test_state_is_written_in_part():
     check_partial_writes("cpu")
+
+
+def kernels_of(f, *args):
+    traced, _ = eg.jit(f).specialize(args, {})
+    return make_plan(traced.computation).kernels
+
+
+@pytest.mark.parametrize("form", [attention, fused_attention, linear_attention])
+@pytest.mark.parametrize("mask", [documents, blocks, matrix, padding, times])
+def test_every_product_is_under_a_flag_that_layers_share(mask, form):
+    table, holds = mask(np.random.default_rng(0), 4, 512, 512)
+
+    def step(layers, x, table):
+        y = x
+        for _ in range(layers):
+            y = form(y, y * 2, y * 3, lambda *at: holds(table, *at))
+        return eg.gradients(y.square().sum(), [x])
+
+    def flags(layers):
+        kernels = kernels_of(partial(step, layers), eg.zeros(4, 512, 32), eg.tensor(table))
+        products = [step.leader for k in kernels for step in k.steps if step.contraction]
+        found = [
+            {
+                access.value
+                for term in conjuncts(both(stage.where, stage.domain))
+                if is_blockwise(term, [var for var in stage.variables if var.extent == 512])
+                for access in reads(term)
+            }
+            for stage in products
+        ]
+        assert len(found) >= 6 * layers and all(found)
+        return set().union(*found)
+
+    assert len(flags(2)) == len(flags(1))
+
+
+def test_explain_says_why_a_mask_skips_nothing():
+    def above_a_threshold(q, k):
+        scores = q @ k.mT
+        return eg.compute(
+            lambda i, d: eg.sum(lambda j: scores[i, j] * k[j, d], where=lambda j: scores[i, j] > 1)
+        )
+
+    rewrites = eg.explain(above_a_threshold, eg.zeros(512, 32), eg.ones(512, 32)).rewrites
+    assert "no blocks are skipped" in rewrites
