@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Generic, TypeVar
 
@@ -162,11 +162,14 @@ class ScanLoops(ABC, Generic[B]):
         time = affine.combine((-1, turn), constant=scan.length - 1) if scan.reverse else turn
         places: dict[Value, Placement] = {}
         first: Block = []
+        final: list[Placement] = []
         for k, (param, source) in enumerate(zip(scan.params, scan.inputs, strict=True)):
             if k < count:
-                places[param] = self._scratch_for(param)
+                memory = self._carry_memory(param, in_place=kernel.overwrites.get(scan.results[k]) is param)
+                places[param], places[scan.results[k]] = memory(turn), memory(affine.plus(turn, 1))
+                final.append(memory(affine.integer(scan.length)))
                 start = reshaped(outer[source], source, param.shape)
-                first += self._copy(param, places[param], start, self._takes_start(param, source))
+                first += self._copy(param, memory(ZERO), start, self._takes_start(param, source))
             elif k < count + scan.sequences:
                 places[param] = at_step(
                     reshaped(outer[source], source, (scan.length, *param.shape)), time
@@ -189,21 +192,25 @@ class ScanLoops(ABC, Generic[B]):
             else:
                 body += self.step_loops(inner, places)
         self.builder.label = label
-        for param, result in zip(scan.params[:count], scan.results, strict=False):
-            if places[result] is not places[param]:
-                body += self._copy(param, places[param], places[result])
         self.times.pop()
 
         last: Block = []
         for k in (k for k in parts if k < count):
-            last += self._copy(scan.params[k], outer[parts[k]], places[scan.params[k]])
+            last += self._copy(scan.params[k], outer[parts[k]], final[k])
         return first + loop(turn, body) + last
+
+    def _carry_memory(self, carry: Value, in_place: bool) -> Callable[[Expr], Placement]:
+        """Where the carry is after so many steps. Unless it is updated in place, two places take turns."""
+        shape, corner = self.box(carry)
+        sides = 1 if in_place else 2
+        both = self.scratch(carry.dtype, (sides, *shape), (ZERO, *corner))
+        return lambda steps: at_step(both, affine.mod(steps, sides))
 
     def _place(self, value: Value, kernel: ScanKernel, places: dict[Value, Placement]) -> None:
         """A value takes the memory of one that it overwrites, if their tiles are alike."""
         heirs = {old: new for new, old in kernel.overwrites.items()}
         last = value
-        while last in heirs:  # A stacked scatter has its place already, and its base must be there.
+        while last in heirs:  # A result has its place already, and a scatter's base must be there.
             last = heirs[last]
         for other in (last, kernel.overwrites.get(value)):
             if other in places and self.box(other) == self.box(value):

@@ -51,7 +51,7 @@ def rewriting_eagerly():
     """Inside, scans that are small enough for a test are chunked and checkpointed too."""
     settings = {
         "scans.linear": {"CHUNK_SIZES": (3,), "_LEAST_CARRIED": 0, "_MOST_COST": float("inf")},
-        "scans.nesting": {"_LEAST_SAVED_BYTES": 0, "_LEAST_STEPS": 4, "_CARRY_OVER_SLICES": 0.5},
+        "scans.nesting": {"_LEAST_SAVED_BYTES": 0, "_LEAST_STEPS": 4, "_LEAST_CHUNKS": 4, "_CARRY_OVER_SLICES": 0.5},
         "scans.gradient": {"_LEAST_KEPT_TERMS": 4},
     }
     with ExitStack() as stack:

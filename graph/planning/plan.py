@@ -28,9 +28,7 @@ class Limits:
     reread_bytes: float = math.inf  # of a contraction's operand that every tile goes through
     step_stages: float = math.inf  # each holds registers until the step has stored them all
     group_heights: tuple[int, ...] = (6, 12)  # of a tile of rows that share a routed operand
-    small_scan_step: int = (
-        1 << 23
-    )  # a scan with no more terms to a step is one kernel, however it splits
+    small_scan_step: int = 1 << 23  # a scan with no more terms in a step is always one kernel
     scatters_in_scans: bool = True  # a kernel with a loop over time can have a scatter in it
     is_in_kernel: bool = False  # this plan is for the step of such a kernel, and not for a program
     defers_checks: bool = False  # it cannot stop in the middle of a call to ask the host

@@ -14,6 +14,8 @@ from ...dsl.ir import affine, algebra
 from ...dsl.ir.values import Part, Scan, Stage, Value, new_scope
 from .building import make_scan, placeholder, view
 from .linear import NotLinearError, chunk_size, linear_chunk
+from ..unreached import reached_from
+from ...dsl.ir.values import Input
 
 # From a scan and the inputs for a stretch of its steps, in order, to the parts for that stretch.
 RunChunk = Callable[[Scan, Sequence[Value], int], list[Value]]
@@ -22,6 +24,7 @@ _LEAST_SAVED_BYTES = 1 << 20  # fewer carries than this stay in cache anyway
 _CARRY_OVER_SLICES = 2  # a step's inputs and outputs are stored in any case
 _LONGEST_CHUNK = 32  # so that the carries between two checkpoints stay in cache
 _LEAST_STEPS = 16
+_LEAST_CHUNKS = 100  # for another level of checkpoints, which computes every step once more
 
 
 def in_best_form(parts: list[Value]) -> list[Value]:
@@ -31,19 +34,22 @@ def in_best_form(parts: list[Value]) -> list[Value]:
     try:
         size = chunk_size(scan)
     except NotLinearError as reason:
+        smooth = (value for value in reached_from(scan.inputs) if value.dtype.is_floating_point)
+        if not any(isinstance(value, Input) for value in smooth):  # as in a sort
+            return parts
         scan.remark = str(reason)
     else:
         remark = f"a linear recurrence, run as contractions over chunks of {size} steps"
         return _in_chunks(scan, size, linear_chunk, remark)
-    return _with_checkpoints(parts, scan)
+    return _with_checkpoints(parts, scan, _LEAST_STEPS)
 
 
-def _with_checkpoints(parts: list[Value], scan: Scan) -> list[Value]:
+def _with_checkpoints(parts: list[Value], scan: Scan, least_steps: int) -> list[Value]:
     carries, sliced = scan.params[: scan.carries], scan.params[scan.carries :][: scan.sequences]
     carried = sum(carry.nbytes for carry in carries)
     slices = sum(value.nbytes for value in (*sliced, *scan.results[scan.carries :]))
     saves = carried * scan.length >= _LEAST_SAVED_BYTES and carried >= _CARRY_OVER_SLICES * slices
-    if not saves or scan.length < _LEAST_STEPS:
+    if not saves or scan.length < least_steps:
         return parts
     wanted = min(math.isqrt(scan.length), _LONGEST_CHUNK)
     # One that divides the length saves compiling the last steps apart.
@@ -78,7 +84,7 @@ def _in_chunks(scan: Scan, size: int, run_chunk: RunChunk, remark: str) -> list[
             results = run_chunk(scan, [*carried, *sliced, *shared], size)
         parts = make_scan(carried, sliced, results, count, scan.reverse, scan.origin, remark)
         assert isinstance(parts[0], Part) and isinstance(parts[0].bundle, Scan)
-        return _with_checkpoints(parts, parts[0].bundle)
+        return _with_checkpoints(parts, parts[0].bundle, _LEAST_CHUNKS)
 
     def last_steps(carries: list[Value]) -> list[Value]:
         ends = [
