@@ -249,6 +249,11 @@ class Product:
             if left
             else rows.most
         )
+        # What was packed ahead may not fit the cache. Then all the rows use one part of it at a time.
+        fitting = builder.machine.l2_bytes // (2 * depth * itemsize)
+        group = width
+        if setup is not None and width > fitting and rows.most > self.tile_rows:
+            group = max(fitting // (2 * self.tile_columns), 1) * self.tile_columns
         unroll = builder.pick("unroll", 1, (1, 2, 4))
         padded_rows = rounded_up(rows.most, self.tile_rows)
         carried = (
@@ -280,7 +285,7 @@ class Product:
                 own = {o: self._pack_left(o, block, depths) for o in left}
                 tile = partial(self._tile, packs | own, depths, needed.stop, unroll, partial_sums)
                 copies = self._copies(own, self.m, block, depths, wanted)
-                return copies + self._tiles(block, columns, tile)
+                return copies + blocks(builder, columns, group, lambda c: self._tiles(block, c, tile))
 
             return copies + blocks(builder, rows, height, row_block)
 
