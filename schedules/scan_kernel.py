@@ -165,7 +165,9 @@ class ScanLoops(ABC, Generic[B]):
         final: list[Placement] = []
         for k, (param, source) in enumerate(zip(scan.params, scan.inputs, strict=True)):
             if k < count:
-                memory = self._carry_memory(param, in_place=kernel.overwrites.get(scan.results[k]) is param)
+                memory = self._carry_memory(
+                    param, in_place=kernel.overwrites.get(scan.results[k]) is param
+                )
                 places[param], places[scan.results[k]] = memory(turn), memory(affine.plus(turn, 1))
                 final.append(memory(affine.integer(scan.length)))
                 start = reshaped(outer[source], source, param.shape)

@@ -22,6 +22,7 @@ DECAYS = [
     "S * rate[:, None, None]",
     "S / (1 + g * g)[..., None, None]",
     "(a[..., :, None] * c[..., None, :]).tanh() * S",
+    "(lib.eye(S.shape[2], dtype=S.dtype) - k[..., None] * a[..., None, :] / 4) @ S",
     "lib.where(g[..., None, None] > 1, 0, S)",
 ]
 INPUTS = [
@@ -31,6 +32,7 @@ INPUTS = [
     "k[:, :1, :, None] * (v @ W)[..., None, :]",
     "k[..., None] * (v - lib.einsum('bhi,bhij->bhj', k, S))[..., None, :] / 4",
     "(S @ W).tanh()",
+    "k[..., None] * W[(g.sum() > 0).long()]",
     "S.mean(0) / 2 + v[..., None, :]",
 ]
 OUTPUTS = [
@@ -51,7 +53,13 @@ def rewriting_eagerly():
     """Inside, scans that are small enough for a test are chunked and checkpointed too."""
     settings = {
         "scans.linear": {"CHUNK_SIZES": (3,), "_LEAST_CARRIED": 0, "_MOST_COST": float("inf")},
-        "scans.nesting": {"_LEAST_SAVED_BYTES": 0, "_LEAST_STEPS": 4, "_LEAST_CHUNKS": 4, "_CARRY_OVER_SLICES": 0.5},
+        "scans.nesting": {
+            "_LEAST_SAVED_BYTES": 0,
+            "_LEAST_STEPS": 4,
+            "_LEAST_CHUNKS": 4,
+            "_CARRY_OVER_SLICES": 0.5,
+        },
+        "scans.low_rank": {"_LEAST_GAIN": 1},
         "scans.gradient": {"_LEAST_KEPT_TERMS": 4},
     }
     with ExitStack() as stack:

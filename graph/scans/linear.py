@@ -30,7 +30,7 @@ from ...dsl.ir.values import (
     topological,
 )
 from .building import make_scan, over_steps, placeholder, view
-from .products import Product, added, expanded, points, summed
+from .products import Product, added, expanded, opener, spread_stages, summed
 
 CHUNK_SIZES = (16, 32)
 _LEAST_CARRIED = 256  # elements. Nothing is gained on fewer, and no remark is made.
@@ -131,26 +131,20 @@ class _Chunk:
             raise NotLinearError(
                 "not chunked: its step is long, or has a scan, scatter or custom gradient"
             )
-        self._dependent, self._open = set(self._starts), set[Value]()
-        sources: dict[Value, int] = {}  # the size of the largest tensor that a value is made from
+        self._dependent, self._open = set(self._starts), spread_stages(values)
         for value in values:
             if not self._dependent.isdisjoint(value.operands):
                 self._dependent.add(value)
-            sources[value] = value.size
-            if isinstance(value, Stage) and not value.reducer and value.operands:
-                sources[value] = max(map(sources.__getitem__, value.operands))
-                if sources[value] < value.size or any(map(self._holds_state, value.operands)):
-                    self._open.add(value)
+            if (
+                isinstance(value, Stage)
+                and not value.reducer
+                and any(map(self._holds_state, value.operands))
+            ):
+                self._open.add(value)
+        self._opens = opener(self._open, self._starts)
 
     def _holds_state(self, value: Value) -> bool:
         return value in self._starts or (value in self._open and value in self._dependent)
-
-    def _opens(self, e: Expr) -> bool:
-        if e.op is Op.READ:
-            return e.value in self._open
-        accesses = reads(e)
-        is_outer = all(points(access.free) < points(e.free) for access in accesses)
-        return is_outer or any(a.value in self._open or a.value in self._starts for a in accesses)
 
     def _update(self, carry: Value, result: Value) -> tuple[Expr, list[Product]]:
         """Take a carry's new value apart, into its decay and the products that are added."""

@@ -11,11 +11,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ...dsl.ir import affine, algebra
-from ...dsl.ir.values import Part, Scan, Stage, Value, new_scope
+from ...dsl.ir.values import Input, Part, Scan, Stage, Value, new_scope
+from ..unreached import reached_from
 from .building import make_scan, placeholder, view
 from .linear import NotLinearError, chunk_size, linear_chunk
-from ..unreached import reached_from
-from ...dsl.ir.values import Input
+from .lookups import with_lookups_outside
+from .low_rank import with_sums_factored
 
 # From a scan and the inputs for a stretch of its steps, in order, to the parts for that stretch.
 RunChunk = Callable[[Scan, Sequence[Value], int], list[Value]]
@@ -31,6 +32,8 @@ def in_best_form(parts: list[Value]) -> list[Value]:
     """Given the parts of a new scan, return values that equal them and are cheaper to differentiate."""
     if not (parts and isinstance(parts[0], Part) and isinstance(scan := parts[0].bundle, Scan)):
         return parts
+    scan = with_sums_factored(with_lookups_outside(scan))
+    parts = scan.parts()
     try:
         size = chunk_size(scan)
     except NotLinearError as reason:

@@ -10,11 +10,39 @@ from ...base.origin import Origin
 from ...dsl.ir import algebra
 from ...dsl.ir.expr import TRUE, Expr, in_order, reads
 from ...dsl.ir.operations import Op, Reducer
-from ...dsl.ir.values import stage_over
+from ...dsl.ir.values import Stage, Value, stage_over
 
 Product = list[Expr]
 
 MOST_TERMS = 12
+
+
+def spread_stages(values: Sequence[Value], formulas: Collection[Value] = ()) -> set[Value]:
+    """Find the plain stages that are larger than all that they are made from, such as outer products.
+
+    `values` has operands first. `formulas` are inputs that count as made from nothing.
+    """
+    sources: dict[Value, int] = {}
+    for value in values:
+        is_plain = isinstance(value, Stage) and not value.reducer
+        own = 0 if value in formulas else value.size
+        sources[value] = (
+            max(map(sources.__getitem__, value.operands), default=0) if is_plain else own
+        )
+    return {v for v in values if isinstance(v, Stage) and sources[v] < v.size}
+
+
+def opener(stages: Collection[Value], others: Collection[Value] = ()) -> Callable[[Expr], bool]:
+    """For `expanded`: enter these stages, and any sum that is an outer one or reads them or `others`."""
+
+    def opens(e: Expr) -> bool:
+        if e.op is Op.READ:
+            return e.value in stages
+        accesses = reads(e)
+        is_outer = all(points(access.free) < points(e.free) for access in accesses)
+        return is_outer or any(a.value in stages or a.value in others for a in accesses)
+
+    return opens
 
 
 def expanded(e: Expr, opens: Callable[[Expr], bool]) -> list[Product]:

@@ -285,7 +285,9 @@ class Product:
                 own = {o: self._pack_left(o, block, depths) for o in left}
                 tile = partial(self._tile, packs | own, depths, needed.stop, unroll, partial_sums)
                 copies = self._copies(own, self.m, block, depths, wanted)
-                return copies + blocks(builder, columns, group, lambda c: self._tiles(block, c, tile))
+                return copies + blocks(
+                    builder, columns, group, lambda c: self._tiles(block, c, tile)
+                )
 
             return copies + blocks(builder, rows, height, row_block)
 

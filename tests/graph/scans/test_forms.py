@@ -118,3 +118,40 @@ def test_a_scan_that_is_too_large_for_one_kernel_is_launched_step_by_step(monkey
     assert with_gradients(ours).compile(inputs, [normal(5, 2, 3)]).plan.bodies
     with rewriting_eagerly():
         Recurrence.generated(2000).check()
+
+
+def test_indexing_by_the_step_costs_no_whole_gradient_in_each_step(normal):
+    def indexed(lib, scan, x):
+        def step(h, t):
+            h = lib.tanh(h * x[:, t[0]] + x[:, (t[0] + 1) % 50, :1])
+            return h, h
+
+        return scan(step, x[:, 0], (lib.arange(50),), reverse=False)[1]
+
+    x = normal(3, 50, 4)
+    program = eg.grad(lambda x: indexed(eg, eg.scan, x).sum()).compile(x)
+    in_loops = [s for kernel in program.kernels if kernel.family == "scan" for s in kernel.stages]
+    assert in_loops and max(stage.size for stage in in_loops) <= 3 * 4
+    check_against_torch(
+        lambda x: indexed(eg, eg.scan, x), lambda x: indexed(torch, in_a_loop, x), x
+    )
+
+
+@pytest.mark.parametrize("is_shared", [False, True], ids=["made in the step", "made outside"])
+def test_the_delta_rule_as_a_product_of_matrices_does_no_cubic_work(is_shared, normal):
+    def delta(lib, scan, k, v):
+        outside = lib.eye(32)
+
+        def step(state, token):
+            k, v = (x[..., None] for x in token)
+            state = state @ ((outside if is_shared else lib.eye(32)) - 0.5 * k @ k.mT) + v @ k.mT
+            return state, (state @ k)[..., 0]
+
+        return scan(step, lib.zeros(2, 32, 32), (k, v), reverse=False)[1]
+
+    inputs = normal(6, 2, 32) / 6, normal(6, 2, 32)
+    program = eg.grad(lambda *x: delta(eg, eg.scan, *x).sum(), (0, 1)).compile(*inputs)
+    assert max(stage.work for kernel in program.kernels for stage in kernel.stages) <= 2 * 32 * 32
+    check_against_torch(
+        lambda *x: delta(eg, eg.scan, *x), lambda *x: delta(torch, in_a_loop, *x), *inputs
+    )
