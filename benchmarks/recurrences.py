@@ -41,8 +41,9 @@ def in_chunks(x, size):
     return x.transpose(1, 2).unflatten(2, (-1, size))
 
 
-def gated_torch(torch, q, k, v, log_decay, size=64):
+def gated_torch(torch, q, k, v, log_decay):
     """Chunked, with the decays folded into the queries and keys, which overflows if they are strong."""
+    size = 32 if log_decay.ndim == q.ndim else 64  # the fastest of 16 to 128
     q, k, v, log_decay = (
         in_chunks(x, size) for x in (q, k, v, log_decay.reshape(*q.shape[:3], -1))
     )
@@ -68,7 +69,7 @@ def delta(eg, q, k, v, beta):
     return over_tokens(eg, step, eg.zeros(batch, heads, width, v.shape[-1]), q, k, v, beta)
 
 
-def delta_torch(torch, q, k, v, beta, size=64):
+def delta_torch(torch, q, k, v, beta, size=32):
     """Chunked. A triangular solve finds what each token writes, apart from the entering state's part."""
     q, k, v, beta = (in_chunks(x, size) for x in (q, k, v, beta[..., None]))
     scaled = beta * k

@@ -25,7 +25,9 @@ def with_lookups_outside(scan: Scan) -> Scan:
     whole_from = scan.carries + scan.sequences
     shared = set[Value](scan.params[whole_from:])
     stacks = {param: sources[param] for param in scan.params[scan.carries : whole_from]}
-    known = dict[Value, Value](stacks)  # for each value that needs no carry, its like for all steps
+    known: dict[Value, Value] = dict(
+        stacks.items()
+    )  # for each value that needs no carry, its like for all steps
     carried = sum(carry.size for carry in scan.params[: scan.carries])
     looked_up: dict[Hashable, Input] = {}
 
@@ -68,7 +70,7 @@ def with_lookups_outside(scan: Scan) -> Scan:
     results = rebuilt(scan.results, visit)
     if not looked_up:
         return scan
-    sources |= stacks
+    sources.update(stacks.items())
     needed = set(topological(results))
     tables = (param for param in scan.params[whole_from:] if param in needed)
     params = (*scan.params[: scan.carries], *stacks, *tables)

@@ -21,7 +21,9 @@ def with_sums_factored(scan: Scan) -> Scan:
     if len(topological(scan.results)) > _MOST_VALUES:
         return scan
     shared = list(zip(scan.params, scan.inputs, strict=True))[scan.carries + scan.sequences :]
-    constants = {param: stage for param, x in shared if (stage := _as_constant(x))}
+    constants: dict[Value, Stage] = {
+        param: stage for param, x in shared if (stage := _as_constant(x))
+    }
 
     def visit(_: Value, value: Value) -> Value:
         if not (isinstance(value, Stage) and value.reducer is Reducer.SUM and value.where is TRUE):

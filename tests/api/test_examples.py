@@ -122,3 +122,13 @@ def test_a_flag_that_the_users_model_does_not_take_is_refused(tmp_path, capsys):
     )
     assert main(["train", "--model", f"{tmp_path}/m.py:m", "--layers", "2"]) == 1
     assert "--layers would do nothing" in capsys.readouterr().err
+
+
+@pytest.mark.bulk
+def test_linear_attention_trains_from_the_command_line(tmp_path):
+    model = ["--model", f"{EXAMPLES / 'linear_attention.py'}:model"]
+    options = ["--layers", "1", "--steps", "150", "--warmup", "10", "--lr", "3e-3"]
+    assert main(["train", *model, *options, "--out", str(tmp_path)]) == 0
+    # No model that sees only the last character gets below about 2.14 on this text.
+    assert json.loads((tmp_path / "metrics.jsonl").read_text())["val_loss"] < 2.1
+    assert main(["sample", str(tmp_path), "--length", "5", *model]) == 0
