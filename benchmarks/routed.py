@@ -116,4 +116,5 @@ def graph(nodes, edges, heads, features):
 ROUTED = {
     "experts": routed(2048, 8, 2, 512, 1024),
     "swiglu_experts": routed_swiglu(2048, 64, 4, 256, 128),
+    "graph_attention": graph(20_000, 200_000, 4, 16),
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from .ir.hoisting import Hoister
 from .ir.interpreter import evaluate
 from .ir.operations import Op, Reducer
 from .ir.printing import format_expr
+from .ir.segments import fixed_indices
 from .ir.values import Check, Value
 
 _MOST_POINTS_TO_TRY = 1 << 24
@@ -25,6 +26,12 @@ _MOST_POINTS_TO_TRY = 1 << 24
 
 def _is_static(e: Expr) -> bool:
     return not any(node.op in (Op.READ, Op.REDUCE) for node in walk(e))
+
+
+def _anywhere(condition: Expr, variables: Collection[Expr]) -> Expr:
+    """Whether the condition holds for some values of the variables."""
+    over = (Reducer.MAX, tuple(in_order(variables)))
+    return make(Op.REDUCE, (condition, TRUE), BOOL, over) if variables else condition
 
 
 class Safety:
@@ -55,6 +62,10 @@ class Safety:
 
     def _inspect_reduction(self, node: Expr, guard: Expr) -> None:
         body, where = node.args
+        if fixed_indices(guard, node.free):
+            # Ask once for each node whether it has an edge, or the check would loop over pairs of edges.
+            guard, stuck = eliminate(guard, guard.free - node.free)
+            guard = algebra.both(guard, _anywhere(stuck, stuck.free - node.free))
         if all(var.extent for var in node.value[1]):
             # The conjuncts that use no data guard those that do: `(j < n) & mask[j]` is safe.
             self.inspect(
@@ -100,10 +111,8 @@ class Safety:
 
     def _check(self, fault: Expr, error: type[Error], message: str, origin: Origin) -> None:
         if fault is not FALSE and fault not in self._faults:
-            anywhere = make(
-                Op.REDUCE, (fault, TRUE), BOOL, (Reducer.MAX, tuple(in_order(fault.free)))
-            )
-            self._faults[fault] = Check(self._hoister.stage((), anywhere), error, message, origin)
+            flag = self._hoister.stage((), _anywhere(fault, fault.free))
+            self._faults[fault] = Check(flag, error, message, origin)
 
 
 def require_terms(roots: Sequence[Expr], origin: Origin) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Concatenate, TypeAlias, cast
 
-from ..base.errors import ArgumentError
 from ..dsl import capture
 from ..dsl.capture import ShapeHint
 from ..dsl.define import Definition, define, define_scatter, define_subscripts
@@ -77,7 +76,7 @@ def scatter_max(
 ) -> Tensor:
     """Copy `base`, and raise its elements to the largest value that `f` sends to each.
 
-    It has no gradient, so it takes only integers and bools.
+    Values that tie, the base's own among them, share the gradient. A NaN gives NaN.
 
     Args:
         f: A function from indices to a pair: the subscripts in `base`, and the value.
@@ -88,12 +87,9 @@ def scatter_max(
     >>> eg.scatter_max(eg.full((3,), -1), lambda t: (ids[t], t)).tolist()  # where each id last occurs
     [2, -1, 1]
     """
-    base = as_tensor(base)
-    if base.dtype.is_floating_point:
-        raise ArgumentError(
-            "scatter_max has no gradient, so it takes no floats; scatter positions, and read at those"
-        )
-    result: Tensor = _recorded(define_scatter(value_of(base), f, shape, where, Reducer.MAX))
+    result: Tensor = _recorded(
+        define_scatter(value_of(as_tensor(base)), f, shape, where, Reducer.MAX)
+    )
     return result
 
 

@@ -106,10 +106,28 @@ template <class T, class V> EG_FUNCTION void eg_atomic_sum(T* element, V x) {
   }
 }
 
-template <class T, class V> EG_FUNCTION void eg_atomic_max(T* element, V x) {
-  if constexpr (sizeof(T) < 4) {
-    eg_atomic_update(element, [x](T old) { return old < (T)x ? (T)x : old; });
-  } else {
-    atomicMax(element, (T)x);
-  }
+// Stores `x` for as long as it beats what is there. A NaN beats every number.
+template <class Word, class T, class F> EG_FUNCTION void eg_atomic_best(T* element, T x, F beats) {
+  Word seen = eg_bitcast<Word>(*element), expected;
+  do {
+    expected = seen;
+    const T old = eg_bitcast<T>(expected);
+    if (old != old || !(x != x || beats(x, old))) return;
+    seen = atomicCAS((Word*)element, expected, eg_bitcast<Word>(x));
+  } while (seen != expected);
 }
+
+#define EG_ATOMIC_EXTREME(name, beats, on_integers)                                \
+  template <class T, class V> EG_FUNCTION void name(T* element, V x) {             \
+    if constexpr (sizeof(T) < 4) {                                                 \
+      eg_atomic_update(element, [x](T old) { return (T)x beats old ? (T)x : old; }); \
+    } else if constexpr ((T)0.5 == 0) {                                            \
+      on_integers(element, (T)x);                                                  \
+    } else if constexpr (sizeof(T) == 4) {                                         \
+      eg_atomic_best<uint>(element, (T)x, [](T a, T b) { return a beats b; });     \
+    } else {                                                                       \
+      eg_atomic_best<uint64_t>(element, (T)x, [](T a, T b) { return a beats b; }); \
+    }                                                                              \
+  }
+EG_ATOMIC_EXTREME(eg_atomic_max, >, atomicMax)
+EG_ATOMIC_EXTREME(eg_atomic_min, <, atomicMin)

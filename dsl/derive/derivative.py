@@ -26,7 +26,7 @@ from ..ir.expr import FALSE, TRUE, Expr, Role, in_order, reads, walk
 from ..ir.hoisting import Hoister
 from ..ir.operations import Op, Reducer
 from ..ir.solver import Preimage, solve
-from ..ir.values import Computed, Scatter, Stage, Value, filled, stage_over
+from ..ir.values import Computed, Scatter, Stage, Value, filled, identity_of, is_filled, stage_over
 from .partials import Adjoint, adjoints_of_reads, differentiable_reads, element_at
 
 # A gather may do this many times the forward's work before a scatter is the cheaper form.
@@ -58,11 +58,12 @@ def pull_back(
     hoister = Hoister(origin, dict(zip(value.variables, value.index_names, strict=False)))
     stored = None
     if isinstance(value, Scatter):
-        if wanted(value.base):
-            yield value.base, cotangent
         support = substitute(cotangent.support, dict(zip(value.axes, value.indices, strict=True)))
         remaining = both(value.where, support)
-        seed = Adjoint(remaining, element_at(cotangent.value, value.indices))
+        term, base = _scatter_adjoints(value, cotangent, wanted(value.base), origin)
+        seed = Adjoint(both(remaining, term.guard), term.value)
+        if wanted(value.base):
+            yield value.base, replace(cotangent, value=base)
     else:
         assert isinstance(value, Stage)
         remaining = both(value.where, cotangent.support)
@@ -105,9 +106,8 @@ def total(target: Value, shares: Sequence[Cotangent]) -> Cotangent:
 
 
 def _scatters_into_zeros(value: Value) -> bool:
-    if not (isinstance(value, Scatter) and isinstance(value.base, Stage)):
-        return False
-    return not value.base.reducer and value.base.body is const(0, value.dtype)
+    is_sum = isinstance(value, Scatter) and value.reducer is Reducer.SUM
+    return is_sum and is_filled(value.operands[0], const(0, value.dtype))
 
 
 def _support(access: Expr, guard: Expr, remaining: Expr) -> Expr:
@@ -134,21 +134,11 @@ def _term_adjoint(stage: Stage, cotangent: Cotangent, hoister: Hoister) -> Adjoi
     g = element_at(cotangent.value, stage.axes)
     match stage.reducer:
         case Reducer.MAX | Reducer.MIN:
-            # Terms that tie share the gradient. A NaN result is beaten by no term, and passes to all.
-            pair = (stage.body, stage.element)
-            wins = negation(apply(Op.LT, *(pair if stage.reducer is Reducer.MAX else pair[::-1])))
-            one = const(1, g.dtype)
-            ties = hoister.stage(
-                stage.axes, masked(wins, one), Reducer.SUM, stage.reduce_axes, stage.where
-            )
-            count = apply(
-                Op.SELECT,
-                _is_nan(stage.element),
-                const(math.nan, g.dtype),
-                apply(Op.MAX, ties.element, one),
-            )
+            wins = _wins(stage.reducer, stage.body, stage.element)
+            one = masked(wins, const(1, g.dtype))
+            ties = hoister.stage(stage.axes, one, Reducer.SUM, stage.reduce_axes, stage.where)
             share = stage_over(
-                stage.axes, apply(Op.DIV, g, count), names=hoister.names, origin=hoister.origin
+                stage.axes, _tie_share(g, stage, ties), names=hoister.names, origin=hoister.origin
             )
             return Adjoint(both(guard, wins), share.element)
         case Reducer.LOGSUMEXP:
@@ -157,6 +147,51 @@ def _term_adjoint(stage: Stage, cotangent: Cotangent, hoister: Hoister) -> Adjoi
         case Reducer.PROD:
             return Adjoint(guard, apply(Op.MUL, g, _other_factors(stage, hoister.origin)))
     return Adjoint(guard, g)
+
+
+def _scatter_adjoints(
+    scatter: Scatter, cotangent: Cotangent, is_base_wanted: bool, origin: Origin
+) -> tuple[Adjoint, Value]:
+    """Find the adjoint of one term of a scatter, and the gradient of its base."""
+    reducer, base, axes = scatter.reducer, scatter.base, scatter.axes
+    g, result = element_at(cotangent.value, scatter.indices), read(scatter, scatter.indices)
+    if reducer is Reducer.SUM:
+        return Adjoint(TRUE, g), cotangent.value
+    if reducer is Reducer.LOGSUMEXP:  # only segments make one, and its base is a constant
+        weight = apply(Op.EXP, apply(Op.SUB, scatter.body, result))
+        return Adjoint(TRUE, apply(Op.MUL, g, weight)), cotangent.value
+    wins, one = _wins(reducer, scatter.body, result), const(1, scatter.dtype)
+    # A base that stands for no terms at all takes no share from terms that are infinite too.
+    is_empty = is_filled(base, identity_of(reducer, base.dtype)) and not is_base_wanted
+    base_wins = FALSE if is_empty else _wins(reducer, base.element, scatter.element)
+    ties = Scatter(
+        shape=scatter.shape,
+        dtype=scatter.dtype,
+        origin=origin,
+        index_names=scatter.index_names,
+        base=stage_over(axes, masked(base_wins, one), origin=origin),
+        extents=scatter.extents,
+        indices=scatter.indices,
+        body=masked(wins, one),
+        where=scatter.where,
+        reducer=Reducer.SUM,
+    )
+    share = stage_over(
+        axes, _tie_share(element_at(cotangent.value, axes), scatter, ties), origin=origin
+    )
+    own = stage_over(axes, masked(both(cotangent.support, base_wins), share.element), origin=origin)
+    return Adjoint(wins, read(share, scatter.indices)), own
+
+
+def _wins(reducer: Reducer, term: Expr, result: Expr) -> Expr:
+    """Whether a term is the maximum, or minimum. A NaN result is beaten by no term, and passes to all."""
+    return negation(apply(Op.LT, *((term, result) if reducer is Reducer.MAX else (result, term))))
+
+
+def _tie_share(g: Expr, result: Value, ties: Value) -> Expr:
+    """Terms that tie share the gradient."""
+    nan, count = const(math.nan, g.dtype), apply(Op.MAX, ties.element, 1)
+    return apply(Op.DIV, g, apply(Op.SELECT, _is_nan(result.element), nan, count))
 
 
 def _spare(slot: int, extent: int) -> Expr:

@@ -390,6 +390,11 @@ def filled(shape: Shape, number: float, dtype: DType, **details: Any) -> Stage:
     return Stage(shape=shape, dtype=dtype, body=algebra.const(number, dtype), **details)
 
 
+def is_filled(value: Value, constant: Expr) -> bool:
+    """Whether the value is a stage whose elements are all `constant`."""
+    return isinstance(value, Stage) and not value.reducer and value.body is constant
+
+
 def mapped(like: Value, body: Expr) -> Stage:
     """The stage that holds `body`, an expression in the axes of `like`."""
     return Stage(

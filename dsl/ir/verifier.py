@@ -13,7 +13,20 @@ from .dtypes import BOOL, INT64, DType
 from .expr import TRUE, Expr, Role, walk
 from .kernel import Kernel
 from .operations import Op, Reducer
-from .values import Bundle, Computed, Custom, Input, Part, Scan, Scatter, Stage, Value, topological
+from .values import (
+    Bundle,
+    Computed,
+    Custom,
+    Input,
+    Part,
+    Scan,
+    Scatter,
+    Stage,
+    Value,
+    identity_of,
+    is_filled,
+    topological,
+)
 
 
 class Dialect(Flag):
@@ -219,6 +232,10 @@ def _verify_computed(value: Computed, dialect: Dialect) -> None:
     if isinstance(value, Scatter):
         is_alike = (value.base.shape, value.base.dtype) == (value.shape, value.dtype)
         require(is_alike and value.reducer, "a scatter must reduce into its like", value)
+        require(value.reducer is not Reducer.PROD, "a scatter cannot multiply", value)
+        if value.reducer is Reducer.LOGSUMEXP:
+            is_empty = is_filled(value.base, identity_of(value.reducer, value.dtype))
+            require(is_empty, "a scattered logsumexp must start from no terms", value)
         has_rank = len(value.indices) == len(value.shape)
         require(has_rank and _all_are(INT64, value.indices), "wrong subscripts", value)
     elif isinstance(value, Stage):

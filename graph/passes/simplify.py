@@ -11,7 +11,18 @@ from ...dsl.ir.algebra import apply
 from ...dsl.ir.conditions import pruned, simplified
 from ...dsl.ir.expr import Expr, walk
 from ...dsl.ir.operations import Op, Reducer
-from ...dsl.ir.values import Computed, Custom, Part, Scan, Stage, Value, identity_of, mapped
+from ...dsl.ir.segments import summed_accurately
+from ...dsl.ir.values import (
+    Computed,
+    Custom,
+    Part,
+    Scan,
+    Scatter,
+    Stage,
+    Value,
+    identity_of,
+    mapped,
+)
 from ..network import rebuilt
 
 
@@ -27,6 +38,8 @@ def _without_gradient_forms(value: Value) -> Value:
         value = value.rewritten(lambda node, args: args[0] if node.op is Op.DETACH else None)
     if isinstance(value, Stage) and value.reducer is Reducer.LOGSUMEXP:
         return _shifted_logsumexp(value)
+    if isinstance(value, Scatter) and value.reducer is Reducer.LOGSUMEXP:
+        return _scattered_logsumexp(value)
     return value
 
 
@@ -35,15 +48,31 @@ def _shifted_logsumexp(stage: Stage) -> Value:
         return replace(mapped(stage, body), order=stage.order)
 
     peak = replace(stage, reducer=Reducer.MAX, name="")
-    # An infinite peak would turn into inf - inf.
-    shift = derived(
-        algebra.masked(apply(Op.LT, apply(Op.ABS, peak.element), math.inf), peak.element)
-    )
+    shift = derived(_shift(peak))
     weight = apply(Op.EXP, apply(Op.SUB, stage.body, shift.element))
     total = replace(stage, reducer=Reducer.SUM, body=weight, name="")
     return replace(
         derived(apply(Op.ADD, apply(Op.LOG, total.element), shift.element)), name=stage.name
     )
+
+
+def _scattered_logsumexp(scatter: Scatter) -> Value:
+    def derived(body: Expr) -> Stage:
+        return replace(mapped(scatter, body), order=scatter.order, index_names=())
+
+    peak = replace(scatter, reducer=Reducer.MAX, name="")
+    shift = derived(_shift(peak))
+    weight = apply(Op.EXP, apply(Op.SUB, scatter.body, algebra.read(shift, scatter.indices)))
+    zeros = derived(algebra.const(0, scatter.dtype))
+    total = summed_accurately(replace(peak, reducer=Reducer.SUM, body=weight, base=zeros))
+    return replace(
+        derived(apply(Op.ADD, apply(Op.LOG, total.element), shift.element)), name=scatter.name
+    )
+
+
+def _shift(peak: Value) -> Expr:
+    """What to take from each term before `exp`. An infinite peak would turn into inf - inf."""
+    return algebra.masked(apply(Op.LT, apply(Op.ABS, peak.element), math.inf), peak.element)
 
 
 def share_scans(roots: Sequence[Value]) -> list[Value]:

@@ -90,11 +90,13 @@ def test_a_term_that_is_masked_out_is_not_read(dtype, normal, either_order):
     assert np.isnan(found[:, 210:]).all()
 
 
-@pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", "int32", "int64", "float64"])
+@pytest.mark.parametrize(
+    "dtype", ["bool", "uint8", "int16", "int32", "int64", "float32", "float64"]
+)
 def test_scatters_of_every_width(dtype, either_order):
     ids = np.arange(700) ** 2 % 13
     values = (np.arange(700) % 50 - 9).astype(dtype)
-    for scatter in (eg.scatter_add, eg.scatter_max)[dtype == "bool" : 1 if "float" in dtype else 2]:
+    for scatter in (eg.scatter_add, eg.scatter_max)[dtype == "bool" :]:
 
         def scattered(ids, values, scatter=scatter):
             return scatter(eg.zeros(13, dtype=dtype), lambda t: (ids[t], values[t]))
@@ -130,7 +132,11 @@ def test_nvcc_takes_every_type(dtype, toolkit, tmp_path):
         results = [x.amax(1), x.sum(0), x.long(), x.double().to(dtype), x != x.T]
         results += [x @ x, x % 3, x.pow(x).erf().sin().round()] if dtype != "bool" else []
         results += [eg.scatter_add(x[0], term)] if dtype != "bool" else []
-        return results + ([] if dtype.is_floating_point else [eg.scatter_max(x[0], term), ~x])
+        results += [eg.scatter_max(x[0], term)]
+        results += [
+            eg.compute(lambda n: eg.min(lambda t: x[t, 0], where=lambda t: ids[t] == n), 64)
+        ]
+        return results + ([] if dtype.is_floating_point else [~x])
 
     program = f.compile(
         eg.zeros(64, 64, dtype=dtype), np.zeros(64, int), target="nvidia/nvidia-a100"

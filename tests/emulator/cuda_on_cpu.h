@@ -54,6 +54,7 @@ inline float from_bfloat16(short bits) { return same_bits<float>((unsigned)bits 
 // Threads only take turns at barriers and warp instructions, so these need not be atomic.
 template <class T> T atomicAdd(T* at, T x) { T old = *at; *at = old + x; return old; }
 template <class T> T atomicMax(T* at, T x) { T old = *at; *at = old < x ? x : old; return old; }
+template <class T> T atomicMin(T* at, T x) { T old = *at; *at = x < old ? x : old; return old; }
 template <class T> T atomicCAS(T* at, T expected, T x) {
   T old = *at;
   if (old == expected) *at = x;
