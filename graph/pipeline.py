@@ -17,7 +17,7 @@ from .passes.inlining import inline_arithmetic, inline_conditions, inline_views
 from .passes.masks import summarise_masks
 from .passes.recompute import recompute_bulky_stages
 from .passes.results import copy_shared_values, drop_final_reshapes
-from .passes.routing import group_routed_operands
+from .passes.routing.grouping import group_routed_operands
 from .passes.scan_motion import move_out_of_scans
 from .passes.simplify import drop_gradient_forms, merge_equal_values, settle_choices, share_scans
 from .planning.fusion import fuse

@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ...base.integers import ceil_div
-from ...dsl.ir import affine, algebra
-from ...dsl.ir.algebra import cast, const, read
-from ...dsl.ir.dtypes import INT32, INT64
-from ...dsl.ir.expr import TRUE, ZERO, Expr, Role
-from ...dsl.ir.operations import Op, Reducer
-from ...dsl.ir.values import Scatter, Stage, Value, filled, stage_over
+from ....base.integers import ceil_div
+from ....dsl.ir import affine, algebra
+from ....dsl.ir.algebra import cast, const, read
+from ....dsl.ir.dtypes import INT32, INT64
+from ....dsl.ir.expr import TRUE, ZERO, Expr, Role
+from ....dsl.ir.operations import Op, Reducer
+from ....dsl.ir.values import Scatter, Stage, Value, filled, stage_over
 
 _BLOCK = 64  # so many items are compared in pairs, and so many counts are added up at once
 
 
-def _spare(slot: int, extent: int) -> Expr:
+def spare(slot: int, extent: int) -> Expr:
+    """Make a variable that is none of a stage's own."""
     return affine.variable(slot, extent, Role.SPARE)
 
 
@@ -36,6 +37,9 @@ class CountSort:
     def __init__(self, keys: Stage, groups: int, height: int) -> None:
         self.items, self.height = keys.size, height
         self.tiles = (self.items + min(groups, self.items) * (height - 1)) // height
+        # The variables for a stage that has a sorted row for each item.
+        self.tile, self.offset = spare(0, self.tiles), spare(1, height)
+        self.row = affine.combine((height, self.tile), (1, self.offset))
         self._keys, self._groups = keys, groups
         self._details: dict[str, Any] = {"origin": keys.origin, "order": keys.order}
 
@@ -47,12 +51,12 @@ class CountSort:
         self._sizes = self._sum([group], counts.element, [some_block], name="group_sizes")
 
         # One more entry than there are groups, so that the last is the number of tiles in use.
-        group = _spare(0, groups + 1)
+        group = spare(0, groups + 1)
         needed = affine.ceildiv(self.size_of(group), height)
         self._first_tiles = self._earlier(self._sum([group], cast(needed, INT32)), "first_tiles")
 
         # An item's rank in its group counts the earlier blocks, and then the earlier items of its own.
-        own_block, offset, other = _spare(0, blocks), _spare(1, block_size), _spare(2, block_size)
+        own_block, offset, other = spare(0, blocks), spare(1, block_size), spare(2, block_size)
         own_key, other_key = (
             read(keys, [affine.combine((block_size, own_block), (1, k))]) for k in (offset, other)
         )
@@ -120,7 +124,7 @@ class CountSort:
     def _earlier(self, counts: Value, name: str = "") -> Stage:
         """Sum what comes before each element along the first axis, in linear time."""
         (own, *rest), length = counts.axes, counts.shape[0]
-        offset = _spare(0, min(length, _BLOCK))
+        offset = spare(0, min(length, _BLOCK))
 
         def member(block: Expr) -> Expr:
             return read(counts, [affine.combine((_BLOCK, block), (1, offset)), *rest])
@@ -132,7 +136,7 @@ class CountSort:
         within = self._sum(counts.axes, member(block), [offset], is_earlier, name)
         if length <= _BLOCK:
             return within
-        each_block = _spare(1, ceil_div(length, _BLOCK))
+        each_block = spare(1, ceil_div(length, _BLOCK))
         before = self._earlier(self._sum([each_block, *rest], member(each_block), [offset]))
         total = algebra.apply(Op.ADD, within.element, read(before, [block, *rest]))
         within.name = ""
