@@ -9,6 +9,7 @@ from dataclasses import replace
 from ..base.errors import GradientError
 from ..dsl.derive.derivative import Cotangent, gradient_operands, pull_back, total
 from ..dsl.ir.values import Bundle, Computed, Custom, Part, Scan, Value, filled, recomputing
+from .invariance import idle_maxima
 from .network import graph_of, in_source_order
 from .scans.gradient import scan_gradients
 
@@ -23,6 +24,7 @@ def gradients(
     for value in graph:
         if not active.isdisjoint(_smooth_operands(value)):
             active.add(value)
+    active -= idle_maxima(graph, set(outputs), active)
 
     shares: dict[Value, list[Cotangent]] = defaultdict(list)
     for output, cotangent in zip(outputs, cotangents, strict=True):
