@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeAlias
 
 import networkx as nx
 
-from ..dsl.ir.values import Value, topological
+from ..dsl.ir.values import Stage, Value, topological
 
 Graph: TypeAlias = "nx.DiGraph[Value]"
 
@@ -20,6 +20,21 @@ def graph_of(roots: Iterable[Value], stop: Callable[[Value], bool] | None = None
         if not (stop and stop(value)):
             graph.add_edges_from((operand, value) for operand in value.operands)
     return graph
+
+
+def with_sweeps_joined(graph: Graph) -> Graph:
+    """The graph in which the first stage of each sweep stands for all of them, as they run together."""
+    firsts: dict[Hashable, Value] = {}
+    joined: dict[Value, Value] = {
+        value: firsts.setdefault(value.sweep.name, value)
+        for value in graph
+        if isinstance(value, Stage) and value.sweep
+    }
+    if not joined:
+        return graph
+    result: Graph = nx.relabel_nodes(graph, joined)
+    result.remove_edges_from([(first, first) for first in firsts.values()])
+    return result
 
 
 def rebuilt(roots: Sequence[Value], visit: Callable[[Value, Value], Value]) -> list[Value]:

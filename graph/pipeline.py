@@ -20,6 +20,7 @@ from .passes.results import copy_shared_values, drop_final_reshapes
 from .passes.routing.grouping import group_routed_operands
 from .passes.scan_motion import move_out_of_scans
 from .passes.simplify import drop_gradient_forms, merge_equal_values, settle_choices, share_scans
+from .passes.streaming import stream_reductions
 from .planning.fusion import fuse
 from .planning.memory import assign_storage
 from .planning.ordering import order_jobs
@@ -59,6 +60,7 @@ PASSES: Sequence[tuple[str, Pass]] = (
     ("defer checks", defer_checks),
     ("share scans", on_roots(share_scans)),
     ("move work out of scans", on_roots(move_out_of_scans)),
+    ("stream reductions", stream_reductions),
     ("recompute bulky stages", on_roots(recompute_bulky_stages)),
     ("merge equal values", on_roots(merge_equal_values)),
     ("inline views", on_roots(inline_views)),

@@ -4,18 +4,25 @@ A task, which is a thread on a CPU and a block on a GPU, goes through its tiles 
 pass between steps live in scratch memory of one tile's size. A step that reduces over a tiled axis
 adds each tile's share to a partial result, and finishes after the last tile. Elementwise kernels,
 norms, losses, long sums and attention, both ways, are all this one pattern.
+
+A streamed kernel has one more loop, inside each tile, along an axis that it goes through in order.
+The steps that reduce over that axis carry their results from one stretch of it to the next.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Generic, TypeVar
 
+from ..base.integers import ceil_div
+from ..dsl.ir import algebra
 from ..dsl.ir.dtypes import DType
-from ..dsl.ir.expr import Expr
+from ..dsl.ir.expr import ZERO, Expr
 from ..dsl.ir.kernel import Kernel, Step
-from ..dsl.ir.values import Shape, identity_of
+from ..dsl.ir.operations import Op
+from ..dsl.ir.values import Shape, Value, identity_of
 from .loops import Block, Builder
 from .nest import (
     Boxes,
@@ -23,11 +30,14 @@ from .nest import (
     Placement,
     Places,
     accumulator_type,
+    accumulator_type_for,
     box_of,
+    combined,
+    filling,
     finishing,
     nest_of,
 )
-from .tiling import AxisBoxes, Tiles, Tiling
+from .tiling import AxisBoxes, Tiles, Tiling, reducing_steps
 
 B = TypeVar("B", bound=Builder)
 
@@ -40,9 +50,12 @@ class RowKernel(ABC, Generic[B]):
 
     def __init__(self, builder: B, kernel: Kernel, places: Places, tiling: Tiling) -> None:
         self.builder, self.kernel, self.places, self.tiling = builder, kernel, places, tiling
-        self.tiles = Tiles(builder, kernel, tiling)
+        self.tiles = Tiles(builder, kernel, places, tiling)
         self.setup: Block = []  # runs once in each task, before its first tile
         self.partials: dict[Step, Placement] = {}
+        self.opening: Block = []  # runs once in each tile, before its first stretch
+        self._carried: dict[Step, Placement] = {}
+        self._label = builder.label
 
     @abstractmethod
     def scratch(self, dtype: DType, shape: Shape, corner: tuple[Expr, ...]) -> Placement:
@@ -63,24 +76,61 @@ class RowKernel(ABC, Generic[B]):
 
     def task(self) -> Block:
         """All the tiles of one task, after their setup."""
-        body = self.tiles.each(self.tile)  # this adds to the setup
+        body = self.tiles.each(
+            self.sweep if self.tiling.streamed else self.tile
+        )  # this adds to the setup
         return self.setup + body
+
+    def sweep(self, starts: AxisBoxes) -> Block:
+        """One tile of a streamed kernel: clear what it carries, go along the axis, and store the results."""
+        builder, tiling = self.builder, self.tiling
+        self.opening, closing = [], []
+        for step in reducing_steps(self.kernel, tiling.streamed):
+            self._name(step, "ends.")
+            leader, boxes = step.leader, self.tiles.boxes(step, starts)
+            stretches = ceil_div(tiling.streamed[0].extent, tiling.stretch)
+            dtype = accumulator_type_for(leader.reducer, leader.element, stretches)
+            dtype = leader.dtype if step.contraction else dtype
+            shape, corner = box_of(leader, boxes)
+            carried = self._carried[step] = self.scratch(dtype, shape, corner)
+            box = list(zip(corner, shape, strict=True))
+            clear = filling(builder, carried, identity_of(leader.reducer, dtype), box)
+            self.opening += self.nest_loops(clear, starts)
+            finish = finishing(builder, step, boxes, self.places, carried, ZERO)
+            closing += self.nest_loops(finish, starts)
+        body = self.tiles.stretches(starts, self.tile)  # this adds to the opening
+        return self.opening + body + closing
 
     def tile(self, starts: AxisBoxes) -> Block:
         """Each step in turn, on one tile."""
         builder, kernel = self.builder, self.kernel
         places, body = dict(self.places), []
-        for position, step in enumerate(kernel.steps):
-            builder.label = f"step{position}." if len(kernel.steps) > 1 else ""
+        scales: dict[Value, Placement] = {}
+        for step in kernel.steps:
+            self._name(step)
             boxes = self.tiles.boxes(step, starts)
             for stage in step.stages:
-                if stage in kernel.passed and stage not in places:
+                if stage in kernel.passed and (stage not in places or step in self._carried):
                     places[stage] = self.scratch(stage.dtype, *box_of(stage, boxes))
             nest, indices = nest_of(builder, step, boxes, places, kernel.stages)
-            if not boxes.keys() <= set(step.leader.axes):  # it reduces over a tiled axis
+            if step in self._carried:
+                if shift := next((s for s in step.stages if s in kernel.passed), None):
+                    scales[shift] = self.scratch(shift.dtype, *box_of(shift, boxes))
+                    nest = _moving(nest, self._carried[step], places[shift], scales[shift], indices)
+                elif shift := kernel.shifts.get(step.leader):
+                    scale = scales[shift].load(indices[: len(shift.shape)])
+                    nest = _rescaling(nest, self._carried[step], scale, indices)
+                else:
+                    nest = nest.accumulating(self._carried[step], indices)
+            elif not boxes.keys() <= set(step.leader.axes):  # it reduces over a tiled axis
                 nest = nest.accumulating(self._partial(step, nest), indices)
             body += self.nest_loops(nest, starts)
         return body
+
+    def _name(self, step: Step, part: str = "") -> None:
+        """Tell the choices that follow from those of other steps."""
+        steps = self.kernel.steps
+        self.builder.label = self._label + (f"step{steps.index(step)}.{part}" if steps[1:] else "")
 
     def _partial(self, step: Step, nest: Nest) -> Placement:
         if step not in self.partials:
@@ -91,8 +141,30 @@ class RowKernel(ABC, Generic[B]):
 
     def finishing_nests(self, boxes_of: Callable[[Step], Boxes]) -> Iterator[Nest]:
         """For each partial result, the nest that joins its chunks and runs the rest of its step."""
-        self.builder.label = "finish."
+        self.builder.label = self._label + "finish."
         for step, partial in self.partials.items():
-            yield finishing(
-                self.builder, step, boxes_of(step), self.places, partial, self.tiles.chunk
-            )
+            if partial is not self.places.get(step.leader):
+                boxes, chunk = boxes_of(step), self.tiles.chunk
+                yield finishing(self.builder, step, boxes, self.places, partial, chunk)
+
+
+def _moving(
+    nest: Nest, peak: Placement, shift: Placement, scale: Placement, indices: Sequence[Expr]
+) -> Nest:
+    """The nest that raises a running maximum, and notes by how much that scales the sums so far."""
+    old = peak.load(indices)
+    new = combined(nest.reducer, old, nest.result)
+    before, after = (
+        next(s.value for s in nest.stores_given(e) if s.buffer is shift.pointer.buffer)
+        for e in (old, new)
+    )
+    factor = algebra.apply(Op.EXP, algebra.apply(Op.SUB, before, after))
+    stores = peak.store(indices, new), shift.store(indices, after), scale.store(indices, factor)
+    return replace(nest, stores=stores)
+
+
+def _rescaling(nest: Nest, total: Placement, scale: Expr, indices: Sequence[Expr]) -> Nest:
+    """The nest that scales a running sum, even in rows that get no new terms, and adds to it."""
+    old = total.load(indices)
+    scale, new = (algebra.cast(e, old.dtype) for e in (scale, nest.result))
+    return replace(nest, stores=(total.store(indices, algebra.apply(Op.FMA, old, scale, new)),))

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from ..base.integers import ceil_div, rounded_up
 from ..dsl.ir import affine, algebra
 from ..dsl.ir.conditions import granule, is_blockwise
-from ..dsl.ir.expr import TRUE, Expr, reads
+from ..dsl.ir.expr import FALSE, TRUE, Expr, reads
 from ..dsl.ir.kernel import Kernel, Step
-from ..dsl.ir.values import Stage
-from .loops import Block, Builder, let, loop, share, turns
-from .nest import Boxes
-from .ranges import Span, tiles
+from ..dsl.ir.values import Stage, topological
+from .loops import Block, Builder, let, loop, share, turns, when
+from .nest import Boxes, Places, with_loads
+from .ranges import Span, relaxed, tiles
 
 Axis = tuple[Expr, ...]  # a shared axis: its variable in each step
 AxisBoxes = Mapping[Axis, tuple[Expr, int]]
@@ -25,6 +25,7 @@ class Tiling:
     """A tile is one value of each `parallel` and `serial` axis, and `block` values of `blocked`.
 
     A task is one value of the parallel axes, and one of `chunks` shares of the remaining tiles.
+    In a streamed kernel, a tile goes through the `streamed` axis in order, `stretch` values at a time.
     """
 
     parallel: tuple[Axis, ...]
@@ -33,6 +34,8 @@ class Tiling:
     block: int
     chunks: int = 1
     interleaved: bool = False  # deal tiles in turns, as their work is uneven
+    streamed: Axis = ()
+    stretch: int = 1
 
     @property
     def blocks(self) -> int:
@@ -47,6 +50,38 @@ def reducing_steps(kernel: Kernel, axis: Axis) -> list[Step]:
     return [
         step for step, var in zip(kernel.steps, axis, strict=True) if var not in step.leader.axes
     ]
+
+
+def streamed_tiling(kernel: Kernel) -> Tiling:
+    """Which way a streamed kernel's loops are nested. The target chooses the sizes.
+
+    With sums in both directions the longer axis is outside, as only the sums over the inner axis
+    are finished tile by tile.
+    """
+    *batch, rows, columns = kernel.shared_axes
+    outer, inner = rows, columns
+    is_wide = columns[0].extent >= rows[0].extent or not reducing_steps(kernel, columns)
+    if reducing_steps(kernel, rows) and is_wide and not kernel.shifts:
+        outer, inner = columns, rows
+    return Tiling(tuple(batch), (), outer, 1, streamed=inner)
+
+
+def one_way(kernel: Kernel) -> list[Kernel]:
+    """A streamed kernel as one for each direction of its sums. Neither needs partial results."""
+    parts = []
+    for axis in kernel.shared_axes[-2:]:
+        ends = {stage for step in reducing_steps(kernel, axis) for stage in step.stages}
+        needed = set(topological(ends, stop=lambda value: value not in kernel.stages))
+        own = [k for k, step in enumerate(kernel.steps) if not needed.isdisjoint(step.stages)]
+        if own:
+            parts.append(
+                Kernel(
+                    tuple(kernel.steps[k] for k in own),
+                    tuple(output for output in kernel.outputs if output in ends),
+                    tuple(tuple(shared[k] for k in own) for shared in kernel.shared_axes),
+                )
+            )
+    return parts
 
 
 def axis_stride(kernel: Kernel, axis: Axis) -> int:
@@ -116,7 +151,8 @@ def is_uneven_along(kernel: Kernel, axis: Axis) -> bool:
 class Tiles:
     """The variables that name a task, and the loop over its tiles."""
 
-    def __init__(self, builder: Builder, kernel: Kernel, tiling: Tiling) -> None:
+    def __init__(self, builder: Builder, kernel: Kernel, places: Places, tiling: Tiling) -> None:
+        self._places = places
         self._builder, self._kernel, self._tiling = builder, kernel, tiling
         self.parallel = {axis: builder.var(axis[0].extent) for axis in tiling.parallel}
         self.serial = {axis: builder.var(axis[0].extent) for axis in tiling.serial}
@@ -129,6 +165,30 @@ class Tiles:
 
     def task_boxes(self, step: Step) -> Boxes:
         return self.boxes(step, {axis: (var, 1) for axis, var in self.parallel.items()})
+
+    def stretches(self, starts: AxisBoxes, tile_body: Callable[[AxisBoxes], Block]) -> Block:
+        """`tile_body` for each stretch of the streamed axis in which some reduction may have a term."""
+        axis = self._tiling.streamed
+
+        def stretch(start: Expr, length: int) -> Block:
+            boxes = {**starts, axis: (start, length)}
+            return when(self._may_have_terms(boxes), tile_body(boxes))
+
+        return tiles(self._builder, axis[0].extent, self._tiling.stretch, Span.of(axis[0]), stretch)
+
+    def _may_have_terms(self, boxes: AxisBoxes) -> Expr:
+        offsets = {axis: self._builder.var(length) for axis, (_, length) in boxes.items()}
+        result = FALSE
+        for number, step in enumerate(self._kernel.steps):
+            leader = step.leader
+            at = {axis[number]: affine.plus(boxes[axis][0], offsets[axis]) for axis in boxes}
+            if not at.keys() <= set(leader.axes):
+                terms = algebra.conjuncts(algebra.substitute(leader.where, at))
+                known = (t for t in terms if all(e.value in self._kernel.inputs for e in reads(t)))
+                (where,) = with_loads([algebra.all_of(known)], self._places, {})
+                inner = {*offsets.values(), *leader.variables}
+                result = algebra.either(result, relaxed(where, inner))
+        return result
 
     def each(self, tile_body: Callable[[AxisBoxes], Block]) -> Block:
         """`tile_body` for each tile of one task."""

@@ -44,6 +44,8 @@ class CudaBackend(Backend[CudaBinary]):
             group_heights=(16, 32, 64, 128),
             small_scan_step=1 << 17,
             scatters_in_scans=False,
+            streamed_row=512,
+            stored_bytes=4 << 30,
             defers_checks=True,
         )
 

@@ -54,6 +54,7 @@ def has_te_form(kernel: Kernel) -> bool:
     """TE has no scatter, and TVM's passes would change the results of half types."""
     return (
         not isinstance(kernel, ScanKernel)
+        and not kernel.is_streamed  # TE would store what it is there to avoid
         and len(kernel.steps) <= _MOST_STEPS
         and all(isinstance(s, Stage) and s.work and s.dtype.itemsize > 1 for s in kernel.stages)
         and all(s.reads for s in kernel.stages if s.reducer)  # TVM takes another for a constant

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...base.origin import Origin
 from . import algebra
-from .contraction import Contraction, find_contraction
+from .contraction import Contraction
 from .expr import Expr, walk
 from .fingerprint import fingerprint
 from .interpreter import density
@@ -29,12 +29,9 @@ class Step:
         """The stage whose loops the step runs: the reduction, if there is one."""
         return self.stages[0]
 
-    @cached_property
+    @property
     def contraction(self) -> Contraction | None:
-        leader = self.leader
-        if not isinstance(leader, Stage):
-            return None
-        return find_contraction(leader.axes, leader.reduce_axes, leader.reads)
+        return self.leader.contraction if isinstance(self.leader, Stage) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +41,11 @@ class Kernel:
     Each of `shared_axes` gives one variable of each step. The steps can be run for one value of it
     at a time, since no stage reads another at a different value. Where the variable is one that
     its step reduces over, no later step reads that step.
+
+    A kernel that `is_streamed` is tiled along both of its last two shared axes, and has one exception
+    to that rule. A maximum along the last axis may be followed by a *shift*, which later steps read
+    while it is still moving. They use it only as `exp(score - shift)`, a factor of the terms of sums
+    along that axis, so each sum can be scaled whenever the shift moves.
     """
 
     steps: tuple[Step, ...]
@@ -72,6 +74,22 @@ class Kernel:
         return frozenset(read.intersection(self.stages))
 
     @property
+    def is_streamed(self) -> bool:
+        return isinstance(self.stages[0], Stage) and self.stages[0].sweep is not None
+
+    @cached_property
+    def shifts(self) -> dict[Value, Computed]:
+        """For each stage of a streamed kernel that depends on a moving shift, that shift."""
+        found: dict[Value, Computed] = {}
+        for step, var in zip(self.steps, self.shared_axes[-1], strict=True):
+            for stage in step.stages:
+                if stage in self.passed and var not in stage.axes:
+                    found[stage] = stage
+                elif moving := [found[v] for v in stage.operands if v in found]:
+                    found[stage] = moving[0]
+        return found
+
+    @property
     def arguments(self) -> tuple[Value, ...]:
         return self.inputs + self.outputs
 
@@ -96,7 +114,8 @@ class Kernel:
         steps = [len(step.stages) for step in self.steps]
         outputs = [self.stages.index(output) for output in self.outputs]
         axes = [[(var.value.slot, var.extent) for var in axis] for axis in self.shared_axes]
-        return fingerprint(self.inputs, self.stages, (steps, outputs, axes))
+        layout = (steps, outputs, axes, *["streamed"] * self.is_streamed)
+        return fingerprint(self.inputs, self.stages, layout)
 
     def detached(self) -> Kernel:
         """The same kernel on placeholders, which does not drag the rest of its program along."""

@@ -19,6 +19,7 @@ from ...base.contexts import set_to
 from ...base.errors import Error, ShapeError
 from ...base.origin import Origin
 from . import affine, algebra
+from .contraction import Contraction, find_contraction
 from .dtypes import BOOL, DType
 from .expr import FALSE, TRUE, UNKNOWN_EXTENT, Expr, reads
 from .operations import Op, Reducer
@@ -166,12 +167,24 @@ class Computed(Value):
         return self.rewritten(redirect) if any(new(v) is not v for v in self.operands) else self
 
 
+@dataclass(frozen=True)
+class Sweep:
+    """Puts a stage in the streamed kernel of that `name`. It does not change what the stage holds.
+
+    `slots` says which variables of the stage's loop nest are the kernel's shared axes.
+    """
+
+    name: Hashable
+    slots: tuple[int, ...]
+
+
 @dataclass(eq=False, kw_only=True, repr=False)
 class Stage(Computed):
     """`out[axes] = reducer over reduce_axes, where ..., of body`, or just `out[axes] = body`."""
 
     domain: Expr = TRUE  # nobody looks at the elements outside it, so they may hold anything
     is_recomputation: bool = False  # a deliberate repeat, which must not merge with the original
+    sweep: Sweep | None = None
 
     @cached_property
     def reduce_axes(self) -> tuple[Expr, ...]:
@@ -187,7 +200,12 @@ class Stage(Computed):
 
     @property
     def content(self) -> Hashable:
-        return self.shape, self.extents, self.reducer, self.is_recomputation, *self.expressions
+        placing = self.is_recomputation, self.sweep
+        return self.shape, self.extents, self.reducer, *placing, *self.expressions
+
+    @cached_property
+    def contraction(self) -> Contraction | None:
+        return find_contraction(self.axes, self.reduce_axes, self.reads)
 
     def rewritten(self, rule: algebra.Rule) -> Self:
         body, where, domain = algebra.rewrite_all(self.expressions, rule)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from . import affine
 from .dtypes import BOOL, INT64, DType
-from .expr import TRUE, Expr, Role, walk
+from .expr import TRUE, Expr, Role, reads, walk
 from .kernel import Kernel
 from .operations import Op, Reducer
 from .values import (
@@ -280,6 +280,45 @@ def verify_kernel(kernel: Kernel) -> None:
                     require(access.args == stage.axes, "a step reads itself elsewhere", stage)
                     continue
                 for axis in kernel.shared_axes:
+                    if kernel.is_streamed and _is_shift(kernel, access.value, axis):
+                        continue
                     position = access.args[axis[source].value.slot :][:1]
                     require(position == (axis[number],), "a read leaves its tile", stage)
             step_of[stage] = number
+    if kernel.is_streamed:
+        _verify_shifts(kernel)
+
+
+def _is_shift(kernel: Kernel, value: Value, axis: Sequence[Expr]) -> bool:
+    return axis == kernel.shared_axes[-1] and kernel.shifts.get(value) is value
+
+
+def _verify_shifts(kernel: Kernel) -> None:
+    """Whatever depends on a moving shift must be a multiple of `exp(-shift)`, and end in a sum."""
+    shifts = kernel.shifts
+
+    def moves(e: Expr) -> bool:
+        return any(access.value in shifts for access in reads(e))
+
+    def is_multiple(e: Expr, shift: Value) -> bool:
+        moving = [arg for arg in e.args if moves(arg)]
+        match e.op:
+            case Op.READ:
+                return shifts[e.value] is shift and e.value is not shift
+            case Op.EXP if e.args[0].op is Op.SUB:
+                score, subtracted = e.args[0].args
+                return subtracted.op is Op.READ and subtracted.value is shift and not moves(score)
+            case Op.SELECT if moving == [e.args[1]] and e.args[2].value == 0:
+                return is_multiple(e.args[1], shift)
+        return e.op is Op.MUL and len(moving) == 1 and is_multiple(moving[0], shift)
+
+    for step, var in zip(kernel.steps, kernel.shared_axes[-1], strict=True):
+        for stage in (stage for stage in step.stages if stage in shifts):
+            if shifts[stage] is stage:
+                require(step.leader.reducer is Reducer.MAX, "a shift follows no maximum", stage)
+                continue
+            is_scaled = is_multiple(stage.body, shifts[stage]) and not moves(stage.where)
+            require(is_scaled, "a stage cannot be scaled when its shift moves", stage)
+            is_sum = stage.reducer is Reducer.SUM and var not in stage.axes
+            is_inside = not stage.reducer and stage not in kernel.outputs
+            require(is_sum or is_inside, "a moving shift is seen from outside", stage)

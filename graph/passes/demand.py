@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TypeGuard
 
 from ...dsl.ir import algebra
 from ...dsl.ir.conditions import eliminate, guards_of, implies, is_affine, is_blockwise, is_mask
@@ -21,7 +22,7 @@ def find_domains(roots: Sequence[Value]) -> list[Value]:
     demands: dict[Value, list[Expr]] = defaultdict(list, {root: [TRUE] for root in roots})
     limited: dict[Value, Value] = {}
     for value in reversed(order):
-        if isinstance(value, Stage) and (domain := _common_part(demands[value])) is not TRUE:
+        if _may_skip(value) and (domain := _common_part(demands[value])) is not TRUE:
             # A bound from data must be known before the stage runs.
             terms = [
                 t
@@ -46,6 +47,13 @@ def _is_carried(term: Expr) -> bool:
     """Whether a schedule could skip work by it."""
     is_bound = is_affine(term) and not (is_mask(term) and len(term.free) > 1)
     return is_bound or any(is_blockwise(term, [var]) for var in term.free)
+
+
+def _may_skip(value: Value) -> TypeGuard[Stage]:
+    """What a sweep carries from tile to tile is kept up for every row."""
+    if not isinstance(value, Stage):
+        return False
+    return not value.sweep or max(value.sweep.slots) < len(value.shape)
 
 
 def _demands_of(value: Value) -> Iterator[tuple[Value, Expr]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from ...dsl.ir.expr import walk
@@ -38,15 +38,16 @@ def recompute_bulky_stages(roots: Sequence[Value]) -> list[Value]:
                 if _looks_for_winners(value)
                 else value.with_operands(lambda v: recomputed(v, value.order))
             )
-        if isinstance(value, Stage) and _is_bulky(value, bulky):
+        if isinstance(value, Stage) and is_bulky(value, bulky):
             bulky.add(value)
         return value
 
     return rebuilt(roots, visit)
 
 
-def _is_bulky(stage: Stage, bulky: set[Value]) -> bool:
-    if stage.nbytes < _LEAST_BYTES or math.prod(stage.extents) > _LONGEST_REDUCTION:
+def is_bulky(stage: Stage, bulky: Container[Value] = ()) -> bool:
+    """Whether it is far larger than its ingredients, or follows from stages that are `bulky`."""
+    if stage.sweep or stage.nbytes < _LEAST_BYTES or math.prod(stage.extents) > _LONGEST_REDUCTION:
         return False
     # Only the first link of a chain may be a reduction, or a whole network could qualify.
     return all(

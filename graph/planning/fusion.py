@@ -6,12 +6,14 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+import networkx as nx
+
 from ...dsl.ir.contraction import find_routing
 from ...dsl.ir.expr import Expr, walk
 from ...dsl.ir.kernel import Kernel, Step
 from ...dsl.ir.operations import Op
-from ...dsl.ir.values import Computed, Scan, Stage, Value
-from ..network import Graph, in_source_order
+from ...dsl.ir.values import Computed, Scan, Stage, Sweep, Value
+from ..network import Graph, in_source_order, with_sweeps_joined
 from .groups import Groups
 from .plan import Job, Limits, Plan
 
@@ -28,7 +30,7 @@ _Axis = dict[Step, Expr]
 
 def fuse(plan: Plan) -> Plan:
     """Make the kernels and scans that compute the graph, each after those that it needs."""
-    graph, roots, limits = plan.graph, set(plan.computation.roots), plan.limits
+    graph, roots, limits = with_sweeps_joined(plan.graph), set(plan.computation.roots), plan.limits
     steps = _steps(graph, limits)
     step_of: dict[Value, Step] = {
         stage: step for step in steps if isinstance(step, Step) for stage in step.stages
@@ -61,14 +63,34 @@ def fuse(plan: Plan) -> Plan:
             jobs.append(Job(group, group.inputs, tuple(graph.successors(group))))
         elif isinstance(group, Step):
             members = [step for step in groups.members[group] if isinstance(step, Step)]
-            kernel = _kernel(members, axes[group], graph, roots)
+            shared = axes[group]
+            if isinstance(group.leader, Stage) and group.leader.sweep:
+                members, shared = _sweep(group.leader.sweep, plan)
+            kernel = _kernel(members, shared, plan.graph, roots)
             jobs.append(Job(kernel, kernel.inputs, kernel.outputs))
     return replace(plan, jobs=jobs)
+
+
+def _sweep(sweep: Sweep, plan: Plan) -> tuple[list[Step], list[_Axis]]:
+    """The steps and the shared axes of a streamed kernel, whose stages have been chosen already."""
+    slots: dict[Value, tuple[int, ...]] = {
+        value: value.sweep.slots
+        for value in plan.graph
+        if isinstance(value, Stage) and value.sweep and value.sweep.name == sweep.name
+    }
+    own: Graph = nx.DiGraph()
+    own.add_nodes_from(slots)
+    own.add_edges_from((v, stage) for stage in slots for v in stage.operands if v in slots)
+    steps = [step for step in _steps(own, plan.limits) if isinstance(step, Step)]
+    variables = ([step.leader.variables[slot] for slot in slots[step.leader]] for step in steps)
+    return steps, [dict(zip(steps, axis, strict=True)) for axis in zip(*variables, strict=True)]
 
 
 def _may_join(earlier: Value, later: Value) -> bool:
     if not (isinstance(earlier, Stage) and isinstance(later, Stage)):
         return False
+    if earlier.sweep or later.sweep:
+        return earlier.sweep == later.sweep
     # A recomputation is there to run late, and a stage that gathers many values would delay its partner.
     is_recomputation = later.is_recomputation and not earlier.is_recomputation
     return (
@@ -86,10 +108,13 @@ def _steps(graph: Graph, limits: Limits) -> list[Step | Value]:
     }
 
     def join(earlier: Value, later: Value) -> None:
-        first, second = groups.in_order_of(groups.group_of[earlier], groups.group_of[later])
-        if first is second or earlier.shape != later.shape or not _may_join(earlier, later):
+        if earlier.shape != later.shape or not _may_join(earlier, later):
             return
-        is_small = (
+        first, second = groups.in_order_of(groups.group_of[earlier], groups.group_of[later])
+        if first is second:
+            return
+        # A shift has to stay with its maximum.
+        is_small = bool(getattr(later, "sweep", None)) or (
             nodes[first] + nodes[second] <= _MOST_STEP_NODES
             and len(groups.members[first]) + len(groups.members[second]) <= limits.step_stages
         )

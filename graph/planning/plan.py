@@ -31,6 +31,10 @@ class Limits:
     small_scan_step: int = 1 << 23  # a scan with no more terms in a step is always one kernel
     scatters_in_scans: bool = True  # a kernel with a loop over time can have a scatter in it
     is_in_kernel: bool = False  # this plan is for the step of such a kernel, and not for a program
+    streamed_row: float = 2048  # a product with rows so long is tiled along them too
+    stored_bytes: float = (
+        256 << 20
+    )  # one so large is streamed, even if that means computing it twice
     defers_checks: bool = False  # it cannot stop in the middle of a call to ask the host
 
 

@@ -13,10 +13,10 @@ from ..loops import Block, flattened, let
 from ..nest import Nest, Placement, Places, box_of, filling, loads
 from ..ranges import Span, nested
 from ..row_kernel import RowKernel
-from ..tiling import AxisBoxes, is_uneven_along
+from ..tiling import AxisBoxes, Tiling, is_uneven_along, one_way
 from .builder import CpuBuilder
 from .product import Product, Setup
-from .tiling import choose_tiling
+from .tiling import choose_tiling, has_large_partials
 from .vector import vector_loops
 
 # Rows a multiple of this apart fall into the same few cache sets, so a walk down a column thrashes.
@@ -32,12 +32,19 @@ def serial_loops(builder: CpuBuilder, nest: Nest) -> Block:
 
 
 def row_kernel(builder: CpuBuilder, kernel: Kernel, places: Places) -> Block:
-    return _CpuRows(builder, kernel, places).loops()
+    tiling = choose_tiling(builder, kernel)
+    if not (tiling.streamed and has_large_partials(kernel, tiling)):
+        return _CpuRows(builder, kernel, places, tiling).loops()
+    body = []
+    for number, part in enumerate(one_way(kernel)):
+        builder.label = f"way{number}."
+        body += _CpuRows(builder, part, places, choose_tiling(builder, part)).loops()
+    return body
 
 
 class _CpuRows(RowKernel[CpuBuilder]):
-    def __init__(self, builder: CpuBuilder, kernel: Kernel, places: Places) -> None:
-        super().__init__(builder, kernel, places, choose_tiling(builder, kernel))
+    def __init__(self, builder: CpuBuilder, kernel: Kernel, places: Places, tiling: Tiling) -> None:
+        super().__init__(builder, kernel, places, tiling)
         self._written = {places[value].pointer.buffer for value in kernel.outputs}
 
     def loops(self) -> Block:
@@ -65,8 +72,10 @@ class _CpuRows(RowKernel[CpuBuilder]):
         return Placement(pointer, shape, corner)
 
     def nest_loops(self, nest: Nest, starts: AxisBoxes) -> Block:
-        """A contraction's right operand is packed in the setup, if all tiles have the same one."""
-        changing = {var for start, _ in starts.values() for var in start.free}
+        """A contraction's right operand is packed ahead, if all tiles or stretches have the same one."""
+        streamed = self.tiling.streamed
+        moving = [starts[streamed]] if streamed in starts else starts.values()
+        changing = {var for start, _ in moving for var in start.free}
         changing -= set(self.tiles.parallel.values())
         roles = nest.contraction
         if not roles or roles.batch or not changing:
@@ -77,17 +86,27 @@ class _CpuRows(RowKernel[CpuBuilder]):
             read = (access.value for access in loads(e))
             return changing.isdisjoint(e.free) and self._written.isdisjoint(read)
 
-        return product.loops(Span.of(product.m), Span.of(product.n), Setup(self.setup, is_constant))
+        ahead = Setup(self.opening if streamed else self.setup, is_constant)
+        return product.loops(Span.of(product.m), Span.of(product.n), ahead)
 
     @property
     def partial_terms(self) -> int:
         return self.tiling.serial_tiles
+
+    def _adds_in_place(self, step: Step, dtype: DType) -> bool:
+        """Whether a streamed sum can use its own output, so that no scratch grows with the rows."""
+        return bool(self.tiling.streamed) and self.tiling.chunks == 1 and dtype is step.leader.dtype
 
     def new_partial(self, step: Step, dtype: DType, empty: Expr) -> Placement:
         """It is the thread's own, unless the results of several chunks must be joined later."""
         builder = self.builder
         shape, corner = box_of(step.leader, self.tiles.task_boxes(step))
         size = math.prod(shape)
+        if self._adds_in_place(step, dtype):
+            place = self.places[step.leader]
+            box = list(zip(corner, shape, strict=True))
+            self.setup += vector_loops(builder, filling(builder, place, empty, box))
+            return place
         if self.tiling.chunks == 1:
             pointer = builder.scratch(dtype, size)
         else:

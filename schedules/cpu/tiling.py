@@ -16,6 +16,7 @@ from ..tiling import (
     mask_block,
     reducing_steps,
     step_points,
+    streamed_tiling,
 )
 from .builder import CpuBuilder
 
@@ -23,9 +24,12 @@ _TILE_POINTS = 4096
 _SHORTEST_SPLIT_REDUCTION = 32
 _LEAST_ACCUMULATED_ROWS = 4  # for each update of a partial result
 _VECTOR_GRANULE = 64
+_MOST_PARTIAL_BYTES = 256 << 20
 
 
 def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
+    if kernel.is_streamed:
+        return _dealt(builder, kernel, _streamed_sizes(builder, kernel))
     threads = builder.threads
     strides = {axis: axis_stride(kernel, axis) for axis in kernel.shared_axes}
     points = max(map(step_points, kernel.steps))
@@ -70,8 +74,33 @@ def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
         blocked, block = (axis, block) if block < extent else ((), 1)
         break
 
-    tiling = Tiling(tuple(parallel), tuple(serial), blocked, block)
-    tasks = math.prod(axis[0].extent for axis in parallel)
+    return _dealt(builder, kernel, Tiling(tuple(parallel), tuple(serial), blocked, block))
+
+
+def _streamed_sizes(builder: CpuBuilder, kernel: Kernel) -> Tiling:
+    """A large block pays for packing what each stretch brings, and both must fit the second cache."""
+    tiling = streamed_tiling(kernel)
+    sizes = (64, 128, 192, 256, 384, 512, 1024)
+    block = builder.pick("block", 256, sizes)
+    # Each stretch ends a row's maximum and sum, which takes shuffles, so those want long ones.
+    stretch = builder.pick("stretch", 512 if kernel.shifts else 128, sizes)
+    return replace(
+        tiling,
+        block=block_size(tiling.blocked[0].extent, block, _VECTOR_GRANULE),
+        stretch=block_size(tiling.streamed[0].extent, stretch, _VECTOR_GRANULE),
+    )
+
+
+def has_large_partials(kernel: Kernel, tiling: Tiling) -> bool:
+    """Whether the chunks' own copies of the sums over the blocked axis would take too much memory."""
+    nbytes = sum(step.leader.nbytes for step in reducing_steps(kernel, tiling.blocked))
+    return tiling.chunks > 2 and tiling.chunks * nbytes > _MOST_PARTIAL_BYTES
+
+
+def _dealt(builder: CpuBuilder, kernel: Kernel, tiling: Tiling) -> Tiling:
+    """The tiling with as many chunks as it takes to give all threads the same work."""
+    threads = builder.threads
+    tasks = math.prod(axis[0].extent for axis in tiling.parallel)
     chunks = (
         1 if tasks >= 8 * threads else min(threads // math.gcd(tasks, threads), tiling.serial_tiles)
     )

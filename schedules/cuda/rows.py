@@ -26,8 +26,10 @@ from ..tiling import (
     block_size,
     has_reuse_along,
     is_uneven,
+    one_way,
     reducing_steps,
     step_points,
+    streamed_tiling,
 )
 from .builder import BARRIER, WARP, GpuBuilder, Grid
 from .product import Product
@@ -37,10 +39,37 @@ from .whole import whole_nest
 # What the steps need for themselves: staged tiles, or a group's totals. Fusion leaves this much.
 STEP_SHARED_BYTES = 32 << 10
 _MOST_PARTIAL_BYTES = 256 << 20
+_ALIGNMENT_BYTES = 1 << 10
 
 
 def row_kernel(builder: GpuBuilder, kernel: Kernel, places: Places) -> list[Grid]:
-    return _GpuRows(builder, kernel, places, _choose_tiling(builder, kernel)).grids()
+    if not kernel.is_streamed:
+        return _GpuRows(builder, kernel, places, _choose_tiling(builder, kernel)).grids()
+    # A launch for each direction computes the product twice, but leaves no sums for blocks to share.
+    grids = []
+    for number, part in enumerate(one_way(kernel)):
+        builder.label = f"way{number}."
+        grids += _GpuRows(builder, part, places, _streamed_tiling(builder, part)).grids()
+    return grids
+
+
+def _streamed_tiling(builder: GpuBuilder, kernel: Kernel) -> Tiling:
+    """Each block takes one tile, as large as its shared memory allows."""
+    tiling = streamed_tiling(kernel)
+    outer, inner = tiling.blocked[0].extent, tiling.streamed[0].extent
+    tasks = math.prod(axis[0].extent for axis in tiling.parallel)
+    carried = {stage for step in reducing_steps(kernel, tiling.streamed) for stage in step.stages}
+    # A sum that is no contraction may be kept in a wider type, and a shift has its scale beside it.
+    row_bytes = sum(s.nbytes * (1 if getattr(s, "contraction", None) else 2) for s in carried)
+    row_bytes //= tasks * outer
+    point_bytes = sum(value.dtype.itemsize for value in kernel.passed - carried)
+    block = builder.pick("block", 64, (16, 32, 64, 128))
+    stretch = builder.pick("stretch", 64, (32, 64, 128))
+    room = builder.gpu.shared_bytes - STEP_SHARED_BYTES - _ALIGNMENT_BYTES
+    while block > 1 and block * (row_bytes + stretch * point_bytes) > room:
+        block //= 2
+    tiling = replace(tiling, block=min(block, outer), stretch=min(stretch, inner))
+    return replace(tiling, chunks=tiling.blocks)
 
 
 def _choose_tiling(builder: GpuBuilder, kernel: Kernel) -> Tiling:
@@ -107,6 +136,10 @@ class _GpuRows(RowKernel[GpuBuilder]):
         for nest in self.finishing_nests(lambda step: {}):
             grids += whole_nest(builder, nest)
         return grids
+
+    def sweep(self, starts: AxisBoxes) -> Block:
+        with self.builder.shared_scope():
+            return super().sweep(starts)
 
     def tile(self, starts: AxisBoxes) -> Block:
         with self.builder.shared_scope():

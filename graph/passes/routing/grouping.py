@@ -81,7 +81,7 @@ class _Grouping:
             )
         if isinstance(value, Scatter):
             return self._scatter(value)
-        if not isinstance(value, Stage):
+        if not isinstance(value, Stage) or value.sweep:  # whose kernel is settled
             return value
         stage = self._reduction(value)
         if not stage.reducer and stage.body.op is not Op.READ:

@@ -1,0 +1,105 @@
+"""Runs the reductions of a large product tile by tile, so that the product is never stored.
+
+That is flash attention, and a loss without its logits. Three steps lead there:
+
+1. `region.py` finds a product, the elementwise stages after it, and the reductions that end them.
+2. `terms.py` moves whatever a sum needs of other reductions, such as a normaliser, out past the sum.
+3. `sweeps.py` groups the reductions that no longer wait for each other, and gives each group its own
+   copy of the product. A group is a *sweep*, and becomes one kernel that is tiled in both directions.
+
+What comes out is still a plain graph, which the interpreter can run. Only `Stage.sweep` is new.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import networkx as nx
+
+from ....dsl.ir.values import Stage, Value, topological
+from ...network import graph_of, with_sweeps_joined
+from ...planning.plan import Limits, Plan
+from ..recompute import is_bulky
+from ..simplify import merge_equal_values
+from .region import NotStreamed, Region, is_long_product
+from .sweeps import Sweeps
+
+_LEAST_TILE_ROWS = 16
+# In multiply-adds for each element of a product: what it costs to store it and to read it again.
+_STORING_COST = 128
+_TOLERATED = (
+    1.1  # times the plain form's multiply-adds, which also has longer rows to keep in cache
+)
+
+
+def stream_reductions(plan: Plan) -> Plan:
+    """Stream the reductions of each product whose rows are long enough for that to pay."""
+    limits = plan.limits
+    if limits.is_in_kernel or not any(is_long_product(value, limits) for value in plan.graph):
+        return plan
+    roots = merge_equal_values(plan.computation.roots)
+    graph = graph_of(roots)
+    products = [v for v in graph if isinstance(v, Stage) and is_long_product(v, limits)]
+    new: dict[Value, Value] = {}
+    remarks: dict[Value, str] = {}
+    tried: set[Value] = set()
+    # Scores come before their gradient, which is a product too, and ends in the same reductions.
+    for product in sorted(products, key=lambda stage: stage.order):
+        region = Region(product, graph, roots, new)
+        if not (tried.isdisjoint(region.readers) and _is_candidate(region, limits)):
+            continue
+        try:
+            sweeps = Sweeps(region, graph)
+            _require_gain(region, sweeps, limits)
+        except NotStreamed as reason:
+            tried.update(region.readers)
+            remarks[product] = f"a product of shape {product.shape} is not streamed, as {reason}"
+        else:
+            new |= sweeps.replacements
+    if not (new or remarks):
+        return plan
+    streamed = _replaced(roots, new, remarks)
+    if not nx.is_directed_acyclic_graph(with_sweeps_joined(graph_of(streamed))):
+        return plan  # the sweeps of two products would wait for each other
+    return replace(plan, computation=plan.computation.with_roots(streamed))
+
+
+def _is_candidate(region: Region, limits: Limits) -> bool:
+    """Whether it is a softmax or is far larger than its operands, and has long rows and enough of them."""
+    if not region.readers or not (region.peaks or is_bulky(region.product)):
+        return False
+    length = region.frame.column.extent
+    rows = region.product.size // length
+    return length >= limits.streamed_row and rows >= limits.least_rows * _LEAST_TILE_ROWS
+
+
+def _require_gain(region: Region, sweeps: Sweeps, limits: Limits) -> None:
+    product = region.product
+    plain = sum(stage.work for stage in (*sweeps.copied, *region.readers) if stage.contraction)
+    if is_bulky(product):
+        # The plain form holds whole rows, and its backward pass computes them again.
+        plain += product.work * any(reader.may_recompute for reader in region.readers)
+        is_too_large = region.frame.column.extent * product.dtype.itemsize > limits.row_bytes
+    else:
+        plain += product.size * _STORING_COST
+        is_too_large = product.nbytes >= limits.stored_bytes
+    if any(stage.size >= product.size for stage in sweeps.reductions):
+        raise NotStreamed("one of its reductions would be as large as it is")
+    if sweeps.work > plain * _TOLERATED and not is_too_large:
+        raise NotStreamed(f"that would take {sweeps.work / plain:.1f} times the work")
+
+
+def _replaced(
+    roots: Sequence[Value], new: Mapping[Value, Value], remarks: Mapping[Value, str]
+) -> list[Value]:
+    """The graph with `new` values in place of old ones. The new ones still read the old."""
+    done: dict[Value, Value] = {}
+    for old in topological(roots):
+        for value in topological([new.get(old, old)], stop=done.__contains__):
+            if value not in done:
+                done[value] = value.with_operands(done.__getitem__)
+        done[old] = done[new.get(old, old)]
+        if old in remarks:
+            done[old] = replace(done[old], remark=remarks[old])
+    return [done[root] for root in roots]

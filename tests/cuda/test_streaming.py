@@ -1,0 +1,41 @@
+"""Streamed reductions on the GPU, where a block takes a tile of rows along all the columns."""
+
+import numpy as np
+import pytest
+from streamed_forms import Attention, Loss, check_streamed, derivatives, generated, sweeps
+from tiers import mostly_bulk
+
+import eingrad as eg
+import eingrad.nn.functional as F
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        *mostly_bulk([2, 1, 8, 9], 4),
+        *(pytest.param(k, marks=pytest.mark.slow) for k in range(10, 80)),
+    ],
+)
+def test_a_generated_form(seed, either_order):
+    form, order, arrays = generated(seed)
+    f = derivatives(form, order, "cuda", "float32")
+    check_streamed(f, arrays, seed if seed % 2 else None, 1e-4)
+
+
+@pytest.mark.bulk
+@pytest.mark.parametrize("form", [Attention(spelling="softmax", width=16), Loss()], ids=str)
+def test_half_types(form, gpu):
+    f, arrays = derivatives(form, 1, "cuda", "bfloat16"), form.inputs(np.random.default_rng(0))
+    assert sweeps(check_streamed(f, arrays, tolerance=4e-2)) == 2
+
+
+def test_a_long_context_needs_no_workspace():
+    @eg.jit
+    def step(*inputs):
+        y = F.scaled_dot_product_attention(*inputs, is_causal=True)
+        return eg.gradients(y, inputs, y.detach())
+
+    inputs = [eg.zeros(4, 40000, 64, dtype=eg.bfloat16) for _ in range(3)]
+    kernels = step.compile(*inputs, target="nvidia/nvidia-h100").kernels
+    streamed = [kernel.binary for kernel in kernels if kernel.kernel.is_streamed]
+    assert [(len(b.launches), b.workspace_bytes) for b in streamed] == [(1, 0), (2, 0)]

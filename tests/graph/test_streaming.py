@@ -1,0 +1,158 @@
+"""Streamed reductions give the plain form's results, store no scores, and apply only where they pay."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from instruction_sets import compiled_for, machines
+from streamed_forms import (
+    LOSSES,
+    SPELLINGS,
+    Attention,
+    Loss,
+    always_streaming,
+    check_streamed,
+    derivatives,
+    generated,
+    largest_stored,
+    sweeps,
+)
+from support import check_against_torch
+from tiers import mostly_bulk
+
+import eingrad as eg
+import eingrad.nn.functional as F
+from eingrad.codegen.backends import backend_for
+from eingrad.dsl.ir.expr import walk
+from eingrad.dsl.ir.operations import Op
+from eingrad.dsl.ir.values import Computed, topological
+from eingrad.runtime.building import plan_for
+from eingrad.schedules.choices import Choices
+from eingrad.schedules.machine import host
+
+
+def plan_of(f, *args):
+    traced, _ = f.specialize(args, {})
+    return plan_for(traced.computation, host(), {})
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        *mostly_bulk([4, 1, 2, 5, 6, 8, 9, 12], 4),
+        *(pytest.param(k, marks=pytest.mark.slow) for k in range(13, 200)),
+    ],
+)
+def test_a_generated_form(seed):
+    form, order, arrays = generated(seed)
+    options = machines(seed)
+    with compiled_for(options[seed % len(options)]):
+        check_streamed(derivatives(form, order), arrays, seed if seed % 2 else None)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [*(Attention(spelling=name) for name in SPELLINGS), *(Loss(k) for k in LOSSES if k != "soft")],
+    ids=str,
+)
+def test_every_spelling_takes_one_sweep_each_way(form):
+    with always_streaming(host()):
+        plan = plan_of(derivatives(form, 1), *form.inputs(np.random.default_rng(0)))
+    assert sweeps(plan) == 2
+    assert largest_stored(plan) < 4000  # a third of the scores, or of the logits
+
+
+@pytest.mark.parametrize("spelling", mostly_bulk(["before", "logsumexp", "softmax", "guarded"], 4))
+def test_rows_that_are_empty_or_not_finite(spelling):
+    """Row 3 has no terms, row 5 has none in the first tiles, and other rows meet odd scores."""
+    form = Attention("dot", "table", spelling, heads=1, queries=33)
+    q, k, v, ids, table = form.inputs(np.random.default_rng(0))
+    k[0, :, 0] = np.linspace(1, 2, form.keys)
+    q[0, 7:12, 0] = math.nan, -math.inf, math.inf, 1e4, -1e4
+    table[:, 20], v[0, 20] = False, 1 if spelling == "softmax" else math.nan
+    assert sweeps(check_streamed(derivatives(form, 0), [q, k, v, ids, table])) == 1
+
+
+def test_a_streamed_logsumexp_keeps_its_infinities():
+    q, k = np.ones((32, 4)), np.random.default_rng(0).random((150, 4))
+    q[:4, 0] = math.inf, -math.inf, math.nan, -1e300
+    f = eg.jit(lambda q, k: (q @ k.T).logsumexp(-1))
+    assert sweeps(check_streamed(f, [q, k])) == 1
+
+
+@pytest.mark.bulk
+def test_many_threads_share_a_head_in_two_passes(monkeypatch):
+    monkeypatch.setattr("eingrad.schedules.cpu.tiling._MOST_PARTIAL_BYTES", 0)
+    form = Attention(heads=1, queries=200, keys=200)
+    with compiled_for(replace(host(), threads=3)):
+        check_streamed(derivatives(form, 1), form.inputs(np.random.default_rng(0)))
+
+
+def causal_step(length, heads=2):
+    def step(*inputs):
+        y = F.scaled_dot_product_attention(*inputs, is_causal=True)
+        return eg.gradients(y.square().sum(), inputs)
+
+    return eg.jit(step), [eg.zeros(heads, length, 16) for _ in range(3)]
+
+
+def test_only_long_rows_are_streamed():
+    for length, count in ((256, 0), (4096, 2)):
+        f, inputs = causal_step(length)
+        assert sweeps(plan_of(f, *inputs)) == count
+
+
+def test_scratch_does_not_grow_with_the_length_of_a_row():
+    def scratch(length):
+        f, inputs = causal_step(length)
+        backend = backend_for(replace(host(), threads=2))
+        kernels = plan_of(f, *inputs).kernels
+        return max(backend.schedule(k, Choices(), {}).workspace_bytes for k in kernels)
+
+    assert scratch(1 << 14) == scratch(1 << 17) < 4 << 20
+
+
+@pytest.mark.parametrize(
+    ("f", "reason"),
+    [
+        (lambda s: s.softmax(-1), "needs a value for each of its elements"),
+        (lambda s: s.amax(-1).square().sum(), "compared with a reduction"),
+    ],
+)
+def test_explain_says_what_stops_it(f, reason):
+    x = eg.zeros(4096, 16)
+    assert reason in eg.explain(lambda q, k: f(q @ k.T), x, x.clone()).rewrites
+
+
+def weights(x):
+    return (x - x.amax(-1, keepdim=True)).exp()
+
+
+def looks_for_winners(f):
+    traced, _ = eg.jit(lambda x: eg.gradients(f(x).sum(), [x])).specialize((eg.zeros(4, 4),), {})
+    stages = (v for v in topological(traced.computation.roots) if isinstance(v, Computed))
+    return any(e.op is Op.LT for v in stages for e in walk(*v.expressions))
+
+
+@pytest.mark.parametrize(
+    ("f", "cancels"),
+    [
+        (lambda x: (w := weights(x)) / w.sum(-1, keepdim=True), True),
+        (lambda x: (x - (m := x.amax(0))).exp().sum(0).log() + m, True),
+        (lambda x: (x - (m := x.amax(0))).mul(0.5).exp().sum(0).log() * 2 + m, True),
+        (lambda x: ((w := weights(x)) * x).sum(-1) / w.sum(-1), True),
+        (lambda x: (x - (m := x.amax(0))).mul(0.5).exp().sum(0).log() + m, False),
+        (lambda x: (x - (m := x.amax(0))).exp().sum(0).log() + m.detach(), False),
+        (lambda x: (w := weights(x)) / (w.sum(-1, keepdim=True) + 0.5), False),
+        (lambda x: (w := weights(x)) / w.sum(0, keepdim=True), False),
+        (lambda x: (w := weights(x)) / w.sum(-1), False),
+        (lambda x: (w := weights(x)) * w / w.sum(-1, keepdim=True), False),
+        (weights, False),
+    ],
+)
+def test_a_maximum_gets_no_gradient_just_where_that_cancels(f, cancels):
+    assert looks_for_winners(f) != cancels
+    with eg.interpreted():
+        check_against_torch(f, f, torch.randn(4, 4, generator=torch.Generator().manual_seed(0)))
