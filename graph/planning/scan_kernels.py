@@ -16,6 +16,7 @@ from .splits import find_splits
 
 _MOST_STEPS = 96  # they are compiled as one function, and share no code
 _MOST_PART_BYTES = 2 << 20  # that one part of a step may write, and still gain from its cache
+_LAUNCHED = "launched a step at a time, as its step does not suit one kernel"
 
 Planner = Callable[[Computation, Limits], Plan]
 
@@ -30,6 +31,8 @@ def compile_scans(plan: Plan, make_plan: Planner) -> Plan:
             kernel = _scan_kernel(job.task, job.writes, lambda body: make_plan(body, limits))
             if kernel and (plan.limits.is_in_kernel or _is_worthwhile(kernel, plan.limits)):
                 job = Job(kernel, kernel.inputs, job.writes)
+            elif _LAUNCHED not in job.task.remark:
+                job.task.remark = "; ".join(filter(None, (job.task.remark, _LAUNCHED)))
         jobs.append(job)
     return replace(plan, jobs=jobs)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from ...dsl.ir.algebra import apply, cast
+from ...dsl.ir.algebra import apply, cast, cost
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import (
     Input,
@@ -23,6 +23,7 @@ Differentiate = Callable[[Sequence[Value], Sequence[Value], Sequence[Value]], li
 
 # A sum is kept for the backward scan if it has so many terms, and is at most so many times the carries.
 _LEAST_KEPT_TERMS, _MOST_KEPT_SIZE = 128, 4
+_LEAST_KEPT_COST = 12  # instructions for each element, such as those of `exp`
 
 
 @new_scope()
@@ -40,7 +41,7 @@ def scan_gradients(
     """
     origin = replace(scan.origin, backward=True)
     count, whole_from = scan.carries, scan.carries + scan.sequences
-    costly = _costly_sums(scan)
+    costly = _costly_values(scan)
     recording = replace(scan, results=(*scan.results, *scan.params[:count], *costly))
     recorded = recording.parts()[len(scan.results) :]
     entering = recorded[:count]
@@ -100,17 +101,19 @@ def scan_gradients(
     return [found.get(k) for k in range(len(scan.inputs))]
 
 
-def _costly_sums(scan: Scan) -> list[Value]:
+def _costly_values(scan: Scan) -> list[Value]:
     """Find what a step computes that is cheaper to store than to compute again, such as its products."""
     largest = _MOST_KEPT_SIZE * sum(carry.size for carry in scan.params[: scan.carries])
-    return [
-        value
-        for value in topological(scan.results)
-        if isinstance(value, Stage)
-        and value.reducer is Reducer.SUM
-        and value.size * _LEAST_KEPT_TERMS <= value.work
-        and value.size <= largest
-    ]
+
+    def is_costly(stage: Stage) -> bool:
+        if stage.reducer:
+            return stage.reducer is Reducer.SUM and stage.work >= _LEAST_KEPT_TERMS * stage.size
+        return (
+            scan.is_chunk and stage.dtype.is_floating_point and cost(stage.body) >= _LEAST_KEPT_COST
+        )
+
+    values = topological(scan.results)
+    return [v for v in values if isinstance(v, Stage) and 0 < v.size <= largest and is_costly(v)]
 
 
 def _replayed(scan: Scan, inputs: Sequence[Value]) -> dict[Value, Value]:

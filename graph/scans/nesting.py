@@ -62,7 +62,7 @@ def _with_checkpoints(parts: list[Value], scan: Scan, least_steps: int) -> list[
 
 
 def _step_by_step(scan: Scan, inputs: Sequence[Value], length: int) -> list[Value]:
-    return replace(scan.renewed(), inputs=tuple(inputs), length=length).parts()
+    return replace(scan.renewed(), inputs=tuple(inputs), length=length, is_chunk=True).parts()
 
 
 def _in_chunks(scan: Scan, size: int, run_chunk: RunChunk, remark: str) -> list[Value]:

@@ -100,21 +100,26 @@ def summed(
 
 def _operands(factors: Product, origin: Origin) -> Product:
     """Multiply each factor into one that has all its variables, so that a contraction gets two reads."""
-    groups: list[Product] = []
+    alike: dict[frozenset[Expr], Product] = {}
     for factor in sorted(factors, key=lambda factor: -points(factor.free)):
+        alike.setdefault(factor.free, []).append(factor)
+    if len(alike) == 1:
+        return factors
+    groups: list[Product] = []
+    for factor in (_stored(group, origin) for group in alike.values()):
         hosts = [group for group in groups if factor.free <= group[0].free]
         if hosts:
             hosts[-1].append(factor)
         else:
             groups.append([factor])
-    if len(groups) == 1:
-        return groups[0][::-1]
-    return [group[0] if len(group) == 1 else _stored(group, origin) for group in groups]
+    return groups[0] if len(groups) == 1 else [_stored(group, origin) for group in groups]
 
 
 def _stored(group: Product, origin: Origin) -> Expr:
     """A read of a stage that holds the product, with its axes in the order of its first factor's."""
     host = group[0]
+    if len(group) == 1 or not host.free:
+        return multiplied(group)
     used = (var for access in reads(host) for index in access.args for var in in_order(index.free))
     axes = list(dict.fromkeys((*used, *in_order(host.free))))
     return algebra.read(stage_over(axes, multiplied(group[::-1]), origin=origin), axes)

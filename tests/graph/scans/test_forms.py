@@ -116,6 +116,7 @@ def test_a_scan_that_is_too_large_for_one_kernel_is_launched_step_by_step(monkey
     monkeypatch.setattr("eingrad.graph.planning.scan_kernels._MOST_STEPS", 0)
     inputs = [normal(5, 2, 3) for _ in range(4)]
     assert with_gradients(ours).compile(inputs, [normal(5, 2, 3)]).plan.bodies
+    assert "a step at a time" in eg.explain(ours, *inputs).rewrites
     with rewriting_eagerly():
         Recurrence.generated(2000).check()
 
