@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import networkx as nx
@@ -43,6 +43,19 @@ def rebuilt(roots: Sequence[Value], visit: Callable[[Value, Value], Value]) -> l
     for value in topological(roots):
         new[value] = visit(value, value.with_operands(new.__getitem__))
     return [new[root] for root in roots]
+
+
+def replaced(roots: Sequence[Value], new: Mapping[Value, Value]) -> list[Value]:
+    """The graph with `new` values in place of old ones. They may read any other old value."""
+    done: dict[Value, Value] = {}
+
+    def renewed(root: Value) -> Value:
+        for value in topological([root], stop=done.__contains__):
+            if value not in done:
+                done[value] = new.get(value, value).with_operands(renewed)
+        return done[root]
+
+    return list(map(renewed, roots))
 
 
 def in_source_order(graph: Graph) -> list[Value]:

@@ -14,6 +14,7 @@ from .computation import Computation
 from .passes.demand import find_domains
 from .passes.faults import defer_checks
 from .passes.inlining import inline_arithmetic, inline_conditions, inline_views
+from .passes.masked_terms import skip_zero_terms, zero_masked_factors
 from .passes.masks import summarise_masks
 from .passes.recompute import recompute_bulky_stages
 from .passes.results import copy_shared_values, drop_final_reshapes
@@ -69,6 +70,8 @@ PASSES: Sequence[tuple[str, Pass]] = (
     ("group routed operands", group_routed_operands),
     ("inline conditions", on_roots(inline_conditions)),
     ("summarise masks", on_roots(summarise_masks)),
+    ("zero masked factors", on_roots(zero_masked_factors)),
+    ("skip zero terms", on_roots(skip_zero_terms)),
     ("find domains", on_roots(find_domains)),
     ("settle choices", on_roots(settle_choices)),
     ("drop final reshapes", drop_final_reshapes),

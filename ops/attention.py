@@ -67,10 +67,6 @@ def scaled_dot_product_attention(
             return (lambda j: j <= i) if is_causal else None
         return lambda j: at(mask, (*b, i, j)) & (j <= i if is_causal else True)
 
-    def weight(*b: Scalar, i: Scalar, j: Scalar) -> Scalar:
-        value: Scalar = exp(scores[*b, i, j] - shifts[*b, i])
-        return value if mask is None else where(at(mask, (*b, i, j)), value, 0)
-
     def shift(*b: Scalar, i: Scalar) -> Scalar:
         seen = visible(*b, i=i)
         peak = detach(max(lambda j: scores[*b, i, j], where=seen)) if keys else as_scalar(0.0)
@@ -78,7 +74,7 @@ def scaled_dot_product_attention(
 
     scores = compute(score, pairs)
     shifts = compute(shift, rows)
-    weights = compute(weight, pairs)
+    weights = compute(lambda *b, i, j: exp(scores[*b, i, j] - shifts[*b, i]), pairs)
     kept = dropout(weights, dropout_p)
 
     def output(*b: Scalar, i: Scalar, d: Scalar) -> Scalar:

@@ -2,23 +2,25 @@
 
 import math
 import random
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from unittest import mock
 
 import numpy as np
 import pytest
+from streamed_forms import always_streaming
 
 import eingrad as eg
 import eingrad.nn.functional as F
 
 
 @contextmanager
-def small_blocks(size=16):
-    """Inside, masks are summarised at sizes that a test can afford."""
+def small_blocks(size, streaming_on=None):
+    """Inside, masks are summarised at sizes that a test can afford. Given a machine, it streams too."""
     limits = {"_BLOCK": size, "_LEAST_EXTENT": 17, "_LEAST_WORK": 1, "_LEAST_REUSE": 0}
     limits["_LEAST_RANGED"] = 64 * 64
-    with mock.patch.multiple("eingrad.graph.passes.masks", **limits):
+    streaming = always_streaming(streaming_on) if streaming_on else nullcontext()
+    with mock.patch.multiple("eingrad.graph.passes.masks", **limits), streaming:
         yield
 
 
@@ -63,6 +65,12 @@ def times(rng, heads, rows, columns):
     return moments, lambda x, h, i, j: (x[j] <= x[i]) & (x[i] - x[j] < 50)
 
 
+def band(rng, heads, rows, columns):
+    """It reads no data."""
+    width = int(rng.integers(1, 90))
+    return np.zeros(1), lambda x, h, i, j: (j <= i) & (i - j < width)
+
+
 def two_masks(rng, *sizes):
     ids, same = documents(rng, *sizes)
     return ids, lambda x, h, i, j: same(x, h, i, j) & ((x[i // 16] + j // 32) % 3 != 1)
@@ -96,6 +104,10 @@ def fused_attention(q, k, v, seen):
 
 def filled_softmax(q, k, v, seen):
     return (q @ k.mT / 4).masked_fill(~_stored(q, k, seen), -math.inf).softmax(-1) @ v
+
+
+def zeroed_scores(q, k, v, seen):
+    return (q @ k.mT).masked_fill(~_stored(q, k, seen), 0) @ v
 
 
 def linear_attention(q, k, v, seen):
@@ -144,11 +156,12 @@ def masked_scores(q, k, v, seen):
     return eg.compute(lambda h, i, j: eg.where(seen(h, i, j), scores[h, i, j], 2.0), scores.shape)
 
 
-MASKS = [documents, blocks, matrix, padding, lengths, times, two_masks]
+MASKS = [documents, blocks, matrix, padding, lengths, times, band, two_masks]
 FORMS = [
     attention,
     fused_attention,
     filled_softmax,
+    zeroed_scores,
     linear_attention,
     pooling,
     sparse_weights,
@@ -174,7 +187,7 @@ def case(seed, device="cpu", longest=150):
     columns = choose([rows, rows, *sizes])
     table, holds = mask(rng, heads, rows, columns)
     arrays = [rng.standard_normal((heads, n, width), np.float32) for n in (rows, columns, columns)]
-    if rng.random() < 0.3:  # which only the rows that see it may notice
+    if rng.random() < 0.3:  # a `where` hides it from some rows, and a zero does not
         arrays[2][0, rng.integers(columns), 0] = choose([math.nan, math.inf])
     order = choose([1, 1, 2])
 

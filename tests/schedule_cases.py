@@ -1,5 +1,6 @@
 """Programs that between them reach every schedule family, at sizes that no tile divides."""
 
+import masked
 import numpy as np
 import operators
 import recurrences
@@ -33,6 +34,19 @@ CASES = {
         (70, 45),
         (45, 50),
         MASK,
+    ),
+    "documents": (
+        lambda *x: masked.documents(eg, *x),
+        *[(1, 2, 277, 12)] * 3,
+        masked.document_ids(277, 4),
+    ),
+    "block-sparse weights": (
+        lambda x, w, m: eg.compute(
+            lambda t, o: eg.sum(lambda k: x[t, k] * w[o, k], where=lambda k: m[o // 32, k // 16])
+        ),
+        (21, 710),
+        (140, 710),
+        MASK[:5],
     ),
     "max-plus": (lambda a, b: operators.max_plus(eg, a, b), (45, 200), (200, 37)),
     "selective scan": (

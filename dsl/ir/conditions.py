@@ -29,6 +29,16 @@ def is_mask(condition: Expr) -> bool:
     return not is_bound and any(access.free for access in reads(condition))
 
 
+def as_masked(e: Expr) -> tuple[Expr, Expr, Expr] | None:
+    """`(condition, value, constant)` if `e` is the value under the condition, and else the constant."""
+    if e.op is not Op.SELECT:
+        return None
+    condition, first, second = e.args
+    if second.op is Op.CONST:
+        return condition, first, second
+    return (negation(condition), second, first) if first.op is Op.CONST else None
+
+
 def granule(e: Expr, var: Expr) -> int:
     """The size of the aligned blocks of `var` within which `e` is constant; 0 if it ignores `var`."""
     size = 0

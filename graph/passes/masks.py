@@ -16,11 +16,11 @@ from functools import cached_property
 
 from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
-from ...dsl.ir.conditions import LEAST_BLOCK, granule, is_mask
+from ...dsl.ir.conditions import LEAST_BLOCK, as_masked, granule, is_mask
 from ...dsl.ir.expr import TRUE, Expr, Role, in_order, reads, walk
-from ...dsl.ir.kernel import Step
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import Input, Stage, Value, stage_over, topological
+from ..network import replaced
 from .simplify import merge_equal_values
 
 _BLOCK = 64
@@ -44,7 +44,7 @@ class _Use:
     def long(self) -> list[Expr]:
         """The one or two variables to cut into blocks. Memory is most nearly contiguous along the last."""
         stage = self.stage
-        contraction = Step((stage,)).contraction
+        contraction = stage.contraction
         batch = contraction.batch if contraction else ()
         long = [var for var in self.variables if var.extent >= _LEAST_EXTENT and var not in batch]
         widest = max(
@@ -76,37 +76,23 @@ def summarise_masks(roots: Sequence[Value]) -> list[Value]:
         for use in uses if condition is not heaviest.mask else ():
             own = dict(zip(heaviest.variables, use.variables, strict=True))
             flagged[use.stage][use.mask] = algebra.substitute(condition, own)
-    if not remarks:
-        return list(roots)
-
-    new: dict[Value, Value] = {}
-
-    def renewed(root: Value) -> Value:
-        """A summary is not in the graph yet, and is renewed when its first reader is."""
-        for value in topological([root], stop=new.__contains__):
-            if value not in new:
-                own = _with_masks_replaced(value, flagged[value]) if value in flagged else value
-                own = replace(own, remark=remarks[value]) if value in remarks else own
-                new[value] = own.with_operands(renewed)
-        return new[root]
-
-    return merge_equal_values(list(map(renewed, roots)))
+    new: dict[Value, Value] = {v: _with_masks_replaced(v, masks) for v, masks in flagged.items()}
+    new |= {v: replace(new.get(v, v), remark=remark) for v, remark in remarks.items()}
+    return merge_equal_values(replaced(roots, new)) if new else list(roots)
 
 
 def _masks_of(stage: Stage) -> Iterator[tuple[Expr, int]]:
     """The masks that remove terms or put a constant in place of a value, and the work under each."""
     guards = {
         # Any other reduction skips an output that its mask leaves without terms already.
-        term: stage.work
-        if Step((stage,)).contraction or not term.free.isdisjoint(stage.reduce_axes)
-        else 0
+        term: stage.work if stage.contraction or not term.free.isdisjoint(stage.reduce_axes) else 0
         for term in algebra.conjuncts(stage.where)
     }
-    for choice in filter(None, map(_as_masked, walk(stage.body))):
+    for choice in filter(None, map(as_masked, walk(stage.body))):
         condition, chosen, _ = choice
         for term in algebra.conjuncts(condition):
             sources = (e.value for e in reads(chosen) if e.free >= term.free and len(term.free) > 1)
-            work = sum(v.work for v in sources if isinstance(v, Stage) and Step((v,)).contraction)
+            work = sum(v.work for v in sources if isinstance(v, Stage) and _is_outer_product(v))
             guards[term] = guards.get(term, 0) + work
     for term, work in guards.items():
         is_long = any(var.extent >= _LEAST_EXTENT for var in term.free)
@@ -114,14 +100,9 @@ def _masks_of(stage: Stage) -> Iterator[tuple[Expr, int]]:
             yield term, work
 
 
-def _as_masked(e: Expr) -> tuple[Expr, Expr, Expr] | None:
-    """`(condition, value, constant)` if `e` is the value under the condition, and else the constant."""
-    if e.op is not Op.SELECT:
-        return None
-    condition, first, second = e.args
-    if second.op is Op.CONST:
-        return condition, first, second
-    return (algebra.negation(condition), second, first) if first.op is Op.CONST else None
+def _is_outer_product(stage: Stage) -> bool:
+    """Whether it is a contraction that is larger than its operands, as scores are."""
+    return bool(stage.contraction) and all(operand.size < stage.size for operand in stage.operands)
 
 
 def _normal_form(mask: Expr) -> tuple[Expr, tuple[Expr, ...]]:
@@ -233,13 +214,13 @@ def _ranges_meet(use: _Use, mask: Expr, blocks: Mapping[Expr, int]) -> Expr:
 def _with_masks_replaced(stage: Value, masks: Mapping[Expr, Expr]) -> Stage:
     assert isinstance(stage, Stage)
 
-    def replaced(condition: Expr) -> Expr:
+    def renewed(condition: Expr) -> Expr:
         return algebra.all_of(masks.get(term, term) for term in algebra.conjuncts(condition))
 
     def rule(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
-        choice = _as_masked(algebra.select(*args)) if node.op is Op.SELECT else None
-        if choice is None or replaced(choice[0]) is choice[0]:
+        choice = as_masked(algebra.select(*args)) if node.op is Op.SELECT else None
+        if choice is None or renewed(choice[0]) is choice[0]:
             return None
-        return algebra.select(replaced(choice[0]), *choice[1:])
+        return algebra.select(renewed(choice[0]), *choice[1:])
 
-    return replace(stage, body=algebra.rewrite(stage.body, rule), where=replaced(stage.where))
+    return replace(stage, body=algebra.rewrite(stage.body, rule), where=renewed(stage.where))

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ...dsl.ir import algebra
 from ...dsl.ir.algebra import apply
-from ...dsl.ir.conditions import pruned, simplified
+from ...dsl.ir.conditions import as_masked, pruned, simplified
 from ...dsl.ir.expr import Expr, walk
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.segments import summed_accurately
@@ -114,12 +114,9 @@ def _settled(value: Value) -> Value:
     if not isinstance(value, Stage):
         return value
     body, where = value.body, value.where
-    if (
-        value.reducer
-        and body.op is Op.SELECT
-        and body.args[2] is identity_of(value.reducer, value.dtype)
-    ):
-        body, where = body.args[1], algebra.both(where, body.args[0])
+    choice = as_masked(body) if value.reducer else None
+    if choice and choice[2] is identity_of(value.reducer, value.dtype):
+        body, where = choice[1], algebra.both(where, choice[0])
     where = pruned(where, value.domain)
     body = simplified(body, algebra.both(where, value.domain))
     return (

@@ -5,6 +5,8 @@ from mask_grammar import case, check_partial_writes, small_blocks
 from support import check_against_interpreter
 from tiers import mostly_bulk
 
+from eingrad.runtime.registry import as_device
+
 
 @pytest.mark.parametrize(
     "seed",
@@ -12,7 +14,7 @@ from tiers import mostly_bulk
 )
 def test_generated_masks_match_the_interpreter(seed, gpu, either_order):
     made = case(seed, "cuda", longest=96)
-    with small_blocks((16, 32)[seed % 2]):
+    with small_blocks((16, 32)[seed % 2], as_device("cuda").machine if seed % 5 < 3 else None):
         check_against_interpreter(made.step, *made.arrays, tolerance=1e-4)
 
 

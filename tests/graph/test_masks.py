@@ -1,5 +1,6 @@
 """Skipping the blocks that a mask rules out must change no result."""
 
+import random
 from functools import partial
 
 import numpy as np
@@ -11,14 +12,16 @@ from mask_grammar import (
     case,
     check_partial_writes,
     documents,
+    filled_softmax,
     fused_attention,
     linear_attention,
     matrix,
     padding,
     small_blocks,
     times,
+    zeroed_scores,
 )
-from support import assert_close
+from support import assert_close, check_against_interpreter
 from tiers import mostly_bulk
 
 import eingrad as eg
@@ -26,6 +29,7 @@ from eingrad.dsl.ir.algebra import both, conjuncts
 from eingrad.dsl.ir.conditions import is_blockwise
 from eingrad.dsl.ir.expr import reads
 from eingrad.graph.pipeline import make_plan
+from eingrad.schedules.machine import host
 
 
 @pytest.mark.parametrize(
@@ -36,10 +40,11 @@ from eingrad.graph.pipeline import make_plan
     ],
 )
 def test_generated_masks_match_the_interpreter(seed):
-    made, targets = case(seed), machines(seed)
+    made, rng = case(seed), random.Random(-seed)
+    machine, size = rng.choice(machines(seed)), rng.choice([16, 32, 64])
     with eg.interpreted():
         expected = made.step(*made.arrays)
-    with small_blocks((16, 32, 64)[seed % 3]), compiled_for(targets[seed // 3 % len(targets)]):
+    with small_blocks(size, rng.choice([None, machine, machine])), compiled_for(machine):
         for actual, wanted in zip(made.step(*made.arrays), expected, strict=True):
             assert_close(actual, wanted, 1e-4)
 
@@ -91,3 +96,26 @@ def test_explain_says_why_a_mask_skips_nothing():
 
     rewrites = eg.explain(above_a_threshold, eg.zeros(512, 32), eg.ones(512, 32)).rewrites
     assert "no blocks are skipped" in rewrites
+
+
+@pytest.mark.parametrize("form", [filled_softmax, zeroed_scores])
+@pytest.mark.parametrize("is_data", mostly_bulk([True, False], 2))
+def test_zero_terms_are_kept_where_they_would_be_nan(form, is_data, normal):
+    @eg.jit
+    def step(q, k, v, dy, ids, first):
+        def seen(h, i, j):
+            return (j <= i) & (ids[i] == ids[j] if is_data else j >= first)
+
+        y = form(q, k, v, seen)
+        return y, *eg.gradients(y, [q, k, v], dy)
+
+    def arguments(spoiled=None, first=0):
+        arrays = [normal(2, 200, 8) for _ in range(4)]
+        if spoiled is not None:
+            arrays[spoiled][1, 130, 3] = np.nan if spoiled % 2 else np.inf
+        return *arrays, np.arange(200) // 70, np.array(first)
+
+    with small_blocks(32, host()):
+        assert "made zero are skipped" in eg.explain(step, *arguments()).rewrites
+        for args in (arguments(), *map(arguments, range(4)), arguments(first=40)):
+            check_against_interpreter(step, *args, tolerance=1e-4)

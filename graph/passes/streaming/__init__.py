@@ -12,13 +12,15 @@ What comes out is still a plain graph, which the interpreter can run. Only `Stag
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 import networkx as nx
 
-from ....dsl.ir.values import Stage, Value, topological
-from ...network import graph_of, with_sweeps_joined
+from ....dsl.ir.conditions import as_masked
+from ....dsl.ir.values import Stage, Value
+from ...network import graph_of, replaced, with_sweeps_joined
 from ...planning.plan import Limits, Plan
 from ..recompute import is_bulky
 from ..simplify import merge_equal_values
@@ -26,6 +28,7 @@ from .region import NotStreamed, Region, is_long_product
 from .sweeps import Sweeps
 
 _LEAST_TILE_ROWS = 16
+_SHORTEST_MASKED_ROW = 256
 # In multiply-adds for each element of a product: what it costs to store it and to read it again.
 _STORING_COST = 128
 _TOLERATED = (
@@ -36,11 +39,12 @@ _TOLERATED = (
 def stream_reductions(plan: Plan) -> Plan:
     """Stream the reductions of each product whose rows are long enough for that to pay."""
     limits = plan.limits
-    if limits.is_in_kernel or not any(is_long_product(value, limits) for value in plan.graph):
+    shortest = _shortest_row(plan.graph, limits)
+    if limits.is_in_kernel or not any(is_long_product(value, shortest) for value in plan.graph):
         return plan
     roots = merge_equal_values(plan.computation.roots)
     graph = graph_of(roots)
-    products = [v for v in graph if isinstance(v, Stage) and is_long_product(v, limits)]
+    products = [v for v in graph if isinstance(v, Stage) and is_long_product(v, shortest)]
     new: dict[Value, Value] = {}
     remarks: dict[Value, str] = {}
     tried: set[Value] = set()
@@ -59,7 +63,8 @@ def stream_reductions(plan: Plan) -> Plan:
             new |= sweeps.replacements
     if not (new or remarks):
         return plan
-    streamed = _replaced(roots, new, remarks)
+    new |= {old: replace(new.get(old, old), remark=remark) for old, remark in remarks.items()}
+    streamed = replaced(roots, new)
     if not nx.is_directed_acyclic_graph(with_sweeps_joined(graph_of(streamed))):
         return plan  # the sweeps of two products would wait for each other
     return replace(plan, computation=plan.computation.with_roots(streamed))
@@ -71,7 +76,15 @@ def _is_candidate(region: Region, limits: Limits) -> bool:
         return False
     length = region.frame.column.extent
     rows = region.product.size // length
-    return length >= limits.streamed_row and rows >= limits.least_rows * _LEAST_TILE_ROWS
+    is_long = length >= _shortest_row(region.members, limits)
+    return is_long and rows >= limits.least_rows * _LEAST_TILE_ROWS
+
+
+def _shortest_row(values: Iterable[Value], limits: Limits) -> float:
+    """Scores that are masked by -inf gain sooner, as only a streamed kernel can skip those."""
+    choices = (as_masked(value.body) for value in values if isinstance(value, Stage))
+    is_masked = any(choice and choice[2].value == -math.inf for choice in choices)
+    return min(limits.streamed_row, _SHORTEST_MASKED_ROW) if is_masked else limits.streamed_row
 
 
 def _require_gain(region: Region, sweeps: Sweeps, limits: Limits) -> None:
@@ -88,18 +101,3 @@ def _require_gain(region: Region, sweeps: Sweeps, limits: Limits) -> None:
         raise NotStreamed("one of its reductions would be as large as it is")
     if sweeps.work > plain * _TOLERATED and not is_too_large:
         raise NotStreamed(f"that would take {sweeps.work / plain:.1f} times the work")
-
-
-def _replaced(
-    roots: Sequence[Value], new: Mapping[Value, Value], remarks: Mapping[Value, str]
-) -> list[Value]:
-    """The graph with `new` values in place of old ones. The new ones still read the old."""
-    done: dict[Value, Value] = {}
-    for old in topological(roots):
-        for value in topological([new.get(old, old)], stop=done.__contains__):
-            if value not in done:
-                done[value] = value.with_operands(done.__getitem__)
-        done[old] = done[new.get(old, old)]
-        if old in remarks:
-            done[old] = replace(done[old], remark=remarks[old])
-    return [done[root] for root in roots]

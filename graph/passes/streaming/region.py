@@ -14,7 +14,6 @@ from ....dsl.ir.operations import Op, Reducer
 from ....dsl.ir.solver import solve
 from ....dsl.ir.values import Computed, Stage, Value, topological
 from ...network import Graph
-from ...planning.plan import Limits
 
 _FEW = 8  # a stage that is so many times smaller than the product only picks elements from it
 _MOST_REPEATED_COST = 8
@@ -24,11 +23,11 @@ class NotStreamed(Exception):
     """Its message completes the sentence "It is not streamed, as ..."."""
 
 
-def is_long_product(value: Value, limits: Limits) -> bool:
+def is_long_product(value: Value, shortest: float) -> bool:
     """Whether it is a contraction that is larger than its operands, with some long axis."""
     return (
         isinstance(value, Stage)
-        and max(value.shape, default=0) >= limits.streamed_row
+        and max(value.shape, default=0) >= shortest
         and value.dtype.is_floating_point
         and value.contraction is not None
         and all(operand.size < value.size for operand in value.operands)
