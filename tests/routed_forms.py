@@ -17,7 +17,7 @@ from eingrad.graph.passes.routing import count_sort, grouping
 @contextmanager
 def sorting_always():
     """Sort at any size, and in blocks so short that a few rows need several levels of them."""
-    least = {"_LEAST_ROWS_PER_GROUP": 0, "_LEAST_OPERAND_SIZE": 0, "_LEAST_WORK": 0}
+    least = {f"_LEAST_{name}": 0 for name in ("ROWS_PER_GROUP", "OPERAND_SIZE", "SIDE", "WORK")}
     with mock.patch.multiple(grouping, **least), mock.patch.object(count_sort, "_BLOCK", 4):
         yield
 

@@ -47,11 +47,14 @@ def find_routing(roles: Contraction, accesses: Sequence[Expr]) -> tuple[Expr, li
 
     In `x[g, r, d] * w[group[g], o, d]` it is `g`. Neighbours that look up the same can be one product.
     """
-    right = [access for access in accesses if not access.free.isdisjoint(roles.columns)]
+    left, right = (
+        [access for access in accesses if not access.free.isdisjoint(axes)]
+        for axes in (roles.rows, roles.columns)
+    )
     for axis in roles.batch:
         lookups = [access for access in accesses if access.free == {axis}]
         nodes = set(walk(*right, stop=lookups.__contains__))
         used = [lookup for lookup in lookups if lookup in nodes]
-        if used and axis not in nodes and axis in walk(*accesses, stop=lookups.__contains__):
+        if used and axis not in nodes and axis in walk(*left, stop=lookups.__contains__):
             return axis, used
     return None

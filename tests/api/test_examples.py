@@ -54,6 +54,20 @@ def test_a_name_that_builds_no_model_is_refused(name, capsys):
     assert name in capsys.readouterr().err
 
 
+@pytest.mark.bulk
+def test_a_mixture_of_experts_learns_from_the_command_line(normal, tmp_path):
+    path = EXAMPLES / "experts.py"
+    chosen = eg.tensor([[[0, 2], [2, 1], [1, 0]]])
+    with eg.interpreted():
+        mixture = runpy.run_path(path)["mixture"]
+        arrays = normal(1, 3, 4), normal(1, 3, 2), normal(3, 5, 4), normal(3, 4, 5)
+        assert eg.gradcheck(lambda x, *rest: mixture(x, chosen, *rest), *arrays)
+    flags = ["--layers", "1", "--steps", "150", "--warmup", "10", "--out", str(tmp_path)]
+    assert main(["train", "--model", f"{path}:model", *flags]) == 0
+    assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["val_loss"] < 2.8
+    assert main(["sample", str(tmp_path), "--length", "5", "--model", f"{path}:model"]) == 0
+
+
 def test_a_loss_with_a_second_derivative_solves_its_equation():
     assert runpy.run_path(EXAMPLES / "differential_equation.py")["main"]() < 1e-3
 

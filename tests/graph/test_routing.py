@@ -88,6 +88,12 @@ def test_gathered_weights_are_never_stored(dtype):
     assert [str(body.op) for body in bodies] == ["mul"] * 3
 
 
+def test_a_matrix_for_each_sequence_has_no_gradient_for_each():
+    arguments = eg.zeros(128, 4, 64), eg.zeros(8, 64, 64), ids(128)
+    plan = training_plan(lambda x, w, chosen: eg.bmm(x, w[chosen]), *arguments)
+    assert max(value.size for value in plan.graph) < 128 * 64 * 64 // 4
+
+
 @pytest.mark.parametrize(
     ("tokens", "width", "reason"),
     [(4, 512, "8 rows are too few for 8 groups"), (512, 4, "too small")],
@@ -155,6 +161,7 @@ LAYERS = {
     ),
     "per sequence": (per_sequence, lambda x, w, c: x @ w[c].mT, (7, 5, 9), (3, 20, 9), (7,)),
     "long sequences": (per_sequence, lambda x, w, c: x @ w[c].mT, (5, 40, 9), (3, 20, 9), (5,)),
+    "gathered sequences": (*[lambda x, w, c: x @ w[c].mT] * 2, (7, 5, 9), (3, 20, 9), (7,)),
     "halves": (halves, halves_torch, (31, 9), (3, 20, 9), (31, 2)),
 }
 

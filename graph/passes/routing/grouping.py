@@ -7,7 +7,7 @@ contractions. The operand's gradient, a scatter, becomes a contraction over the 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from ....dsl.ir import affine, algebra
 from ....dsl.ir.algebra import all_of, conjuncts
+from ....dsl.ir.conditions import pruned
 from ....dsl.ir.contraction import find_contraction
 from ....dsl.ir.dtypes import INT32
 from ....dsl.ir.expr import TRUE, ZERO, Expr, reads, walk
@@ -38,8 +39,9 @@ from .routes import Route, route_of, routed_reads, routes_in
 
 # Below any of these, sorting and packing cost more than they save.
 _LEAST_ROWS_PER_GROUP = 3
-_LEAST_OPERAND_SIZE = 128
-_LEAST_WORK = 1 << 19
+_LEAST_OPERAND_SIZE = 512
+_LEAST_SIDE = 16
+_LEAST_WORK = 1 << 20
 _ENOUGH_SHARING_ROWS = 32  # a product in which so many rows share each choice is fast as it is
 _LEAST_SUMMED_TERMS = 16  # for one place of a scatter, that are worth a stage of their own
 _TILES_PER_GROUP = 4  # on average, which keeps the padding to about an eighth
@@ -53,20 +55,24 @@ def group_routed_operands(plan: Plan) -> Plan:
     roots = plan.computation.roots
     # For each elementwise stage, the lookups of the routed products that it feeds.
     feeds: dict[Value, set[int]] = defaultdict(set)
+    uses = Counter(roots)
     for value in reversed(topological(roots)):
+        uses.update(value.operands)
         lookups = feeds[value].union(*(route.lookups for route in routes_in(value)))
         for operand in value.operands if lookups else ():
             if isinstance(operand, Stage) and not operand.reducer:
                 feeds[operand] |= lookups
-    grouped = rebuilt(roots, _Grouping(plan.limits.group_heights, feeds).visit)
+    grouped = rebuilt(roots, _Grouping(plan.limits.group_heights, feeds, uses).visit)
     if grouped == roots:
         return plan
     return replace(plan, computation=plan.computation.with_roots(inline_views(grouped)))
 
 
 class _Grouping:
-    def __init__(self, heights: Sequence[int], feeds: Mapping[Value, set[int]]) -> None:
-        self._heights, self._feeds = heights, feeds
+    def __init__(
+        self, heights: Sequence[int], feeds: Mapping[Value, set[int]], uses: Counter[Value]
+    ) -> None:
+        self._heights, self._feeds, self._uses = heights, feeds, uses
         self._sorts: dict[Hashable, CountSort] = {}
         self._lookups: dict[CountSort, set[int]] = {}
         self._products: dict[Hashable, Stage] = {}
@@ -80,7 +86,9 @@ class _Grouping:
                 )
             )
         if isinstance(value, Scatter):
-            return self._scatter(value)
+            # An operand that has been rebuilt counts as what it was.
+            read_once = {v.order for v in original.operands if self._uses[v] == 1}
+            return self._scatter(value, read_once)
         if not isinstance(value, Stage) or value.sweep:  # whose kernel is settled
             return value
         stage = self._reduction(value)
@@ -123,7 +131,7 @@ class _Grouping:
                         "those of one group would not form a contraction"
                     )
                     continue
-                if objection := _objection(route, rows):
+                if objection := _objection(route, rows) or _thinness(access, columns, over):
                     remark = objection
                     continue
                 sort = self._sort(route, rows, stage)
@@ -143,12 +151,13 @@ class _Grouping:
                 found.insert(place, _like(stage, stage.axes, body, rest, after, name=stage.name))
         return found[0] if found else _remarked(stage, remark)
 
-    def _scatter(self, scatter: Scatter) -> Computed:
+    def _scatter(self, scatter: Scatter, read_once: set[int]) -> Computed:
         """Reduce each group's terms in a contraction, and then put the results in their places."""
         if not (route := route_of(scatter.indices, scatter.shape)):
             return self._summed_first(scatter)
-        factors, where = _terms(scatter)
-        rows = route.rows(scatter, scatter.variables)
+        unfolded = _with_sum_unfolded(scatter, read_once)
+        factors, where = _terms(unfolded)
+        rows = route.rows(unfolded, unfolded.variables)
         own = [var for var in walk(*scatter.indices) if var in route.own]
         if not (roles := find_contraction(own, rows, reads(*factors, where))):
             return self._summed_first(scatter)
@@ -157,7 +166,7 @@ class _Grouping:
         sort = self._sort(route, rows, scatter)
         group, member = spare(0, route.groups), spare(1, sort.items)
         row = affine.plus(sort.start_of(group), member)
-        where, *factors = _in_row(sort, rows, row, [where, *factors])
+        where, *factors = _in_row(sort, rows, row, [pruned(where, route.is_inside), *factors])
         body = _product(*reversed(_partition(factors, roles.columns)))
         where = algebra.both(where, affine.less(member, sort.size_of(group)))
         indices = route.subscripts_in(group)
@@ -206,6 +215,15 @@ def _objection(route: Route, rows: Sequence[Expr]) -> str:
     return _not_sorted("there are more than 2**30 of them") if count > _MOST_ROWS else ""
 
 
+def _thinness(access: Expr, columns: Sequence[Expr], depth: Sequence[Expr]) -> str:
+    """Object to a product so thin that moving its rows would take longer than multiplying them."""
+    # With few columns, the plain form is fast only if its vectors run along the depth.
+    is_narrow = _points(columns) < _LEAST_SIDE and access.args[-1].free.isdisjoint(columns)
+    return (
+        _not_sorted("the operand is too thin") if is_narrow or _points(depth) < _LEAST_SIDE else ""
+    )
+
+
 def _not_sorted(reason: str) -> str:
     return f"the rows keep their order and each reads its routed operand, as {reason}"
 
@@ -222,14 +240,38 @@ def _terms(value: Computed) -> tuple[list[Expr], Expr]:
     return _factors(body) if value.reducer is Reducer.SUM else [body], where
 
 
+def _with_sum_unfolded(scatter: Scatter, read_once: set[int]) -> Scatter:
+    """If all that is scattered is a sum that nothing else needs, scatter its terms in its place.
+
+    The gradient of `bmm(x, w[chosen])` is such a sum, and has a whole matrix for each choice.
+    """
+    access = _unrounded(scatter.body)
+    source = access.value if access.op is Op.READ else None
+    if not (isinstance(source, Stage) and source.order in read_once) or source.sweep:
+        return scatter
+    is_alike = source.reducer is scatter.reducer is Reducer.SUM and source.dtype is scatter.dtype
+    if not (is_alike and _are_axes(access.args, source.shape)):
+        return scatter
+    further = affine.variables(source.extents, len(scatter.extents))
+    position = dict(zip(source.variables, (*access.args, *further), strict=True))
+    body, where = algebra.substitute_all((source.body, source.where), position)
+    extents = (*scatter.extents, *source.extents)
+    return replace(scatter, extents=extents, body=body, where=algebra.both(scatter.where, where))
+
+
 def _factors(e: Expr) -> list[Expr]:
-    if e.op is Op.CAST and e.args[0].op is Op.CAST:
-        # The gradient of a gathered half tensor rounds each outer product, which a contraction need not.
-        half, exact = e.args[0], e.args[0].args[0]
-        is_outer = exact.op is Op.MUL and all(arg.free < exact.free for arg in exact.args)
-        if is_outer and exact.dtype is e.dtype is half.dtype.working:
-            return _factors(exact)
+    exact = _unrounded(e)
+    if exact.op is Op.MUL and all(arg.free < exact.free for arg in exact.args):
+        e = exact  # The gradient of a gathered half tensor rounds each outer product, and need not.
     return [factor for arg in e.args for factor in _factors(arg)] if e.op is Op.MUL else [e]
+
+
+def _unrounded(e: Expr) -> Expr:
+    """Take off a rounding to a half type and back."""
+    if e.op is Op.CAST and e.args[0].op is Op.CAST:
+        half, exact = e.args[0], e.args[0].args[0]
+        return exact if exact.dtype is e.dtype is half.dtype.working else e
+    return e
 
 
 def _depths(stage: Stage, route: Route, factors: Sequence[Expr]) -> list[frozenset[Expr]]:

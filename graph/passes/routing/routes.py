@@ -26,11 +26,15 @@ class Route:
         return math.prod(self.choices.values())
 
     @property
+    def is_inside(self) -> Expr:
+        """The condition that the tensor has the chosen part."""
+        return algebra.inside(list(self.choices), list(self.choices.values()))
+
+    @property
     def group(self) -> Expr:
         """The number of the chosen part. All choices outside the tensor make one more group."""
-        choices, extents = list(self.choices), list(self.choices.values())
-        number = affine.flat_index(choices, extents)
-        return algebra.select(algebra.inside(choices, extents), number, affine.integer(self.groups))
+        number = affine.flat_index(list(self.choices), list(self.choices.values()))
+        return algebra.select(self.is_inside, number, affine.integer(self.groups))
 
     @property
     def lookups(self) -> set[int]:
