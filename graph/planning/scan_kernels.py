@@ -27,12 +27,12 @@ def compile_scans(plan: Plan, make_plan: Planner) -> Plan:
     limits = replace(plan.limits, row_bytes=0, plenty_of_rows=math.inf, is_in_kernel=True)
     jobs = []
     for job in plan.jobs:
-        if isinstance(job.task, Scan) and job.task.length:
-            kernel = _scan_kernel(job.task, job.writes, lambda body: make_plan(body, limits))
+        if isinstance(scan := job.task, Scan) and scan.length:
+            kernel = _scan_kernel(scan, job.writes, lambda body: make_plan(body, limits))
             if kernel and (plan.limits.is_in_kernel or _is_worthwhile(kernel, plan.limits)):
                 job = Job(kernel, kernel.inputs, job.writes)
-            elif _LAUNCHED not in job.task.remark:
-                job.task.remark = "; ".join(filter(None, (job.task.remark, _LAUNCHED)))
+            elif _LAUNCHED not in scan.remark:
+                scan.remark = "; ".join(filter(None, (scan.remark, _LAUNCHED)))
         jobs.append(job)
     return replace(plan, jobs=jobs)
 
