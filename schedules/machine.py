@@ -43,6 +43,12 @@ class Cpu:
         return (512 if self.registers == 16 else 1024) << 10
 
     @property
+    def multiplies_pairs(self) -> bool:
+        """Whether it has a dot product of bfloat16 pairs that beats multiply-adds. Intel's does not."""
+        is_zen = self.cpu in ("znver4", "znver5") and self.vector_bytes == 64
+        return is_zen and "-avx512bf16" not in self.features
+
+    @property
     def name(self) -> str:
         return f"{self.triple.partition('-')[0]}-{self.cpu}"
 

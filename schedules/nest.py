@@ -144,6 +144,8 @@ def combined(reducer: Reducer, total: Expr, term: Expr, where: Expr = TRUE) -> E
     """`total` with one more term reduced into it, if `where` holds."""
     if total.dtype is BOOL:
         result = algebra.apply(Op.OR if reducer is Reducer.MAX else Op.AND, total, term)
+    elif term.op is Op.PAIRED_FMA:
+        result = make(term.op, (*term.args[:2], total), total.dtype)
     elif (
         reducer is Reducer.SUM
         and term.op is Op.MUL

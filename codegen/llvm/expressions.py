@@ -27,6 +27,17 @@ _INTRINSICS = {
     Op.ROUND: "llvm.nearbyint",
 }
 
+# TVM cannot name LLVM's bfloat type, so a kernel links this in, and LLVM inlines it.
+PAIRED_FMA_SOURCE = """
+define linkonce_odr <16 x float> @eg_paired_fma(<16 x i32> %a, <16 x i32> %b, <16 x float> %total) {
+  %x = bitcast <16 x i32> %a to <32 x bfloat>
+  %y = bitcast <16 x i32> %b to <32 x bfloat>
+  %sum = call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(
+      <16 x float> %total, <32 x bfloat> %x, <32 x bfloat> %y)
+  ret <16 x float> %sum
+}
+"""
+
 
 def type_name(dtype: DType) -> str:
     """TVM's own handling of bfloat16 drops roundings, so it only ever sees the bits."""
@@ -49,6 +60,15 @@ def shuffle(vectors: Sequence[Tir], picks: Sequence[int]) -> Tir:
 
 def intrinsic(name: str, result: str, *args: Tir) -> Tir:
     return tirx.call_llvm_pure_intrin(result, name, *args)
+
+
+def _paired_fma(a: Tir, b: Tir, total: Tir) -> Tir:
+    """The instruction takes 16 lanes, so a shorter vector repeats its own."""
+    lanes = lanes_of(total)
+    picks = [lane % lanes for lane in range(16)]
+    a, b, total = (shuffle([x], picks) if lanes < 16 else x for x in (a, b, total))
+    result = tirx.call_pure_extern("float32x16", "eg_paired_fma", a, b, total)
+    return shuffle([result], range(lanes)) if lanes < 16 else result
 
 
 class LlvmExpressions(Expressions):
@@ -94,6 +114,8 @@ class LlvmExpressions(Expressions):
                 return shuffle([widened(arg, len(node.value)) for arg in args], node.value)
             case Op.ANY:
                 return intrinsic("llvm.vector.reduce.or", "bool", args[0]) if lanes > 1 else args[0]
+            case Op.PAIRED_FMA:
+                return _paired_fma(*args)
             case Op.LIBM:
                 return self._libm(node.value, node.dtype, args)
             case Op.MUL if node.dtype.is_floating_point:

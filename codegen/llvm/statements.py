@@ -39,7 +39,7 @@ from ..tir import (
     sequence,
     widened,
 )
-from .expressions import LlvmExpressions, constant, shuffle, type_name
+from .expressions import PAIRED_FMA_SOURCE, LlvmExpressions, constant, shuffle, type_name
 from .masked_load import masked_load, pieces_of
 
 ENTRY = "kernel"
@@ -128,6 +128,7 @@ class _Function(Statements, LocalsWriter):
     def __init__(self, loops: Schedule[Statement], machine: Cpu) -> None:
         super().__init__()
         self._loops, self._machine = loops, machine
+        self._multiplies_pairs = False
         self._parameter = tirx.Var("table", "int64")
         self._table, declaration = _declare(
             "addresses", "int64", loops.arguments + 1, self._parameter
@@ -136,6 +137,8 @@ class _Function(Statements, LocalsWriter):
 
     def build(self) -> Tir:
         body = self.block(self._loops.body)
+        if self._multiplies_pairs:
+            body = tirx.AttrStmt(0, "pragma_import_llvm", PAIRED_FMA_SOURCE, body)
         return _entry(self._parameter, [*self.declarations, *self._locals, body])
 
     def declare(self, buffer: Buffer) -> Tir:
@@ -186,6 +189,7 @@ class _Function(Statements, LocalsWriter):
 
     def _assign(self, stores: Sequence[Store]) -> None:
         legal = legalize([e for store in stores for e in (store.address, store.value)])
+        self._multiplies_pairs |= any(e.op is Op.PAIRED_FMA for e in walk(*legal))
         lower = LlvmExpressions(legal, self._leaf, self._keep)
         values = [lower(e) if len(stores) == 1 else self._keep(lower(e)) for e in legal[1::2]]
         places = [self._indices(address, lower) for address in legal[::2]]

@@ -83,6 +83,7 @@ class Op(_Word):
     RESULT = auto()  # stands for what a nest's reduction gives, until the nest becomes loops
     SHUFFLE = auto()  # lane numbers, which it picks from its two arguments laid end to end
     ANY = auto()  # whether its argument holds in some lane
+    PAIRED_FMA = auto()  # (a, b, total), where each int32 is two bfloat16s: adds both products
     CALL = auto()  # the name of a function in the back end's prelude
 
     # Added by `legalize`.

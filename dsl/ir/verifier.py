@@ -9,7 +9,7 @@ from enum import Flag, auto
 from typing import NamedTuple
 
 from . import affine
-from .dtypes import BOOL, INT64, DType
+from .dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from .expr import TRUE, Expr, Role, reads, walk
 from .kernel import Kernel
 from .operations import Op, Reducer
@@ -164,6 +164,9 @@ FORMS = {
     Op.EXTENT: _Form(0, _on_indices, Dialect.CAPTURED),
     Op.LOAD: _Form(2, _loads, _LOOPS),
     Op.FMA: _Form(3, _on_floats, _LOOPS),
+    Op.PAIRED_FMA: _Form(
+        3, lambda e: _all_are(INT32, e.args[:2]) and _all_are(FLOAT32, (e, e.args[2])), _LOOPS
+    ),
     Op.SHUFFLE: _Form(2, _keeps_type, _LOOPS),
     Op.ANY: _Form(1, _on_bools, _LOOPS),
     Op.CALL: _Form(None, lambda e: isinstance(e.value, str), _LOOPS),

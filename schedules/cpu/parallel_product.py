@@ -13,6 +13,7 @@ from ..loops import Block, let, share
 from ..nest import Places, loads, nest_of
 from ..ranges import Span
 from .builder import CpuBuilder
+from .pairs import in_pairs
 from .product import Product
 from .rows import serial_loops
 from .runs import Runs
@@ -32,6 +33,7 @@ def is_large_product(builder: CpuBuilder, kernel: Kernel) -> bool:
 
 def parallel_product(builder: CpuBuilder, kernel: Kernel, places: Places) -> Block:
     nest, _ = nest_of(builder, kernel.steps[0], {}, places)
+    nest = in_pairs(builder, nest)
     if not (roles := nest.contraction):
         return builder.on_all_threads(ZERO, serial_loops(builder, nest))
     routing = find_routing(roles, loads(nest.body, nest.where))
