@@ -4,6 +4,7 @@ import masked
 import numpy as np
 import operators
 import recurrences
+import routed
 
 import eingrad as eg
 import eingrad.nn.functional as F
@@ -65,6 +66,12 @@ CASES = {
         (5, 13, 20),
         (200, 20),
         (200, 50),
+    ),
+    "experts": (
+        lambda *x: routed.experts(eg, *x),
+        (290, 25),
+        (3, 83, 25),
+        routed.choices(290, 3, 2),
     ),
     "embedding": (lambda table, ids: F.embedding(ids, table), (11, 300), IDS),
 }

@@ -41,7 +41,7 @@ class CudaBackend(Backend[CudaBinary]):
             columns_at_once=WARP,
             reread_bytes=8 << 20,
             step_stages=24,
-            group_heights=(16, 32, 64, 128),
+            group_heights=(32, 64, 128),  # no tile of a product's depth overhangs the last
             small_scan_step=1 << 17,
             scatters_in_scans=False,
             streamed_row=512,

@@ -106,7 +106,10 @@ class Kernel:
     def flops(self) -> int:
         """Two for each term of a contraction that its conditions let through; nothing else counts."""
         leaders = (step.leader for step in self.steps if step.contraction)
-        return sum(round(2 * s.work * density(algebra.all_of(s.expressions[1:]))) for s in leaders)
+        return sum(
+            round(2 * s.work * s.share * density(algebra.all_of(s.expressions[1:])))
+            for s in leaders
+        )
 
     @cached_property
     def key(self) -> str:

@@ -131,6 +131,9 @@ class Computed(Value):
     reducer: Reducer = Reducer.NONE
     extents: Shape = ()
     where: Expr = TRUE
+    share: float = (
+        1.0  # for reports: how many of its terms the conditions on data are known to keep
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -72,6 +72,7 @@ def test_two_layers_and_their_gradients_are_six_products_on_one_sort():
     plan = training_plan(gated, eg.zeros(512, 64), eg.zeros(512, 2), *weights, ids(512, 2))
     steps = [step for kernel in plan.kernels for step in kernel.steps]
     assert sum(bool(step.contraction) for step in steps) == 6
+    assert sum(kernel.flops for kernel in plan.kernels) == 6 * 2 * 1024 * 96 * 64
     assert sum(value.name == "sorted_row" for value in plan.graph) == 1
     assert not any(isinstance(v, Scatter) and v.dtype.is_floating_point for v in plan.graph)
 

@@ -173,6 +173,7 @@ class _Grouping:
         is_whole = _are_axes(indices, scatter.shape)
         axes = indices if is_whole else (group, *own)
         totals = _like(scatter, axes, body, [member], where, {group: "group", member: "row"})
+        totals.share = 1 / route.groups
         totals.remark = (
             f"a scatter becomes a contraction over the sorted rows of each of {route.groups} groups"
         )
@@ -352,7 +353,8 @@ def _sorted(
     """Make a stage whose first two axes are the tile, and the row in it."""
     names = {sort.tile: "tile", sort.offset: "row"}
     stage = _like(like, [*names, *columns], body, over, where, names)
-    return replace(stage, domain=sort.is_used(stage.axes[0]))
+    share = sort.items / (sort.tiles * sort.height)
+    return replace(stage, domain=sort.is_used(stage.axes[0]), share=share)
 
 
 def _unsorted(sort: CountSort, stage: Stage, rows: Sequence[Expr], columns: Sequence[Expr]) -> Expr:
