@@ -87,10 +87,7 @@ def embedding_bag(
         return total / sizes.clamp(min=1)[:, None] if mode == "mean" else total
 
     def largest(b: Scalar, d: Scalar) -> Scalar:
-        winner = argmax(
-            lambda k: rows[k, d],
-            where=lambda k: (k >= offsets[b]) & (k < offsets[b + 1]) & counts(k),
-        )
+        winner = argmax(lambda k: rows[k, d], where=lambda k: (bag_of[k] == b) & counts(k))
         return where(sizes[b] > 0, rows[winner % len(ids), d], 0)
 
     return compute(largest, empty.shape)
