@@ -15,7 +15,7 @@ from ..dsl.ir.expr import FALSE, TRUE, ZERO, Expr, in_order
 from ..dsl.ir.operations import Op
 from .loops import Block, Builder, lane_of, loop, when
 
-_MOST_FLAGS = 16  # that are worth testing to rule out one tile
+_MOST_FLAGS = 16  # that are worth testing to rule out a few loops
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,13 @@ def _inequalities(condition: Expr) -> Iterator[Expr]:
         yield affine.times(condition.args[0], -1)
 
 
-def relaxed(condition: Expr, inner: Collection[Expr], keep: Expr | None = None) -> Expr:
+def relaxed(
+    condition: Expr, inner: Collection[Expr], keep: Expr | None = None, most_flags: int = _MOST_FLAGS
+) -> Expr:
     """A condition without `inner` or lanes that holds if, for any values of theirs, this one does.
 
-    `keep` survives only where it appears as a term of its own.
+    `keep` survives only where it appears as a term of its own. A blockwise mask is tested in each
+    block that `inner` runs over, if those are at most `most_flags`.
     """
     results = []
     for term in algebra.conjuncts(condition):
@@ -61,17 +64,17 @@ def relaxed(condition: Expr, inner: Collection[Expr], keep: Expr | None = None) 
         elif not _is_hidden(term, inner, keep):
             results.append(term)
         elif keep not in term.free and lane_of(term) is None:
-            results.append(_in_some_block(term, inner))
+            results.append(_in_some_block(term, inner, most_flags))
     return algebra.all_of(results)
 
 
-def _in_some_block(term: Expr, inner: Collection[Expr]) -> Expr:
+def _in_some_block(term: Expr, inner: Collection[Expr], most: int) -> Expr:
     """Whether the term holds in any block of the inner variables, or true if they have too many."""
     if not is_blockwise(term, inner):
         return TRUE
     used = in_order(term.free.intersection(inner))
     starts = [range(0, var.extent, granule(term, var)) for var in used]
-    if math.prod(map(len, starts)) > _MOST_FLAGS:
+    if math.prod(map(len, starts)) > most:
         return TRUE
     corners = (
         dict(zip(used, map(affine.integer, at), strict=True)) for at in itertools.product(*starts)

@@ -16,6 +16,8 @@ from .loops import Block, Builder, let, loop, share, turns, when
 from .nest import Boxes, Places, with_loads
 from .ranges import Span, relaxed, tiles
 
+_MOST_TILE_FLAGS = 64  # of a blockwise mask, that are worth testing to skip a stretch
+
 Axis = tuple[Expr, ...]  # a shared axis: its variable in each step
 AxisBoxes = Mapping[Axis, tuple[Expr, int]]
 
@@ -187,7 +189,7 @@ class Tiles:
                 known = (t for t in terms if all(e.value in self._kernel.inputs for e in reads(t)))
                 (where,) = with_loads([algebra.all_of(known)], self._places, {})
                 inner = {*offsets.values(), *leader.variables}
-                result = algebra.either(result, relaxed(where, inner))
+                result = algebra.either(result, relaxed(where, inner, most_flags=_MOST_TILE_FLAGS))
         return result
 
     def each(self, tile_body: Callable[[AxisBoxes], Block]) -> Block:
