@@ -48,7 +48,10 @@ def _inequalities(condition: Expr) -> Iterator[Expr]:
 
 
 def relaxed(
-    condition: Expr, inner: Collection[Expr], keep: Expr | None = None, most_flags: int = _MOST_FLAGS
+    condition: Expr,
+    inner: Collection[Expr],
+    keep: Expr | None = None,
+    most_flags: int = _MOST_FLAGS,
 ) -> Expr:
     """A condition without `inner` or lanes that holds if, for any values of theirs, this one does.
 

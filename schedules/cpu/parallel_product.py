@@ -54,7 +54,7 @@ def parallel_product(builder: CpuBuilder, kernel: Kernel, places: Places) -> Blo
     if runs:
         body = runs.loops(row_part, parts[0], columns)
     else:
-        body = product.loops(_part(product.m, product.tile_rows, row_part, parts[0]), columns)
+        body = product.loops(_part(product.m, product.band, row_part, parts[0]), columns)
     return builder.on_all_threads(task, let(dict(zip(roles.batch, batch, strict=True)), body))
 
 
@@ -67,12 +67,12 @@ def _part(axis: Expr, tile: int, part: Expr, parts: int) -> Span:
 def _partition(builder: CpuBuilder, product: Product, batch: int) -> tuple[int, int]:
     """Into how many parts to cut the rows and the columns."""
     threads = builder.threads
-    row_tiles = ceil_div(product.m.extent, product.tile_rows)
+    row_tiles = ceil_div(product.m.extent, product.band)
     column_tiles = ceil_div(product.n.extent, product.tile_columns)
     cuts = threads // math.gcd(batch, threads)
 
     def time(row_parts: int, column_parts: int) -> int:
-        rows = ceil_div(row_tiles, row_parts) * product.tile_rows
+        rows = ceil_div(row_tiles, row_parts) * product.band
         columns = ceil_div(column_tiles, column_parts) * product.tile_columns
         rounds = ceil_div(batch * row_parts * column_parts, threads)
         return rounds * (rows * columns + _LEFT_COST * rows + _RIGHT_COST * columns)

@@ -14,9 +14,9 @@ from functools import partial
 
 from ...base.integers import ceil_div, rounded_up
 from ...dsl.ir import affine, algebra
-from ...dsl.ir.conditions import bound_on, granule, is_blockwise
+from ...dsl.ir.conditions import LEAST_BLOCK, bound_on, granule, is_blockwise
 from ...dsl.ir.contraction import Contraction
-from ...dsl.ir.expr import TRUE, Expr, make, walk
+from ...dsl.ir.expr import TRUE, ZERO, Expr, make, walk
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.primitives import COST
 from ...dsl.ir.values import identity_of
@@ -30,6 +30,7 @@ from .vector import scattered
 
 _DEPTH_GRANULE = 16  # a multiple of every vector width
 _LARGEST_WINDOW = 27
+_BANDS = (64, 48, 32, LEAST_BLOCK)
 _FMA_LATENCY = 8  # accumulators that it takes to keep the multipliers busy
 
 
@@ -125,6 +126,18 @@ class Product:
             if other not in node.free and {axis, self.k} <= node.free and loads(node)
         ]
 
+    @property
+    def _flagged_rows(self) -> int:
+        """A number of rows that have the same flags; 0 if all have."""
+        high = granule(self.flags, self.m)
+        return high and next(rows for rows in _BANDS if high % rows == 0)
+
+    @property
+    def band(self) -> int:
+        """The rows that stay together: one tile, or several with a short last one, to fill a mask's block."""
+        is_straddling = granule(self.flags, self.m) % self.tile_rows
+        return self._flagged_rows if is_straddling else self.tile_rows
+
     def _tile_shape(self) -> tuple[int, int]:
         builder, machine = self.builder, self.builder.machine
         lanes = machine.lanes(self.body.dtype)
@@ -136,7 +149,7 @@ class Product:
         )
         is_dot = self.nest.reducer is Reducer.SUM and arithmetic == 1
         needed = ceil_div(self.n.extent, lanes)
-        high, wide = (granule(self.flags, axis) for axis in (self.m, self.n))
+        wide = granule(self.flags, self.n)
         widths = [count for count in range(1, min(needed, 4) + 1) if wide % (count * lanes) == 0]
         vectors = builder.pick(
             "tile_vectors",
@@ -154,7 +167,7 @@ class Product:
         most = max(min(budget // vectors, 12, self.m.extent), 1)
 
         def cycles(rows: int) -> tuple[int, int]:
-            whole, rest = divmod(self.m.extent, rows)
+            whole, rest = divmod(self._flagged_rows or self.m.extent, rows)
             latency = _FMA_LATENCY + 1 if is_dot else 0
             return whole * max(rows * vectors, latency) + (
                 max(rest * vectors, latency) if rest else 0
@@ -162,8 +175,8 @@ class Product:
 
         rows = builder.pick(
             "tile_rows",
-            min((r for r in range(most, 0, -1) if high % r == 0), key=cycles),
-            (r for r in (2, 3, 4, 5, 6, 8, 12) if r <= most + 2 and high % r == 0),
+            min(range(most, 0, -1), key=cycles),
+            (r for r in (2, 3, 4, 5, 6, 8, 12) if r <= most + 2),
         )
         return rows, vectors * lanes
 
@@ -245,7 +258,9 @@ class Product:
         needed = self.depths if setup is None else Span.of(k)
         left, right = self._packed_operands(min(depth, k.extent), rows.most)
         height = (
-            self.tile_rows * builder.pick("row_block", 8, (1, 2, 4, 8, 16, 32))
+            rounded_up(
+                self.tile_rows * builder.pick("row_block", 8, (1, 2, 4, 8, 16, 32)), self.band
+            )
             if left
             else rows.most
         )
@@ -255,7 +270,7 @@ class Product:
         if setup is not None and width > fitting and rows.most > self.tile_rows:
             group = max(fitting // (2 * self.tile_columns), 1) * self.tile_columns
         unroll = builder.pick("unroll", 1, (1, 2, 4))
-        padded_rows = rounded_up(rows.most, self.tile_rows)
+        padded_rows = rounded_up(rows.most, self.band)
         carried = (
             builder.scratch(self.body.dtype, padded_rows * width) if depth < k.extent else None
         )
@@ -272,12 +287,12 @@ class Product:
                 setup.body.extend(copies)
                 copies = []
 
-            def partial_sums(row: Expr, column: Expr) -> Pointer | None:
+            def partial_sums(row: Expr, height: int, column: Expr) -> Pointer | None:
                 if carried is None:
                     return None
                 corner = affine.combine(
                     (width, affine.minus(row, rows.start)),
-                    (self.tile_rows, affine.minus(column, columns.start)),
+                    (height, affine.minus(column, columns.start)),
                 )
                 return Pointer(carried.buffer, affine.plus(carried.start, corner))
 
@@ -303,7 +318,7 @@ class Product:
     ) -> Block:
         """Pack the operands along `axis`, but for the tiles and depths in which nothing is `wanted`."""
         builder, k = self.builder, self.k
-        other, tile = (self.n, self.tile_rows) if axis is self.m else (self.m, self.tile_columns)
+        other, tile = (self.n, self.band) if axis is self.m else (self.m, self.tile_columns)
         shared = set(algebra.conjuncts(wanted)).intersection(algebra.conjuncts(self.flags))
         flags = relaxed(algebra.all_of(shared), [other])
         depths &= span_of(k, wanted, (axis, other))
@@ -323,7 +338,7 @@ class Product:
     def _pack_left(self, operand: Operand, rows: Span, depths: Span) -> Packed:
         if operand.runs_along_depth(self.builder):
             return pack_rows(self.builder, operand, rows, depths)
-        return pack_panels(self.builder, operand, self.tile_rows, rows, depths)
+        return pack_panels(self.builder, operand, self.band, rows, depths)
 
     def _tiles(
         self, rows: Span, columns: Span, tile: Callable[[Expr, int, Expr, int], Block]
@@ -337,7 +352,17 @@ class Product:
                 builder, n.extent, self.tile_columns, columns & needed, partial(tile, row, height)
             )
 
-        return tiles(builder, m.extent, self.tile_rows, rows & span_of(m, domain, [n]), tile_row)
+        def band(start: Expr, height: int) -> Block:
+            whole = Span(ZERO, affine.integer(height), height)
+            return tiles(
+                builder,
+                height,
+                self.tile_rows,
+                whole,
+                lambda row, rows: tile_row(affine.plus(start, row), rows),
+            )
+
+        return tiles(builder, m.extent, self.band, rows & span_of(m, domain, [n]), band)
 
     def _tile(
         self,
@@ -345,14 +370,16 @@ class Product:
         depths: Span,
         end: Expr,
         unroll: int,
-        partial_sums: Callable[[Expr, Expr], Pointer | None],
+        partial_sums: Callable[[Expr, int, Expr], Pointer | None],
         row: Expr,
         height: int,
         column: Expr,
         width: int,
     ) -> Block:
         def term(row_offset: Expr, column_offset: Expr) -> Expr:
-            at = {self.m: (row, row_offset), self.n: (column, column_offset)}
+            top = affine.times(affine.floordiv(row, self.band), self.band)
+            in_band = affine.plus(affine.minus(row, top), row_offset)
+            at = {self.m: (top, in_band), self.n: (column, column_offset)}
             return algebra.replace(
                 self.body, {o.expr: packed.read(*at[o.axis]) for o, packed in packs.items()}
             )
@@ -371,4 +398,4 @@ class Product:
         )
         flags = set(algebra.conjuncts(self.flags)).intersection(algebra.conjuncts(self.nest.domain))
         is_needed = algebra.substitute(algebra.all_of(flags), {self.m: row, self.n: column})
-        return when(is_needed, tile.loops(partial_sums(row, column)))
+        return when(is_needed, tile.loops(partial_sums(row, height, column)))
