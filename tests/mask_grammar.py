@@ -107,7 +107,7 @@ def filled_softmax(q, k, v, seen):
 
 
 def zeroed_scores(q, k, v, seen):
-    return (q @ k.mT).masked_fill(~_stored(q, k, seen), 0) @ v
+    return (q @ k.mT / 4).masked_fill(~_stored(q, k, seen), 0) @ v
 
 
 def linear_attention(q, k, v, seen):
@@ -187,6 +187,7 @@ def case(seed, device="cpu", longest=150):
     columns = choose([rows, rows, *sizes])
     table, holds = mask(rng, heads, rows, columns)
     arrays = [rng.standard_normal((heads, n, width), np.float32) for n in (rows, columns, columns)]
+    arrays = [x / 2 for x in arrays]  # or the sines of large sums would magnify their rounding
     if rng.random() < 0.3:  # a `where` hides it from some rows, and a zero does not
         arrays[2][0, rng.integers(columns), 0] = choose([math.nan, math.inf])
     order = choose([1, 1, 2])
