@@ -20,7 +20,7 @@ from ..dsl.ir.kernel import Kernel
 from ..dsl.ir.operations import Op, Reducer
 from ..dsl.ir.scan_kernel import ScanKernel, Split
 from ..dsl.ir.values import Shape, Value
-from .loops import Block, Builder, Pointer, flattened, let, loop
+from .loops import Block, Builder, Pointer, flattened, let, loop, when
 from .nest import Boxes, Nest, Placement, Places, box_of, nest_of
 from .ranges import Span, tiles
 from .tiling import block_size
@@ -199,7 +199,8 @@ class ScanLoops(ABC, Generic[B]):
         last: Block = []
         for k in (k for k in parts if k < count):
             last += self._copy(scan.params[k], outer[parts[k]], final[k])
-        return first + loop(turn, body) + last
+        is_needed = places[scan.only_if].load(()) if scan.only_if else TRUE
+        return when(is_needed, first + loop(turn, body) + last)
 
     def _carry_memory(self, carry: Value, in_place: bool) -> Callable[[Expr], Placement]:
         """Where the carry is after so many steps. Unless it is updated in place, two places take turns."""

@@ -52,7 +52,12 @@ SHAPES = {"q": "bhi", "k": "bhi", "a": "bhi", "v": "bhj", "c": "bhj", "g": "bh"}
 def rewriting_eagerly():
     """Inside, scans that are small enough for a test are chunked and checkpointed too."""
     settings = {
-        "scans.linear": {"CHUNK_SIZES": (3,), "_LEAST_CARRIED": 0, "_MOST_COST": float("inf")},
+        "scans.linear": {
+            "CHUNK_SIZES": (3,),
+            "_LEAST_CARRIED": 0,
+            "_MOST_GROWTH": 8,
+            "_MOST_COST": float("inf"),
+        },
         "scans.nesting": {
             "_LEAST_SAVED_BYTES": 0,
             "_LEAST_STEPS": 4,
@@ -103,6 +108,8 @@ def f(lib, scan, S, z, W, rate, *xs):
         arrays = [numbers.uniform(-1.1, 1.1, [size[n] for n in axes]) for axes in letters]
         for decays in (arrays[6], arrays[9]):
             decays[numbers.random(decays.shape) < 0.1] = 0
+        if seed % 5 == 4:  # so large that the plain steps take over
+            arrays[6].flat[0] = arrays[9].flat[0] = 3
         return cls(source, arrays)
 
     def results(self, lib, scan, gradients, inputs, order):

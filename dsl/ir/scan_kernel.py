@@ -43,10 +43,11 @@ class ScanKernel(Kernel):
         return tuple(dict.fromkeys(self.scan.inputs))
 
     def leaves(self, repeats: int = 1) -> Iterator[tuple[Kernel, int]]:
-        """Each kernel in it that is one step, and how often that runs."""
+        """Each kernel in it that is one step and runs in every call, and how often."""
         for kernel in self.body:
             if isinstance(kernel, ScanKernel):
-                yield from kernel.leaves(repeats * self.scan.length)
+                if not kernel.scan.only_if:
+                    yield from kernel.leaves(repeats * self.scan.length)
             else:
                 yield kernel, repeats * self.scan.length
 
@@ -61,7 +62,7 @@ class ScanKernel(Kernel):
         number = {value: k for k, value in enumerate(values)}
         wiring = (
             [(kernel.key, [number[value] for value in kernel.inputs]) for kernel in self.body],
-            [number[result] for result in scan.results],
+            [number[value] for value in (*scan.results, scan.only_if) if value],
             [(number[new], number[old]) for new, old in self.overwrites.items()],
             [self.inputs.index(value) for value in scan.inputs],
         )

@@ -21,6 +21,7 @@ from .inlining import inline_views
 from .simplify import drop_gradient_forms, merge_equal_values, share_scans
 
 _MOST_GROWTH = 8  # how many times what a step reads and carries may be stored for each step instead
+_MOST_HOISTED = 4  # times the carries, as the gates of a recurrent layer are
 
 
 def move_out_of_scans(roots: Sequence[Value]) -> list[Value]:
@@ -56,7 +57,7 @@ class _Motion:
 
     def parts(self) -> dict[int, Value]:
         totals = {}
-        if self._scan.length > 1:
+        if self._scan.length > 1 and not self._scan.only_if:
             totals = self._take_totals()
             self._hoist_products()
         operands = dict.fromkeys(v for terms in totals.values() for t in terms for v in t.operands)
@@ -119,7 +120,8 @@ class _Motion:
             free.add(value)
             each = over_steps(value, self._scan.length, lambda *read: self._element(whole, *read))
             whole[value] = replace(each, order=self._scan.order)
-            if shared.isdisjoint(value.operands) or not Step((each,)).contraction:
+            is_bulky = value.nbytes > _MOST_HOISTED * sum(c.nbytes for c in self._carries.values())
+            if is_bulky or shared.isdisjoint(value.operands) or not Step((each,)).contraction:
                 return value
             param = placeholder(value)
             self._sources[param], self._sliced[param] = whole[value], None
@@ -145,7 +147,7 @@ class _Motion:
         params = [
             *map(self._carries.__getitem__, carried),
             *sliced,
-            *(p for p in rest if p in needed),
+            *(p for p in rest if p in needed or p is self._scan.only_if),
         ]
         outputs = {k: result for k, result in self._results.items() if k not in self._carries}
         stacks = list(dict.fromkeys((*outputs.values(), *stacked)))

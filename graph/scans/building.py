@@ -19,6 +19,9 @@ from ...dsl.ir.values import (
     topological,
 )
 
+# From a scan's inputs for a stretch of its steps to its parts for that stretch.
+RunChunk = Callable[[Sequence[Value]], list[Value]]
+
 
 def placeholder(like: Value, sliced: bool = False) -> Input:
     """What one step sees of a carry, or, sliced, of a sequence."""
@@ -33,6 +36,7 @@ def make_scan(
     reverse: bool,
     origin: Origin,
     remark: str = "",
+    only_if: Value | None = None,
 ) -> list[Value]:
     """Build a scan, and return its last carries and then its stacked outputs.
 
@@ -55,7 +59,9 @@ def make_scan(
         ):
             varying[value] = value.with_operands(inside)
     own_results = tuple(map(inside, results))
+    condition = only_if and inside(only_if)
     return Scan(
+        only_if=condition,
         origin=origin,
         remark=remark,
         inputs=(*carries.values(), *sequences.values(), *shared),
@@ -66,6 +72,19 @@ def make_scan(
         length=length,
         reverse=reverse,
     ).parts()
+
+
+def some_steps(
+    scan: Scan, inputs: Sequence[Value], length: int, only_if: Value | None = None
+) -> list[Value]:
+    """Run the scan's step on other inputs, as a chunk of it, and return the parts."""
+    chunk = replace(scan.renewed(), inputs=tuple(inputs), length=length, is_chunk=True, remark="")
+    if only_if:
+        param = placeholder(only_if)
+        chunk = replace(
+            chunk, inputs=(*inputs, only_if), params=(*scan.params, param), only_if=param
+        )
+    return chunk.parts()
 
 
 def _is_constant(value: Value) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from ...dsl.ir.algebra import apply, cast, cost
+from ...dsl.ir.algebra import apply, cast, cost, masked
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import (
     Input,
@@ -89,6 +89,9 @@ def scan_gradients(
         term = cast(by_input[k].element, so_far.dtype)
         by_input[k] = mapped(by_input[k], apply(Op.ADD, so_far.element, term))
     order = carried + summed + per_step
+    only_if = dict[Value | None, Value](zip(scan.params, scan.inputs, strict=True)).get(
+        scan.only_if
+    )
     parts = make_scan(
         carries | sums,
         sliced | incoming,
@@ -96,7 +99,10 @@ def scan_gradients(
         scan.length,
         not scan.reverse,
         origin,
+        only_if=only_if,
     )
+    if only_if:
+        parts = [mapped(part, masked(only_if.element, part.element)) for part in parts]
     found = dict(zip(order, parts, strict=True))
     return [found.get(k) for k in range(len(scan.inputs))]
 

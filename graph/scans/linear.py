@@ -11,11 +11,12 @@ be zero, negative, or small enough for their products to vanish.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from ...dsl.ir import affine, algebra
-from ...dsl.ir.expr import TRUE, Expr, Role, in_order, reads
+from ...dsl.ir.expr import FALSE, TRUE, Expr, Role, in_order, reads
 from ...dsl.ir.kernel import Step
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import (
@@ -25,17 +26,19 @@ from ...dsl.ir.values import (
     Stage,
     Value,
     filled,
+    mapped,
     new_scope,
     stage_over,
     topological,
 )
-from .building import make_scan, over_steps, placeholder, view
-from .products import Product, added, expanded, opener, spread_stages, summed
+from .building import RunChunk, make_scan, over_steps, placeholder, some_steps, view
+from .products import Product, added, expanded, spread_stages, summed
 
 CHUNK_SIZES = (16, 32)
 _LEAST_CARRIED = 256  # elements. Nothing is gained on fewer, and no remark is made.
 _MOST_VALUES = 200  # of a step
 _CONTRACTION_COST = 0.3  # of one term, where one of any other loop costs 1
+_MOST_GROWTH = 2.0**32  # of a product of decays in one chunk
 _MOST_COST = 0.9  # of the plain form's
 
 
@@ -54,7 +57,7 @@ def chunk_size(scan: Scan) -> int:
         inputs: list[Value] = list(scan.params)
         for k in range(scan.carries, scan.carries + scan.sequences):
             inputs[k] = Input(shape=(size, *inputs[k].shape), dtype=inputs[k].dtype)
-        return _cost(linear_chunk(scan, inputs, size), scan.carries) / size
+        return _cost(_Chunk(scan, inputs, size).parts(), scan.carries) / size
 
     costs = {size: cost(size) for size in sizes}
     best = min(costs, key=costs.__getitem__)
@@ -74,9 +77,27 @@ def _cost(results: Sequence[Value], carries: int) -> float:
     return total
 
 
-def linear_chunk(scan: Scan, inputs: Sequence[Value], length: int) -> list[Value]:
-    """Give the scan's parts for `length` steps on these inputs, with no loop over its carries."""
-    return _Chunk(scan, inputs, length).parts()
+def linear_chunks(scan: Scan, size: int) -> RunChunk:
+    """Make the function that gives a scan's parts for one chunk, with no loop over its carries.
+
+    A product of decays far above 1 could overflow where the carry, being zero, does not. So a call that has
+    such a decay takes its results from the plain steps, which any other call skips.
+    """
+    may_overflow = _Chunk(scan, scan.inputs, scan.length).has_decay_above(
+        _MOST_GROWTH ** (1 / size)
+    )
+
+    def run(inputs: Sequence[Value]) -> list[Value]:
+        if may_overflow is None:
+            return _Chunk(scan, inputs, size).parts()
+        derived = _Chunk(scan, inputs, size).parts(may_overflow.element)
+        plain = some_steps(scan, inputs, size, only_if=may_overflow)
+        pairs = zip(plain, derived, strict=True)
+        return [
+            mapped(b, algebra.select(may_overflow.element, a.element, b.element)) for a, b in pairs
+        ]
+
+    return run
 
 
 @dataclass(frozen=True)
@@ -103,16 +124,42 @@ class _Chunk:
             p: self._in_running_order(x) for p, x in pairs[scan.carries :][: scan.sequences]
         }
         self._follow_carries()
-        updates = {
-            c: self._update(c, result)
-            for c, result in zip(self._starts, scan.results, strict=False)
-        }
+        results = zip(self._starts, scan.results, strict=False)
+        updates = {carry: self._update(carry, result) for carry, result in results}
+        self._decay = {carry: decay for carry, (decay, _) in updates.items()}
         self._added = {carry: terms for carry, (_, terms) in updates.items()}
-        self._decays = {carry: self._decay_products(decay) for carry, (decay, _) in updates.items()}
+        self._decays: dict[Value, _Decays | None] = {}
+        self._stack(value for value in self._values if value not in self._dependent)
 
-    def parts(self) -> list[Value]:
-        outputs = (self._stacked(result) for result in self._scan.results[self._scan.carries :])
+    def has_decay_above(self, limit: float) -> Value | None:
+        """A bool that says so of any step, unless the decays are constants that are not."""
+        flags = []
+        for decay in self._decay.values():
+            (each,) = self._at(self._t, [decay])
+            is_above = algebra.apply(Op.LT, limit, algebra.apply(Op.ABS, each))
+            if is_above is not FALSE:
+                flags.append(
+                    stage_over(
+                        (), is_above, Reducer.MAX, in_order(is_above.free), origin=self._origin
+                    )
+                )
+        either = reduce(algebra.either, (flag.element for flag in flags), FALSE)
+        return stage_over((), either, origin=self._origin) if flags else None
+
+    def parts(self, is_unused: Expr = FALSE) -> list[Value]:
+        """Where they are unused the decays count as zero, so that no infinity reaches a gradient."""
+        self._decays = {
+            c: self._decay_products(decay, is_unused) for c, decay in self._decay.items()
+        }
+        self._stack(value for value in self._values if value in self._dependent)
+        outputs = (
+            self._stacks.get(r) or self._repeated(r)
+            for r in self._scan.results[self._scan.carries :]
+        )
         return [*map(self._last, self._starts), *map(self._in_running_order, outputs)]
+
+    def _repeated(self, shared: Value) -> Value:
+        return view(self._shared[shared], (self._length, *shared.shape), lambda _, *axes: axes)
 
     def _in_running_order(self, sequence: Value) -> Value:
         if not self._scan.reverse:
@@ -126,7 +173,7 @@ class _Chunk:
 
     def _follow_carries(self) -> None:
         """Note which values depend on a carry, and which plain stages are worth multiplying out."""
-        values = topological(self._scan.results)
+        self._values = values = topological(self._scan.results)
         if len(values) > _MOST_VALUES or not all(isinstance(v, Stage | Input) for v in values):
             raise NotLinearError(
                 "not chunked: its step is long, or has a scan, scatter or custom gradient"
@@ -141,7 +188,7 @@ class _Chunk:
                 and any(map(self._holds_state, value.operands))
             ):
                 self._open.add(value)
-        self._opens = opener(self._open, self._starts)
+        self._states = set(filter(self._holds_state, values))
 
     def _holds_state(self, value: Value) -> bool:
         return value in self._starts or (value in self._open and value in self._dependent)
@@ -152,7 +199,7 @@ class _Chunk:
             raise NotLinearError(f"not chunked: it rounds a carry to {carry.dtype} at each step")
         decays: list[Product] = []
         terms: list[Product] = []
-        for term in expanded(result.element, self._opens):
+        for term in expanded(result.element, self._open, self._states):
             others = [factor for factor in term if factor is not carry.element]
             is_free = self._dependent.isdisjoint(access.value for access in reads(*others))
             if not is_free or len(term) - len(others) > 1:
@@ -175,24 +222,20 @@ class _Chunk:
     def _element(self, value: Value, step: Expr, subscripts: Sequence[Expr]) -> Expr:
         if value in self._shared:
             return algebra.read(self._shared[value], subscripts)
-        return algebra.read(self._stacked(value), (step, *subscripts))
+        return algebra.read(self._stacks[value], (step, *subscripts))
 
-    def _stacked(self, value: Value) -> Value:
-        """A value of the body, for all the chunk's steps."""
-        if value not in self._stacks:
-            is_sum = (
-                isinstance(value, Stage) and value.reducer is Reducer.SUM and value.where is TRUE
-            )
-            if isinstance(value, Stage) and is_sum and any(map(self._holds_state, value.operands)):
-                stack = self._sum_over_state(
-                    value, expanded(value.body, self._opens), value.reduce_axes
-                )
+    def _stack(self, values: Iterable[Value]) -> None:
+        """Write values of the body, operands first, for all the chunk's steps. Most will go unused."""
+        for value in values:
+            if value in self._starts:
+                self._stacks[value] = self._sum_over_state(value, [[value.element]], ())
             elif isinstance(value, Stage):
-                stack = over_steps(value, self._length, self._element)
-            else:
-                stack = self._sum_over_state(value, [[value.element]], ())
-            self._stacks[value] = stack
-        return self._stacks[value]
+                is_sum = value.reducer is Reducer.SUM and value.where is TRUE
+                if is_sum and not self._states.isdisjoint(value.operands):
+                    terms = expanded(value.body, self._open, self._states)
+                    self._stacks[value] = self._sum_over_state(value, terms, value.reduce_axes)
+                else:
+                    self._stacks[value] = over_steps(value, self._length, self._element)
 
     def _sum_over_state(
         self, value: Value, terms: Sequence[Product], over: Sequence[Expr]
@@ -208,9 +251,10 @@ class _Chunk:
             others, carry = list(term), state.value
             others.remove(state)
             now, decays = self._at(t, others), self._decays[carry]
-            position = dict(zip(carry.axes, state.args, strict=True))
+            subscripts = self._at(t, state.args)
+            position = dict(zip(carry.axes, subscripts, strict=True))
             at = [position[axis] for axis in decays.axes] if decays else []
-            start = [algebra.read(self._starts[carry], state.args)]
+            start = [algebra.read(self._starts[carry], subscripts)]
             start += [algebra.read(decays.since_start, (t, *at))] if decays else []
             results.append(summed(now + start, over, axes, origin))
             for product in self._added[carry]:
@@ -231,12 +275,13 @@ class _Chunk:
             terms.append(summed(factors, [s], carry.axes, self._origin))
         return stage_over(carry.axes, added(terms), origin=self._origin)
 
-    def _decay_products(self, decay: Expr) -> _Decays | None:
+    def _decay_products(self, decay: Expr, is_unused: Expr) -> _Decays | None:
         """A small scan multiplies them up, with one product for each step at which to start."""
         if algebra.is_const(decay, 1):
             return None
         t, s, axes, origin = self._t, self._s, in_order(decay.free), self._origin
-        each = stage_over((t, *axes), self._at(t, [decay])[0], origin=origin, name="decay")
+        tamed = algebra.masked(algebra.negation(is_unused), self._at(t, [decay])[0])
+        each = stage_over((t, *axes), tamed, origin=origin, name="decay")
         numbers = stage_over([t], t, origin=origin)
         ones = [filled(each.shape[k:], 1, decay.dtype, origin=origin) for k in (1, 0)]
         with new_scope():

@@ -10,8 +10,9 @@ from ...dsl.ir.expr import TRUE, Expr
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import Scan, Stage, Value, new_scope, stage_over, topological
 from ..network import rebuilt
-from .products import Product, added, expanded, opener, spread_stages, summed
+from .products import Product, added, expanded, spread_stages, summed
 
+_REMARK = "a sum over an outer product, multiplied out"
 _LEAST_GAIN = 4
 _MOST_VALUES = 200  # of a step
 _MOST_CONSTANT_DEPTH = 6
@@ -26,19 +27,21 @@ def with_sums_factored(scan: Scan) -> Scan:
     }
 
     def visit(_: Value, value: Value) -> Value:
+        if value in constants:  # so that an identity matrix from outside is a formula too
+            return constants[value]
         if not (isinstance(value, Stage) and value.reducer is Reducer.SUM and value.where is TRUE):
             return value
         if value.work < _LEAST_GAIN * max(v.size for v in (value, *value.operands)):
             return value  # It has about as many terms as there are elements to read.
         with new_scope() as scope:
-            factored = _factored(value, constants)
+            factored = _factored(value)
         made = topological([factored], stop=lambda v: not v.is_inside(scope))
         work = sum(v.work for v in made if isinstance(v, Stage) and v.is_inside(scope))
-        remark = "a sum over an outer product, multiplied out"
-        return replace(factored, remark=remark) if work * _LEAST_GAIN <= value.work else value
+        return replace(factored, remark=_REMARK) if work * _LEAST_GAIN <= value.work else value
 
     results = tuple(rebuilt(scan.results, visit))
-    return scan if results == scan.results else replace(scan.renewed(), results=results)
+    is_factored = any(value.remark == _REMARK for value in topological(results))
+    return replace(scan.renewed(), results=results) if is_factored else scan
 
 
 def _as_constant(value: Value, depth: int = 0) -> Stage | None:
@@ -56,11 +59,10 @@ def _inlining(stages: Mapping[Value, Stage]) -> algebra.Rule:
     )
 
 
-def _factored(stage: Stage, constants: Mapping[Value, Stage]) -> Stage:
-    opens = opener(spread_stages(topological([stage]), formulas=constants.keys()))
+def _factored(stage: Stage) -> Stage:
     terms = []
-    for term in expanded(stage.body, opens):
-        term, over = algebra.rewrite_all(term, _inlining(constants)), list(stage.reduce_axes)
+    for term in expanded(stage.body, spread_stages(topological([stage]))):
+        over = list(stage.reduce_axes)
         for var in stage.reduce_axes:
             if (picked := _picked(term, var)) is not None:
                 term = algebra.substitute_all(term, {var: picked})

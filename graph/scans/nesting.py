@@ -7,19 +7,14 @@ a scan over chunks stores one carry for each chunk, which is a checkpoint.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.values import Input, Part, Scan, Stage, Value, new_scope
 from ..unreached import reached_from
-from .building import make_scan, placeholder, view
-from .linear import NotLinearError, chunk_size, linear_chunk
+from .building import RunChunk, make_scan, placeholder, some_steps, view
+from .linear import NotLinearError, chunk_size, linear_chunks
 from .lookups import with_lookups_outside
 from .low_rank import with_sums_factored
-
-# From a scan and the inputs for a stretch of its steps, in order, to the parts for that stretch.
-RunChunk = Callable[[Scan, Sequence[Value], int], list[Value]]
 
 _LEAST_SAVED_BYTES = 1 << 20  # fewer carries than this stay in cache anyway
 _CARRY_OVER_SLICES = 2  # a step's inputs and outputs are stored in any case
@@ -43,7 +38,7 @@ def in_best_form(parts: list[Value]) -> list[Value]:
         scan.remark = str(reason)
     else:
         remark = f"a linear recurrence, run as contractions over chunks of {size} steps"
-        return _in_chunks(scan, size, linear_chunk, remark)
+        return _in_chunks(scan, size, linear_chunks(scan, size), remark)
     return _with_checkpoints(parts, scan, _LEAST_STEPS)
 
 
@@ -58,11 +53,10 @@ def _with_checkpoints(parts: list[Value], scan: Scan, least_steps: int) -> list[
     # One that divides the length saves compiling the last steps apart.
     near = (n for n in range(wanted // 2 + 1, 3 * wanted // 2 + 1) if scan.length % n == 0)
     size = min(near, key=lambda n: abs(n - wanted), default=wanted)
-    return _in_chunks(scan, size, _step_by_step, f"a gradient stores its carry every {size} steps")
-
-
-def _step_by_step(scan: Scan, inputs: Sequence[Value], length: int) -> list[Value]:
-    return replace(scan.renewed(), inputs=tuple(inputs), length=length, is_chunk=True).parts()
+    remark = "; ".join(
+        filter(None, (scan.remark, f"a gradient stores its carry every {size} steps"))
+    )
+    return _in_chunks(scan, size, lambda inputs: some_steps(scan, inputs, size), remark)
 
 
 def _in_chunks(scan: Scan, size: int, run_chunk: RunChunk, remark: str) -> list[Value]:
@@ -84,7 +78,7 @@ def _in_chunks(scan: Scan, size: int, run_chunk: RunChunk, remark: str) -> list[
         with new_scope():
             carried = {placeholder(value): value for value in carries}
             sliced = {placeholder(value, sliced=True): value for value in chunked}
-            results = run_chunk(scan, [*carried, *sliced, *shared], size)
+            results = run_chunk([*carried, *sliced, *shared])
         parts = make_scan(carried, sliced, results, count, scan.reverse, scan.origin, remark)
         assert isinstance(parts[0], Part) and isinstance(parts[0].bundle, Scan)
         return _with_checkpoints(parts, parts[0].bundle, _LEAST_CHUNKS)
@@ -94,7 +88,7 @@ def _in_chunks(scan: Scan, size: int, run_chunk: RunChunk, remark: str) -> list[
             view(x, (rest, *x.shape[1:]), lambda t, *i: (affine.plus(t, count * size), *i))
             for x in sequences
         ]
-        return _step_by_step(scan, [*carries, *ends, *shared], rest)
+        return some_steps(scan, [*carries, *ends, *shared], rest)
 
     stacks: dict[object, list[Value]] = {}
     runs = (whole_chunks, last_steps) if rest else (whole_chunks,)

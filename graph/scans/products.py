@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Sequence
-from functools import reduce
+from collections.abc import Collection, Sequence
+from functools import cache, reduce
 
 from ...base.origin import Origin
 from ...dsl.ir import algebra
@@ -14,55 +14,70 @@ from ...dsl.ir.values import Stage, Value, stage_over
 
 Product = list[Expr]
 
-MOST_TERMS = 12
+_MOST_TERMS, _MOST_FACTORS, _MOST_DEPTH = 8, 10, 32
 
 
-def spread_stages(values: Sequence[Value], formulas: Collection[Value] = ()) -> set[Value]:
+def spread_stages(values: Sequence[Value]) -> set[Value]:
     """Find the plain stages that are larger than all that they are made from, such as outer products.
 
-    `values` has operands first. `formulas` are inputs that count as made from nothing.
+    `values` has operands first.
     """
     sources: dict[Value, int] = {}
     for value in values:
         is_plain = isinstance(value, Stage) and not value.reducer
-        own = 0 if value in formulas else value.size
         sources[value] = (
-            max(map(sources.__getitem__, value.operands), default=0) if is_plain else own
+            max(map(sources.__getitem__, value.operands), default=0) if is_plain else value.size
         )
     return {v for v in values if isinstance(v, Stage) and sources[v] < v.size}
 
 
-def opener(stages: Collection[Value], others: Collection[Value] = ()) -> Callable[[Expr], bool]:
-    """For `expanded`: enter these stages, and any sum that is an outer one or reads them or `others`."""
+def expanded(
+    root: Expr, stages: Collection[Value], states: Collection[Value] = ()
+) -> list[Product]:
+    """Multiply out an expression, through the reads of these plain stages.
+
+    Taking a difference apart can cancel more than rounding did. So a sum is only opened if it reads one of
+    `states`, or is of outer products, which were all rounded anyway, and two sums are never multiplied out.
+    """
 
     def opens(e: Expr) -> bool:
-        if e.op is Op.READ:
-            return e.value in stages
         accesses = reads(e)
-        is_outer = all(points(access.free) < points(e.free) for access in accesses)
-        return is_outer or any(a.value in stages or a.value in others for a in accesses)
+        if any(access.value in states for access in accesses):
+            return True
+        is_spread = any(a.value in stages for a in accesses) or all(
+            a.free < e.free for a in accesses
+        )
+        return is_spread and (e.op in (Op.NEG, Op.DIV) or all(map(is_made_up, e.args)))
 
-    return opens
+    def is_made_up(side: Expr) -> bool:
+        """Whether it is a product or a formula, and not an element as it was given."""
+        while side.op is Op.READ and side.value in stages:
+            side = side.value.at(side.args)
+        return side.op is not Op.READ and len(side.free) > 1
 
+    @cache
+    def terms_of(e: Expr, depth: int) -> list[Product]:
+        terms = [[e]]
+        if depth > _MOST_DEPTH:
+            return terms
+        if e.op is Op.MUL:
+            left, right = (terms_of(arg, depth + 1) for arg in e.args)
+            if 1 in (len(left), len(right)):
+                terms = [a + b for a in left for b in right]
+        elif e.op in (Op.ADD, Op.SUB, Op.NEG) and opens(e):
+            *first, last = (terms_of(arg, depth + 1) for arg in e.args)
+            sign = [] if e.op is Op.ADD else [algebra.const(-1, e.dtype)]
+            terms = [term for side in first for term in side] + [term + sign for term in last]
+        elif e.op is Op.DIV and opens(e) and e.args[1].free < e.free:
+            inverse = algebra.apply(Op.DIV, 1, e.args[1])
+            terms = [[*term, inverse] for term in terms_of(e.args[0], depth + 1)]
+        elif e.op is Op.READ and e.value in stages:
+            terms = terms_of(e.value.at(e.args), depth + 1)
+        return (
+            terms if len(terms) <= _MOST_TERMS and max(map(len, terms)) <= _MOST_FACTORS else [[e]]
+        )
 
-def expanded(e: Expr, opens: Callable[[Expr], bool]) -> list[Product]:
-    """Multiply out `e`. Sums, and reads of plain stages, are entered only where `opens` holds."""
-    if e.op is Op.MUL:
-        left, right = (expanded(arg, opens) for arg in e.args)
-        terms = [a + b for a in left for b in right]
-    elif e.op in (Op.ADD, Op.SUB, Op.NEG) and opens(e):
-        *first, last = (expanded(arg, opens) for arg in e.args)
-        sign = [] if e.op is Op.ADD else [algebra.const(-1, e.dtype)]
-        terms = [term for side in first for term in side] + [term + sign for term in last]
-    elif e.op is Op.DIV and opens(e.args[0]) and not opens(e.args[1]):
-        terms = [
-            [*term, algebra.apply(Op.DIV, 1, e.args[1])] for term in expanded(e.args[0], opens)
-        ]
-    elif e.op is Op.READ and opens(e):
-        terms = expanded(e.value.at(e.args), opens)
-    else:
-        return [[e]]
-    return terms if len(terms) <= MOST_TERMS else [[e]]
+    return terms_of(root, 0)
 
 
 def multiplied(factors: Sequence[Expr]) -> Expr:

@@ -41,6 +41,48 @@ def test_chunks_stay_finite_where_the_loop_does(channels, normal):
         check_against_torch(ours, theirs, q, k, v, decay)
 
 
+def test_large_decays_of_a_state_that_is_still_zero(normal):
+    q, k, v, decay = (normal(40, 2, 64) / 8 for _ in range(4))
+    decay[3, 1, 5] = 7
+    check_against_torch(ours, theirs, q, k, v, decay)
+    k[:31], decay[:31] = 0, 1e3
+    assert_close(eg.jit(ours)(q, k, v, decay), theirs(*map(torch.tensor, (q, k, v, decay))))
+
+
+def test_a_difference_of_close_numbers_is_not_multiplied_out(normal, interpreted):
+    def step(c, x):
+        return c, eg.compute(
+            lambda i: eg.sum(lambda j: (x[i] - c[j]) * (x[i] - c[j]) + x[j] * (x[i] - c[j]))
+        )
+
+    c, xs = 1000 + normal(256), 1000 + normal(2, 256)
+    gaps = xs[:, :, None].astype(np.float64) - c
+    assert_close(
+        eg.scan(step, eg.tensor(c), eg.tensor(xs))[1], (gaps * (gaps + xs[:, None])).sum(-1)
+    )
+
+
+def test_a_step_of_many_substeps_is_traced_in_time(interpreted):
+    def step(x, u):
+        for _ in range(30):
+            x = x + 0.01 * (u - x * x)
+        return x, None
+
+    assert_close(eg.scan(step, eg.ones(256), eg.ones(32, 256))[0], np.ones(256, "f"))
+
+
+def test_a_chunked_state_can_be_read_at_subscripts_from_data(normal, interpreted):
+    def step(state, token):
+        k, ids = token
+        state = 0.9 * state + k[:, None] * k
+        return state, eg.compute(lambda j: eg.sum(lambda i: k[i] * state[ids[i], j]))
+
+    k, ids = normal(9, 5), np.random.default_rng(0).integers(5, size=(9, 5))
+    plain = eg.scan(step, eg.zeros(5, 5), (k, ids))[1]
+    with rewriting_eagerly():
+        assert_close(eg.scan(step, eg.zeros(5, 5), (k, ids))[1], plain.numpy())
+
+
 @pytest.mark.parametrize("spoiled", range(4), ids=["q", "k", "v", "decay"])
 def test_a_nan_reaches_no_earlier_step_and_no_other_head(spoiled, normal):
     inputs = [normal(37, 2, 64) / 8 for _ in range(4)]
