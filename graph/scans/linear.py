@@ -32,6 +32,7 @@ from ...dsl.ir.values import (
     topological,
 )
 from .building import RunChunk, make_scan, over_steps, placeholder, some_steps, view
+from .intervals import largest_magnitude
 from .products import Product, added, expanded, spread_stages, summed
 
 CHUNK_SIZES = (16, 32)
@@ -132,12 +133,12 @@ class _Chunk:
         self._stack(value for value in self._values if value not in self._dependent)
 
     def has_decay_above(self, limit: float) -> Value | None:
-        """A bool that says so of any step, unless the decays are constants that are not."""
+        """A bool that says so of any step, unless their formulas rule it out."""
         flags = []
         for decay in self._decay.values():
             (each,) = self._at(self._t, [decay])
             is_above = algebra.apply(Op.LT, limit, algebra.apply(Op.ABS, each))
-            if is_above is not FALSE:
+            if not largest_magnitude(each) <= limit:
                 flags.append(
                     stage_over(
                         (), is_above, Reducer.MAX, in_order(is_above.free), origin=self._origin

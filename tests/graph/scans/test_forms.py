@@ -49,6 +49,25 @@ def test_large_decays_of_a_state_that_is_still_zero(normal):
     assert_close(eg.jit(ours)(q, k, v, decay), theirs(*map(torch.tensor, (q, k, v, decay))))
 
 
+@pytest.mark.parametrize(
+    ("gate", "is_bounded"),
+    [
+        (eg.sigmoid, True),
+        (lambda x: (-x.exp()).exp(), True),
+        (lambda x: (eg.nn.functional.logsigmoid(x) / 15).exp(), True),
+        (lambda x: 1 - 2 * x.tanh().abs(), True),
+        (lambda x: 5 * x.sigmoid(), False),
+        (lambda x: -x.exp(), False),
+        (lambda x: x.sigmoid() / x.sigmoid(), False),
+        (lambda x: x.clamp(max=1), False),
+    ],
+)
+def test_the_plain_steps_are_left_out_only_for_a_gate_that_cannot_be_large(gate, is_bounded):
+    x = eg.zeros(32, 2, 64)
+    forward = eg.explain(lambda x: ours(x, x, x, gate(x)), x).forward
+    assert ("4 < abs(" not in forward) == is_bounded
+
+
 def test_a_difference_of_close_numbers_is_not_multiplied_out(normal, interpreted):
     def step(c, x):
         return c, eg.compute(
