@@ -106,6 +106,13 @@ def filled_softmax(q, k, v, seen):
     return (q @ k.mT / 4).masked_fill(~_stored(q, k, seen), -math.inf).softmax(-1) @ v
 
 
+def dropped_softmax(q, k, v, seen):
+    """Two masks in turn, and then dropout."""
+    scores = (q @ k.mT / 4).masked_fill(~_stored(q, k, seen), -math.inf)
+    late = eg.ones(scores.shape[1:], dtype="bool").triu(40)
+    return F.dropout(scores.masked_fill(late, -math.inf).softmax(-1), 0.2) @ v
+
+
 def zeroed_scores(q, k, v, seen):
     return (q @ k.mT / 4).masked_fill(~_stored(q, k, seen), 0) @ v
 
@@ -161,6 +168,7 @@ FORMS = [
     attention,
     fused_attention,
     filled_softmax,
+    dropped_softmax,
     zeroed_scores,
     linear_attention,
     pooling,
@@ -179,9 +187,9 @@ class Case:
 
 
 def case(seed, device="cpu", longest=150):
-    """Consecutive seeds go through every pair of a mask and a form."""
+    """The seeds go through every pair of a mask and a form."""
     rng, choose = np.random.default_rng(seed), random.Random(seed).choice
-    mask, form = MASKS[seed % len(MASKS)], FORMS[seed % len(FORMS)]
+    mask, form = MASKS[(seed + seed // len(FORMS)) % len(MASKS)], FORMS[seed % len(FORMS)]
     sizes = [size for size in (32, 48, 64, 70, 96, 128, 131, 150) if size <= longest]
     heads, rows, width = choose([1, 2, 3]), choose([1, *sizes]), choose([4, 16, 20])
     columns = choose([rows, rows, *sizes])

@@ -33,10 +33,15 @@ def as_masked(e: Expr) -> tuple[Expr, Expr, Expr] | None:
     """`(condition, value, constant)` if `e` is the value under the condition, and else the constant."""
     if e.op is not Op.SELECT:
         return None
-    condition, first, second = e.args
-    if second.op is Op.CONST:
-        return condition, first, second
-    return (negation(condition), second, first) if first.op is Op.CONST else None
+    condition, value, constant = e.args
+    if constant.op is not Op.CONST:
+        condition, value, constant = negation(condition), constant, value
+    if constant.op is not Op.CONST:
+        return None
+    inner = as_masked(value)
+    if inner and inner[2] is constant:
+        return both(condition, inner[0]), inner[1], constant
+    return condition, value, constant
 
 
 def granule(e: Expr, var: Expr) -> int:

@@ -155,11 +155,23 @@ def _zero_terms(stage: Stage) -> Iterator[tuple[Expr, list[Expr]]]:
             ):
                 continue
             outside = algebra.rewrite(algebra.replace(weight, {node: constant}), without_shift)
-            doubts = [algebra.negation(apply(Op.EQ, outside, 0))]
+            doubts = [algebra.negation(apply(Op.EQ, _zero_with(outside), 0))]
             doubts += [algebra.negation(apply(Op.LT, apply(Op.ABS, e), math.inf)) for e in others]
             is_known = not any(map(is_inside, reads(terms, *doubts)))
             if is_known and all(e is not TRUE and not sides <= e.free for e in doubts):
                 yield terms, [doubt for doubt in doubts if doubt is not FALSE]
+
+
+def _zero_with(e: Expr) -> Expr:
+    """Something simpler which makes `e` zero if it is: `e` without roundings, or dropout's factor."""
+    if e.op is Op.CAST and e.args[0].dtype.is_floating_point:
+        return _zero_with(e.args[0])
+    for factor, other in (e.args, e.args[::-1]) if e.op is Op.MUL else ():
+        sides = factor.args[1:] if factor.op is Op.SELECT else (factor,)
+        is_finite = all(side.op is Op.CONST and math.isfinite(side.value) for side in sides)
+        if is_finite and not algebra.is_const(factor, 0):
+            return _zero_with(other)
+    return e
 
 
 def _searches(stage: Stage, conditions: Sequence[Expr]) -> Iterator[Stage]:

@@ -12,6 +12,7 @@ from mask_grammar import (
     case,
     check_partial_writes,
     documents,
+    dropped_softmax,
     filled_softmax,
     fused_attention,
     linear_attention,
@@ -21,7 +22,7 @@ from mask_grammar import (
     times,
     zeroed_scores,
 )
-from support import assert_close, check_against_interpreter
+from support import check_against_interpreter
 from tiers import mostly_bulk
 
 import eingrad as eg
@@ -35,18 +36,15 @@ from eingrad.schedules.machine import host
 @pytest.mark.parametrize(
     "seed",
     [
-        *mostly_bulk(range(16), 3),
-        *(pytest.param(k, marks=pytest.mark.slow) for k in range(16, 560)),
+        *mostly_bulk(range(12), 4),
+        *(pytest.param(k, marks=pytest.mark.slow) for k in range(12, 560)),
     ],
 )
 def test_generated_masks_match_the_interpreter(seed):
     made, rng = case(seed), random.Random(-seed)
     machine, size = rng.choice(machines(seed)), rng.choice([16, 32, 64])
-    with eg.interpreted():
-        expected = made.step(*made.arrays)
     with small_blocks(size, rng.choice([None, machine, machine])), compiled_for(machine):
-        for actual, wanted in zip(made.step(*made.arrays), expected, strict=True):
-            assert_close(actual, wanted, 1e-4)
+        check_against_interpreter(made.step, *made.arrays, tolerance=1e-4)
 
 
 def test_state_is_written_in_part():
@@ -98,7 +96,7 @@ def test_explain_says_why_a_mask_skips_nothing():
     assert "no blocks are skipped" in rewrites
 
 
-@pytest.mark.parametrize("form", [filled_softmax, zeroed_scores])
+@pytest.mark.parametrize("form", mostly_bulk([filled_softmax, dropped_softmax, zeroed_scores], 3))
 @pytest.mark.parametrize("is_data", mostly_bulk([True, False], 2))
 def test_zero_terms_are_kept_where_they_would_be_nan(form, is_data, normal):
     @eg.jit

@@ -19,6 +19,7 @@ from dataclasses import replace
 import networkx as nx
 
 from ....dsl.ir.conditions import as_masked
+from ....dsl.ir.expr import walk
 from ....dsl.ir.values import Stage, Value
 from ...network import graph_of, replaced, with_sweeps_joined
 from ...planning.plan import Limits, Plan
@@ -82,7 +83,7 @@ def _is_candidate(region: Region, limits: Limits) -> bool:
 
 def _shortest_row(values: Iterable[Value], limits: Limits) -> float:
     """Scores that are masked by -inf gain sooner, as only a streamed kernel can skip those."""
-    choices = (as_masked(value.body) for value in values if isinstance(value, Stage))
+    choices = map(as_masked, walk(*(value.body for value in values if isinstance(value, Stage))))
     is_masked = any(choice and choice[2].value == -math.inf for choice in choices)
     return min(limits.streamed_row, _SHORTEST_MASKED_ROW) if is_masked else limits.streamed_row
 
