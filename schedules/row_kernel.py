@@ -53,7 +53,7 @@ class RowKernel(ABC, Generic[B]):
         self.tiles = Tiles(builder, kernel, places, tiling)
         self.setup: Block = []  # runs once in each task, before its first tile
         self.partials: dict[Step, Placement] = {}
-        self.opening: Block = []  # runs once in each tile, before its first stretch
+        self.opening: Block = []  # runs ahead of the innermost loop, over stretches or strips
         self._carried: dict[Step, Placement] = {}
         self._label = builder.label
 
@@ -84,7 +84,8 @@ class RowKernel(ABC, Generic[B]):
     def sweep(self, starts: AxisBoxes) -> Block:
         """One tile of a streamed kernel: clear what it carries, go along the axis, and store the results."""
         builder, tiling = self.builder, self.tiling
-        self.opening, closing = [], []
+        opening: Block = []
+        closing: Block = []
         for step in reducing_steps(self.kernel, tiling.streamed):
             self._name(step, "ends.")
             leader, boxes = step.leader, self.tiles.boxes(step, starts)
@@ -95,11 +96,17 @@ class RowKernel(ABC, Generic[B]):
             carried = self._carried[step] = self.scratch(dtype, shape, corner)
             box = list(zip(corner, shape, strict=True))
             clear = filling(builder, carried, identity_of(leader.reducer, dtype), box)
-            self.opening += self.nest_loops(clear, starts)
+            opening += self.nest_loops(clear, starts)
             finish = finishing(builder, step, boxes, self.places, carried, ZERO)
             closing += self.nest_loops(finish, starts)
-        body = self.tiles.stretches(starts, self.tile)  # this adds to the opening
-        return self.opening + body + closing
+        self.opening = opening
+        body = self.tiles.stretches(starts, self._in_strips if tiling.strip else self.tile)
+        return opening + body + closing
+
+    def _in_strips(self, starts: AxisBoxes) -> Block:
+        self.opening = []
+        body = self.tiles.strips(starts, self.tile)  # this adds to the opening
+        return self.opening + body
 
     def tile(self, starts: AxisBoxes) -> Block:
         """Each step in turn, on one tile."""
@@ -111,12 +118,19 @@ class RowKernel(ABC, Generic[B]):
             boxes = self.tiles.boxes(step, starts)
             for stage in step.stages:
                 if stage in kernel.passed and (stage not in places or step in self._carried):
-                    places[stage] = self.scratch(stage.dtype, *box_of(stage, boxes))
+                    spent = self._spent(step, stage)
+                    places[stage] = (
+                        places[spent] if spent else self.scratch(stage.dtype, *box_of(stage, boxes))
+                    )
             nest, indices = nest_of(builder, step, boxes, places, kernel.stages)
             if step in self._carried:
                 if shift := next((s for s in step.stages if s in kernel.passed), None):
-                    scales[shift] = self.scratch(shift.dtype, *box_of(shift, boxes))
-                    nest = _moving(nest, self._carried[step], places[shift], scales[shift], indices)
+                    # The stretch's own maximum comes first, so that the rest is done for many rows at once.
+                    found = scales[shift] = self.scratch(shift.dtype, *box_of(shift, boxes))
+                    stores = (found.store(indices, nest.result),)
+                    body += self.nest_loops(replace(nest, stores=stores), starts)
+                    self._name(step, "move.")
+                    nest = _moving(nest, self._carried[step], places[shift], found, indices)
                 elif shift := kernel.shifts.get(step.leader):
                     scale = scales[shift].load(indices[: len(shift.shape)])
                     nest = _rescaling(nest, self._carried[step], scale, indices)
@@ -126,6 +140,22 @@ class RowKernel(ABC, Generic[B]):
                 nest = nest.accumulating(self._partial(step, nest), indices)
             body += self.nest_loops(nest, starts)
         return body
+
+    def _spent(self, step: Step, stage: Value) -> Value | None:
+        """In a streamed kernel, the tile that a step's result can replace, as weights replace scores."""
+        kernel = self.kernel
+        passed = [own for own in step.stages if own in kernel.passed]
+        if not kernel.is_streamed or step.leader.reducer or stage is not passed[0]:
+            return None
+        later = kernel.steps[kernel.steps.index(step) + 1 :]
+        needed = {value for other in later for own in other.stages for value in own.operands}
+        for value in (value for own in step.stages for value in own.operands):
+            if value in kernel.passed - needed and (value.shape, value.dtype) == (
+                stage.shape,
+                stage.dtype,
+            ):
+                return value
+        return None
 
     def _name(self, step: Step, part: str = "") -> None:
         """Tell the choices that follow from those of other steps."""
@@ -149,18 +179,25 @@ class RowKernel(ABC, Generic[B]):
 
 
 def _moving(
-    nest: Nest, peak: Placement, shift: Placement, scale: Placement, indices: Sequence[Expr]
+    nest: Nest,
+    peak: Placement,
+    shift: Placement,
+    scale: Placement,
+    indices: Sequence[Expr],
 ) -> Nest:
-    """The nest that raises a running maximum, and notes by how much that scales the sums so far."""
+    """The nest that raises a running maximum, and notes by how much that scales the sums so far.
+
+    `scale` holds the stretch's own maximum until then.
+    """
     old = peak.load(indices)
-    new = combined(nest.reducer, old, nest.result)
+    new = combined(nest.reducer, old, scale.load(indices))
     before, after = (
         next(s.value for s in nest.stores_given(e) if s.buffer is shift.pointer.buffer)
         for e in (old, new)
     )
     factor = algebra.apply(Op.EXP, algebra.apply(Op.SUB, before, after))
     stores = peak.store(indices, new), shift.store(indices, after), scale.store(indices, factor)
-    return replace(nest, stores=stores)
+    return Nest(nest.axes, stores)
 
 
 def _rescaling(nest: Nest, total: Placement, scale: Expr, indices: Sequence[Expr]) -> Nest:

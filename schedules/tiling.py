@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..base.integers import ceil_div, rounded_up
 from ..dsl.ir import affine, algebra
 from ..dsl.ir.conditions import granule, is_blockwise
-from ..dsl.ir.expr import FALSE, TRUE, Expr, reads
+from ..dsl.ir.expr import FALSE, TRUE, ZERO, Expr, reads
 from ..dsl.ir.kernel import Kernel, Step
 from ..dsl.ir.values import Stage, topological
 from .loops import Block, Builder, let, loop, share, turns, when
@@ -28,6 +28,7 @@ class Tiling:
 
     A task is one value of the parallel axes, and one of `chunks` shares of the remaining tiles.
     In a streamed kernel, a tile goes through the `streamed` axis in order, `stretch` values at a time.
+    With a `strip`, it takes so many of the blocked values through each stretch at a time.
     """
 
     parallel: tuple[Axis, ...]
@@ -38,6 +39,7 @@ class Tiling:
     interleaved: bool = False  # deal tiles in turns, as their work is uneven
     streamed: Axis = ()
     stretch: int = 1
+    strip: int = 0
 
     @property
     def blocks(self) -> int:
@@ -170,13 +172,22 @@ class Tiles:
 
     def stretches(self, starts: AxisBoxes, tile_body: Callable[[AxisBoxes], Block]) -> Block:
         """`tile_body` for each stretch of the streamed axis in which some reduction may have a term."""
-        axis = self._tiling.streamed
+        return self._pieces(starts, self._tiling.streamed, self._tiling.stretch, tile_body)
 
-        def stretch(start: Expr, length: int) -> Block:
-            boxes = {**starts, axis: (start, length)}
-            return when(self._may_have_terms(boxes), tile_body(boxes))
+    def strips(self, starts: AxisBoxes, tile_body: Callable[[AxisBoxes], Block]) -> Block:
+        """Likewise for each strip of the tile."""
+        return self._pieces(starts, self._tiling.blocked, self._tiling.strip, tile_body)
 
-        return tiles(self._builder, axis[0].extent, self._tiling.stretch, Span.of(axis[0]), stretch)
+    def _pieces(
+        self, starts: AxisBoxes, axis: Axis, size: int, body: Callable[[AxisBoxes], Block]
+    ) -> Block:
+        first, extent = starts.get(axis, (ZERO, axis[0].extent))
+
+        def piece(start: Expr, length: int) -> Block:
+            boxes = {**starts, axis: (affine.plus(first, start), length)}
+            return when(self._may_have_terms(boxes), body(boxes))
+
+        return tiles(self._builder, extent, size, Span(ZERO, affine.integer(extent), extent), piece)
 
     def _may_have_terms(self, boxes: AxisBoxes) -> Expr:
         offsets = {axis: self._builder.var(length) for axis, (_, length) in boxes.items()}

@@ -18,7 +18,9 @@ from eingrad.schedules.records import Variant
 
 SCORES = ("dot", "capped", "alibi", "l1", "bias", "two products")
 MASKS = ("none", "causal", "strict", "window", "documents", "lengths", "table")
-SPELLINGS = ("after", "before", "guarded", "logsumexp", "softmax", "log_softmax", "scaled", "sink")
+SPELLINGS = ("after", "before", "guarded", "scaled", "sink", "logsumexp")
+SPELLINGS += ("softmax", "low softmax", "log_softmax")
+TILE_SIZES = ("block", "stretch", "strip")
 LOSSES = ("plain", "smoothed", "weighted", "soft", "own", "shifted", "z-loss")
 
 
@@ -85,10 +87,9 @@ class Attention:
 
         s = eg.compute(score, pairs)
         if "softmax" in self.spelling:
-            filled = eg.compute(
-                lambda h, i, j: eg.where(visible(i, j), s[h, i, j], -math.inf), pairs
-            )
-            p = filled.softmax(-1) if self.spelling == "softmax" else filled.log_softmax(-1).exp()
+            low = -1e4 if self.spelling == "low softmax" else -math.inf
+            filled = eg.compute(lambda h, i, j: eg.where(visible(i, j), s[h, i, j], low), pairs)
+            p = filled.log_softmax(-1).exp() if "log" in self.spelling else filled.softmax(-1)
             return F.dropout(p, 0.3 * self.dropout) @ v.repeat_interleave(self.group, 0)
         if self.spelling == "logsumexp":
             total = eg.compute(lambda h, i: over(eg.logsumexp, i, lambda j: s[h, i, j]), rows)
@@ -170,7 +171,9 @@ def derivatives(f, order, device="cpu", dtype="float64"):
 @contextmanager
 def always_streaming(machine):
     backend = backend_for(machine)
-    limits = replace(backend.limits, streamed_row=32, least_rows=1, stored_bytes=0)
+    limits = replace(
+        backend.limits, streamed_row=32, streamed_band_row=32, least_rows=1, stored_bytes=0
+    )
     with mock.patch.object(type(backend), "limits", limits):
         yield
 
@@ -190,7 +193,7 @@ def check_streamed(f, arrays, seed=None, tolerance=None):
 
     def variant(kernel):
         options = backend_for(device.machine).search_space(kernel, {})
-        sizes = {n: min(v) for n, v in options.items() if n.split(".")[-1] in ("block", "stretch")}
+        sizes = {n: min(v) for n, v in options.items() if n.split(".")[-1] in TILE_SIZES}
         others = {name: rng.choice(values) for name, values in options.items() if seed is not None}
         return Variant(tuple((others | sizes).items()))
 

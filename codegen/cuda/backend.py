@@ -45,6 +45,7 @@ class CudaBackend(Backend[CudaBinary]):
             small_scan_step=1 << 17,
             scatters_in_scans=False,
             streamed_row=512,
+            streamed_band_row=512,
             stored_bytes=4 << 30,
             defers_checks=True,
         )

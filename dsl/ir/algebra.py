@@ -162,8 +162,17 @@ def apply(op: Op, *operands: Expr | float) -> Expr:
     result_type = BOOL if op in primitives.PREDICATES else dtype
     if all(arg.op is Op.CONST for arg in args):
         return _fold(op, args, result_type)
+    if result_type is BOOL and args[-1].op is Op.CONST and _chooses_numbers(args[0]):
+        # A mask that was made of ones and zeros is a condition again.
+        condition, *numbers = args[0].args
+        a, b = (apply(op, number, args[-1]) for number in numbers)
+        return a if a is b else condition if a is TRUE else negation(condition)
     simpler = _index_rule(op, args) if dtype is INT64 else _number_rule(op, args)
     return simpler or make(op, args, result_type)
+
+
+def _chooses_numbers(e: Expr) -> bool:
+    return e.op is Op.SELECT and e.args[1].op is e.args[2].op is Op.CONST
 
 
 def _number_rule(op: Op, args: tuple[Expr, ...]) -> Expr | None:

@@ -72,9 +72,10 @@ class _CpuRows(RowKernel[CpuBuilder]):
         return Placement(pointer, shape, corner)
 
     def nest_loops(self, nest: Nest, starts: AxisBoxes) -> Block:
-        """A contraction's right operand is packed ahead, if all tiles or stretches have the same one."""
+        """A contraction's right operand is packed ahead, if it is the same throughout the loop."""
         streamed = self.tiling.streamed
-        moving = [starts[streamed]] if streamed in starts else starts.values()
+        innermost = self.tiling.blocked if self.tiling.strip else streamed
+        moving = [starts[innermost]] if streamed in starts else starts.values()
         changing = {var for start, _ in moving for var in start.free}
         changing -= set(self.tiles.parallel.values())
         roles = nest.contraction

@@ -78,16 +78,31 @@ def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
 
 
 def _streamed_sizes(builder: CpuBuilder, kernel: Kernel) -> Tiling:
-    """A large block pays for packing what each stretch brings, and both must fit the second cache."""
+    """Cut a streamed kernel so that its matrices stay in cache, and each packed operand is used often."""
     tiling = streamed_tiling(kernel)
-    sizes = (64, 128, 192, 256, 384, 512, 1024)
-    block = builder.pick("block", 256, sizes)
-    # Each stretch ends a row's maximum and sum, which takes shuffles, so those want long ones.
-    stretch = builder.pick("stretch", 512 if kernel.shifts else 128, sizes)
+    outer, inner = tiling.blocked[0].extent, tiling.streamed[0].extent
+    rows = outer * math.prod(axis[0].extent for axis in tiling.parallel)
+    # The bytes that the products pack for each column.
+    packed = sum(
+        step.leader.dtype.itemsize * step.leader.work // (rows * inner)
+        for step in kernel.steps
+        if step.contraction
+    )
+    # Under a mask, a tile is only skipped if all of its blocks are.
+    block = 128 if mask_block(kernel, tiling.blocked) else 256
+    stretch, strip = 256 if packed > 4096 else 128, 0
+    if tiling.streamed == kernel.shared_axes[-1]:
+        # Each stretch packs its columns, for as many rows as leave every thread a few blocks. It also
+        # ends each row's reductions, which takes shuffles, and so it is long.
+        block = min(max(rows // (8 * builder.threads), 256), 2048)
+        stretch = min(max(builder.machine.l2_bytes // max(2 * packed, 1), 256), 1024)
+        strip = builder.pick("strip", 64, (24, 32, 48, 96, 128))
+    sizes = (64, 128, 256, 512, 1024, 2048)
     return replace(
         tiling,
-        block=block_size(tiling.blocked[0].extent, block, _VECTOR_GRANULE),
-        stretch=block_size(tiling.streamed[0].extent, stretch, _VECTOR_GRANULE),
+        block=block_size(outer, builder.pick("block", block, sizes), _VECTOR_GRANULE),
+        stretch=block_size(inner, builder.pick("stretch", stretch, sizes), _VECTOR_GRANULE),
+        strip=strip,
     )
 
 

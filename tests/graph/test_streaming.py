@@ -64,7 +64,7 @@ def test_every_spelling_takes_one_sweep_each_way(form):
     assert largest_stored(plan) < 4000  # a third of the scores, or of the logits
 
 
-@pytest.mark.parametrize("spelling", mostly_bulk(["before", "logsumexp", "softmax", "guarded"], 4))
+@pytest.mark.parametrize("spelling", mostly_bulk(["before", "logsumexp", "softmax", "guarded"], 2))
 def test_rows_that_are_empty_or_not_finite(spelling):
     """Row 3 has no terms, row 5 has none in the first tiles, and other rows meet odd scores."""
     form = Attention("dot", "table", spelling, heads=1, queries=33)
@@ -73,6 +73,16 @@ def test_rows_that_are_empty_or_not_finite(spelling):
     q[0, 7:12, 0] = math.nan, -math.inf, math.inf, 1e4, -1e4
     table[:, 20], v[0, 20] = False, 1 if spelling == "softmax" else math.nan
     assert sweeps(check_streamed(derivatives(form, 0), [q, k, v, ids, table])) == 1
+
+
+@pytest.mark.parametrize("spelling", mostly_bulk(["low softmax", "softmax"], 2))
+@pytest.mark.parametrize("odd", ["empty rows", "values", "keys"])
+def test_filled_terms_count_where_they_are_not_zero(spelling, odd):
+    form = Attention("dot", "strict" if odd == "empty rows" else "causal", spelling)
+    q, k, v, ids, table = form.inputs(np.random.default_rng(0))
+    if odd != "empty rows":
+        (v if odd == "values" else k)[1, 140, 2] = math.nan  # no query sees this position
+    assert sweeps(check_streamed(derivatives(form, 1), [q, k, v, ids, table])) == 2
 
 
 def test_a_streamed_logsumexp_keeps_its_infinities():
@@ -88,6 +98,42 @@ def test_many_threads_share_a_head_in_two_passes(monkeypatch):
     form = Attention(heads=1, queries=200, keys=200)
     with compiled_for(replace(host(), threads=3)):
         check_streamed(derivatives(form, 1), form.inputs(np.random.default_rng(0)))
+
+
+def contrastive(q, k, v):
+    scores, pairs = q[0] @ k[0].T, eg.arange(q.shape[1])
+    return F.cross_entropy(scores, pairs) + F.cross_entropy(scores.T, pairs)
+
+
+def differential(q, k, v):
+    return ((q @ k.mT).softmax(-1) - 0.4 * (q @ v.mT).softmax(-1)) @ v
+
+
+def one_head_of_keys(q, k, v):
+    return F.scaled_dot_product_attention(q, k[:1], v[:1], is_causal=True)
+
+
+def by_columns(q, k, v):
+    return (k @ q.mT).softmax(-2).mT @ v
+
+
+def with_entropy(q, k, v):
+    logs = (q @ k.mT).log_softmax(-1)
+    return logs.exp() @ v + (logs.exp() * logs).sum(-1, keepdim=True)
+
+
+def through_reshapes(q, k, v):
+    return (q @ k.mT).flatten(0, 1).softmax(-1).view(2, 72, 72) @ v
+
+
+ODD = [contrastive, differential, one_head_of_keys, by_columns, with_entropy, through_reshapes]
+
+
+@pytest.mark.parametrize("f", mostly_bulk(ODD, 6))
+def test_other_uses_of_a_softmax(f, normal):
+    arrays = [normal(2, 72, 8) for _ in range(3)]
+    plan = check_streamed(derivatives(f, 1), arrays)
+    assert sweeps(plan) >= 2 and largest_stored(plan) < 72 * 72
 
 
 def causal_step(length, heads=2):
@@ -111,7 +157,7 @@ def test_scratch_does_not_grow_with_the_length_of_a_row():
         kernels = plan_of(f, *inputs).kernels
         return max(backend.schedule(k, Choices(), {}).workspace_bytes for k in kernels)
 
-    assert scratch(1 << 14) == scratch(1 << 17) < 4 << 20
+    assert scratch(1 << 15) == scratch(1 << 18) < 4 << 20
 
 
 @pytest.mark.parametrize(

@@ -77,8 +77,8 @@ def _is_candidate(region: Region, limits: Limits) -> bool:
         return False
     length = region.frame.column.extent
     rows = region.product.size // length
-    is_long = length >= _shortest_row(region.members, limits)
-    return is_long and rows >= limits.least_rows * _LEAST_TILE_ROWS
+    least = limits.streamed_band_row if region.is_banded else _shortest_row(region.members, limits)
+    return length >= least and rows >= limits.least_rows * _LEAST_TILE_ROWS
 
 
 def _shortest_row(values: Iterable[Value], limits: Limits) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass
@@ -133,6 +134,21 @@ class Region:
             return Frame((*((axis,) for axis in batch), rows[-1:], columns))
         return Frame((rows, columns))
 
+    @property
+    def is_banded(self) -> bool:
+        """Whether bounds on both sides leave a row only a small part of its terms, as a window does."""
+        for reader in self.readers[:1]:
+            bounds = [t.args[0] for t in algebra.conjuncts(reader.where) if t.op is Op.NONNEGATIVE]
+            widths = (affine.plus(a, b) for a, b in itertools.combinations(bounds, 2))
+            length = self.frame.column.extent
+            return any(e.op is Op.CONST and e.value * _FEW < length for e in widths)
+        return False
+
+    def only_picks(self, reader: Stage) -> bool:
+        """Whether it reads a few elements, such as the targets' logits, and not whole matrices."""
+        matrix = self.frame.row.extent * self.frame.column.extent
+        return not reader.reducer or reader.work * _FEW < matrix
+
     def expanded(self, reader: Computed) -> list[Expr]:
         """Its body and its condition, with the members written out down to the product."""
         return _written_out((reader.body, reader.where), self.members.__contains__)
@@ -182,13 +198,14 @@ class Region:
 
     def _is_cheap(self, value: Value) -> bool:
         """Whether a stage that is no member is better computed in each tile, as a mask or a bias is."""
-        assert isinstance(value, Stage)
+        if not isinstance(value, Stage) or value.reducer:
+            return False
         if 2 * value.size > self.product.size:  # a slice of it may be a little smaller
             return True
         return (
             value.size >= self.frame.row.extent * self.frame.column.extent
             and algebra.cost(value.body) <= _MOST_REPEATED_COST
-            and all(operand.size * _FEW <= value.size for operand in value.operands)
+            and all(v.size * _FEW <= value.size or self._is_cheap(v) for v in value.operands)
         )
 
 

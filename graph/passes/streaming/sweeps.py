@@ -62,10 +62,7 @@ class Sweeps:
     def _rewritten(self, reader: Stage) -> Stage:
         region = self._region
         body, where = region.expanded(reader)
-        if (
-            not reader.reducer
-            or reader.work < region.frame.column.extent * region.frame.row.extent // 8
-        ):
+        if region.only_picks(reader):
             picks = {access: self._picked(access) for access in region.accesses((body, where))}
             body, where = (algebra.replace(e, picks) for e in (body, where))
             return replace(reader, body=body, where=where)
@@ -88,14 +85,18 @@ class Sweeps:
         So it has the same bits as the term that the row's maximum saw.
         """
         frame = self._frame
-        column = affine.variable(0, frame.column.extent, Role.UNKNOWN)
-        sides = frame.groups[-1]
-        digits = dict(zip(sides, affine.unflatten(column, [a.extent for a in sides]), strict=True))
+        position = frame.position(access)
+        side = -2 if reads(position[-2]) else -1  # a loss may also run down the columns
+        along, group = (
+            affine.variable(0, frame.variables[side].extent, Role.UNKNOWN),
+            frame.groups[side],
+        )
+        digits = dict(zip(group, affine.unflatten(along, [a.extent for a in group]), strict=True))
         pairs = zip(self._region.product.axes, access.args, strict=True)
         body = algebra.read(access.value, [digits.get(axis, index) for axis, index in pairs])
-        where = apply(Op.EQ, column, frame.position(access)[-1])
+        where = apply(Op.EQ, along, position[side])
         axes = in_order(access.free)
-        inner, subscripts, _ = self._region.framed(Reducer.SUM, body, where, axes, [column])
+        inner, subscripts, _ = self._region.framed(Reducer.SUM, body, where, axes, [along])
         axes = self._axes(inner)
         return algebra.substitute(self._reduced(inner), dict(zip(axes, subscripts, strict=True)))
 
