@@ -30,16 +30,15 @@ def experts(eg, x, w, chosen):
 
 
 def sorted_rows(torch, x, chosen, experts):
-    """The order that sorts the choices, and each expert's rows of `x`."""
+    """The order that sorts the choices, the rows of `x` in that order, and how many each expert has."""
     order = chosen.flatten().argsort(stable=True)
-    sizes = torch.bincount(chosen.flatten(), minlength=experts).tolist()
-    return order, x.index_select(0, order // chosen.shape[1]).split(sizes)
+    sizes = torch.bincount(chosen.flatten(), minlength=experts)
+    return order, x.index_select(0, order // chosen.shape[1]), sizes
 
 
 def experts_torch(torch, x, w, chosen):
-    order, groups = sorted_rows(torch, x, chosen, len(w))
-    # With `unbind`, the gradients are stacked once. With `w[e]`, each would fill a whole `w` with zeros.
-    y = torch.cat([rows @ own.T for rows, own in zip(groups, w.unbind(), strict=True)])
+    order, rows, sizes = sorted_rows(torch, x, chosen, len(w))
+    y = torch._grouped_mm(rows, w.mT, offs=sizes.cumsum(0).int())
     return torch.empty_like(y).index_copy_(0, order, y).view(*chosen.shape, -1)
 
 
@@ -52,10 +51,12 @@ def swiglu_experts(eg, x, gates, w_gate, w_up, w_down, chosen):
 
 
 def swiglu_experts_torch(torch, x, gates, w_gate, w_up, w_down, chosen):
-    order, groups = sorted_rows(torch, x, chosen, len(w_up))
+    """A loop keeps each expert's activations in cache, and is no slower here than `_grouped_mm`."""
+    order, rows, sizes = sorted_rows(torch, x, chosen, len(w_up))
+    groups = rows.split(sizes.tolist())
     weights = zip(groups, w_gate.unbind(), w_up.unbind(), w_down.unbind(), strict=True)
     silu = torch.nn.functional.silu
-    y = torch.cat([(silu(rows @ g.T) * (rows @ u.T)) @ d.T for rows, g, u, d in weights])
+    y = torch.cat([(silu(own @ g.T) * (own @ u.T)) @ d.T for own, g, u, d in weights])
     y = y * gates.flatten()[order, None]
     return torch.zeros_like(x).index_add_(0, order // chosen.shape[1], y)
 

@@ -33,6 +33,11 @@ class Operand:
     def addresses(self) -> list[Expr]:
         return [access.args[0] for access in loads(self.expr)]
 
+    @property
+    def is_looked_up(self) -> bool:
+        """Whether data says where each depth lies, as it does for the sorted rows of an expert."""
+        return any(self.depth in e.free for e in loads(*self.addresses))
+
     def at(self, position: Expr, depth: Expr) -> Expr:
         return algebra.substitute(self.expr, {self.axis: position, self.depth: depth})
 
@@ -104,8 +109,11 @@ def pack_panels(
 
     def piece(start: Expr, count: int) -> Block:
         offset, ahead = builder.var(count), builder.pick("prefetch_depths", 8, (0, 2, 4, 8, 16))
-        later = operand.at(affine.plus(start, offset), affine.plus(operand.depth, ahead))
-        wanted = [(e.value, e.args[0]) for e in loads(later) if ahead and not loads(e.args[0])]
+        depth = affine.plus(operand.depth, ahead)
+        if operand.is_looked_up:  # The lookup is a real load, so it must stay in range.
+            depth = affine.smaller(depth, affine.integer(operand.depth.extent - 1))
+        later = operand.at(affine.plus(start, offset), depth)
+        wanted = [(e.value, e.args[0]) for e in loads(later) if ahead]
         return prefetches(wanted, offset) + one_depth(start, count, operand.depth)
 
     def copy(span: Span, depths: Span) -> Block:

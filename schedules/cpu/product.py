@@ -257,9 +257,12 @@ class Product:
             depth, width = k.extent, columns.most
         needed = self.depths if setup is None else Span.of(k)
         left, right = self._packed_operands(min(depth, k.extent), rows.most)
+        # Each depth of a looked-up operand is a jump in memory, so more of it is taken at a time.
+        row_tiles = 16 if any(operand.is_looked_up for operand in left) else 8
         height = (
             rounded_up(
-                self.tile_rows * builder.pick("row_block", 8, (1, 2, 4, 8, 16, 32)), self.band
+                self.tile_rows * builder.pick("row_block", row_tiles, (1, 2, 4, 8, 16, 32)),
+                self.band,
             )
             if left
             else rows.most
