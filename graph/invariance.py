@@ -40,9 +40,12 @@ def idle_maxima(graph: Graph, outputs: Collection[Value], active: Collection[Val
         follows = not value.reducer and any(
             v in peaks and v.size == value.size for v in value.operands
         )
-        if value.reducer in (Reducer.MAX, Reducer.MIN) or follows:
+        # `max(dim)` reads the element at a position from data.
+        is_picked = not value.reducer and value.body.op is Op.READ and len(value.reads) > 1
+        is_peak = value.reducer in (Reducer.MAX, Reducer.MIN) or is_picked
+        if is_peak or follows:
             alike.setdefault(value.content, []).append(value)
-        if value.reducer in (Reducer.MAX, Reducer.MIN) or (follows and len(value.operands) == 1):
+        if is_peak or (follows and len(value.operands) == 1):
             peaks.add(value)
     number = {value: k for k, value in enumerate(graph)} if alike else {}
     return {v for same in alike.values() if _is_idle(same, graph, number, outputs) for v in same}

@@ -122,14 +122,21 @@ def with_entropy(q, k, v):
     return logs.exp() @ v + (logs.exp() * logs).sum(-1, keepdim=True)
 
 
+def by_the_values_of_max(q, k, v):
+    scores = q @ k.mT
+    weights = (scores - scores.max(-1, keepdim=True).values).exp()
+    return weights / weights.sum(-1, keepdim=True) @ v
+
+
 def through_reshapes(q, k, v):
     return (q @ k.mT).flatten(0, 1).softmax(-1).view(2, 72, 72) @ v
 
 
 ODD = [contrastive, differential, one_head_of_keys, by_columns, with_entropy, through_reshapes]
+ODD += [by_the_values_of_max]
 
 
-@pytest.mark.parametrize("f", mostly_bulk(ODD, 6))
+@pytest.mark.parametrize("f", mostly_bulk(ODD, 7))
 def test_other_uses_of_a_softmax(f, normal):
     arrays = [normal(2, 72, 8) for _ in range(3)]
     plan = check_streamed(derivatives(f, 1), arrays)

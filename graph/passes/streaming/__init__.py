@@ -27,6 +27,7 @@ from ..recompute import is_bulky
 from ..simplify import merge_equal_values
 from .region import NotStreamed, Region, is_long_product
 from .sweeps import Sweeps
+from .winners import with_plain_maxima
 
 _LEAST_TILE_ROWS = 16
 _SHORTEST_MASKED_ROW = 256
@@ -43,7 +44,7 @@ def stream_reductions(plan: Plan) -> Plan:
     shortest = _shortest_row(plan.graph, limits)
     if limits.is_in_kernel or not any(is_long_product(value, shortest) for value in plan.graph):
         return plan
-    roots = merge_equal_values(plan.computation.roots)
+    roots = merge_equal_values(with_plain_maxima(plan.computation.roots))
     graph = graph_of(roots)
     products = [v for v in graph if isinstance(v, Stage) and is_long_product(v, shortest)]
     new: dict[Value, Value] = {}

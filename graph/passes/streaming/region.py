@@ -151,7 +151,7 @@ class Region:
 
     def expanded(self, reader: Computed) -> list[Expr]:
         """Its body and its condition, with the members written out down to the product."""
-        return _written_out((reader.body, reader.where), self.members.__contains__)
+        return written_out((reader.body, reader.where), self.members.__contains__)
 
     def accesses(self, expressions: Sequence[Expr]) -> list[Expr]:
         return [access for access in reads(*expressions) if access.value is self.product]
@@ -187,7 +187,7 @@ class Region:
             raise NotStreamed("something needs a value for each of its elements")
         kept, gone = ([v for v in group if v.free and v not in placing] for group in (axes, summed))
         extras, inner = frame.extras(kept), frame.extras(gone, len(kept))
-        body, where = _written_out(
+        body, where = written_out(
             algebra.substitute_all((body, where), preimage.values | extras | inner), self._is_cheap
         )
         where = pruned(algebra.both(where, preimage.guard))
@@ -209,7 +209,7 @@ class Region:
         )
 
 
-def _written_out(roots: Sequence[Expr], wanted: Callable[[Value], bool]) -> list[Expr]:
+def written_out(roots: Sequence[Expr], wanted: Callable[[Value], bool]) -> list[Expr]:
     """The expressions, with the bodies of the wanted elementwise stages in place of their reads."""
 
     def is_kept(value: Value) -> bool:
