@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ..dsl.ir.values import Check, Value
+from ..dsl.ir.operations import Op
+from ..dsl.ir.values import Check, Stage, Value
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,16 @@ class Computation:
     def replaced_inputs(self) -> dict[Value, Value]:
         """`updates` the other way round: from each new value to its input."""
         return {new: old for old, new in self.updates.items()}
+
+    @property
+    def partial_writes(self) -> dict[Value, Value]:
+        """The part of `replaced_inputs` whose new value keeps the old elements where a condition fails."""
+        return {
+            new: old
+            for old, new in self.updates.items()
+            if isinstance(new, Stage) and not new.reducer and new.shape == old.shape
+            if new.body.op is Op.SELECT and new.body.args[2] is old.element
+        }
 
     def with_roots(self, roots: Sequence[Value]) -> Computation:
         new = iter(roots)

@@ -69,7 +69,7 @@ PASSES: Sequence[tuple[str, Pass]] = (
     ("inline arithmetic", on_roots(inline_arithmetic)),
     ("group routed operands", group_routed_operands),
     ("inline conditions", on_roots(inline_conditions)),
-    ("summarise masks", on_roots(summarise_masks)),
+    ("summarise masks", summarise_masks),
     ("zero masked factors", on_roots(zero_masked_factors)),
     ("skip zero terms", on_roots(skip_zero_terms)),
     ("find domains", on_roots(find_domains)),

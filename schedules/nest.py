@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..dsl.ir import affine, algebra
-from ..dsl.ir.conditions import is_affine, is_mask
+from ..dsl.ir.conditions import is_mask
 from ..dsl.ir.contraction import Contraction, find_contraction
 from ..dsl.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from ..dsl.ir.expr import TRUE, ZERO, Expr, make, walk
@@ -202,8 +202,8 @@ def _changing(stores: Sequence[Store]) -> set[Expr]:
         value = store.value
         if value.op is not Op.SELECT or value.args[2] is not load(store.buffer, store.address):
             return set()
-        bounds = filter(is_affine, algebra.conjuncts(value.args[0]))
-        conditions.append({e for e in bounds if all(x.op is not Op.RESULT for x in walk(e))})
+        terms = algebra.conjuncts(value.args[0])
+        conditions.append({e for e in terms if all(x.op is not Op.RESULT for x in walk(e))})
     return set.intersection(*conditions) if conditions else set()
 
 

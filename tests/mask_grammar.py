@@ -231,3 +231,14 @@ def check_partial_writes(device):
     with pytest.raises(IndexError):
         step(new, np.array(5), np.array([3]))[1].item()
     np.testing.assert_array_equal(state.cpu(), expected)
+
+    @eg.jit
+    def put(rows, places, new):
+        state[rows.to(device), places.to(device)] = new.to(device)
+
+    with small_blocks(16):
+        for places in ([0, 149, 3], [70, 70, -20]):
+            rows, new = np.array([0, 2, 1]), rng.standard_normal((3, 20), np.float32)
+            expected[rows, places] = new
+            put(rows, np.array(places), new)
+            np.testing.assert_array_equal(state.cpu(), expected)

@@ -68,6 +68,12 @@ def is_blockwise(condition: Expr, variables: Collection[Expr]) -> bool:
     return bool(used) and all(granule(condition, var) % LEAST_BLOCK == 0 for var in used)
 
 
+def is_skippable(condition: Expr) -> bool:
+    """Whether loops can leave out what the condition rules out, with no test of each element."""
+    is_bound = is_affine(condition) and not (is_mask(condition) and len(condition.free) > 1)
+    return is_bound or any(is_blockwise(condition, [var]) for var in condition.free)
+
+
 def guards_of(
     root: Expr, outer: Expr = TRUE, stop: Callable[[Expr], bool] | None = None
 ) -> dict[Expr, Expr]:

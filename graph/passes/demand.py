@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TypeGuard
 
 from ...dsl.ir import algebra
-from ...dsl.ir.conditions import eliminate, guards_of, implies, is_affine, is_blockwise, is_mask
+from ...dsl.ir.conditions import eliminate, guards_of, implies, is_affine, is_skippable
 from ...dsl.ir.expr import FALSE, TRUE, Expr, reads
 from ...dsl.ir.operations import Op
 from ...dsl.ir.values import Computed, Input, Scatter, Stage, Value, topological
@@ -41,12 +41,6 @@ def find_domains(roots: Sequence[Value]) -> list[Value]:
 
 def _may_bound(value: Value) -> bool:
     return isinstance(value, Input | Computed) and not value.dtype.is_floating_point
-
-
-def _is_carried(term: Expr) -> bool:
-    """Whether a schedule could skip work by it."""
-    is_bound = is_affine(term) and not (is_mask(term) and len(term.free) > 1)
-    return is_bound or any(is_blockwise(term, [var]) for var in term.free)
 
 
 def _may_skip(value: Value) -> TypeGuard[Stage]:
@@ -83,7 +77,7 @@ def _on_own_axes(access: Expr, guard: Expr) -> Expr:
     # A variable shorter than its axis has had conditions settled that the axis would not settle.
     usable = {var for var, axis in axis_of.items() if var.extent == axis.extent}
     terms = (
-        t for t in (*algebra.conjuncts(projected), *flags) if t.free <= usable and _is_carried(t)
+        t for t in (*algebra.conjuncts(projected), *flags) if t.free <= usable and is_skippable(t)
     )
     return algebra.substitute(algebra.all_of(terms), axis_of)
 

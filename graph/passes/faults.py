@@ -7,17 +7,10 @@ from dataclasses import replace
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.dtypes import INT64
 from ...dsl.ir.expr import FALSE, ZERO
-from ...dsl.ir.operations import Op
 from ...dsl.ir.values import Input, Stage, Value, mapped, topological
 from ..computation import Computation
 from ..network import rebuilt
 from ..planning.plan import Plan
-
-
-def _writes_part(new: Value, old: Value) -> bool:
-    if not isinstance(new, Stage) or new.reducer or new.shape != old.shape:
-        return False
-    return new.body.op is Op.SELECT and new.body.args[2] is old.element
 
 
 def defer_checks(plan: Plan) -> Plan:
@@ -38,11 +31,7 @@ def defer_checks(plan: Plan) -> Plan:
 
     # A write to part of a tensor takes the test into its own condition, and so stays in place.
     judged = set(topological(computation.flags))
-    partial = {
-        new: old
-        for old, new in computation.updates.items()
-        if new not in judged and _writes_part(new, old)
-    }
+    partial = {new: old for new, old in computation.partial_writes.items() if new not in judged}
 
     def unless_failed(original: Value, value: Value) -> Value:
         if original not in partial or not isinstance(value, Stage):

@@ -15,7 +15,7 @@ from functools import reduce
 
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.algebra import apply, conjuncts
-from ...dsl.ir.conditions import as_masked, is_affine, is_blockwise, is_mask
+from ...dsl.ir.conditions import as_masked, is_mask, is_skippable
 from ...dsl.ir.expr import FALSE, TRUE, ZERO, Expr, in_order, reads, walk
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import Stage, Value, stage_over, topological
@@ -61,15 +61,9 @@ def _is_dot(stage: Stage) -> bool:
     )
 
 
-def _is_skippable(term: Expr) -> bool:
-    """Whether loops can leave out what it rules out, and need not test each element."""
-    is_bound = is_affine(term) and not is_mask(term)
-    return is_bound or any(is_blockwise(term, [var]) for var in term.free)
-
-
 def _masks(stage: Stage) -> set[Expr]:
     """The conjuncts of its `where` that are tested for each element."""
-    return {term for term in conjuncts(stage.where) if is_mask(term) and not _is_skippable(term)}
+    return {term for term in conjuncts(stage.where) if is_mask(term) and not is_skippable(term)}
 
 
 def _on_own_axes(access: Expr, masks: set[Expr]) -> set[Expr]:
@@ -113,7 +107,7 @@ def skip_zero_terms(roots: Sequence[Value]) -> list[Value]:
         must_keep = reduce(algebra.either, (search.element for search in searches.values()), FALSE)
         for stage, (condition, _) in stages.items():
             terms = (
-                _or_else(term, must_keep) for term in conjuncts(condition) if _is_skippable(term)
+                _or_else(term, must_keep) for term in conjuncts(condition) if is_skippable(term)
             )
             remark = "terms that a mask has made zero are skipped, unless some factor is not finite"
             new[stage] = replace(stage, where=algebra.both(stage.where, *terms), remark=remark)
@@ -149,7 +143,7 @@ def _zero_terms(stage: Stage) -> Iterator[tuple[Expr, list[Expr]]]:
             if not (choice := as_masked(node)) or not node.dtype.is_floating_point:
                 continue
             condition, _, constant = choice
-            terms = algebra.all_of(filter(_is_skippable, conjuncts(condition)))
+            terms = algebra.all_of(filter(is_skippable, conjuncts(condition)))
             if terms.free.isdisjoint(sides) or not (
                 constant.value == 0 or constant.value <= _VANISHING
             ):

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,6 +21,7 @@ from ...dsl.ir.expr import TRUE, Expr, Role, in_order, reads, walk
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import Input, Stage, Value, stage_over, topological
 from ..network import replaced
+from ..planning.plan import Plan
 from .simplify import merge_equal_values
 
 _BLOCK = 64
@@ -55,11 +56,13 @@ class _Use:
         return sorted(long, key=lambda var: position.get(var, -1))[-2:]
 
 
-def summarise_masks(roots: Sequence[Value]) -> list[Value]:
+def summarise_masks(plan: Plan) -> Plan:
     """Put a flag for each block beside every mask that guards far more work than its own."""
+    computation = plan.computation
+    roots, partial = computation.roots, computation.partial_writes
     by_form: dict[Expr, list[_Use]] = defaultdict(list)
     for value in topological(roots):
-        for mask, work in _masks_of(value) if isinstance(value, Stage) else ():
+        for mask, work in _masks_of(value, value in partial) if isinstance(value, Stage) else ():
             assert isinstance(value, Stage)
             form, variables = _normal_form(mask)
             by_form[form].append(_Use(value, mask, variables, work))
@@ -78,10 +81,14 @@ def summarise_masks(roots: Sequence[Value]) -> list[Value]:
             flagged[use.stage][use.mask] = algebra.substitute(condition, own)
     new: dict[Value, Value] = {v: _with_masks_replaced(v, masks) for v, masks in flagged.items()}
     new |= {v: replace(new.get(v, v), remark=remark) for v, remark in remarks.items()}
-    return merge_equal_values(replaced(roots, new)) if new else list(roots)
+    if not new:
+        return plan
+    return replace(
+        plan, computation=computation.with_roots(merge_equal_values(replaced(roots, new)))
+    )
 
 
-def _masks_of(stage: Stage) -> Iterator[tuple[Expr, int]]:
+def _masks_of(stage: Stage, is_partial_write: bool) -> Iterator[tuple[Expr, int]]:
     """The masks that remove terms or put a constant in place of a value, and the work under each."""
     guards = {
         # Any other reduction skips an output that its mask leaves without terms already.
@@ -94,6 +101,8 @@ def _masks_of(stage: Stage) -> Iterator[tuple[Expr, int]]:
             sources = (e.value for e in reads(chosen) if e.free >= term.free and len(term.free) > 1)
             work = sum(v.work for v in sources if isinstance(v, Stage) and _is_outer_product(v))
             guards[term] = guards.get(term, 0) + work
+    if is_partial_write:  # in place, it need not visit what it keeps
+        guards |= dict.fromkeys(algebra.conjuncts(stage.body.args[0]), stage.size)
     for term, work in guards.items():
         is_long = any(var.extent >= _LEAST_EXTENT for var in term.free)
         if is_long and len(term.free) <= _MOST_VARIABLES and is_mask(term):
@@ -218,9 +227,11 @@ def _with_masks_replaced(stage: Value, masks: Mapping[Expr, Expr]) -> Stage:
         return algebra.all_of(masks.get(term, term) for term in algebra.conjuncts(condition))
 
     def rule(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
-        choice = as_masked(algebra.select(*args)) if node.op is Op.SELECT else None
-        if choice is None or renewed(choice[0]) is choice[0]:
+        if node.op is not Op.SELECT:
             return None
-        return algebra.select(renewed(choice[0]), *choice[1:])
+        condition, *sides = as_masked(algebra.select(*args)) or args
+        return (
+            None if renewed(condition) is condition else algebra.select(renewed(condition), *sides)
+        )
 
     return replace(stage, body=algebra.rewrite(stage.body, rule), where=renewed(stage.where))

@@ -95,7 +95,28 @@ def _along_outputs(builder: CpuBuilder, nest: Nest, axis: Expr, width: int) -> B
         return nested(sharing, domain, row, inner=[axis])
 
     span = span_of(axis, domain, sharing) if axis in flags.free else Span.of(axis)
-    return nested(outer, domain, live_blocks(builder, axis, span, flags, rows), [*sharing, axis])
+    body = live_blocks(builder, axis, span, flags, rows)
+    return _skipping(builder, outer, domain, body, [*sharing, axis])
+
+
+def _skipping(
+    builder: CpuBuilder, variables: Sequence[Expr], domain: Expr, body: Block, inner: Sequence[Expr]
+) -> Block:
+    """Loops around `body`, as `nested` makes them, which also skip the blocks that a flag rules out."""
+    if not variables:
+        return body
+    var, *others = variables
+    body = _skipping(builder, others, domain, body, inner)
+    flags, _ = split_blockwise(domain, [var])
+    deeper = [*others, *inner]
+    return live_blocks(
+        builder,
+        var,
+        span_of(var, domain, deeper),
+        flags,
+        lambda s: loop(var, body, s.start, s.stop),
+        deeper,
+    )
 
 
 def _each_term(builder: CpuBuilder, nest: Nest, total: Pointer, width: int) -> Block:
