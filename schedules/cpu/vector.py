@@ -157,4 +157,4 @@ def _along_terms(builder: CpuBuilder, nest: Nest, axis: Expr, width: int) -> Blo
             Assign([total.store(lane(half), combined(nest.reducer, total.load(lane(half)), upper))])
         )
         width -= half
-    return nested(nest.axes, nest.domain, body + nest.finish(total.load(ZERO)))
+    return _skipping(builder, nest.axes, nest.domain, body + nest.finish(total.load(ZERO)), ())
