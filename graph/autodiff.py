@@ -24,7 +24,7 @@ def gradients(
     for value in graph:
         if not active.isdisjoint(_smooth_operands(value)):
             active.add(value)
-    active -= idle_maxima(graph, set(outputs), active)
+    active -= idle_maxima(graph, set(outputs), active, targets)
 
     shares: dict[Value, list[Cotangent]] = defaultdict(list)
     for output, cotangent in zip(outputs, cotangents, strict=True):

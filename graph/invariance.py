@@ -30,8 +30,13 @@ class _Unknown(Exception):
     """A value changes in some other way."""
 
 
-def idle_maxima(graph: Graph, outputs: Collection[Value], active: Collection[Value]) -> set[Value]:
-    """The maxima, and values made from one alone, that `outputs` do not depend on."""
+def idle_maxima(
+    graph: Graph, outputs: Collection[Value], active: Collection[Value], targets: Collection[Value]
+) -> set[Value]:
+    """The maxima, and values made from one alone, that `outputs` do not depend on.
+
+    Equal ones cancel only together, so none of them is idle if one is a target.
+    """
     alike: dict[object, list[Value]] = {}
     peaks: set[Value] = set()
     for value in graph:
@@ -48,7 +53,8 @@ def idle_maxima(graph: Graph, outputs: Collection[Value], active: Collection[Val
         if is_peak or (follows and len(value.operands) == 1):
             peaks.add(value)
     number = {value: k for k, value in enumerate(graph)} if alike else {}
-    return {v for same in alike.values() if _is_idle(same, graph, number, outputs) for v in same}
+    groups = (same for same in alike.values() if set(same).isdisjoint(targets))
+    return {v for same in groups if _is_idle(same, graph, number, outputs) for v in same}
 
 
 def _is_idle(

@@ -21,6 +21,7 @@ from .values import Computed, Scatter, Stage, filled, identity_of, mapped
 # With fewer, a pass with vectors for each segment is faster than one pass that looks up.
 LEAST_SEGMENTS = 8
 _LONGEST_NARROW_SUM = 64  # on average, as a segment's length is not known
+_MOST_NARROW_TERMS = 1024
 
 Keys = dict[Expr, Expr]  # for each index that is fixed, its value
 
@@ -113,7 +114,9 @@ def scatter_over(
 
 def summed_accurately(scatter: Scatter) -> Computed:
     """Have a scatter of long float32 sums into zeros accumulate in float64, as those of a stage do."""
-    is_long = scatter.work > _LONGEST_NARROW_SUM * scatter.size
+    # One segment may have nearly all the terms, as a hub of a graph does.
+    most_terms = math.prod(var.extent for var in scatter.variables if var not in scatter.indices)
+    is_long = scatter.work > _LONGEST_NARROW_SUM * scatter.size or most_terms > _MOST_NARROW_TERMS
     if not (scatter.reducer is Reducer.SUM and scatter.dtype is FLOAT32 and is_long):
         return scatter
     base = filled(scatter.shape, 0, FLOAT64, origin=scatter.origin, order=scatter.order)

@@ -11,7 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import cache, reduce
 
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.algebra import apply, conjuncts
@@ -125,6 +125,7 @@ def _zero_terms(stage: Stage) -> Iterator[tuple[Expr, list[Expr]]]:
         own = getattr(access.value, "sweep", None)
         return own is not None and own.name == sweep
 
+    @cache
     def written_out(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
         if node.op is Op.READ and is_inside(node) and sides <= node.free and not node.value.reducer:
             return algebra.rewrite(node.value.at(args), written_out)

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ....dsl.ir import affine, algebra
-from ....dsl.ir.conditions import pruned, simplified
-from ....dsl.ir.expr import Expr, Role, in_order, reads, walk
+from ....dsl.ir.conditions import implies, pruned, simplified
+from ....dsl.ir.expr import TRUE, Expr, Role, in_order, reads, walk
 from ....dsl.ir.operations import Op, Reducer
 from ....dsl.ir.solver import solve
 from ....dsl.ir.values import Computed, Stage, Value, topological
@@ -185,6 +185,14 @@ class Region:
         sides = len(position) - 1, len(position) - 2
         if (side := next(filter(is_reduced, sides), None)) is None:
             raise NotStreamed("something needs a value for each of its elements")
+        # What lies outside the product would be lost, and a row outside it would get zero.
+        is_within = implies(where, algebra.inside(access.args, self.product.shape))
+        across = [k for k in range(len(position)) if k != side and reducer is not Reducer.SUM]
+        rows = algebra.inside(
+            [position[k] for k in across], [frame.variables[k].extent for k in across]
+        )
+        if not (is_within and implies(TRUE, rows)):
+            raise NotStreamed("a reduction also has terms from outside it, as after `cat` or `pad`")
         kept, gone = ([v for v in group if v.free and v not in placing] for group in (axes, summed))
         extras, inner = frame.extras(kept), frame.extras(gone, len(kept))
         body, where = written_out(

@@ -6,7 +6,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from .region import NotStreamed, Reduction, Region
 from .terms import Term, split_exponent, terms_of
 
 _LEAST_KEPT_COST = 6  # instructions that are worth keeping in a tile, should two stages need them
+_MOST_PICKS = 4  # from a row, since each is a pass along it
 
 
 def _product(factors: Sequence[Expr]) -> Expr:
@@ -97,6 +98,8 @@ class Sweeps:
         where = apply(Op.EQ, along, position[side])
         axes = in_order(access.free)
         inner, subscripts, _ = self._region.framed(Reducer.SUM, body, where, axes, [along])
+        if math.prod(var.extent for var in inner.extras) > _MOST_PICKS:
+            raise NotStreamed("many elements are looked up in each of its rows")
         axes = self._axes(inner)
         return algebra.substitute(self._reduced(inner), dict(zip(axes, subscripts, strict=True)))
 
@@ -135,7 +138,7 @@ class Sweeps:
             return None
         terms = [
             (exchanged * Term(condition=whole.where), summed)
-            for term in terms_of(whole.body, column, self._is_late)
+            for term in terms_of(whole.body, column, self._is_late, self._region.product)
             for exchanged, summed in [(term, ()) if whole.extras else self._exchanged(term)]
         ]
         for term, _ in terms:
@@ -145,11 +148,11 @@ class Sweeps:
         sums = (self._term_sum(term, whole, summed) for term, summed in terms)
         return reduce(lambda a, b: apply(Op.ADD, a, b), sums)
 
-    def _exponent(self, factor: Expr) -> tuple[Expr, Expr] | None:
+    def _exponent(self, factor: Expr) -> tuple[Expr, list[Expr]] | None:
         if factor.op is not Op.EXP:
             return None
         parts = split_exponent(factor.args[0], self._frame.column, self._is_late)
-        return parts if parts and all(e.free <= set(self._frame.variables) for e in parts) else None
+        return parts if factor.free <= set(self._frame.variables) else None
 
     def _exchanged(self, term: Term) -> tuple[Term, tuple[Expr, ...]]:
         """The term with a factor that is itself a sum taken apart, and the variables of that sum.
@@ -185,10 +188,10 @@ class Sweeps:
         peak = None
         for position, factor in enumerate(varying):
             if self._is_late(factor) and (parts := self._exponent(factor)):
-                score, offset = parts
-                peak, shift = self._running_peak(score, offset, condition)
+                score, offsets = parts
+                peak, shift = self._running_peak(score, offsets, condition)
                 varying[position] = apply(Op.EXP, apply(Op.SUB, score, shift))
-                constant.append(apply(Op.EXP, apply(Op.ADD, shift, offset)))
+                constant.append(apply(Op.EXP, reduce(partial(apply, Op.ADD), offsets, shift)))
 
         # A choice by value, such as dropout's, stays a zero in the weights, as it was written.
         given = algebra.conjuncts(whole.where)
@@ -205,12 +208,14 @@ class Sweeps:
         total = _product([total, *(e for e in constant if not e.free.isdisjoint(extras))])
         if summed:
             total = self._kept(self._rows, total, Reducer.SUM, summed)
+        signs = [peak] if peak else []
         if scales := [e for e in constant if e.free.isdisjoint(extras)]:
-            total = apply(Op.MUL, total, self._kept(self._rows, _product(scales)))
+            scale = self._kept(self._rows, _product(scales))
+            total, signs = apply(Op.MUL, total, scale), signs and [*signs, scale]
         # A sum of no terms is zero, whatever it would have been multiplied by.
-        return algebra.masked(self._has_terms(condition, peak, extras), total)
+        return algebra.masked(self._has_terms(condition, signs, extras), total)
 
-    def _running_peak(self, score: Expr, offset: Expr, condition: Expr) -> tuple[Expr, Expr]:
+    def _running_peak(self, score: Expr, offsets: list[Expr], condition: Expr) -> tuple[Expr, Expr]:
         """The greatest score of each row, and the same made finite, which `exp` is taken against.
 
         In the kernel both move as the sweep goes on, and the sums that use them are scaled to match.
@@ -218,7 +223,7 @@ class Sweeps:
         own = Reduction(Reducer.MAX, score, condition, (self._frame.column,))
         # The maximum that was subtracted may range over more terms than this sum does.
         sources = topological(
-            (access.value for access in reads(offset)),
+            (access.value for access in reads(*offsets)),
             stop=lambda v: v in self.replacements or not self._waits[v],
         )
         written = [self._peaks[v] for v in sources if v in self._peaks]
@@ -233,15 +238,17 @@ class Sweeps:
             self._in_tile[0][peak] = algebra.read(shift, self._rows)
         return peak, self._in_tile[0][peak]
 
-    def _has_terms(self, condition: Expr, peak: Expr | None, extras: Sequence[Expr]) -> Expr:
+    def _has_terms(self, condition: Expr, signs: list[Expr], extras: Sequence[Expr]) -> Expr:
+        """True at least for each row that has a term, and false for the others unless `signs` are finite."""
         column = self._frame.column
         projected, stuck = eliminate(condition, [column])
         if stuck is TRUE:
             return projected
         if any(map(self._is_product, reads(stuck))) or not condition.free.isdisjoint(extras):
             raise NotStreamed("the terms of a sum are chosen by their own values")
-        # Only a row with no finite maximum needs to be searched.
-        doubtful = algebra.negation(apply(Op.LT, apply(Op.ABS, peak), math.inf)) if peak else TRUE
+        # With a finite maximum and scale, a row of no terms is zero anyway, and need not be searched.
+        are_finite = algebra.all_of(apply(Op.LT, apply(Op.ABS, sign), math.inf) for sign in signs)
+        doubtful = algebra.negation(are_finite) if signs else TRUE
         found = self._stage(
             self._rows, TRUE, Reducer.MAX, [column], algebra.both(doubtful, condition)
         )

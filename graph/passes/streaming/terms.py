@@ -10,8 +10,9 @@ from dataclasses import dataclass
 
 from ....dsl.ir import algebra
 from ....dsl.ir.algebra import apply
-from ....dsl.ir.expr import TRUE, Expr, in_order
+from ....dsl.ir.expr import TRUE, Expr, in_order, reads, walk
 from ....dsl.ir.operations import Op
+from ....dsl.ir.values import Value
 
 _MOST_TERMS = 8
 
@@ -39,14 +40,26 @@ def unrounded(e: Expr) -> Expr:
     return e
 
 
-def terms_of(e: Expr, column: Expr, is_late: Callable[[Expr], bool]) -> list[Term]:
-    """Terms that add up to `e`. A sum is only taken apart if it needs something that comes late."""
+def terms_of(
+    e: Expr, column: Expr, is_late: Callable[[Expr], bool], scores: Value | None = None
+) -> list[Term]:
+    """Terms that add up to `e`. A sum is only taken apart if it needs something that comes late.
+
+    Nor is that of `scores` from their maximum, if a mask may have made both huge for a whole row.
+    """
     e = unrounded(e)
     if column not in e.free:
         return [Term((e,))]
 
     def parts(position: int) -> list[Term]:
-        return terms_of(e.args[position], column, is_late)
+        return terms_of(e.args[position], column, is_late, scores)
+
+    def may_be_huge(side: Expr) -> bool:
+        others = [access for access in reads(side) if access.value is not scores]
+        if is_late(side) or len(others) == len(reads(side)):
+            return False
+        is_filled = any(node.op is Op.SELECT for node in walk(side))
+        return is_filled or any(not access.free <= {column} for access in others)
 
     def times(terms: list[Term], factor: Term) -> list[Term]:
         return [term * factor for term in terms]
@@ -61,7 +74,7 @@ def terms_of(e: Expr, column: Expr, is_late: Callable[[Expr], bool]) -> list[Ter
             found = times(long, short[0]) if len(short) == 1 else []
         case Op.DIV if column not in e.args[1].free:
             found = times(parts(0), Term((apply(Op.DIV, 1, e.args[1]),)))
-        case Op.ADD | Op.SUB if is_late(e):
+        case Op.ADD | Op.SUB if is_late(e) and not any(map(may_be_huge, e.args)):
             found = parts(0) + (parts(1) if e.op is Op.ADD else times(parts(1), minus))
         case Op.SELECT if algebra.is_const(e.args[2], 0) and is_late(e.args[1]):
             found = times(parts(1), Term(condition=e.args[0]))
@@ -72,33 +85,33 @@ def terms_of(e: Expr, column: Expr, is_late: Callable[[Expr], bool]) -> list[Ter
 
 def split_exponent(
     e: Expr, column: Expr, is_late: Callable[[Expr], bool]
-) -> tuple[Expr, Expr] | None:
-    """Split `e` into a score that is not late, plus an offset that is constant along the row."""
+) -> tuple[Expr, list[Expr]] | None:
+    """Split `e` into a score that is not late, plus offsets that are constant along the row.
+
+    They are in the order in which they were added: the first may cancel a huge score, and hide the rest.
+    """
     e = unrounded(e)
+    if not is_late(e):
+        return e, []
     if e.op is Op.NEG:
         inner = split_exponent(e.args[0], column, is_late)
-        return inner and (apply(Op.NEG, inner[0]), apply(Op.NEG, inner[1]))
+        return inner and (apply(Op.NEG, inner[0]), [apply(Op.NEG, x) for x in inner[1]])
     if e.op not in (Op.ADD, Op.SUB, Op.MUL, Op.DIV):
         return None
     a, b = e.args
-    if e.op in (Op.MUL, Op.DIV):
-        if e.op is Op.MUL and column in b.free:
-            a, b = b, a
-        if column in b.free or is_late(b) or not (inner := split_exponent(a, column, is_late)):
-            return None
-        return apply(e.op, inner[0], b), apply(e.op, inner[1], b)
-
-    def side(part: Expr) -> tuple[Expr | None, Expr | None] | None:
-        if not is_late(part):
-            return part, None
-        return split_exponent(part, column, is_late) if column in part.free else (None, part)
-
-    def joined(x: Expr | None, y: Expr | None) -> Expr | None:
-        if x and y:
-            return apply(e.op, x, y)
-        return apply(Op.NEG, y) if y and e.op is Op.SUB else x or y
-
-    if not ((left := side(a)) and (right := side(b))):
+    is_swapped = column not in a.free
+    a, b = (b, a) if is_swapped else (a, b)
+    if column in b.free or not (inner := split_exponent(a, column, is_late)):
         return None
-    score, offset = map(joined, left, right)
-    return (score, offset) if score and offset else None
+    score, offsets = inner
+    if e.op is Op.ADD:
+        return score, [*offsets, b]
+    if e.op is Op.SUB and is_swapped:
+        return apply(Op.NEG, score), [*(apply(Op.NEG, x) for x in offsets), b]
+    if e.op is Op.SUB:
+        return score, [*offsets, apply(Op.NEG, b)]
+    # A scale above 1 could overflow a score that the difference from the maximum had made small.
+    shrinks = b.op is Op.CONST and (abs(b.value) <= 1 if e.op is Op.MUL else abs(b.value) >= 1)
+    if not shrinks or (e.op is Op.DIV and is_swapped):
+        return None
+    return apply(e.op, score, b), [apply(e.op, x, b) for x in offsets]
