@@ -74,6 +74,10 @@ class RowKernel(ABC, Generic[B]):
     def partial_terms(self) -> int:
         """How many tiles a partial result is taken to add up, which decides its precision."""
 
+    def carries_in_place(self, step: Step) -> bool:
+        """Whether a sum along the streamed axis is kept in its output, and not in scratch."""
+        return False
+
     def task(self) -> Block:
         """All the tiles of one task, after their setup."""
         body = self.tiles.each(
@@ -93,12 +97,15 @@ class RowKernel(ABC, Generic[B]):
             dtype = accumulator_type_for(leader.reducer, leader.element, stretches)
             dtype = leader.dtype if step.contraction else dtype
             shape, corner = box_of(leader, boxes)
-            carried = self._carried[step] = self.scratch(dtype, shape, corner)
+            is_in_place = self.carries_in_place(step)
+            carried = self.places[leader] if is_in_place else self.scratch(dtype, shape, corner)
+            self._carried[step] = carried
             box = list(zip(corner, shape, strict=True))
             clear = filling(builder, carried, identity_of(leader.reducer, dtype), box)
             opening += self.nest_loops(clear, starts)
-            finish = finishing(builder, step, boxes, self.places, carried, ZERO)
-            closing += self.nest_loops(finish, starts)
+            if not is_in_place:
+                finish = finishing(builder, step, boxes, self.places, carried, ZERO)
+                closing += self.nest_loops(finish, starts)
         self.opening = opening
         body = self.tiles.stretches(starts, self._in_strips if tiling.strip else self.tile)
         return opening + body + closing

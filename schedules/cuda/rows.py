@@ -40,6 +40,7 @@ from .whole import whole_nest
 STEP_SHARED_BYTES = 32 << 10
 _MOST_PARTIAL_BYTES = 256 << 20
 _ALIGNMENT_BYTES = 1 << 10
+_WIDEST_CARRIED = 256
 
 
 def row_kernel(builder: GpuBuilder, kernel: Kernel, places: Places) -> list[Grid]:
@@ -58,18 +59,32 @@ def _streamed_tiling(builder: GpuBuilder, kernel: Kernel) -> Tiling:
     tiling = streamed_tiling(kernel)
     outer, inner = tiling.blocked[0].extent, tiling.streamed[0].extent
     tasks = math.prod(axis[0].extent for axis in tiling.parallel)
-    carried = {stage for step in reducing_steps(kernel, tiling.streamed) for stage in step.stages}
+    sums = reducing_steps(kernel, tiling.streamed)
+    carried = {stage for step in sums for stage in step.stages}
     # A sum that is no contraction may be kept in a wider type, and a shift has its scale beside it.
-    row_bytes = sum(s.nbytes * (1 if getattr(s, "contraction", None) else 2) for s in carried)
-    row_bytes //= tasks * outer
+    row_bytes = sum(
+        stage.nbytes * (1 if step.contraction else 2) // (tasks * outer)
+        for step in sums
+        for stage in step.stages
+        if not _is_wide(kernel, step)
+    )
     point_bytes = sum(value.dtype.itemsize for value in kernel.passed - carried)
-    block = builder.pick("block", 64, (16, 32, 64, 128))
-    stretch = builder.pick("stretch", 64, (32, 64, 128))
+    # A deep product is bound by loading its operands, so it wants the largest tiles.
+    is_deep = any(stage.work > _WIDEST_CARRIED * tasks * outer * inner for stage in kernel.stages)
+    is_ample = tasks * outer >= 128 * builder.gpu.processors // 2
+    block = builder.pick("block", 128 if is_deep and is_ample else 64, (16, 32, 64, 128))
+    stretch = builder.pick("stretch", 128 if is_deep else 64, (32, 64, 128))
     room = builder.gpu.shared_bytes - STEP_SHARED_BYTES - _ALIGNMENT_BYTES
     while block > 1 and block * (row_bytes + stretch * point_bytes) > room:
         block //= 2
     tiling = replace(tiling, block=min(block, outer), stretch=min(stretch, inner))
     return replace(tiling, chunks=tiling.blocks)
+
+
+def _is_wide(kernel: Kernel, step: Step) -> bool:
+    """Whether a streamed sum has so many outputs to a row that shared memory would hold too few rows."""
+    shared = {axis[kernel.steps.index(step)] for axis in kernel.shared_axes}
+    return math.prod(var.extent for var in step.leader.axes if var not in shared) > _WIDEST_CARRIED
 
 
 def _choose_tiling(builder: GpuBuilder, kernel: Kernel) -> Tiling:
@@ -136,6 +151,10 @@ class _GpuRows(RowKernel[GpuBuilder]):
         for nest in self.finishing_nests(lambda step: {}):
             grids += whole_nest(builder, nest)
         return grids
+
+    def carries_in_place(self, step: Step) -> bool:
+        """No other block has the same rows."""
+        return _is_wide(self.kernel, step)
 
     def sweep(self, starts: AxisBoxes) -> Block:
         with self.builder.shared_scope():

@@ -29,6 +29,14 @@ def test_half_types(form, gpu):
     assert sweeps(check_streamed(f, arrays, tolerance=4e-2)) == 2
 
 
+@pytest.mark.bulk
+@pytest.mark.parametrize("form", [Attention(), Loss()], ids=str)
+def test_wide_sums_are_carried_in_global_memory(form, either_order, monkeypatch):
+    monkeypatch.setattr("eingrad.schedules.cuda.rows._WIDEST_CARRIED", 4)
+    f, arrays = derivatives(form, 1, "cuda", "float32"), form.inputs(np.random.default_rng(0))
+    assert sweeps(check_streamed(f, arrays, tolerance=1e-4)) == 2
+
+
 def test_a_long_context_needs_no_workspace():
     @eg.jit
     def step(*inputs):
