@@ -88,9 +88,10 @@ def _streamed_sizes(builder: CpuBuilder, kernel: Kernel) -> Tiling:
         for step in kernel.steps
         if step.contraction
     )
-    # Under a mask, a tile is only skipped if all of its blocks are.
-    block = 128 if mask_block(kernel, tiling.blocked) else 256
-    stretch, strip = 256 if packed > 4096 else 128, 0
+    # Narrow vectors go over a stretch's rows more often, and so want those in the first cache.
+    block, stretch, strip = 256, 256 if packed > 2560 else 2 * builder.machine.vector_bytes, 0
+    if mask_block(kernel, tiling.blocked):  # a tile is only skipped if all of its blocks are
+        block, stretch = 128, 256
     if tiling.streamed == kernel.shared_axes[-1]:
         # Each stretch packs its columns, for as many rows as leave every thread a few blocks. It also
         # ends each row's reductions, which takes shuffles, and so it is long.
