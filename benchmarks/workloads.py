@@ -8,11 +8,7 @@ from steps import STEPS
 from streamed import STREAMED
 
 # Operators written plainly, each against an expert's rewrite in PyTorch.
-PLAIN = {}
-PLAIN |= ROUTED
-PLAIN |= RECURRENCES
-PLAIN |= MASKED
-PLAIN |= STREAMED
+PLAIN = RECURRENCES | ROUTED | MASKED | STREAMED
 
 GROUPS = {"plain": PLAIN, "steps": STEPS, "operators": OPERATORS, "convolutions": CONVOLUTIONS}
 WORKLOADS = {name: workload for group in GROUPS.values() for name, workload in group.items()}

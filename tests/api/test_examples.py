@@ -23,6 +23,7 @@ def test_a_new_attention_has_the_right_gradient_and_trains(normal):
     assert after < 2.6 < 4 < before
 
 
+@pytest.mark.bulk
 def test_a_users_model_trains_from_the_command_line(tmp_path, capsys):
     model = ["--model", f"{ATTENTION}:model"]
     assert (

@@ -66,6 +66,7 @@ def test_linear_regression():
     assert metrics.mean_absolute_error(nn.predict(model, x), y) < 1e-3
 
 
+@pytest.mark.bulk
 def test_siren_image():
     from sklearn.datasets import load_sample_image
 

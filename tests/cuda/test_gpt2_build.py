@@ -9,6 +9,7 @@ import operators
 import pytest
 from steps import GPU_STEP
 from support import run_python
+from tiers import mostly_bulk
 
 import eingrad as eg
 from eingrad.schedules import records
@@ -17,31 +18,31 @@ TARGETS = {"sm_80": "nvidia/nvidia-a100", "sm_90": "nvidia/nvidia-h100"}
 
 
 @cache
-def programs():
+def program(arch):
     step, arguments = GPU_STEP.eingrad(dtype="bfloat16")
-    return {arch: step.compile(*arguments, target=target) for arch, target in TARGETS.items()}
+    return step.compile(*arguments, target=TARGETS[arch])
 
 
 def distinct_kernels(arch):
-    return {kernel.binary: kernel for kernel in programs()[arch].kernels}.values()
+    return {kernel.binary: kernel for kernel in program(arch).kernels}.values()
 
 
 @pytest.mark.bulk
 @pytest.mark.parametrize("arch", TARGETS)
 def test_nvcc_compiles_it_with_no_spills_but_to_fit_a_second_block(arch, toolkit, tmp_path):
-    (tmp_path / "step.cu").write_text(programs()[arch].source())
+    (tmp_path / "step.cu").write_text(program(arch).source())
     command = [toolkit / "bin/nvcc", f"-arch={arch}", "-cubin", "-Xptxas", "-v", "step.cu"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[:4000]
     spills = re.findall(r"properties for (\w+)\s+(\d+) bytes stack frame", done.stderr)
-    bounds = re.findall(r"__launch_bounds__\(\d+, (\d)\) (\w+)", programs()[arch].source())
+    bounds = re.findall(r"__launch_bounds__\(\d+, (\d)\) (\w+)", program(arch).source())
     blocks = {name: int(count) for count, name in bounds}
     # Two blocks leave a thread 128 registers. A few words on the stack cost far less than that gains.
     assert all(int(size) <= 128 * (blocks.get(name, 1) - 1) for name, size in spills), spills
     assert len(spills) >= sum(len(k.binary.launches) for k in distinct_kernels(arch))
 
 
-@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize("arch", mostly_bulk(reversed(TARGETS), 2))
 def test_every_contraction_is_on_tensor_cores(arch):
     counts = [
         (sum(step.contraction is not None for step in k.kernel.steps), k.binary.functions)
@@ -53,9 +54,9 @@ def test_every_contraction_is_on_tensor_cores(arch):
         assert len(set(re.findall(r"eg_multiply_bfloat16\(\(&\((\w+)\[", source))) >= count
 
 
-@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize("arch", mostly_bulk(reversed(TARGETS), 2))
 def test_large_kernels_fill_the_gpu_within_its_limits(arch):
-    gpu, large = programs()[arch].machine, 0
+    gpu, large = program(arch).machine, 0
     for kernel in distinct_kernels(arch):
         launches = kernel.binary.launches
         assert all(
@@ -69,7 +70,7 @@ def test_large_kernels_fill_the_gpu_within_its_limits(arch):
     assert large >= 20
 
 
-@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize("arch", mostly_bulk(reversed(TARGETS), 2))
 def test_attention_scores_never_reach_global_memory(arch):
     scores = 16 * 12 * 1024 * 1024
     for kernel in distinct_kernels(arch):
@@ -91,10 +92,11 @@ def test_nor_do_those_of_a_user_s_own_attention():
 
 
 def test_the_shipped_records_are_for_its_kernels():
-    tuned = {kernel.key for kernel in programs()["sm_90"].kernels if kernel.tuned}
-    assert tuned and tuned == records.winners(programs()["sm_90"].machine).keys()
+    tuned = {kernel.key for kernel in program("sm_90").kernels if kernel.tuned}
+    assert tuned and tuned == records.winners(program("sm_90").machine).keys()
 
 
+@pytest.mark.bulk
 def test_nvrtc_from_pip_compiles_kernels_with_no_driver(toolkit):
     largest = max(distinct_kernels("sm_90"), key=lambda kernel: len(kernel.binary.functions))
     code = (  # in a new process, which has no stand-in driver
@@ -106,6 +108,7 @@ def test_nvrtc_from_pip_compiles_kernels_with_no_driver(toolkit):
     assert cubin.startswith(r"b'\x7fELF") and largest.binary.launches[0].function in cubin
 
 
+@pytest.mark.bulk
 def test_tvm_only_writes_source_even_where_it_has_a_cuda_runtime():
     code = (
         "import tvm, eingrad as eg\n"

@@ -91,6 +91,7 @@ def test_initial_weights():
             assert parameter.numpy().std() == pytest.approx(std, rel=0.03)
 
 
+@pytest.mark.bulk
 def test_runs_repeat_bit_for_bit_with_dropout():
     def losses(seed):
         eg.manual_seed(seed)

@@ -64,6 +64,7 @@ def check_fine_tuning(source, text):
         assert trainer.step(corpus) == pytest.approx(loss.item(), abs=1e-3)
 
 
+@pytest.mark.bulk
 def test_a_small_model_matches_transformers(small):
     check_logits_and_greedy_text(nn.GPT.from_pretrained(small), small, list(range(1, 38)))
     check_fine_tuning(small, TEXT)

@@ -35,6 +35,7 @@ def test_validation_predicts_each_token_of_the_last_tenth_once(length):
         assert (successors == tokens + 1).all() and successors.max() < int(length * 0.9)
 
 
+@pytest.mark.bulk
 @pytest.mark.parametrize(("ending", "most"), [("", 2.5), ("🙂", 8.1)])
 def test_a_100_mb_corpus_takes_a_few_times_its_size(ending, most, tmp_path):
     """One emoji makes Python take four bytes for every character."""

@@ -65,6 +65,7 @@ print({*statuses, *(os.waitpid(pid, 0)[1] for pid in children)}, len(done))
 """
 
 
+@pytest.mark.bulk
 @pytest.mark.parametrize("count", [6, pytest.param(100, marks=pytest.mark.slow)])
 def test_forks_while_other_threads_import_compile_and_run(count, tmp_path):
     assert run(FORKS, tmp_path, FORKS=str(count)) == "{0} 3\n"
@@ -122,6 +123,7 @@ print(eg.load(saved)(np.ones(1, "f")).item())
 """
 
 
+@pytest.mark.bulk
 def test_a_full_disk_only_costs_time_and_damages_nothing(tmp_path):
     assert run(FULL_DISK, tmp_path) == "2.0\n"
     assert not list(tmp_path.rglob("*.partial"))

@@ -28,6 +28,7 @@ def batch(corpus, size, seed, step, usual=Corpus.training_batch):
     return usual(corpus, size, seed, step)
 
 Corpus.training_batch = batch
+signal.signal(signal.SIGTERM, signal.SIG_IGN)  # or torchrun may end rank 0 before it can say why
 sys.exit(main([*sys.argv[1:], "--eval-every", "5", "--out", "run"]))
 """
 
@@ -57,6 +58,7 @@ def check_against_one_process(train, output):
         assert_close(rows[1][key], rows[0][key], 1e-5)
 
 
+@pytest.mark.bulk
 def test_two_ranks_train_as_one_process_does_and_end_when_one_dies(undrawn, tiny):
     Path("two_runs.py").write_text(TWO_RUNS)
     job = torchrun("two_runs.py", *SHORT, *tiny)
