@@ -15,7 +15,7 @@ from typing import Generic, TypeVar
 from ..base.integers import ceil_div
 from ..dsl.ir import affine, algebra
 from ..dsl.ir.dtypes import DType
-from ..dsl.ir.expr import TRUE, ZERO, Expr, make
+from ..dsl.ir.expr import FALSE, TRUE, ZERO, Expr, make
 from ..dsl.ir.kernel import Kernel
 from ..dsl.ir.operations import Op, Reducer
 from ..dsl.ir.scan_kernel import ScanKernel, Split
@@ -191,6 +191,7 @@ class ScanLoops(ABC, Generic[B]):
             self.builder.label = f"{label}step{number}."
             if isinstance(inner, ScanKernel):
                 body += self._scan(inner, places)
+                self.setup += self._cleared_if_skipped(inner, kernel, places)
             else:
                 body += self.step_loops(inner, places)
         self.builder.label = label
@@ -201,6 +202,20 @@ class ScanLoops(ABC, Generic[B]):
             last += self._copy(scan.params[k], outer[parts[k]], final[k])
         is_needed = places[scan.only_if].load(()) if scan.only_if else TRUE
         return when(is_needed, first + loop(turn, body) + last)
+
+    def _cleared_if_skipped(self, inner: ScanKernel, outer: ScanKernel, places: Places) -> Block:
+        """Write the parts of a scan that may not run, where a choice reads them.
+
+        Such a read may be a masked load, which on a page that was never touched is slow every time.
+        """
+        steps = (kernel for kernel in outer.body if not isinstance(kernel, ScanKernel))
+        chosen = {value for kernel in steps for value in kernel.inputs}
+        return [
+            statement
+            for part in (inner.outputs if inner.scan.only_if else ())
+            if part in chosen and places[part].pointer.start.free.isdisjoint(self.times)
+            for statement in self._copy(part, places[part], places[part], FALSE)
+        ]
 
     def _carry_memory(self, carry: Value, in_place: bool) -> Callable[[Expr], Placement]:
         """Where the carry is after so many steps. Unless it is updated in place, two places take turns."""
