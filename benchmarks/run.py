@@ -20,7 +20,7 @@ from peak import peak_flops
 from rich.console import Console
 from rich.table import Table
 from steps import GPTS
-from workloads import GROUPS, WORKLOADS
+from workloads import EAGER_ONLY, GROUPS, WORKLOADS
 
 from eingrad.schedules.machine import host
 
@@ -141,6 +141,7 @@ def main():
         print(f"measuring {name}", file=sys.stderr)
         with tempfile.TemporaryDirectory() as caches:
             own = [s for s in systems if name in GPTS or s not in ("eingrad+tuned", "jax")]
+            own = [s for s in own if s != "compile" or name not in EAGER_ONLY]
             results[name] = measure(name, own, options.rounds, name in options.warm, caches)
         if options.json:
             options.json.write_text(json.dumps(results, indent=1))
