@@ -33,9 +33,7 @@ class Limits:
     is_in_kernel: bool = False  # this plan is for the step of such a kernel, and not for a program
     streamed_row: float = 2048  # a product with rows so long is tiled along them too
     streamed_band_row: float = 8192  # likewise, if only a narrow band of them has terms
-    stored_bytes: float = (
-        128 << 20
-    )  # one so large is streamed, even if that means computing it twice
+    stored_bytes: float = 128 << 20  # one so large is streamed, even if it is then computed twice
     defers_checks: bool = False  # it cannot stop in the middle of a call to ask the host
 
 

@@ -30,6 +30,7 @@ from ..machine import Cpu
 class CpuBuilder(Builder):
     machine: Cpu
     threads: int
+    rereads_stores: bool = False  # what a step takes as input, the same function may have written
 
     def __post_init__(self) -> None:
         self.thread = self.var(self.threads)

@@ -51,6 +51,10 @@ def in_pairs(builder: CpuBuilder, nest: Nest) -> Nest:
         is_whole = half.op is Op.LOAD and low.args[1] is high.args[1] and has_second.op is Op.CONST
         if not is_whole or affine.mod(affine.without_mod(low.args[0]), 2) is not ZERO:
             return None  # Taking such pairs apart would cost more than they save.
+        if builder.rereads_stores:
+            return (
+                None  # LLVM takes two buffers for different memory, and would not see those stores.
+            )
         words = replace(half.value, dtype=INT32, size=half.value.size // 2)
         return load(words, affine.floordiv(affine.without_mod(low.args[0]), 2), low.args[1])
 

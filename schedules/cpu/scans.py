@@ -106,7 +106,7 @@ class _SharedSteps(ScanLoops[CpuBuilder]):
         self, builder: CpuBuilder, kernel: ScanKernel, places: Places, on_all_threads: StepLoops
     ) -> None:
         super().__init__(builder, kernel, places, {})
-        self._on_all_threads = on_all_threads
+        self._on_all_threads, builder.rereads_stores = on_all_threads, True
 
     def scratch(self, dtype: DType, shape: Shape, corner: tuple[Expr, ...]) -> Placement:
         return Placement(self.builder.scratch(dtype, math.prod(shape), ZERO, 1), shape)
