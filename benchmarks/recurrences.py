@@ -33,7 +33,15 @@ def gated(eg, q, k, v, log_decay):
         return state, eg.einsum("bhi,bhij->bhj", q, state)
 
     batch, _, heads, width = q.shape
-    return over_tokens(eg, step, eg.zeros(batch, heads, width, v.shape[-1]), q, k, v, log_decay)
+    return over_tokens(
+        eg,
+        step,
+        eg.zeros(batch, heads, width, v.shape[-1], dtype=q.dtype.working),
+        q,
+        k,
+        v,
+        log_decay,
+    )
 
 
 def in_chunks(x, size):
@@ -66,7 +74,9 @@ def delta(eg, q, k, v, beta):
         return state, eg.einsum("bhi,bhij->bhj", q, state)
 
     batch, _, heads, width = q.shape
-    return over_tokens(eg, step, eg.zeros(batch, heads, width, v.shape[-1]), q, k, v, beta)
+    return over_tokens(
+        eg, step, eg.zeros(batch, heads, width, v.shape[-1], dtype=q.dtype.working), q, k, v, beta
+    )
 
 
 def delta_torch(torch, q, k, v, beta, size=32):
@@ -97,7 +107,9 @@ def selective_step(a):
 
 
 def selective(eg, u, dt, b, c, a):
-    return over_tokens(eg, selective_step(a), eg.zeros(u.shape[0], *a.shape), u, dt, b, c)
+    return over_tokens(
+        eg, selective_step(a), eg.zeros(u.shape[0], *a.shape, dtype=u.dtype.working), u, dt, b, c
+    )
 
 
 def selective_torch(torch, u, dt, b, c, a):
