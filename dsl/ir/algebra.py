@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
 from typing import Protocol
 
 import numpy as np
@@ -173,6 +174,11 @@ def apply(op: Op, *operands: Expr | float) -> Expr:
 
 def _chooses_numbers(e: Expr) -> bool:
     return e.op is Op.SELECT and e.args[1].op is e.args[2].op is Op.CONST
+
+
+def multiplied(factors: Sequence[Expr]) -> Expr:
+    """The product of the factors, from left to right."""
+    return reduce(lambda a, b: apply(Op.MUL, a, b), factors)
 
 
 def _number_rule(op: Op, args: tuple[Expr, ...]) -> Expr | None:

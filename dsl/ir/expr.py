@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import itertools
+import math
 import os
 import threading
 import weakref
@@ -181,6 +182,11 @@ def walk(*roots: Expr, stop: Callable[[Expr], bool] | None = None) -> Iterator[E
 def reads(*roots: Expr) -> list[Expr]:
     """Every read of a tensor in the expressions, once."""
     return [node for node in walk(*roots) if node.op is Op.READ]
+
+
+def point_count(variables: Iterable[Expr]) -> int:
+    """How many combinations of values the variables have."""
+    return math.prod(var.extent for var in variables)
 
 
 def in_order(nodes: Iterable[Expr]) -> list[Expr]:

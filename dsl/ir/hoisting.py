@@ -6,7 +6,6 @@ moves too: it is then done once, and a contraction, and its backward, stay plain
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -14,7 +13,7 @@ from ...base.origin import Origin
 from . import algebra, segments
 from .conditions import eliminate, guards_of, implies, pruned, simplified
 from .dtypes import BOOL
-from .expr import TRUE, Expr, in_order, reads, walk
+from .expr import TRUE, Expr, in_order, point_count, reads, walk
 from .operations import Op, Reducer
 from .values import Computed, stage_over
 
@@ -23,10 +22,6 @@ _LEAST_SHARERS = 4  # terms of a scatter that use a part, for that to be worth s
 
 def _is_reduction(node: Expr) -> bool:
     return node.op is Op.REDUCE
-
-
-def _points(variables: Sequence[Expr] | frozenset[Expr]) -> int:
-    return math.prod(var.extent for var in variables)
 
 
 @dataclass
@@ -72,7 +67,7 @@ class Hoister:
     ) -> Computed:
         """Build one reduction that has no other inside it. No index that data fixes gets a loop."""
         remark = ""
-        if reducer and _points((*axes, *reduce_axes)):
+        if reducer and point_count((*axes, *reduce_axes)):
             if reducer is Reducer.SUM or body.dtype is BOOL:
                 keys = segments.fixed_indices(where, reduce_axes)
                 body, where = segments.with_keys(body, where, keys)
@@ -81,7 +76,7 @@ class Hoister:
             if keys and not (remark := segments.objection(reducer, keys)):
                 return self._scattered(axes, reducer, reduce_axes, body, where, keys)
         loops = [var for var in (*axes, *reduce_axes) if var.op is Op.VAR]
-        body = self._without_invariants(body, where, loops, _points(axes))
+        body = self._without_invariants(body, where, loops, point_count(axes))
         return stage_over(
             axes, body, reducer, reduce_axes, where, self.names, origin=self.origin, remark=remark
         )
@@ -106,7 +101,7 @@ class Hoister:
             loops = [var for var in loops if var not in inner]
             body = algebra.read(self._reduced(loops, reducer, inner, body, where), loops)
             where = algebra.all_of(t for t in algebra.conjuncts(where) if t.free.isdisjoint(inner))
-        body = self._without_invariants(body, where, loops, _points(loops) // _LEAST_SHARERS)
+        body = self._without_invariants(body, where, loops, point_count(loops) // _LEAST_SHARERS)
         shape, indices = tuple(var.extent for var in axes), [keys.get(var, var) for var in axes]
         return segments.scatter_over(
             loops, shape, indices, body, reducer, where, self.names, origin=self.origin
@@ -125,12 +120,12 @@ class Hoister:
     def _without_invariants(self, e: Expr, where: Expr, loops: list[Expr], outputs: int) -> Expr:
         # Never make a stage larger than any tensor that is there already.
         largest = max([outputs, *(node.value.size for node in reads(e))])
-        points = _points(loops)
+        points = point_count(loops)
 
         def is_invariant(node: Expr) -> bool:
             if node.op is Op.READ or not (node.dtype.is_floating_point and node.free):
                 return False
-            size = _points(node.free)
+            size = point_count(node.free)
             return size < points and size <= largest and not algebra.is_movement(node)
 
         def stop(node: Expr) -> bool:

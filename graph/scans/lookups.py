@@ -9,12 +9,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from ...dsl.ir import algebra
-from ...dsl.ir.expr import Expr, in_order, reads
+from ...dsl.ir.expr import Expr, in_order, point_count, reads
 from ...dsl.ir.operations import Op
 from ...dsl.ir.values import Computed, Input, Scan, Stage, Value, stage_over, topological
 from ..network import rebuilt
 from .building import over_steps, placeholder
-from .products import points
 
 _LEAST_SHRINKAGE = 4  # of the table to what one step takes from it
 _MOST_GROWTH = 4  # of the sequence over the larger of the table and a carry for each step
@@ -42,7 +41,7 @@ def with_lookups_outside(scan: Scan) -> Scan:
     def hoisted(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
         if node.op is not Op.READ or node.value not in shared or not node.dtype.is_floating_point:
             return None
-        keys, size = [access.value for access in reads(*args)], points(node.free)
+        keys, size = [access.value for access in reads(*args)], point_count(node.free)
         is_small = size * _LEAST_SHRINKAGE <= node.value.size and size * scan.length <= (
             _MOST_GROWTH * max(node.value.size, carried * scan.length)
         )

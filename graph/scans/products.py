@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Sequence
 from functools import cache, reduce
 
 from ...base.origin import Origin
 from ...dsl.ir import algebra
-from ...dsl.ir.expr import TRUE, Expr, in_order, reads
+from ...dsl.ir.algebra import multiplied
+from ...dsl.ir.expr import TRUE, Expr, in_order, point_count, reads
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import Stage, Value, stage_over
 
@@ -80,16 +80,8 @@ def expanded(
     return terms_of(root, 0)
 
 
-def multiplied(factors: Sequence[Expr]) -> Expr:
-    return reduce(lambda a, b: algebra.apply(Op.MUL, a, b), factors)
-
-
 def added(terms: Sequence[Product]) -> Expr:
     return reduce(lambda a, b: algebra.apply(Op.ADD, a, b), map(multiplied, terms))
-
-
-def points(variables: Collection[Expr]) -> int:
-    return math.prod(var.extent for var in variables)
 
 
 def summed(
@@ -116,7 +108,7 @@ def summed(
 def _operands(factors: Product, origin: Origin) -> Product:
     """Multiply each factor into one that has all its variables, so that a contraction gets two reads."""
     alike: dict[frozenset[Expr], Product] = {}
-    for factor in sorted(factors, key=lambda factor: -points(factor.free)):
+    for factor in sorted(factors, key=lambda factor: -point_count(factor.free)):
         alike.setdefault(factor.free, []).append(factor)
     if len(alike) == 1:
         return factors

@@ -6,7 +6,6 @@ contractions. The operand's gradient, a scatter, becomes a contraction over the 
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -18,7 +17,7 @@ from ....dsl.ir.algebra import all_of, conjuncts
 from ....dsl.ir.conditions import pruned
 from ....dsl.ir.contraction import find_contraction
 from ....dsl.ir.dtypes import INT32
-from ....dsl.ir.expr import TRUE, ZERO, Expr, reads, walk
+from ....dsl.ir.expr import TRUE, ZERO, Expr, point_count, reads, walk
 from ....dsl.ir.operations import Op, Reducer
 from ....dsl.ir.values import (
     Computed,
@@ -101,7 +100,7 @@ class _Grouping:
 
     def _sort(self, route: Route, rows: Sequence[Expr], user: Value) -> CountSort:
         """Find the sort of these rows. All layers and gradients that choose alike share one."""
-        item = spare(0, _points(rows))
+        item = spare(0, point_count(rows))
         key = algebra.cast(algebra.substitute(route.group, _digits(item, rows)), INT32)
         keys = stage_over([item], key, origin=user.origin, order=max(route.lookups), name="group")
         if keys.content not in self._sorts:
@@ -117,7 +116,7 @@ class _Grouping:
         remark = ""
         for access, route in routed_reads(stage):
             roles = find_contraction(stage.axes, stage.reduce_axes, stage.reads)
-            if roles and _points(roles.rows) >= _ENOUGH_SHARING_ROWS:
+            if roles and point_count(roles.rows) >= _ENOUGH_SHARING_ROWS:
                 return stage
             factors, where = _terms(stage)
             for depth in _depths(stage, route, factors):
@@ -185,7 +184,7 @@ class _Grouping:
         """Reduce the terms that are bound to share a place, as they may form a contraction."""
         placing = frozenset().union(*(index.free for index in scatter.indices))
         axes, over = _partition(scatter.variables, placing)
-        if not reads(*scatter.indices) or _points(over) < _LEAST_SUMMED_TERMS or not axes:
+        if not reads(*scatter.indices) or point_count(over) < _LEAST_SUMMED_TERMS or not axes:
             return scatter
         totals = self._reduction(_like(scatter, axes, scatter.body, over, scatter.where))
         return _scattering(scatter, totals, axes, scatter.indices)
@@ -198,7 +197,7 @@ class _Grouping:
                 continue
             (item,) = items
             rows = sorted(item.free, key=lambda var: -affine.coefficient(item, var))
-            if _points(rows) == sort.items and item is _item(rows):
+            if point_count(rows) == sort.items and item is _item(rows):
                 columns = [var for var in stage.axes if var not in (*rows, ZERO)]
                 (body,) = _in_row(sort, rows, sort.row, [stage.body])
                 twin = _sorted(sort, columns, body, stage)
@@ -208,7 +207,7 @@ class _Grouping:
 
 def _objection(route: Route, rows: Sequence[Expr]) -> str:
     """Say why sorting would not pay, if it would not."""
-    count, size = _points(rows), _points(route.own)
+    count, size = point_count(rows), point_count(route.own)
     if count < _LEAST_ROWS_PER_GROUP * route.groups:
         return _not_sorted(f"{count} rows are too few for {route.groups} groups")
     if size < _LEAST_OPERAND_SIZE or count * size < _LEAST_WORK:
@@ -219,9 +218,11 @@ def _objection(route: Route, rows: Sequence[Expr]) -> str:
 def _thinness(access: Expr, columns: Sequence[Expr], depth: Sequence[Expr]) -> str:
     """Object to a product so thin that moving its rows would take longer than multiplying them."""
     # With few columns, the plain form is fast only if its vectors run along the depth.
-    is_narrow = _points(columns) < _LEAST_SIDE and access.args[-1].free.isdisjoint(columns)
+    is_narrow = point_count(columns) < _LEAST_SIDE and access.args[-1].free.isdisjoint(columns)
     return (
-        _not_sorted("the operand is too thin") if is_narrow or _points(depth) < _LEAST_SIDE else ""
+        _not_sorted("the operand is too thin")
+        if is_narrow or point_count(depth) < _LEAST_SIDE
+        else ""
     )
 
 
@@ -307,10 +308,6 @@ def _product(*sides: Sequence[Expr]) -> Expr:
     """Multiply the factors of each side, and then the sides, so that each can be packed."""
     multiplied: Callable[[Iterable[Expr]], Expr] = partial(reduce, partial(algebra.apply, Op.MUL))
     return multiplied(multiplied(side) for side in sides if side)
-
-
-def _points(variables: Iterable[Expr]) -> int:
-    return math.prod(var.extent for var in variables)
 
 
 def _item(rows: Sequence[Expr]) -> Expr:

@@ -11,7 +11,7 @@ from functools import partial, reduce
 import numpy as np
 
 from ....dsl.ir import affine, algebra
-from ....dsl.ir.algebra import apply
+from ....dsl.ir.algebra import apply, multiplied
 from ....dsl.ir.conditions import eliminate, implies, is_affine, pruned
 from ....dsl.ir.expr import TRUE, Expr, Role, in_order, reads, walk
 from ....dsl.ir.operations import Op, Reducer
@@ -22,10 +22,6 @@ from .terms import Term, split_exponent, terms_of
 
 _LEAST_KEPT_COST = 6  # instructions that are worth keeping in a tile, should two stages need them
 _MOST_PICKS = 4  # from a row, since each is a pass along it
-
-
-def _product(factors: Sequence[Expr]) -> Expr:
-    return reduce(lambda a, b: apply(Op.MUL, a, b), factors)
 
 
 class Sweeps:
@@ -201,16 +197,16 @@ class Sweeps:
         mask = algebra.all_of(set(algebra.conjuncts(condition)) - set(algebra.conjuncts(where)))
         extras = whole.extras + summed
         weights = [e for e in varying if e.free.isdisjoint(extras)]
-        weight = algebra.masked(mask, _product([algebra.const(1, whole.body.dtype), *weights]))
-        body = _product([weight, *(e for e in varying if e not in weights)])
+        weight = algebra.masked(mask, multiplied([algebra.const(1, whole.body.dtype), *weights]))
+        body = multiplied([weight, *(e for e in varying if e not in weights)])
         total = self._reduced(Reduction(Reducer.SUM, body, where, (column,), extras), sweep=0)
 
-        total = _product([total, *(e for e in constant if not e.free.isdisjoint(extras))])
+        total = multiplied([total, *(e for e in constant if not e.free.isdisjoint(extras))])
         if summed:
             total = self._kept(self._rows, total, Reducer.SUM, summed)
         signs = [peak] if peak else []
         if scales := [e for e in constant if e.free.isdisjoint(extras)]:
-            scale = self._kept(self._rows, _product(scales))
+            scale = self._kept(self._rows, multiplied(scales))
             total, signs = apply(Op.MUL, total, scale), signs and [*signs, scale]
         # A sum of no terms is zero, whatever it would have been multiplied by.
         return algebra.masked(self._has_terms(condition, signs, extras), total)
