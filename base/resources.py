@@ -1,4 +1,4 @@
-"""How many CPUs and how much memory this process may use, its container's limits included."""
+"""How many CPUs and how much cache and memory this process may use, its container's limits included."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import psutil
 from .errors import OutOfMemoryError, in_bytes
 
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+PROCESSORS = Path("/sys/devices/system/cpu")
 _CHECK_EVERY_BYTES = 128 << 20  # asking costs more than a small kernel
 
 
@@ -46,6 +47,22 @@ def usable_cpus() -> int:
         ):
             count = min(count, math.ceil(quota[0] / quota[1]))
     return count
+
+
+def cache_bytes() -> dict[int, int]:
+    """One CPU's share of each level of data cache. Where cores differ, that is the least."""
+    sizes: dict[int, int] = {}
+    for cache in PROCESSORS.glob("cpu*/cache/index*"):
+        with contextlib.suppress(OSError):  # a virtual machine may leave some of this out
+            kind, level, size, sharers = (
+                (cache / name).read_text().strip()
+                for name in ("type", "level", "size", "shared_cpu_map")
+            )
+            count = int(sharers.replace(",", ""), 16).bit_count()
+            share = (int(size.removesuffix("K")) << 10) // max(count, 1)
+            if kind != "Instruction" and share:
+                sizes[int(level)] = min(share, sizes.get(int(level), share))
+    return sizes
 
 
 def _unused_quota(group: Path) -> int | None:

@@ -1,9 +1,11 @@
-"""Measures the machine's float32 multiply-add peak: independent chains that never leave registers."""
+"""Measures the machine's limits: its float32 multiply-add peak, and its bandwidth."""
 
 import time
+import timeit
 
 import numpy as np
 
+import eingrad as eg
 from eingrad.codegen.llvm.binary import LlvmBinary
 from eingrad.codegen.llvm.build import compile_loops
 from eingrad.dsl.ir import affine
@@ -20,6 +22,7 @@ STEPS = 2_000_000
 
 
 def peak_flops():
+    """From independent chains that never leave registers."""
     machine = host()
     builder, lanes = CpuBuilder(Choices(), machine, machine.threads), machine.lanes(FLOAT32)
     chains = [builder.local(FLOAT32, lanes) for _ in range(machine.registers * 3 // 4)]
@@ -47,3 +50,22 @@ def peak_flops():
         kernel(table.ctypes.data)
         seconds.append(time.perf_counter() - start)
     return 2 * data.size * STEPS / min(seconds)
+
+
+def _least_seconds(f, *arguments):
+    program = eg.jit(f)
+    return min(timeit.repeat(lambda: program(*arguments), number=1, repeat=20))
+
+
+def copy_bandwidth(nbytes):
+    """Bytes read and written each second, in a copy that touches so many."""
+
+    def copy(target, source):
+        target.copy_(source)
+
+    return nbytes / _least_seconds(copy, eg.ones(nbytes // 8), eg.ones(nbytes // 8))
+
+
+def read_bandwidth():
+    """Bytes read each second, from far more memory than any cache holds."""
+    return (1 << 30) / _least_seconds(lambda x: x.amax(1), eg.ones(1 << 14, 1 << 14))

@@ -26,15 +26,13 @@ from ..dsl.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from ..dsl.ir.expr import Expr, make
 from ..dsl.ir.operations import Op
 from ..dsl.ir.verifier import Dialect, verify_expressions
-from . import vector_math
-
-_FROM_LIBM = frozenset(
-    {Op.EXP, Op.EXPM1, Op.LOG, Op.LOG1P, Op.TANH, Op.ERF, Op.SIN, Op.COS, Op.POW, Op.ATAN2}
-)
+from .vector_math import FUNCTIONS
+from .vector_math.angles import fmod
+from .vector_math.exponentials import logistic
 
 
 def legalize(roots: Sequence[Expr], native: bool = False) -> list[Expr]:
-    """With `native`, the target has its own float32 functions, and its own rounding to bfloat16."""
+    """With `native`, the target has its own functions of floats, and its own rounding to bfloat16."""
     legal = rewrite_all(roots, partial(_rule, native))
     if is_verifying():
         verify_expressions(legal, Dialect.LEGAL)
@@ -48,7 +46,7 @@ def _rule(native: bool, node: Expr, args: tuple[Expr, ...]) -> Expr | None:
     if op is Op.CAST:
         return _converted(args[0], dtype)
     if op in (Op.FLOORDIV, Op.MOD) and not (affine.is_division(node) and affine.is_safe(args[0])):
-        divide = _float_division if dtype.is_floating_point else _integer_division
+        divide = partial(_float_division, native) if dtype.is_floating_point else _integer_division
         quotient, remainder = divide(*args)
         return quotient if op is Op.FLOORDIV else remainder
     if op is Op.ABS and dtype.is_integer:
@@ -57,14 +55,12 @@ def _rule(native: bool, node: Expr, args: tuple[Expr, ...]) -> Expr | None:
         return _shifted(op, *args)
     if not dtype.is_floating_point:
         return None
-    if not native and dtype is FLOAT32 and op in vector_math.FUNCTIONS:
-        return vector_math.FUNCTIONS[op](args[0])
-    if op in _FROM_LIBM:
-        return make(Op.LIBM, args, dtype, str(op))
+    if op is Op.SIGMOID and native:
+        return logistic(args[0], lambda x: make(Op.LIBM, (x,), dtype, "exp"))
+    if op in FUNCTIONS:
+        return make(Op.LIBM, args, dtype, str(op)) if native else FUNCTIONS[op](*args)
     if op is Op.RSQRT:
         return apply(Op.DIV, 1, apply(Op.SQRT, args[0]))
-    if op is Op.SIGMOID:
-        return vector_math.logistic(args[0], lambda x: make(Op.LIBM, (x,), dtype, "exp"))
     if op in (Op.MAX, Op.MIN):
         a, b = args
         # This form is one instruction, which keeps `a` if either is NaN; `b` needs a test of its own.
@@ -115,9 +111,9 @@ def _integer_division(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     return select(is_minus_one, apply(Op.NEG, a), quotient), remainder
 
 
-def _float_division(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+def _float_division(native: bool, a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """Python's again. The quotient comes from the exact remainder, as `floor(a / b)` may round up."""
-    remainder = make(Op.LIBM, (a, b), a.dtype, "fmod")
+    remainder = make(Op.LIBM, (a, b), a.dtype, "fmod") if native else fmod(a, b)
     quotient = apply(Op.ROUND, apply(Op.DIV, apply(Op.SUB, a, remainder), b))
     quotient, remainder = _floored(quotient, remainder, b)
     return select(apply(Op.EQ, b, 0), apply(Op.DIV, a, b), quotient), remainder

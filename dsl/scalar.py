@@ -53,6 +53,17 @@ class Scalar:
         dtype = as_dtype(dtype)
         return Scalar(cast(cast(self.expr, dtype), dtype.working), dtype, Strength.TENSOR)
 
+    def view(self, dtype: object) -> Scalar:
+        """The number of another type, of the same size, that has this one's bits. It has no gradient."""
+        dtype, bits = as_dtype(dtype), self.stored()
+        if dtype.itemsize != bits.dtype.itemsize or BOOL in (dtype, bits.dtype):
+            raise DTypeError(
+                f"an element of type {bits.dtype} cannot be viewed as {dtype}; both must be "
+                "numbers of one size, and .to(dtype) converts a value"
+            )
+        viewed = make(Op.BITCAST, (bits,), dtype)
+        return Scalar(cast(viewed, dtype.working), dtype, Strength.TENSOR)
+
     def stored(self) -> Expr:
         """The expression that a tensor of this holds."""
         weak_float = self.strength is Strength.NUMBER and self.dtype.is_floating_point

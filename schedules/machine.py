@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from ..base.forks import delaying_forks
-from ..base.resources import usable_cpus
+from ..base.resources import cache_bytes, usable_cpus
 from ..base.settings import setting
 from ..dsl.ir.dtypes import DType
+
+_WIDE_FEATURES = re.compile("avx512|avx10|amx|evex")
 
 
 @runtime_checkable
@@ -36,11 +39,9 @@ class Cpu:
     vector_bytes: int
     registers: int
     threads: int
-
-    @property
-    def l2_bytes(self) -> int:
-        """What cores with this kind of vector unit have; the kernel must not depend on the host."""
-        return (512 if self.registers == 16 else 1024) << 10
+    # One thread's share of each cache. A processor that is only named is given small ones.
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
 
     @property
     def multiplies_pairs(self) -> bool:
@@ -89,8 +90,17 @@ def host() -> Cpu:
         for query in ("GetProcessTriple", "GetHostCPUName", "GetHostCPUFeatures")
     )
     # A virtual machine may lack features that its CPU's name implies, so list them all.
-    flags = sorted(f"{'+' if int(present) else '-'}{name}" for name, present in features.items())
-    return _cpu(str(triple), str(cpu), tuple(flags), thread_count())
+    is_narrow = setting("EINGRAD_VECTOR_BITS", 512, least=256) < 512
+    flags = sorted(
+        f"{'+' if int(present) and not (is_narrow and _WIDE_FEATURES.match(name)) else '-'}{name}"
+        for name, present in features.items()
+    )
+    machine, caches = _cpu(str(triple), str(cpu), tuple(flags), thread_count()), cache_bytes()
+    return replace(
+        machine,
+        l1_bytes=caches.get(1, machine.l1_bytes),
+        l2_bytes=caches.get(2, machine.l2_bytes),
+    )
 
 
 def cpu_for(target: Any) -> Cpu:

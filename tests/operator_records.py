@@ -186,9 +186,9 @@ method("in place", lambda x: (x * 1).sub_(0.5).abs_().sub_(1).relu_(), C(N("n", 
 record("pad", C(N("n", 3, 7, 9), (3, 0, 2, 1), value=3.5), C(N(1, 3, 11, 22, 33), (5, 7, 3, 0, 2, 1), value=1.7), C(N(5, 5), (-1, 2, 1, -2)), C(N(1, 1, 4), (-1, 1), "circular"),
        *(C(N(1, 3, 7, 7), (1, 1, 2, 0), mode) for mode in ("reflect", "replicate", "circular")), Bad(N(1, 2, 3), (3, 0), "reflect"), Bad(N(3), (1,)))
 program("padded permute", lambda lib, x, rank: lib.nn.functional.pad(x.transpose(1, -1), (1, 1) * rank), C(N(1, 13, 7, 9), 2), C(N(1, 3, 11, 22, 33), 3))
-record("dilate", C(N(2, 3), (3, 2)), theirs=lambda x, steps: torch.kron(x, TF.pad(x.new_ones(1, 1), (0, 1, 0, 2)))[:-2, :-1])
-record("sequence_mask", C(N(2, 3, 4), IDS, 0.1), theirs=lambda x, n, value: x.masked_fill(torch.arange(4) >= n[..., None], value))
-record("masked_softmax", C(N(3, 2, 4), IDS[0]), theirs=lambda x, n: x.masked_fill(torch.arange(4) >= n[:, None, None], -1e6).softmax(-1))
+record("dilate", C(N(2, 3), (3, 2)), theirs=lambda x, steps: torch.kron(x.contiguous(), TF.pad(x.new_ones(1, 1), (0, 1, 0, 2)))[:-2, :-1])
+record("sequence_mask", C(N(2, 3, 4), IDS, 0.1), theirs=lambda x, n, value: x.masked_fill(torch.arange(x.shape[-1]) >= n[..., None], value))
+record("masked_softmax", C(N(3, 2, 4), IDS[0]), theirs=lambda x, n: x.masked_fill(torch.arange(x.shape[-1]) >= n[:, None, None], -1e6).softmax(-1))
 
 record("relu relu6 elu selu silu mish hardtanh hardsigmoid hardswish softsign logsigmoid softplus leaky_relu gelu", C(wide("n", 3, 7, 7)))
 RECORDS["hardsigmoid"].theirs = lambda x: TF.relu6(x + 3) / 6  # its own gradient is a float32 sixth
@@ -287,6 +287,9 @@ record("full_like", C(IDS, 2.5))
 # fmt: on
 
 
+_BLANK = "an array"
+
+
 def bound(record, call, n=3, dtype=None):
     """Ours and theirs as functions of the call's arrays, and those arrays."""
     rng, tree = np.random.default_rng(0), (call.args, call.kwargs)
@@ -298,12 +301,14 @@ def bound(record, call, n=3, dtype=None):
             for x in arrays
         ]
 
+    # A function that could reach the arrays would have to compare them at each call.
+    blanks = like(tree, (_BLANK if isinstance(x, np.ndarray) else x for x in leaves))
+
     def with_arrays(f):
         def function(*given):
             remaining = iter(given)
-            args, kwargs = like(
-                tree, (next(remaining) if isinstance(x, np.ndarray) else x for x in leaves)
-            )
+            filled = (next(remaining) if x is _BLANK else x for x in leaves_of(blanks))
+            args, kwargs = like(blanks, filled)
             return f(*args, **kwargs)
 
         return function
