@@ -98,3 +98,56 @@ def llama(library, vocab, context, width, heads, layers, hidden):
         nn.RMSNorm(width, 1e-6),
         nn.Linear(width, vocab, bias=False),
     )
+
+
+def resnet18(library, classes):
+    nn, F = library.nn, library.nn.functional
+
+    def convolution(inputs, outputs, window, stride):
+        conv = nn.Conv2d(inputs, outputs, window, stride, window // 2, bias=False)
+        return nn.Sequential(conv, nn.BatchNorm2d(outputs))
+
+    class Block(nn.Module):
+        def __init__(self, inputs, outputs):
+            super().__init__()
+            stride = outputs // inputs
+            self.first = convolution(inputs, outputs, 3, stride)
+            self.second = convolution(outputs, outputs, 3, 1)
+            self.skip = convolution(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+        def forward(self, x):
+            return F.relu(self.second(F.relu(self.first(x))) + self.skip(x))
+
+    widths = 64, 64, 64, 128, 128, 256, 256, 512, 512
+    return nn.Sequential(
+        *(convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)),
+        *map(Block, widths, widths[1:]),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, classes)),
+    )
+
+
+def vit(library, classes, side=224, patch=16, width=192, heads=3, layers=12):
+    """ViT-Ti, with a class token."""
+    nn = library.nn
+
+    class ViT(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.patches = nn.Conv2d(3, width, patch, patch)
+            self.token = nn.Parameter(library.zeros(1, 1, width))
+            self.positions = nn.Parameter(library.zeros(1, (side // patch) ** 2 + 1, width))
+            options = {"activation": "gelu", "batch_first": True, "norm_first": True}
+            self.blocks = nn.Sequential(
+                *(
+                    nn.TransformerEncoderLayer(width, heads, 4 * width, 0.0, **options)
+                    for _ in range(layers)
+                )
+            )
+            self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, classes)
+
+        def forward(self, images):
+            x = self.patches(images).flatten(2).transpose(1, 2)
+            x = library.cat([self.token.expand(len(x), -1, -1), x], 1) + self.positions
+            return self.head(self.norm(self.blocks(x)[:, 0]))
+
+    return ViT()

@@ -1,5 +1,6 @@
 """Whole training steps: forward, backward, clipping and AdamW."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import models
@@ -8,8 +9,58 @@ import numpy as np
 ADAMW = {"lr": 1e-3, "betas": (0.9, 0.99), "weight_decay": 0.1}
 
 
+class Training:
+    """A subclass gives `model(library)` and `data()`."""
+
+    def eingrad(self, device="cpu", dtype="float32"):
+        """The function to time, and its arguments."""
+        import eingrad as eg
+        import eingrad.nn.functional as F
+
+        model = self.model(eg)
+        for name, parameter in model.named_parameters():
+            parameter.assign(models.initial_weights(name, parameter.shape))
+        opt = eg.optim.AdamW(model.to(device).parameters(), **ADAMW)
+
+        @eg.jit
+        def step(inputs, targets):
+            with eg.autocast(dtype):
+                loss = F.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
+            opt.step(eg.optim.clip_grad_norm(eg.gradients(loss, opt.params), 1.0))
+            return loss
+
+        return step, tuple(eg.tensor(x, device=device) for x in self.data())
+
+    def torch(self, compiled, device="cpu", dtype="float32"):
+        import torch
+        import torch.nn.functional as F
+
+        model = self.model(torch)
+        for name, parameter in model.named_parameters():
+            parameter.data.copy_(torch.from_numpy(models.initial_weights(name, parameter.shape)))
+        opt = torch.optim.AdamW(model.to(device).parameters(), fused=True, **ADAMW)
+
+        def loss_of(inputs, targets):
+            with torch.autocast(device, torch.bfloat16, enabled=dtype == "bfloat16"):
+                return F.cross_entropy(model(inputs).flatten(0, -2), targets.flatten())
+
+        loss_of = torch.compile(loss_of) if compiled else loss_of
+
+        def step(inputs, targets):
+            opt.zero_grad()
+            loss = loss_of(inputs, targets)
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+            opt.step()
+            return loss.detach()
+
+        return step, tuple(torch.tensor(x, device=device) for x in self.data())
+
+
 @dataclass
-class Step:
+class Step(Training):
+    """Of a language model."""
+
     batch: int
     vocab: int
     context: int
@@ -47,56 +98,39 @@ class Step:
         tokens = np.random.default_rng(0).integers(self.vocab, size=(self.batch, self.context + 1))
         return tokens[:, :-1].copy(), tokens[:, 1:].copy()
 
-    def eingrad(self, device="cpu", dtype="float32"):
-        """The function to time, and its arguments."""
-        import eingrad as eg
-        import eingrad.nn.functional as F
-
-        build = eg.nn.GPT if self.is_gpt else lambda *a, **k: models.llama(eg, *a, **k)
-        model = build(*self.sizes, **self.options)
-        for name, parameter in model.named_parameters():
-            parameter.assign(models.initial_weights(name, parameter.shape))
-        opt = eg.optim.AdamW(model.to(device).parameters(), **ADAMW)
-
-        @eg.jit
-        def step(tokens, targets):
-            with eg.autocast(dtype):
-                loss = F.cross_entropy(model(tokens).flatten(0, 1), targets.flatten())
-            opt.step(eg.optim.clip_grad_norm(eg.gradients(loss, opt.params), 1.0))
-            return loss
-
-        return step, tuple(eg.tensor(x, device=device) for x in self.data())
-
-    def torch(self, compiled, device="cpu", dtype="float32"):
-        import torch
-        import torch.nn.functional as F
-
+    def model(self, library):
+        if self.is_gpt and hasattr(library.nn, "GPT"):
+            return library.nn.GPT(*self.sizes, **self.options)
         build = models.reference_gpt if self.is_gpt else models.llama
-        model = build(torch, *self.sizes, **self.options)
-        for name, parameter in model.named_parameters():
-            parameter.data.copy_(torch.from_numpy(models.initial_weights(name, parameter.shape)))
-        opt = torch.optim.AdamW(model.to(device).parameters(), fused=True, **ADAMW)
-
-        def loss_of(tokens, targets):
-            with torch.autocast(device, torch.bfloat16, enabled=dtype == "bfloat16"):
-                return F.cross_entropy(model(tokens).flatten(0, 1), targets.flatten())
-
-        loss_of = torch.compile(loss_of) if compiled else loss_of
-
-        def step(tokens, targets):
-            opt.zero_grad()
-            loss = loss_of(tokens, targets)
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
-            opt.step()
-            return loss.detach()
-
-        return step, tuple(torch.tensor(x, device=device) for x in self.data())
+        return build(library, *self.sizes, **self.options)
 
     def jax(self):
         import jax_gpt
 
         return jax_gpt.training_step(self, ADAMW), self.data()
+
+
+@dataclass
+class ImageStep(Training):
+    """Of a classifier of ImageNet's shape."""
+
+    build: Callable
+    batch: int
+    multiply_adds: float  # for one image, forward
+    tolerance = 1e-3
+    comparable = slice(1)  # Adam's first updates turn rounding errors into whole steps
+
+    @property
+    def flops(self):
+        return 6 * self.batch * self.multiply_adds
+
+    def model(self, library):
+        return self.build(library, 1000)
+
+    def data(self):
+        rng = np.random.default_rng(0)
+        images = rng.standard_normal((self.batch, 3, 224, 224), np.float32)
+        return images, rng.integers(1000, size=self.batch)
 
 
 STEPS = {
@@ -105,6 +139,9 @@ STEPS = {
     "gpt2": Step(4, 50257, 64, 768, 12, 12, {"bias": True}),
     "llama": Step(7, 1003, 101, 260, 5, 3, {"hidden": 691}),
     "long": Step(1, 65, 2048, 256, 4, 2),
+    # The images need no gradient, which saves a third of the first layer's work.
+    "resnet": ImageStep(models.resnet18, 16, 1.814e9 - 0.118e9 / 3),
+    "vit": ImageStep(models.vit, 8, 1.254e9 - 0.029e9 / 3),
 }
 GPTS = ("char", "mini", "gpt2")  # those that have shipped tuning records, and a JAX twin
 GPU_STEP = Step(16, 50257, 1024, 768, 12, 12, {"bias": True})  # GPT-2 124M
