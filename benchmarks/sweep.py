@@ -6,6 +6,7 @@ of that size.
 """
 
 import argparse
+import ctypes
 import itertools
 import json
 import math
@@ -94,18 +95,22 @@ class Pair:
         results = leaves_of(theirs(*inputs))
         seeded = [k for k, y in enumerate(results) if y.requires_grad]
         seeds = [torch.randn(results[k].shape).to(results[k].dtype) for k in seeded]
-        # PyTorch's views cost nothing until they are used, and then neither do ours.
-        memory = {x.untyped_storage().data_ptr() for x in inputs}
-        copied = [y.untyped_storage().data_ptr() in memory for y in results]
+        given = {x.untyped_storage().data_ptr() for x in (*inputs, *seeds)}
 
-        def their_step():
+        def their_results():
             ys = leaves_of(theirs(*inputs))
             wanted = [inputs[k] for k in trained] + weights[1]
-            grads = torch.autograd.grad([ys[k] for k in seeded], wanted, seeds) if seeds else ()
+            return ys, torch.autograd.grad([ys[k] for k in seeded], wanted, seeds) if seeds else ()
+
+        # Inside a program a view costs neither library anything. Alone, both are to make a copy.
+        is_view = [x.untyped_storage().data_ptr() in given for x in leaves_of(their_results())]
+
+        def their_step():
+            ys, grads = their_results()
             return [
-                y.clone(memory_format=torch.contiguous_format) if is_view else y
-                for y, is_view in zip(ys, copied, strict=True)
-            ] + [grad.contiguous() for grad in grads]
+                x.clone(memory_format=torch.contiguous_format) if copies else x.contiguous()
+                for x, copies in zip((*ys, *grads), is_view, strict=True)
+            ]
 
         def our_step(arrays, seeds):
             ys = leaves_of(ours(*arrays))
@@ -172,6 +177,13 @@ def measured(pairs):
     return timings
 
 
+def keep_freed_memory():
+    """Or PyTorch would spend up to nine tenths of a call on page faults, depending on earlier ones."""
+    most_mappings, trim_threshold = -4, -1  # glibc's numbers for these settings
+    ctypes.CDLL(None).mallopt(most_mappings, 0)
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+
+
 def report(timings, worst):
     def mean(group, figure=lambda t: t.speed):
         return statistics.geometric_mean(map(figure, group)) if group else math.nan
@@ -203,6 +215,7 @@ def main():
     parser.add_argument("--json", type=Path, help="write the measurements here")
     options = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)
+    keep_freed_memory()
     torch.set_num_threads(host().threads)
     cases = [c for c in CASES if any(re.fullmatch(options.pattern, x) for x in (c.kind, c.name))]
     if not cases:

@@ -55,11 +55,12 @@ class _Pool:
         if not _LEAST_POOLED_BYTES <= size <= _MOST_POOLED_BYTES:
             return np.empty(size, np.uint8)
         # Blocks come back whenever the collector runs, so this uses only a deque's atomic steps.
+        # The last to have come back is the likeliest to be in cache.
         for _ in range(len(self._idle)):
             with contextlib.suppress(IndexError):
-                if (block := self._idle.popleft()).size == size:
+                if (block := self._idle.pop()).size == size:
                     break
-                self._idle.append(block)
+                self._idle.appendleft(block)
         else:
             block = np.empty(size, np.uint8)
         lease = np.frombuffer(block.data, np.uint8)  # every view of it keeps it alive

@@ -91,7 +91,14 @@ class Nest:
         return find_contraction(self.axes, self.reduce_axes, loads(self.body, self.where))
 
     def substituted(self, values: Mapping[Expr, Expr]) -> Nest:
-        domain, body, where, zeroed, *stored = algebra.substitute_all(self.expressions, values)
+        return self._made_of(algebra.substitute_all(self.expressions, values))
+
+    def replaced(self, parts: Mapping[Expr, Expr]) -> Nest:
+        """With other expressions in place of some whole subexpressions."""
+        return self._made_of([algebra.replace(e, parts) for e in self.expressions])
+
+    def _made_of(self, expressions: Sequence[Expr]) -> Nest:
+        domain, body, where, zeroed, *stored = expressions
         pairs = zip(self.stores, stored[::2], stored[1::2], strict=True)
         stores = tuple(Store(store.buffer, address, value) for store, address, value in pairs)
         return replace(self, domain=domain, body=body, where=where, zeroed=zeroed, stores=stores)
@@ -135,9 +142,12 @@ def accumulator_type(nest: Nest, terms_in_a_row: int) -> DType:
 
 
 def accumulator_type_for(reducer: Reducer, term: Expr, terms_in_a_row: int) -> DType:
-    limit = _LONGEST_NARROW_DOT if term.op is Op.MUL else _LONGEST_NARROW_SUM
-    is_long = reducer is Reducer.SUM and term.dtype is FLOAT32 and terms_in_a_row > limit
-    return FLOAT64 if is_long else term.dtype
+    is_long = terms_in_a_row > longest_narrow_sum(term)
+    return FLOAT64 if is_long and reducer is Reducer.SUM and term.dtype is FLOAT32 else term.dtype
+
+
+def longest_narrow_sum(term: Expr) -> int:
+    return _LONGEST_NARROW_DOT if term.op is Op.MUL else _LONGEST_NARROW_SUM
 
 
 def combined(reducer: Reducer, total: Expr, term: Expr, where: Expr = TRUE) -> Expr:

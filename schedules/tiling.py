@@ -88,8 +88,8 @@ def one_way(kernel: Kernel) -> list[Kernel]:
     return parts
 
 
-def axis_stride(kernel: Kernel, axis: Axis) -> int:
-    """The axis's stride in the largest tensor that it runs along."""
+def _strides(kernel: Kernel, axis: Axis) -> list[tuple[int, int]]:
+    """The size of each tensor that the axis runs along, and its stride there."""
     found = [(0, 0)]
     for step, var in zip(kernel.steps, axis, strict=True):
         for access in (
@@ -99,7 +99,19 @@ def axis_stride(kernel: Kernel, axis: Axis) -> int:
             address = affine.without_mod(affine.flat_index(access.args, access.value.shape))
             if c := abs(affine.coefficient(address, var)):
                 found.append((access.value.size, c))
-    return max(found)[1]
+    return found
+
+
+def axis_stride(kernel: Kernel, axis: Axis) -> int:
+    """The axis's stride in the largest tensor that it runs along."""
+    return max(_strides(kernel, axis))[1]
+
+
+def is_transposed(kernel: Kernel, axis: Axis) -> bool:
+    """Whether the axis is contiguous in one of the large tensors, and not in another."""
+    found = _strides(kernel, axis)
+    large = {c for size, c in found if 4 * size >= max(found)[0]}
+    return 1 in large and len(large) > 1
 
 
 def has_reuse_along(kernel: Kernel, axis: Axis) -> bool:

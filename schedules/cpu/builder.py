@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from ...base.integers import rounded_up
+from ...base.integers import ceil_div, rounded_up
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.dtypes import DType
 from ...dsl.ir.expr import ZERO, Expr
@@ -18,6 +18,7 @@ from ..loops import (
     For,
     Pointer,
     Prefetch,
+    lane,
     loop,
     share,
     stride,
@@ -74,3 +75,17 @@ def prefetches(accesses: Iterable[tuple[Buffer, Expr]], var: Expr) -> Block:
         if buffer.kind == "argument" and var is not ZERO and stride(address, var) == 1
         for offset in range(0, var.extent, CACHE_LINE // buffer.dtype.itemsize)
     ]
+
+
+def scattered(addresses: Iterable[Expr], axis: Expr, width: int, builder: CpuBuilder) -> int:
+    """How many of the addresses a vector of this width, along `axis`, could not reach in one access."""
+    vector = affine.combine((width, builder.var(ceil_div(axis.extent, width))), (1, lane(width)))
+    steps = (stride(algebra.substitute(a, {axis: vector}), lane(width)) for a in addresses)
+    return sum(step not in (0, 1) for step in steps) if width > 1 else 0
+
+
+def widest(
+    addresses: Sequence[Expr], axis: Expr, widths: Iterable[int], builder: CpuBuilder
+) -> int:
+    """The first of the widths that keeps the most accesses contiguous."""
+    return min(widths, key=lambda width: scattered(addresses, axis, width, builder))

@@ -11,13 +11,12 @@ from functools import partial
 
 from ...base.integers import ceil_div, rounded_up
 from ...dsl.ir import affine, algebra
-from ...dsl.ir.expr import Expr, make
-from ...dsl.ir.operations import Op
-from ..loops import Assign, Block, Pointer, lane, loop
+from ...dsl.ir.expr import Expr
+from ..loops import Assign, Block, lane, loop
 from ..nest import loads
 from ..ranges import Span, tiles
-from .builder import CpuBuilder, prefetches
-from .vector import scattered, widest
+from .builder import CpuBuilder, prefetches, scattered, widest
+from .transposing import turned_square
 
 
 @dataclass(frozen=True)
@@ -89,11 +88,22 @@ def pack_panels(
         ]
 
     def transposed(depths: Span, start: Expr, count: int) -> Block:
+        """Load squares with vectors along the depth. A narrow last tile fills padding that nothing reads."""
+
         def square(depth: Expr, deep: int) -> Block:
-            if deep < lanes:
-                rest = builder.var(deep)
-                return loop(rest, one_depth(start, count, affine.plus(depth, rest)))
-            return _transposing_copy(builder, operand, pointer, address, start, count, depth, lanes)
+            group = builder.var(ceil_div(count, lanes))
+            first = affine.times(group, lanes)
+
+            def element(i: Expr, j: Expr) -> Expr:
+                return operand.at(affine.plus(start, affine.plus(first, i)), affine.plus(depth, j))
+
+            height = affine.minus(affine.integer(count), first)
+            offsets = affine.plus(first, lane(lanes))
+            stores = [
+                pointer.store(address(start, offsets, affine.plus(depth, k)), column)
+                for k, column in enumerate(turned_square(builder.machine, element, height, deep, lanes))
+            ]
+            return loop(group, [Assign(stores)])
 
         return tiles(builder, operand.depth.extent, lanes, depths, square)
 
@@ -125,70 +135,6 @@ def pack_panels(
         return loop(operand.depth, panels(piece), depths.start, depths.stop)
 
     return Packed(copy, lambda start, offset: pointer.load(address(start, offset, operand.depth)))
-
-
-def _transposing_copy(
-    builder: CpuBuilder,
-    operand: Operand,
-    pointer: Pointer,
-    address: Callable[[Expr, Expr, Expr], Expr],
-    start: Expr,
-    count: int,
-    depth: Expr,
-    lanes: int,
-) -> Block:
-    """Load squares with vectors along the depth, and transpose them in registers."""
-    group = builder.var(ceil_div(count, lanes))
-    first, last = affine.times(group, lanes), affine.integer(count - 1)
-    # A narrow last tile repeats its last row, into padding that nothing reads.
-    offsets = (affine.smaller(affine.plus(first, row), last) for row in range(lanes))
-    vectors = [
-        operand.at(affine.plus(start, offset), affine.plus(depth, lane(lanes)))
-        for offset in offsets
-    ]
-    stores = [
-        pointer.store(
-            address(start, affine.plus(first, lane(lanes)), affine.plus(depth, k)), vector
-        )
-        for k, vector in enumerate(
-            _transpose(
-                vectors,
-                builder.machine.lanes(operand.expr.dtype) * 16 // builder.machine.vector_bytes,
-            )
-        )
-    ]
-    return loop(group, [Assign(stores)])
-
-
-def _transpose(vectors: list[Expr], per_block: int) -> list[Expr]:
-    """Transpose a square of vectors, by the shuffles that CPUs have.
-
-    These move whole 128-bit blocks of `per_block` lanes, or interleave lanes within such blocks.
-    """
-    size = len(vectors)
-
-    def shuffle(a: Expr, b: Expr, picks: list[int]) -> Expr:
-        return make(Op.SHUFFLE, (a, b), a.dtype, tuple(picks))
-
-    distance = size // 2
-    while distance >= per_block:
-        low = [k if not k & distance else size + k - distance for k in range(size)]
-        vectors = [
-            shuffle(
-                vectors[k & ~distance], vectors[k | distance], [p + (k & distance) for p in low]
-            )
-            for k in range(size)
-        ]
-        distance //= 2
-    half = per_block // 2
-    zipped = [k - k % per_block + k % per_block // 2 + size * (k % 2) for k in range(size)]
-    for _ in range(per_block.bit_length() - 1):
-        sources = [k - k % per_block + k % per_block // 2 for k in range(size)]
-        vectors = [
-            shuffle(vectors[source], vectors[source + half], [p + half * (k % 2) for p in zipped])
-            for k, source in enumerate(sources)
-        ]
-    return vectors
 
 
 def pack_rows(builder: CpuBuilder, operand: Operand, span: Span, depths: Span) -> Packed:

@@ -23,10 +23,9 @@ from ...dsl.ir.values import identity_of
 from ..loops import Block, Pointer, flattened, stride, when
 from ..nest import Nest, loads
 from ..ranges import Span, blocks, live_blocks, relaxed, span_of, tiles
-from .builder import CpuBuilder
+from .builder import CpuBuilder, scattered
 from .packing import Operand, Packed, pack_panels, pack_rows
 from .register_tile import Conditions, Tile
-from .vector import scattered
 
 _DEPTH_GRANULE = 16  # a multiple of every vector width
 _LARGEST_WINDOW = 27

@@ -12,6 +12,7 @@ from ..tiling import (
     axis_stride,
     block_size,
     has_reuse_along,
+    is_transposed,
     is_uneven,
     mask_block,
     reducing_steps,
@@ -24,6 +25,7 @@ _TILE_POINTS = 4096
 _SHORTEST_SPLIT_REDUCTION = 32
 _LEAST_ACCUMULATED_ROWS = 4  # for each update of a partial result
 _VECTOR_GRANULE = 64
+_SQUARE = 16  # the side of the widest that is turned in registers
 _MOST_PARTIAL_BYTES = 256 << 20
 
 
@@ -64,6 +66,8 @@ def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
         elif reducing and strides[axis] > 1:
             least = _LEAST_ACCUMULATED_ROWS
         has_rows_further_in = any(strides[other] > 1 for other in order[position + 1 :])
+        if is_transposed(kernel, axis) and not has_reuse_along(kernel, axis):
+            granule, least, has_rows_further_in = _SQUARE, 2 * _SQUARE, False
         if points >= target and (least == 1 or has_rows_further_in):
             (serial if reducing else parallel).append(axis)
             continue

@@ -3,39 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.conditions import granule
-from ...dsl.ir.expr import TRUE, ZERO, Expr
+from ...dsl.ir.expr import TRUE, ZERO, Expr, point_count
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import identity_of
-from ..loops import Assign, Block, Pointer, lane, lane_of, loop, stride
-from ..nest import Nest, accumulator_type, coalesced, combined, loads
-from ..ranges import Span, live_blocks, nested, span_of, split_blockwise, tiles
-from .builder import CpuBuilder
+from ..loops import Assign, Block, Pointer, lane, lane_of, loop
+from ..nest import Nest, accumulator_type, coalesced, combined, loads, longest_narrow_sum
+from ..pieces import in_pieces
+from ..ranges import Span, blocks, live_blocks, nested, span_of, split_blockwise, tiles
+from .builder import CpuBuilder, scattered, widest
+from .transposing import turning_loops
 
 _HORIZONTAL_COST = 16
 
 
-def scattered(addresses: Iterable[Expr], axis: Expr, width: int, builder: CpuBuilder) -> int:
-    """How many of the addresses a vector of this width, along `axis`, could not reach in one access."""
-    vector = affine.combine((width, builder.var(ceil_div(axis.extent, width))), (1, lane(width)))
-    steps = (stride(algebra.substitute(a, {axis: vector}), lane(width)) for a in addresses)
-    return sum(step not in (0, 1) for step in steps) if width > 1 else 0
-
-
-def widest(
-    addresses: Sequence[Expr], axis: Expr, widths: Iterable[int], builder: CpuBuilder
-) -> int:
-    """The first of the widths that keeps the most accesses contiguous."""
-    return min(widths, key=lambda width: scattered(addresses, axis, width, builder))
-
-
 def vector_loops(builder: CpuBuilder, nest: Nest) -> Block:
-    nest = coalesced(builder, nest)
+    pieces = in_pieces(builder, coalesced(builder, nest))
+    return [statement for piece in pieces for statement in _piece_loops(builder, piece)]
+
+
+def _piece_loops(builder: CpuBuilder, nest: Nest) -> Block:
     lanes = builder.machine.lanes(nest.dtype)
     inner = [access.args[0] for access in loads(nest.body, nest.where)]
     outer = [access.args[0] for access in loads(*(store.value for store in nest.stores))]
@@ -51,6 +43,8 @@ def vector_loops(builder: CpuBuilder, nest: Nest) -> Block:
         each_output = len(outer) + 2 * width * scattered(outer, axis, width, builder)
         return (each_term + each_output / nest.terms) / width
 
+    if nest.axes and (turning := turning_loops(builder, nest, nest.axes[-1])):
+        return turning
     axis = min((*reversed(nest.axes), *reversed(nest.reduce_axes)), key=cost, default=ZERO)
     along_terms = axis in nest.reduce_axes
     # Several vectors at a time hide the latency of a chain of operations, or of an accumulator.
@@ -79,9 +73,9 @@ def _along_outputs(builder: CpuBuilder, nest: Nest, axis: Expr, width: int) -> B
         part = nest.substituted({axis: affine.plus(start, lane(width))})
         if not nest.reducer:
             return part.finish()
-        total = builder.local(accumulator_type(nest, nest.terms), width)
-        terms = _each_term(builder, part, total, width)
-        return _reset(total, width, nest.reducer) + terms + part.finish(total.load(lane(width)))
+        last = part.reduce_axes[-1] if part.reduce_axes else ZERO
+        total, terms = _reduction(builder, part, last, 1, width)
+        return terms + part.finish(total.load(lane(width)))
 
     flags, domain = split_blockwise(nest.domain, [axis])
     outer = [var for var in nest.axes if var is not axis]
@@ -119,37 +113,53 @@ def _skipping(
     )
 
 
-def _each_term(builder: CpuBuilder, nest: Nest, total: Pointer, width: int) -> Block:
-    """Add the terms to a vector of outputs, one by one."""
-    *others, last = nest.reduce_axes or (ZERO,)
-    flags, where = split_blockwise(nest.where, [last])
+def _reduction(
+    builder: CpuBuilder, nest: Nest, axis: Expr, step: int, width: int
+) -> tuple[Pointer, Block]:
+    """A vector of totals, and the loops that give it. The innermost takes `step` terms of `axis` at once.
+
+    A long sum adds a few terms at a time in their own type, and those sums in a wider one.
+    """
+    others = [var for var in nest.reduce_axes if var is not axis]
+    flags, where = split_blockwise(nest.where, [axis])
     if lane_of(flags):
         flags, where = TRUE, nest.where
-    add = _add_term(total, width, replace(nest, where=where))
-    row = live_blocks(
-        builder,
-        last,
-        span_of(last, where),
-        flags,
-        lambda span: loop(last, add, span.start, span.stop),
-    )
-    return nested(others, where, row, inner=[last])
+    nest, steps = replace(nest, where=where), ceil_div(axis.extent, step)
+    total = builder.local(accumulator_type(nest, steps * point_count(others)), width)
+    is_widened = total.buffer.dtype is not nest.body.dtype
+    recent = builder.local(nest.body.dtype, width) if is_widened else total
+    most = longest_narrow_sum(nest.body)
+
+    def flushed(body: Block) -> Block:
+        added = combined(nest.reducer, total.load(lane(width)), recent.load(lane(width)))
+        return [*_reset(recent, width, nest.reducer), *body, Assign([total.store(lane(width), added)])]
+
+    def vector(start: Expr, count: int) -> Block:
+        return _add_term(recent, count, nest.substituted({axis: affine.plus(start, lane(count))}))
+
+    def terms(span: Span) -> Block:
+        if step > 1:
+            return tiles(builder, axis.extent, step, span, vector)
+        return loop(axis, _add_term(recent, width, nest), span.start, span.stop)
+
+    def row(span: Span) -> Block:
+        if not (is_widened and steps > most):
+            return terms(span)
+        return blocks(builder, span.rounded_to(step), most * step, lambda s: flushed(terms(s)))
+
+    body = live_blocks(builder, axis, span_of(axis, where), flags, row)
+    inner = [axis]
+    if is_widened and steps <= most:
+        while steps * others[-1].extent <= most:
+            steps *= others[-1].extent
+            body = nested(others[-1:], where, body, inner)
+            inner.append(others.pop())
+        body = flushed(body)
+    return total, _reset(total, width, nest.reducer) + nested(others, where, body, inner)
 
 
 def _along_terms(builder: CpuBuilder, nest: Nest, axis: Expr, width: int) -> Block:
-    total = builder.local(accumulator_type(nest, math.ceil(nest.terms / width)), width)
-    flags, where = split_blockwise(nest.where, [axis])
-    nest = replace(nest, where=where)
-
-    def vector(start: Expr, width: int) -> Block:
-        return _add_term(total, width, nest.substituted({axis: affine.plus(start, lane(width))}))
-
-    def vectors(span: Span) -> Block:
-        return tiles(builder, axis.extent, width, span, vector)
-
-    row = live_blocks(builder, axis, span_of(axis, where), flags, vectors)
-    others = [var for var in nest.reduce_axes if var is not axis]
-    body = _reset(total, width, nest.reducer) + nested(others, nest.where, row, inner=[axis])
+    total, body = _reduction(builder, nest, axis, width, width)
     while width > 1:
         half = width // 2
         upper = total.load(affine.plus(lane(half), width - half))
