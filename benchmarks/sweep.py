@@ -126,7 +126,9 @@ class Pair:
         """Compare the results, and return a `Timing` that has yet to be filled in."""
         expected = self.steps["theirs"]()
         for actual, wanted in zip(self.steps["ours"](), expected, strict=True):
-            a, b = (np.asarray(x.detach().to(lib.float64)) for x, lib in ((actual, eg), (wanted, torch)))
+            a, b = (
+                np.asarray(x.detach().to(lib.float64)) for x, lib in ((actual, eg), (wanted, torch))
+            )
             error = np.linalg.norm((a - b).ravel()) / max(np.linalg.norm(b.ravel()), 1e-30)
             if self.case.name not in RANDOM and not error <= TOLERANCES[self.case.dtype]:
                 print(f"{self.text} differs from PyTorch by {error:.1e}", file=sys.stderr)
@@ -209,7 +211,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default=".*", help="for a whole kind or name")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--sizes", nargs="+", choices=("small", "large"), default=("small", "large"))
+    parser.add_argument(
+        "--sizes", nargs="+", choices=("small", "large"), default=("small", "large")
+    )
     parser.add_argument("--worst", type=int, default=30, help="how many calls to list")
     parser.add_argument("--profile", action="store_true", help="also print each call's kernels")
     parser.add_argument("--json", type=Path, help="write the measurements here")
@@ -228,7 +232,9 @@ def main():
         timings += measured(pairs)
         differs |= any(pair.differs for pair in pairs)
         for pair in pairs if options.profile else ():
-            Console(width=150, markup=False).print(pair.text, eg.profile(pair.program, *pair.arguments))
+            Console(width=150, markup=False).print(
+                pair.text, eg.profile(pair.program, *pair.arguments)
+            )
         if options.json:
             options.json.write_text(json.dumps(list(map(asdict, timings)), indent=1))
     report(timings, options.worst)

@@ -61,7 +61,9 @@ class Sizes:
 class Case:
     kind: str
     name: str
-    record: Record | None  # a layer has none: `call` gives its class's name, its arguments and a call
+    record: (
+        Record | None
+    )  # a layer has none: `call` gives its class's name, its arguments and a call
     call: Callable
     dtype: str = "float32"
 
@@ -106,14 +108,21 @@ def convolution(rank, window, stride=1, channels=None, is_depthwise=False, is_tr
         pair = (inputs, outputs) if is_transposed else (outputs, 1 if is_depthwise else inputs)
         weight = N(*pair, *[window] * rank)
         groups = inputs if is_depthwise else 1
-        return C(N(batch, inputs, *sides), weight, N(outputs), stride, (window - 1) // 2, groups=groups)
+        return C(
+            N(batch, inputs, *sides), weight, N(outputs), stride, (window - 1) // 2, groups=groups
+        )
 
     return call
 
 
 def attention(**options):
     def call(s):
-        shape = s.between(1, 4), s.between(2, 8), s.scaled((16, 80), (150, 1100)), s.choice(32, 48, 64, 80)
+        shape = (
+            s.between(1, 4),
+            s.between(2, 8),
+            s.scaled((16, 80), (150, 1100)),
+            s.choice(32, 48, 64, 80),
+        )
         return C(N(*shape), N(*shape), N(*shape), **options)
 
     return call
@@ -132,7 +141,10 @@ def bags(s):
 def sequences(s, count):
     """For a transformer: its arguments, and `count` inputs."""
     heads = s.between(2, 8)
-    width, shape = heads * s.scaled((8, 24), (32, 80)), (s.between(2, 8), s.scaled((8, 32), (50, 250)))
+    width, shape = (
+        heads * s.scaled((8, 24), (32, 80)),
+        (s.between(2, 8), s.scaled((8, 32), (50, 250))),
+    )
     return width, heads, [N(*shape, width) for _ in range(count)]
 
 

@@ -14,6 +14,7 @@ from .computation import Computation
 from .passes.demand import find_domains
 from .passes.faults import defer_checks
 from .passes.inlining import inline_arithmetic, inline_conditions, inline_views
+from .passes.layouts import choose_layouts
 from .passes.masked_terms import skip_zero_terms, zero_masked_factors
 from .passes.masks import summarise_masks
 from .passes.recompute import recompute_bulky_stages
@@ -74,6 +75,7 @@ PASSES: Sequence[tuple[str, Pass]] = (
     ("skip zero terms", on_roots(skip_zero_terms)),
     ("find domains", on_roots(find_domains)),
     ("settle choices", on_roots(settle_choices)),
+    ("choose layouts", choose_layouts),
     ("drop final reshapes", drop_final_reshapes),
     ("copy shared values", on_roots(copy_shared_values)),
     ("fuse", fuse),

@@ -6,6 +6,7 @@ from ..base.errors import ArgumentError, ShapeError
 from ..dsl.ir.values import Shape
 from ..dsl.scalar import Scalar
 from ..tracing.differentiate import vjp
+from ..tracing.function import op
 from ..tracing.notation import TensorLike, compute
 from ..tracing.tensor import Tensor
 from .axes import Sizes, for_each_rank, per_axis
@@ -14,6 +15,8 @@ from .linalg import require_one_dtype
 from .padding import is_inside
 from .pointwise import where
 from .reductions import sum
+
+_Settings = tuple[int, Sizes, Sizes, Sizes, int]  # rank, stride, padding, dilation and groups
 
 
 def margins(padding: Sizes | str, spans: Shape, strides: Shape) -> tuple[Shape, Shape]:
@@ -141,15 +144,33 @@ def _conv_transpose(
             "which is empty or does not fit the bias"
         )
 
-    def convolved(x: Tensor) -> Tensor:
-        return _convolve(rank, x, weight, None, stride, padding, dilation, groups)[
-            ..., *map(slice, input.shape[-rank:])
-        ]
-
-    result: Tensor = vjp(
-        convolved, zeros(*input.shape[: -rank - 1], channels, *sizes, dtype=input.dtype)
-    )[1](input)[0]
+    shape = (*input.shape[: -rank - 1], channels, *sizes)
+    result = _adjoint(input, weight, shape, (rank, stride, padding, dilation, groups))
     return result if bias is None else result + bias.view(-1, *[1] * rank)
+
+
+def _cropped(x: Tensor, weight: Tensor, like: Tensor, settings: _Settings) -> Tensor:
+    """Convolve, and drop the windows that only `output_padding` made room for."""
+    rank = settings[0]
+    return _convolve(rank, x, weight, None, *settings[1:])[..., *map(slice, like.shape[-rank:])]
+
+
+@op
+def _adjoint(input: Tensor, weight: Tensor, shape: Shape, settings: _Settings) -> Tensor:
+    _, pull_back = vjp(
+        lambda x: _cropped(x, weight, input, settings), zeros(shape, dtype=input.dtype)
+    )
+    result: Tensor = pull_back(input)[0]
+    return result
+
+
+@_adjoint.gradient
+def _adjoint_gradient(
+    dy: Tensor, y: Tensor, input: Tensor, weight: Tensor, shape: Shape, settings: _Settings
+) -> tuple[Tensor, Tensor]:
+    """The convolution itself. A derived one would keep the phases of the stride, and their empty taps."""
+    dx, pull_back = vjp(lambda w: _cropped(dy, w, input, settings), weight)
+    return dx, pull_back(input)[0]
 
 
 conv1d, conv2d, conv3d = for_each_rank(_conv, "half")

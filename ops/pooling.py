@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 from ..base.errors import ArgumentError, ShapeError
 from ..base.integers import ceil_div
+from ..dsl.ir.dtypes import INT32, INT64
 from ..dsl.scalar import Scalar, as_scalar
 from ..tracing.function import Operator
-from ..tracing.notation import TensorLike, compute
+from ..tracing.notation import TensorLike, compute, reduce
 from ..tracing.tensor import Tensor
 from .axes import Sizes, for_each_rank, per_axis
 from .padding import all_hold
-from .pointwise import where
-from .reductions import argmax, sum
+from .pointwise import detach, isnan, where
+from .reductions import sum
 from .signatures import MaxPool, Params
 
 OutputSize = int | Sequence[int | None]  # None keeps the size of an axis
@@ -141,17 +143,24 @@ def _row_major(indices: Sequence[Scalar], sizes: Sequence[int]) -> Scalar:
 
 def _window_maxima(x: Tensor, axes: Sequence[_AxisWindows], return_indices: bool) -> Tensor:
     """Take the maximum of each window. The first one of a tie gets the whole gradient."""
+    # The winners are kept for the gradient, and int64 would take twice the room of the result.
+    narrow = INT32 if math.prod(axis.taps for axis in axes) < INT32.limits[1] else INT64
 
     def element(*i: Scalar) -> Scalar | tuple[Scalar, Scalar]:
         window = _Window(x, axes, i)
-        winner = argmax(window.element, window.taps, window.reads)
+        peak = reduce("max", lambda *k: detach(window.element(*k)), window.taps, window.reads)
+
+        def number(*k: Scalar) -> Scalar:
+            return _row_major(k, window.taps).to(narrow)
+
+        def if_winning(*k: Scalar) -> Scalar:
+            value = window.element(*k)
+            return where((value == peak) | isnan(value), number(*k), narrow.limits[1])
+
+        winner = reduce("min", if_winning, window.taps, window.reads)
 
         def of_winner(f: Callable[..., Any]) -> Scalar:
-            return sum(
-                lambda *k: where(_row_major(k, window.taps) == winner, f(*k), 0),
-                window.taps,
-                window.reads,
-            )
+            return sum(lambda *k: where(number(*k) == winner, f(*k), 0), window.taps, window.reads)
 
         value = of_winner(window.element).to(x.dtype)
         return (

@@ -146,7 +146,9 @@ def _merged(keys: Keys, run: Tensor) -> tuple[Keys, None]:
         def element(r: Scalar, s: Scalar) -> Scalar:
             i = found[r, s] + step[()]
             is_possible = i <= minimum(bounds(s)[1], s * _RUN)
-            return where(is_possible & _precedes(key(r, i - 1), key(r, partner(s, i))), i, found[r, s])
+            return where(
+                is_possible & _precedes(key(r, i - 1), key(r, partner(s, i))), i, found[r, s]
+            )
 
         return compute(element, shape), None
 

@@ -95,6 +95,7 @@ class Prefetch:
 
     buffer: Buffer
     address: Expr
+    level: int = 1  # the nearest cache that is to get it
 
 
 @dataclass(frozen=True)

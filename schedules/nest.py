@@ -14,7 +14,7 @@ from ..dsl.ir.expr import TRUE, ZERO, Expr, make, walk
 from ..dsl.ir.kernel import Kernel, Step
 from ..dsl.ir.operations import Op, Reducer
 from ..dsl.ir.primitives import COMBINES
-from ..dsl.ir.values import Computed, Scatter, Shape, Stage, Value
+from ..dsl.ir.values import Scatter, Shape, Stage, Value
 from .loops import Assign, Block, Buffer, Builder, Pointer, Store, load
 from .ranges import relaxed
 
@@ -189,9 +189,9 @@ def with_loads(
     return algebra.rewrite_all(roots, rule)
 
 
-def _zeroed(stage: Computed, neighbours: Collection[Value]) -> Expr:
-    """The masks from data that the kernel has applied already, to a factor of the stage's terms."""
-    found: set[Expr] = set()
+def _zeroed(stage: Stage, neighbours: Collection[Value]) -> Expr:
+    """The conditions that have been applied already to a factor of the stage's terms."""
+    found = set(algebra.conjuncts(stage.zeroed))
     for factor in stage.body.args if stage.body.op is Op.MUL else ():
         source = factor.value if factor.op is Op.READ else None
         if not isinstance(source, Stage) or source.reducer or source not in neighbours:
@@ -245,6 +245,7 @@ def nest_of(
         domains.append(set(algebra.conjuncts(domain)))
         values[stage] = body
         if stage.reducer:
+            assert isinstance(stage, Stage)
             values[stage] = result = make(Op.RESULT, (), stage.dtype)
             reduce_axes = tuple(var for var in own[rank:] if var is not ZERO)
             zeroed = algebra.substitute(_zeroed(stage, neighbours), position)

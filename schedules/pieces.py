@@ -22,12 +22,21 @@ def in_pieces(builder: Builder, nest: Nest) -> list[Nest]:
         return [nest]
     nodes = list(walk(*nest.expressions))
     for axis in reversed(nest.axes):
-        cuts = sorted({0, axis.extent}.union(*(_changes(node, axis) for node in nodes)))
+        cuts = sorted(
+            {0, axis.extent}.union(
+                *(_changes(node, axis) for node in nodes if _counts(node, axis, nest))
+            )
+        )
         count = len(cuts) - 1
         least = _LEAST_MEAN_LENGTH if axis is nest.axes[-1] else 1
         if 1 < count <= min(_MOST_PIECES, _MOST_NODES // len(nodes), axis.extent // least):
             return [_piece(builder, nest, axis, *ends) for ends in pairwise(cuts)]
     return [nest]
+
+
+def _counts(node: Expr, axis: Expr, nest: Nest) -> bool:
+    """A quotient is only in the way of vectors."""
+    return axis is nest.axes[-1] or node.op is not Op.FLOORDIV
 
 
 def _changes(node: Expr, axis: Expr) -> set[int]:

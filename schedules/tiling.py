@@ -121,6 +121,15 @@ def has_reuse_along(kernel: Kernel, axis: Axis) -> bool:
     )
 
 
+def shares_reads_along(kernel: Kernel, axis: Axis) -> bool:
+    """Whether a reduction's terms read the same for each value of the axis, as a matrix's rows do a vector."""
+    return any(
+        step.leader.reducer and var not in access.free and not access.free <= set(step.leader.axes)
+        for step, var in zip(kernel.steps[:1], axis, strict=False)
+        for access in step.leader.reads
+    )
+
+
 def step_points(step: Step) -> int:
     """A measure of a step's size. A contraction reuses what it reads, so it counts as that."""
     leader = step.leader

@@ -47,6 +47,7 @@ class CudaBackend(Backend[CudaBinary]):
             streamed_row=512,
             streamed_band_row=512,
             stored_bytes=4 << 30,
+            chooses_layouts=False,
             defers_checks=True,
         )
 

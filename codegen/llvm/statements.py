@@ -181,10 +181,10 @@ class _Function(Statements, LocalsWriter):
         match statement:
             case Assign(stores):
                 self._assign(stores)
-            case Prefetch(buffer, address):
+            case Prefetch(buffer, address, level):
                 where = self.address(buffer, *self.lowered(affine.without_mod(address)))
-                read_into_all_caches = (tirx.IntImm("int32", flag) for flag in (0, 3, 1))
-                call = tirx.call_llvm_intrin("void", "llvm.prefetch", where, *read_into_all_caches)
+                to_read_data = (tirx.IntImm("int32", flag) for flag in (0, 4 - level, 1))
+                call = tirx.call_llvm_intrin("void", "llvm.prefetch", where, *to_read_data)
                 self.written.append(tirx.Evaluate(call))
 
     def _assign(self, stores: Sequence[Store]) -> None:

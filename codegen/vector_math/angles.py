@@ -30,7 +30,12 @@ from .floats import (
 # In parts, of which all but the last give exact multiples in float64, up to the largest angle.
 _PI = {
     FLOAT32: (3.1415926218032837, 3.178650954705639e-08),
-    FLOAT64: (3.141592651605606, 1.9841871583270443e-09, 1.03403659577805e-18, 5.807711947958721e-28),
+    FLOAT64: (
+        3.141592651605606,
+        1.9841871583270443e-09,
+        1.03403659577805e-18,
+        5.807711947958721e-28,
+    ),
 }
 _LARGEST_ANGLE = {FLOAT32: 2.0**26, FLOAT64: 2.0**23}
 _LARGEST_EXACT_QUOTIENT = 2.0**27  # of two float32s, in float64

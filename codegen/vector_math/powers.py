@@ -79,7 +79,9 @@ def _log_in_pairs(x: Expr) -> tuple[Expr, Expr]:
     s_rest = mul(left_over, inverse)
 
     square, head_square = mul(s, s), mul(s_head, s_head)
-    tail = fma(mul(square, square), polynomial(square, fits.ATANH_TAIL), mul(s_rest, add(s, s_head)))
+    tail = fma(
+        mul(square, square), polynomial(square, fits.ATANH_TAIL), mul(s_rest, add(s, s_head))
+    )
     series = _head(add(add(head_square, 3), tail))
     series_rest = sub(tail, sub(sub(series, 3), head_square))
 

@@ -22,7 +22,10 @@ class Contraction:
 
 
 def find_contraction(
-    axes: Sequence[Expr], reduce_axes: Sequence[Expr], accesses: Sequence[Expr]
+    axes: Sequence[Expr],
+    reduce_axes: Sequence[Expr],
+    accesses: Sequence[Expr],
+    least_rows: int = _LEAST_REUSE,
 ) -> Contraction | None:
     """The roles of `axes`, if a tile of outputs could reuse each element that it reads."""
     axes = [axis for axis in axes if axis.op is Op.VAR]
@@ -37,7 +40,7 @@ def find_contraction(
         if axis in left or axis not in right:
             break
         columns = (axis, *columns)
-    if not (left and columns) or math.prod(axis.extent for axis in rows) < _LEAST_REUSE:
+    if not (left and columns) or math.prod(axis.extent for axis in rows) < least_rows:
         return None
     return Contraction(tuple(a for a in axes if a not in rows + columns), rows, columns)
 

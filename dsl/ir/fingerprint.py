@@ -6,9 +6,10 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from .algebra import conjuncts
 from .expr import walk
 from .operations import Op
-from .values import Bundle, Computed, Custom, Part, Scan, Scatter, Value, topological
+from .values import Bundle, Computed, Custom, Part, Scan, Scatter, Stage, Value, topological
 
 
 def fingerprint(given: Sequence[Value], computed: Sequence[Value], layout: object = None) -> str:
@@ -41,6 +42,8 @@ def _lines(given: Sequence[Value], computed: Sequence[Value]) -> Iterator[str]:
         if isinstance(value, Computed):
             base = number[value.base] if isinstance(value, Scatter) else None
             yield f"{value.reducer} {value.extents} {base} {[nodes[e] for e in value.expressions]}"
+            if isinstance(value, Stage) and (terms := conjuncts(value.zeroed)):
+                yield f"zeroed {[nodes[term] for term in terms]}"
         elif isinstance(value, Part):
             yield f"{number[value.bundle]}.{value.position}"
         elif isinstance(value, Bundle):

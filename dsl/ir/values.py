@@ -188,6 +188,9 @@ class Stage(Computed):
     domain: Expr = TRUE  # nobody looks at the elements outside it, so they may hold anything
     is_recomputation: bool = False  # a deliberate repeat, which must not merge with the original
     sweep: Sweep | None = None
+    zeroed: Expr = (
+        TRUE  # the conjuncts of `where` outside which a factor of the body is zero anyway
+    )
 
     @cached_property
     def reduce_axes(self) -> tuple[Expr, ...]:
@@ -209,6 +212,17 @@ class Stage(Computed):
     @cached_property
     def contraction(self) -> Contraction | None:
         return find_contraction(self.axes, self.reduce_axes, self.reads)
+
+    def windows(self, access: Expr) -> list[Expr]:
+        """The subscripts of a read that slide, as `2 * i + k` does with an axis and a reduce axis."""
+        return [
+            index
+            for index in access.args
+            if index.op is Op.LINEAR
+            and not index.free.isdisjoint(self.axes)
+            and not index.free.isdisjoint(self.reduce_axes)
+            and not reads(index)
+        ]
 
     def rewritten(self, rule: algebra.Rule) -> Self:
         body, where, domain = algebra.rewrite_all(self.expressions, rule)

@@ -9,6 +9,7 @@ from enum import Flag, auto
 from typing import NamedTuple
 
 from . import affine
+from .algebra import conjuncts
 from .dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from .expr import TRUE, Expr, Role, reads, walk
 from .kernel import Kernel
@@ -244,6 +245,8 @@ def _verify_computed(value: Computed, dialect: Dialect) -> None:
     elif isinstance(value, Stage):
         is_plain = not value.extents and value.where is TRUE
         require(value.reducer or is_plain, "only a reduction has terms", value)
+        is_part = set(conjuncts(value.zeroed)).issubset(conjuncts(value.where))
+        require(is_part, "what is zeroed must be a part of `where`", value)
         is_on_axes = value.domain.dtype is BOOL and value.domain.free.issubset(value.axes)
         require(is_on_axes, "a domain must be a condition on the axes", value)
 

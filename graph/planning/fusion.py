@@ -22,6 +22,7 @@ _MOST_GATHERED = 8
 _MOST_STEPS = 24
 _MOST_KERNEL_NODES = 2000
 _EXPANSION = 8
+_NEGLIGIBLE = 256  # times less work
 _LEAST_STREAMED_BYTES = 1 << 16
 
 # A shared axis: its variable in each step.
@@ -54,6 +55,11 @@ def fuse(plan: Plan) -> Plan:
             continue
         members = [step for step in groups.joined(first, second) if isinstance(step, Step)]
         shared = _shared_axes(members, axes[first], axes[second])
+        sides = (first, second), (second, first)
+        if any(
+            _is_hindered(groups.members[a], axes[a], groups.members[b], shared) for a, b in sides
+        ):
+            continue
         if _is_worthwhile(members, shared, limits) and groups.merge(first, second):
             axes[first] = shared
 
@@ -191,6 +197,19 @@ def _shared_axes(steps: Sequence[Step], first: list[_Axis], second: list[_Axis])
     return shared
 
 
+def _is_hindered(
+    own: Sequence[Step | Value],
+    axes: list[_Axis],
+    other: Sequence[Step | Value],
+    shared: list[_Axis],
+) -> bool:
+    """Whether some steps would lose an axis to tile along, only to join some that are next to no work."""
+    own_work, other_work = (
+        max(step.leader.work for step in steps if isinstance(step, Step)) for steps in (own, other)
+    )
+    return len(own) > 1 and len(shared) < len(axes) and own_work >= _NEGLIGIBLE * other_work
+
+
 def _is_worthwhile(steps: Sequence[Step], shared: Sequence[_Axis], limits: Limits) -> bool:
     stages = [stage for step in steps for stage in step.stages]
     if not shared or sum(1 for s in stages for _ in walk(*s.expressions)) > _MOST_KERNEL_NODES:
@@ -215,7 +234,9 @@ def _is_worthwhile(steps: Sequence[Step], shared: Sequence[_Axis], limits: Limit
 
 
 def _are_columns(stage: Computed, shared: set[Expr]) -> bool:
-    streamed = (access for access in stage.reads if access.value.size >= stage.work)
+    slides = isinstance(stage, Stage) and any(map(stage.windows, stage.reads))
+    least = stage.size if slides else stage.work
+    streamed = (access for access in stage.reads if access.value.size >= least)
     return any(
         not shared.isdisjoint(index.free) for access in streamed for index in access.args[-1:]
     )
@@ -232,7 +253,8 @@ def _keeps_reuse(step: Step, shared: set[Expr], passed: set[Value], limits: Limi
             or leader.size < _EXPANSION
             or _EXPANSION * sum(v.size for v in passed) > leader.work
         )
-    if find_routing(step.contraction, leader.reads):
+    assert isinstance(leader, Stage)
+    if find_routing(step.contraction, leader.reads) or any(map(leader.windows, leader.reads)):
         return False  # each tile would pack its operand again
     operands = [access for access in leader.reads if len(access.free) > 1]
     if any(

@@ -24,7 +24,9 @@ class Limits:
     plenty_of_rows: float = 4096  # with so many, even longer rows are a small part of the whole
     least_rows: int = 8  # to keep the machine busy
     small_work: int = 1 << 14  # a kernel with no more than this could not keep it busy anyway
-    columns_at_once: int = 1  # rows that lie side by side in memory only count in groups of so many
+    columns_at_once: int = (
+        32  # rows that lie side by side in memory only count in groups of so many
+    )
     reread_bytes: float = math.inf  # of a contraction's operand that every tile goes through
     step_stages: float = math.inf  # each holds registers until the step has stored them all
     group_heights: tuple[int, ...] = (6, 12)  # of a tile of rows that share a routed operand
@@ -34,6 +36,7 @@ class Limits:
     streamed_row: float = 2048  # a product with rows so long is tiled along them too
     streamed_band_row: float = 8192  # likewise, if only a narrow band of them has terms
     stored_bytes: float = 128 << 20  # one so large is streamed, even if it is then computed twice
+    chooses_layouts: bool = True  # its vectors must lie along an axis that is contiguous
     defers_checks: bool = False  # it cannot stop in the middle of a call to ask the host
 
 

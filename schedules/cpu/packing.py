@@ -11,8 +11,10 @@ from functools import partial
 
 from ...base.integers import ceil_div, rounded_up
 from ...dsl.ir import affine, algebra
-from ...dsl.ir.expr import Expr
-from ..loops import Assign, Block, lane, loop
+from ...dsl.ir.dtypes import INT32, INT64
+from ...dsl.ir.expr import TRUE, Expr
+from ...dsl.ir.operations import Op
+from ..loops import Assign, Block, lane, load, loop, stride
 from ..nest import loads
 from ..ranges import Span, tiles
 from .builder import CpuBuilder, prefetches, scattered, widest
@@ -36,6 +38,25 @@ class Operand:
     def is_looked_up(self) -> bool:
         """Whether data says where each depth lies, as it does for the sorted rows of an expert."""
         return any(self.depth in e.free for e in loads(*self.addresses))
+
+    @property
+    def is_strided_load(self) -> bool:
+        """Whether a tile could read it where it lies, with no mask and no division in its loop."""
+        e = self.expr.args[0] if self.expr.op is Op.CAST else self.expr
+        return e.op is Op.LOAD and e.args[1] is TRUE and stride(e.args[0], self.depth) is not None
+
+    @property
+    def depth_offset(self) -> Expr:
+        """Of a load: the terms of its address that use the depth."""
+        terms, _ = affine.split(affine.without_mod(self.expr.args[0]))
+        return affine.linear({term: c for term, c in terms.items() if self.depth in term.free})
+
+    @property
+    def is_separable(self) -> bool:
+        """Whether it is a plain load, and each depth is as far from the first at every position."""
+        e = self.expr
+        is_plain = e.op is Op.LOAD and e.args[1] is TRUE and not loads(e.args[0])
+        return is_plain and e.value.size < 1 << 30 and self.axis not in self.depth_offset.free
 
     def at(self, position: Expr, depth: Expr) -> Expr:
         return algebra.substitute(self.expr, {self.axis: position, self.depth: depth})
@@ -101,7 +122,9 @@ def pack_panels(
             offsets = affine.plus(first, lane(lanes))
             stores = [
                 pointer.store(address(start, offsets, affine.plus(depth, k)), column)
-                for k, column in enumerate(turned_square(builder.machine, element, height, deep, lanes))
+                for k, column in enumerate(
+                    turned_square(builder.machine, element, height, deep, lanes)
+                )
             ]
             return loop(group, [Assign(stores)])
 
@@ -170,3 +193,22 @@ def pack_rows(builder: CpuBuilder, operand: Operand, span: Span, depths: Span) -
     return Packed(
         copy, lambda start, offset: pointer.load(address(affine.plus(start, offset), operand.depth))
     )
+
+
+def tabulated(builder: CpuBuilder, operand: Operand, depths: Span) -> Packed:
+    """Leave the operand where it lies, as the windows of an image do, and list each depth's offset."""
+    table, offset = builder.scratch(INT32, depths.most), operand.depth_offset
+    entry = affine.minus(operand.depth, depths.start)
+    base = affine.minus(affine.without_mod(operand.expr.args[0]), offset)
+
+    def copy(_: Span, depths: Span) -> Block:
+        return loop(
+            operand.depth, [Assign([table.store(entry, offset)])], depths.start, depths.stop
+        )
+
+    def read(start: Expr, more: Expr) -> Expr:
+        own = algebra.substitute(base, {operand.axis: affine.plus(start, more)})
+        found = algebra.cast(table.load(entry), INT64)
+        return load(operand.expr.value, affine.plus(own, found))
+
+    return Packed(copy, read)

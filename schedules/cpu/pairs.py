@@ -12,11 +12,12 @@ from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.conditions import bound_on
 from ...dsl.ir.dtypes import FLOAT32, INT32, DType
-from ...dsl.ir.expr import ZERO, Expr, make
+from ...dsl.ir.expr import ZERO, Expr, make, point_count
 from ...dsl.ir.operations import Op, Reducer
 from ..loops import load, stride
 from ..nest import Nest, loads
 from .builder import CpuBuilder
+from .product import MOST_THIN_ROWS
 
 _LEAST_DEPTH = 32
 
@@ -29,7 +30,8 @@ def in_pairs(builder: CpuBuilder, nest: Nest) -> Nest:
     halves = [e.args[0] for e in body.args if body.op is Op.MUL and e.op is Op.CAST]
     depth = nest.reduce_axes[-1]
     is_half = [e.dtype for e in halves] == [DType.bfloat16] * 2 and body.dtype is FLOAT32
-    if not is_half or depth.extent < _LEAST_DEPTH:
+    is_thin = point_count(roles.rows) <= MOST_THIN_ROWS  # it waits for memory either way
+    if not is_half or is_thin or depth.extent < _LEAST_DEPTH:
         return nest
     limits = [term for term in algebra.conjuncts(nest.where) if depth in term.free]
     if not all(_is_upper_limit(term, depth, roles.rows + roles.columns) for term in limits):

@@ -3,48 +3,59 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
-from ...base.integers import ceil_div
+from ...base.integers import ceil_div, rounded_up
 from ...dsl.ir import affine
-from ...dsl.ir.contraction import find_routing
-from ...dsl.ir.expr import ZERO, Expr
+from ...dsl.ir.contraction import Contraction, find_contraction, find_routing
+from ...dsl.ir.expr import TRUE, ZERO, Expr
 from ...dsl.ir.kernel import Kernel
-from ..loops import Block, let, share
-from ..nest import Places, loads, nest_of
-from ..ranges import Span
+from ...dsl.ir.values import Stage
+from ..loops import Block, let, load, share
+from ..nest import Nest, Places, loads, nest_of
+from ..ranges import Span, nested, tiles
 from .builder import CpuBuilder
 from .pairs import in_pairs
 from .product import Product
 from .rows import serial_loops
 from .runs import Runs
+from .vector import vector_loops
 
 _OUTPUTS_PER_THREAD = 256  # with fewer, threads do better to split the reduction
 _SHARED_OUTPUTS_PER_THREAD = 4096  # with fewer, each thread would pack more than it multiplies
 # In multiply-adds of one element: what it costs to stream in an element of each operand.
 _LEFT_COST, _RIGHT_COST = 6, 12
+_JOINING_COST = 64  # of an output that has a share on every thread
+_LEAST_ROWS = 2  # even so few should not each go through the right operand
 
 
 def is_large_product(builder: CpuBuilder, kernel: Kernel) -> bool:
     """Whether the kernel is one contraction, with enough outputs for every thread."""
-    step = kernel.steps[0]
-    enough = builder.threads == 1 or step.leader.size >= builder.threads * _OUTPUTS_PER_THREAD
-    return len(kernel.steps) == 1 and step.contraction is not None and enough
+    leader = kernel.steps[0].leader
+    enough = builder.threads == 1 or leader.size >= builder.threads * _OUTPUTS_PER_THREAD
+    if len(kernel.steps) > 1 or not enough or not isinstance(leader, Stage):
+        return False
+    return find_contraction(leader.axes, leader.reduce_axes, leader.reads, _LEAST_ROWS) is not None
 
 
 def parallel_product(builder: CpuBuilder, kernel: Kernel, places: Places) -> Block:
     nest, _ = nest_of(builder, kernel.steps[0], {}, places)
     nest = in_pairs(builder, nest)
-    if not (roles := nest.contraction):
+    roles = find_contraction(nest.axes, nest.reduce_axes, loads(nest.body, nest.where), _LEAST_ROWS)
+    if not roles:
         return builder.on_all_threads(ZERO, serial_loops(builder, nest))
     routing = find_routing(roles, loads(nest.body, nest.where))
     runs = routing and Runs(builder, nest, roles, *routing)
     product, roles = (runs.product, runs.roles) if runs else (Product(builder, nest, roles), roles)
     batch_shape = [var.extent for var in roles.batch]
-    # Where data decides how deep each product is, one may have all the work. All threads share each.
-    is_shared = bool(product.depths.stop.free) and (
+    # Where the products differ in depth, one may have all the work. All threads share each.
+    is_uneven = product.depths.stop.free or product.skipped.free.intersection(roles.batch)
+    is_shared = bool(is_uneven) and (
         product.m.extent * product.n.extent >= builder.threads * _SHARED_OUTPUTS_PER_THREAD
     )
-    parts = _partition(builder, product, 1 if is_shared else math.prod(batch_shape))
+    parts, time = _partition(builder, product, 1 if is_shared else math.prod(batch_shape))
+    if not runs and _splits_depth(builder, product, math.prod(batch_shape), time):
+        return _by_depth(builder, nest, roles)
     task = builder.var(math.prod((*batch_shape, *parts)))
     if is_shared:
         row_part, column_part, *batch = affine.unflatten(task, (*parts, *batch_shape))
@@ -59,25 +70,78 @@ def parallel_product(builder: CpuBuilder, kernel: Kernel, places: Places) -> Blo
 
 
 def _part(axis: Expr, tile: int, part: Expr, parts: int) -> Span:
+    if parts == 1:
+        return Span(ZERO, affine.integer(axis.extent), rounded_up(axis.extent, tile))
     count = ceil_div(axis.extent, tile)
     start, stop = (affine.times(end, tile) for end in share(count, part, parts))
     return Span(start, stop, ceil_div(count, parts) * tile)
 
 
-def _partition(builder: CpuBuilder, product: Product, batch: int) -> tuple[int, int]:
-    """Into how many parts to cut the rows and the columns."""
+def _time(rows: int, columns: int) -> int:
+    """For one depth of one product."""
+    return rows * columns + _LEFT_COST * rows + _RIGHT_COST * columns
+
+
+def _partition(builder: CpuBuilder, product: Product, batch: int) -> tuple[tuple[int, int], int]:
+    """Into how many parts to cut the rows and the columns, and the time that each depth then takes."""
     threads = builder.threads
-    row_tiles = ceil_div(product.m.extent, product.band)
-    column_tiles = ceil_div(product.n.extent, product.tile_columns)
     cuts = threads // math.gcd(batch, threads)
 
+    def longest(axis: Expr, tile: int, parts: int) -> int:
+        return min(ceil_div(ceil_div(axis.extent, tile), parts) * tile, axis.extent)
+
     def time(row_parts: int, column_parts: int) -> int:
-        rows = ceil_div(row_tiles, row_parts) * product.band
-        columns = ceil_div(column_tiles, column_parts) * product.tile_columns
-        rounds = ceil_div(batch * row_parts * column_parts, threads)
-        return rounds * (rows * columns + _LEFT_COST * rows + _RIGHT_COST * columns)
+        rows = longest(product.m, product.band, row_parts)
+        columns = longest(product.n, product.tile_columns, column_parts)
+        return ceil_div(batch * row_parts * column_parts, threads) * _time(rows, columns)
 
     splits = [(parts, cuts // parts) for parts in range(cuts, 0, -1) if cuts % parts == 0]
     best = min((1, 1), *splits, key=lambda split: time(*split))
     row_parts = builder.pick("row_parts", best[0], [parts for parts, _ in splits])
-    return best if row_parts == best[0] else (row_parts, cuts // row_parts)
+    chosen = best if row_parts == best[0] else (row_parts, cuts // row_parts)
+    return chosen, time(*best)
+
+
+def _splits_depth(builder: CpuBuilder, product: Product, batch: int, time: int) -> bool:
+    """Whether it is so short and deep that each thread had better take a share of the terms."""
+    threads, rows, columns, depth = (
+        builder.threads,
+        product.m.extent,
+        product.n.extent,
+        product.k.extent,
+    )
+    is_plain = product.nest.where is TRUE and product.nest.domain is TRUE
+    if (
+        threads == 1
+        or not is_plain
+        or product.is_thin()
+        or depth < 4 * threads * product.depth_granule
+    ):
+        return False
+    own = batch * (_time(rows, columns) * depth // threads + _JOINING_COST * rows * columns)
+    is_near = own < 2 * time * depth
+    return is_near and bool(builder.pick("splits_depth", own < time * depth, (0, 1)))
+
+
+def _by_depth(builder: CpuBuilder, nest: Nest, roles: Contraction) -> Block:
+    """Each thread computes all the outputs from its own terms. Then each joins a share of the outputs."""
+    part, shape = builder.var(builder.threads), [var.extent for var in nest.axes]
+    size = math.prod(shape)
+    shares = builder.scratch(nest.body.dtype, size, part, part.extent)
+    store = shares.store(affine.flat_index(nest.axes, shape), nest.result)
+    product = Product(builder, replace(nest, stores=(store,)), roles)
+    depths = _part(product.k, product.depth_granule, part, part.extent) & Span.of(product.k)
+    body = product.loops(Span.of(product.m), Span.of(product.n), depths=depths)
+
+    def join(start: Expr, count: int) -> Block:
+        own = builder.var(count)
+        joining = replace(nest, reduce_axes=(part,), body=load(store.buffer, store.address))
+        joining = joining.substituted({nest.axes[0]: affine.plus(start, own)})
+        return vector_loops(builder, replace(joining, axes=(own, *nest.axes[1:])))
+
+    owner, block = builder.var(builder.threads), ceil_div(shape[0], builder.threads)
+    start = affine.times(owner, block)
+    joins = tiles(builder, shape[0], block, Span(start, affine.plus(start, 1), 1), join)
+    return builder.on_all_threads(part, nested(roles.batch, TRUE, body)) + builder.on_all_threads(
+        owner, joins
+    )

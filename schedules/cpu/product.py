@@ -20,16 +20,21 @@ from ...dsl.ir.expr import TRUE, ZERO, Expr, make, walk
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.primitives import COST
 from ...dsl.ir.values import identity_of
-from ..loops import Block, Pointer, flattened, stride, when
+from ..loops import CACHE_LINE, Block, Pointer, flattened, stride, when
 from ..nest import Nest, loads
 from ..ranges import Span, blocks, live_blocks, relaxed, span_of, tiles
 from .builder import CpuBuilder, scattered
-from .packing import Operand, Packed, pack_panels, pack_rows
+from .lookahead import Lookahead
+from .packing import Operand, Packed, pack_panels, pack_rows, tabulated
 from .register_tile import Conditions, Tile
+from .vector import vector_loops
 
 _DEPTH_GRANULE = 16  # a multiple of every vector width
 _LARGEST_WINDOW = 27
 _BANDS = (64, 48, 32, LEAST_BLOCK)
+MOST_THIN_ROWS = 8
+_STREAMS = 16
+_MOST_WAITING_ROWS = 768
 _FMA_LATENCY = 8  # accumulators that it takes to keep the multipliers busy
 
 
@@ -72,12 +77,17 @@ class Product:
         self.flags = algebra.all_of(
             term
             for term in algebra.conjuncts(algebra.both(nest.where, nest.domain))
-            if is_blockwise(term, (self.m, self.n, self.k))
-            and granule(term, self.n) % builder.machine.lanes(nest.body.dtype) == 0
+            if self._is_flag(term)
         )
         self.conditions, self.body = self._sorted_conditions()
         self.left, self.right = self._operands(self.m, self.n), self._operands(self.n, self.m)
         self.tile_rows, self.tile_columns = self._tile_shape()
+
+    def _is_flag(self, term: Expr) -> bool:
+        if term.free.isdisjoint((self.m, self.n)):  # along the depth, a block needs no alignment
+            return granule(term, self.k) >= LEAST_BLOCK
+        is_aligned = granule(term, self.n) % self.builder.machine.lanes(self.nest.body.dtype) == 0
+        return is_aligned and is_blockwise(term, (self.m, self.n, self.k))
 
     def _sorted_conditions(self) -> tuple[Conditions, Expr]:
         m, n, k, body = self.m, self.n, self.k, self.nest.body
@@ -179,40 +189,40 @@ class Product:
         )
         return rows, vectors * lanes
 
-    def _is_strided_load(self, operand: Operand) -> bool:
-        """Whether the tile could read it where it lies, with no mask and no division in its loop."""
-        e = operand.expr
-        return e.op is Op.LOAD and e.args[1] is TRUE and stride(e.args[0], self.k) is not None
-
     def _is_far_apart(self, operand: Operand, depth: int) -> bool:
         """Whether a walk along the depth would touch more cache lines, or pages, than stay put."""
-        step = abs(stride(operand.expr.args[0], self.k) or 0) * operand.expr.dtype.itemsize
-        is_scratch = (
-            operand.expr.value.kind != "argument"
-        )  # just written, and padded against conflicts
-        return not is_scratch and step > 64 and step * depth > 64 << 10
+        (access,) = loads(operand.expr)[-1:]
+        step = abs(stride(access.args[0], self.k) or 0) * access.dtype.itemsize
+        is_scratch = access.value.kind != "argument"  # just written, and padded against conflicts
+        return (
+            not is_scratch
+            and step > CACHE_LINE
+            and step * depth > 2 * self.builder.machine.l1_bytes
+        )
 
-    def _packed_operands(self, depth: int, rows: int) -> tuple[list[Operand], list[Operand]]:
-        builder, lanes = self.builder, self.builder.machine.lanes(self.body.dtype)
-        left, right = [], []
-        for operand in self.left:
-            if not self._is_strided_load(operand) or builder.pick(
-                "pack_left", self._is_far_apart(operand, depth), (0, 1)
-            ):
-                left.append(operand)
-        for operand in self.right:
-            gathered = scattered(operand.addresses, self.n, min(lanes, self.n.extent), builder)
-            if (
-                gathered
-                or not self._is_strided_load(operand)
-                or builder.pick(
-                    "pack_right",
-                    rows > 2 * self.tile_rows and self.n.extent > self.tile_columns,
-                    (0, 1),
-                )
-            ):
-                right.append(operand)
-        return left, right
+    def _packs_left(self, operand: Operand, depth: int) -> bool:
+        if not operand.is_strided_load or operand.expr.op is not Op.LOAD:
+            return True
+        return bool(self.builder.pick("pack_left", self._is_far_apart(operand, depth), (0, 1)))
+
+    def _packs_right(self, operand: Operand, rows: int) -> bool:
+        builder = self.builder
+        width = min(builder.machine.lanes(self.body.dtype), self.n.extent)
+        if not operand.is_strided_load or scattered(operand.addresses, self.n, width, builder):
+            return True
+        is_aligned = self.n.extent % width == 0 and operand.expr.op is Op.LOAD
+        is_compact = self.n.extent <= self.tile_columns and is_aligned
+        return bool(
+            builder.pick("pack_right", rows > 2 * self.tile_rows and not is_compact, (0, 1))
+        )
+
+    @property
+    def skipped(self) -> Expr:
+        """The conditions by position alone that leave out whole depths, for all outputs alike."""
+        terms = algebra.conjuncts(algebra.both(self.conditions.bounds, self.conditions.flags))
+        return algebra.all_of(
+            t for t in terms if t.free.isdisjoint(self.nest.axes) and not loads(t)
+        )
 
     @property
     def depths(self) -> Span:
@@ -222,65 +232,108 @@ class Product:
         stop = span_of(self.k, algebra.all_of(limits)).stop
         return replace(Span.of(self.k), stop=affine.larger(stop, affine.integer(1)))
 
-    def loops(self, rows: Span, columns: Span, setup: Setup | None = None) -> Block:
-        """The given part of the output. A right operand that `setup` knows is packed there, once."""
+    def _blocking(self, columns: Span, depths: Span, right: list[Operand]) -> tuple[int, int]:
+        """The depths and the columns that are taken at a time. The second cache holds that block."""
+        builder, machine, itemsize = self.builder, self.builder.machine, self.body.dtype.itemsize
+        # A tile's rows of the left operand stay in the first cache, while the right one streams by.
+        deepest = rounded_up(machine.l1_bytes // (32 * itemsize), 128)
+        # One that must be transposed shares the cache with its packed copy.
+        if any(not operand.runs_along_depth(builder) for operand in self.left):
+            deepest = min(deepest, 256)
+        # Partial sums go out to memory after each block. That costs more than to read windows again.
+        if all(map(self._is_windowed, self.left)) and self.n.extent <= 2 * self.tile_columns:
+            deepest = machine.l2_bytes * 3 // (8 * columns.most * itemsize)
+        # What is read in place, and only once, comes fastest as a few long streams.
+        is_wide = self.n.extent > self.tile_columns
+        if is_wide and any(
+            o not in right and self._is_far_apart(o, depths.most) for o in self.right
+        ):
+            deepest = _STREAMS
+        options = (128, 192, 256, 384, 512, 768, 1024) if depths.most > 128 else ()
+        deepest = builder.pick("depth_block", deepest, options)
+        depth = depths.most
+        if depth > deepest * 4 // 3:
+            depth = _even_block(depth, deepest, self.depth_granule)
+        is_large = columns.most * depth * itemsize > 64 << 10
+        share = builder.pick("cache_eighths", 4, (1, 2, 3, 4, 6, 8, 16) if is_large else ())
+        most = machine.l2_bytes * share // (8 * depth * itemsize)
+        return depth, _even_block(columns.most, most, self.tile_columns)
+
+    @property
+    def depth_granule(self) -> int:
+        return math.lcm(_DEPTH_GRANULE, self.period)
+
+    def is_thin(self) -> bool:
+        """Whether it has so few rows that packing a transposed right operand would cost the most."""
+        builder, nest = self.builder, self.nest
+        lanes = builder.machine.lanes(self.body.dtype)
+        is_plain = nest.where is TRUE and nest.domain is TRUE and self.body.op is not Op.PAIRED_FMA
+        addresses = [access.args[0] for access in loads(self.body)]
+        return (
+            is_plain
+            and self.m.extent <= MOST_THIN_ROWS
+            and self.k.extent >= 4 * lanes
+            and not scattered(addresses, self.k, lanes, builder)
+            and bool(builder.pick("thin", 1, (0, 1)))
+        )
+
+    def _dots(self, columns: Span) -> Block:
+        """All the rows, with vectors along the depth."""
+
+        def some(start: Expr, count: int) -> Block:
+            own = self.builder.var(count)
+            part = self.nest.substituted({self.n: affine.plus(start, own)})
+            return vector_loops(self.builder, replace(part, axes=(self.m, own)))
+
+        return tiles(self.builder, self.n.extent, self.tile_columns, columns, some)
+
+    def loops(
+        self, rows: Span, columns: Span, setup: Setup | None = None, depths: Span | None = None
+    ) -> Block:
+        """The given part of the output. A right operand that `setup` knows is packed there, once.
+
+        With `depths`, only those terms count.
+        """
         if setup and not all(setup.knows(operand.expr) for operand in self.right):
             setup = None
         builder, k = self.builder, self.k
-        itemsize = self.body.dtype.itemsize
+        if setup is None and depths is None and rows.most >= self.m.extent and self.is_thin():
+            return self._dots(columns)
+        needed = depths or (self.depths if setup is None else Span.of(k))
+        right = [operand for operand in self.right if self._packs_right(operand, rows.most)]
+        depth, width = k.extent, columns.most
         if setup is None:
-            # A left operand that must be transposed shares the cache with its packed copy.
-            is_transposed = any(not operand.runs_along_depth(builder) for operand in self.left)
-            deepest = builder.pick(
-                "depth_block",
-                256 if is_transposed else 384,
-                (128, 192, 256, 384, 512, 768, 1024) if k.extent > 128 else (),
-            )
-            is_deep = k.extent > deepest * 4 // 3
-            depth = (
-                _even_block(k.extent, deepest, math.lcm(_DEPTH_GRANULE, self.period))
-                if is_deep
-                else k.extent
-            )
-            share = builder.pick(
-                "cache_eighths",
-                4,
-                (1, 2, 3, 4, 6, 8, 16) if columns.most * depth * itemsize > 64 << 10 else (),
-            )
-            width = _even_block(
-                columns.most,
-                builder.machine.l2_bytes * share // (8 * depth * itemsize),
-                self.tile_columns,
-            )
-        else:
-            depth, width = k.extent, columns.most
-        needed = self.depths if setup is None else Span.of(k)
-        left, right = self._packed_operands(min(depth, k.extent), rows.most)
+            depth, width = self._blocking(columns, needed, right)
+        left = [operand for operand in self.left if self._packs_left(operand, depth)]
         # Each depth of a looked-up operand is a jump in memory, so more of it is taken at a time.
         row_tiles = 16 if any(operand.is_looked_up for operand in left) else 8
-        height = (
-            rounded_up(
-                self.tile_rows * builder.pick("row_block", row_tiles, (1, 2, 4, 8, 16, 32)),
-                self.band,
-            )
-            if left
-            else rows.most
-        )
+        height = rows.most
+        if not all(map(self._is_windowed, left)):
+            row_tiles = builder.pick("row_block", row_tiles, (1, 2, 4, 8, 16, 32))
+            height = rounded_up(self.tile_rows * row_tiles, self.band)
         # What was packed ahead may not fit the cache. Then all the rows use one part of it at a time.
-        fitting = builder.machine.l2_bytes // (2 * depth * itemsize)
+        fitting = builder.machine.l2_bytes // (2 * depth * self.body.dtype.itemsize)
         group = width
         if setup is not None and width > fitting and rows.most > self.tile_rows:
             group = max(fitting // (2 * self.tile_columns), 1) * self.tile_columns
         unroll = builder.pick("unroll", 1, (1, 2, 4))
         padded_rows = rounded_up(rows.most, self.band)
         carried = (
-            builder.scratch(self.body.dtype, padded_rows * width) if depth < k.extent else None
+            builder.scratch(self.body.dtype, padded_rows * width) if depth < needed.most else None
         )
 
         # A tile leaves out what these rule out. It goes through the terms under any other mask.
         known = self.conditions
         wanted = algebra.both(self.nest.domain, known.of_outputs, known.bounds, known.flags)
         shared = algebra.all_of(filter(setup.knows, algebra.conjuncts(wanted))) if setup else wanted
+        is_dense = setup is None and wanted is TRUE
+        in_place = [operand for operand in self.left if operand not in left]
+        looks_ahead = [
+            operand
+            for side, operands in (("left", in_place), ("right", self.right))
+            for operand in operands
+            if is_dense and builder.pick(f"{side}_ahead", self._is_distant(operand, rows), (0, 1))
+        ]
 
         def depth_block(columns: Span, depths: Span) -> Block:
             packs = {o: pack_panels(builder, o, self.tile_columns, columns, depths) for o in right}
@@ -298,9 +351,21 @@ class Product:
                 )
                 return Pointer(carried.buffer, affine.plus(carried.start, corner))
 
+            def lookahead(operand: Operand, row: Expr, column: Expr) -> Lookahead:
+                if operand.axis is self.m:
+                    return Lookahead(operand, affine.plus(row, self.tile_rows), self.tile_rows)
+                goes_on = affine.less(depths.stop, needed.stop)
+                start = algebra.select(goes_on, column, affine.plus(column, width))
+                back = affine.minus(needed.start, depths.start)
+                shift = algebra.select(goes_on, affine.integer(depth), back)
+                number = affine.floordiv(affine.minus(row, rows.start), self.tile_rows)
+                count = ceil_div(min(rows.most, self.m.extent), self.tile_rows)
+                return Lookahead(operand, start, self.tile_columns, shift, number, count)
+
             def row_block(block: Span) -> Block:
                 own = {o: self._pack_left(o, block, depths) for o in left}
-                tile = partial(self._tile, packs | own, depths, needed.stop, unroll, partial_sums)
+                ahead = [partial(lookahead, operand) for operand in looks_ahead]
+                tile = partial(self._tile, packs | own, depths, needed, unroll, partial_sums, ahead)
                 copies = self._copies(own, self.m, block, depths, wanted)
                 return copies + blocks(
                     builder, columns, group, lambda c: self._tiles(block, c, tile)
@@ -314,6 +379,15 @@ class Product:
             width,
             lambda c: blocks(builder, needed, depth, partial(depth_block, c)),
         )
+
+    def _is_distant(self, operand: Operand, rows: Span) -> bool:
+        """Whether it cannot be in a near cache, and is used so little that the wait for it would show."""
+        nbytes = operand.axis.extent * self.k.extent * operand.expr.dtype.itemsize
+        is_amortised = operand.axis is self.n and rows.most > _MOST_WAITING_ROWS
+        return nbytes > self.builder.machine.l2_bytes and not is_amortised
+
+    def _is_windowed(self, operand: Operand) -> bool:
+        return operand.is_separable and not operand.is_strided_load
 
     def _copies(
         self, packs: dict[Operand, Packed], axis: Expr, span: Span, depths: Span, wanted: Expr
@@ -338,6 +412,8 @@ class Product:
         return live_blocks(builder, axis, span, flags, copy, inner=[k]) if packs else []
 
     def _pack_left(self, operand: Operand, rows: Span, depths: Span) -> Packed:
+        if self._is_windowed(operand):
+            return tabulated(self.builder, operand, depths)
         if operand.runs_along_depth(self.builder):
             return pack_rows(self.builder, operand, rows, depths)
         return pack_panels(self.builder, operand, self.band, rows, depths)
@@ -370,9 +446,10 @@ class Product:
         self,
         packs: dict[Operand, Packed],
         depths: Span,
-        end: Expr,
+        all_depths: Span,
         unroll: int,
         partial_sums: Callable[[Expr, int, Expr], Pointer | None],
+        lookaheads: Sequence[Callable[[Expr, Expr], Lookahead]],
         row: Expr,
         height: int,
         column: Expr,
@@ -395,8 +472,9 @@ class Product:
             height,
             width,
             depths,
-            end,
+            all_depths,
             unroll,
+            [lookahead(row, column) for lookahead in lookaheads],
         )
         flags = set(algebra.conjuncts(self.flags)).intersection(algebra.conjuncts(self.nest.domain))
         is_needed = algebra.substitute(algebra.all_of(flags), {self.m: row, self.n: column})

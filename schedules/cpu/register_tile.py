@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ...dsl.ir import affine, algebra
@@ -10,10 +10,11 @@ from ...dsl.ir.dtypes import BOOL
 from ...dsl.ir.expr import TRUE, ZERO, Expr, make
 from ...dsl.ir.operations import Op
 from ...dsl.ir.values import identity_of
-from ..loops import Assign, Block, Pointer, lane, loop, when
+from ..loops import CACHE_LINE, Assign, Block, Pointer, Prefetch, lane, loop, when
 from ..nest import Nest, combined, loads
-from ..ranges import Span, live_blocks, span_of, strengthened
+from ..ranges import Span, blocks, live_blocks, span_of, strengthened
 from .builder import CpuBuilder, prefetches
+from .lookahead import STRETCH, Lookahead
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,17 @@ class Tile:
     rows: int
     columns: int
     depths: Span
-    end: Expr  # where the last block of depths stops
+    all_depths: Span  # of which `depths` is one block
     unroll: int
+    lookaheads: Sequence[Lookahead]
 
     @property
     def _is_last(self) -> Expr:
-        return affine.less(affine.plus(self.end, -1), self.depths.stop)
+        return affine.less(affine.plus(self.all_depths.stop, -1), self.depths.stop)
+
+    @property
+    def _is_first(self) -> Expr:
+        return affine.is_zero(affine.minus(self.depths.start, self.all_depths.start))
 
     def _position(self, row: Expr, column: Expr) -> dict[Expr, Expr]:
         return dict(zip(self.nest.axes, map(affine.plus, self.corner, (row, column)), strict=True))
@@ -81,7 +87,7 @@ class Tile:
         identity = identity_of(nest.reducer, nest.body.dtype)
         spilled = builder.local(nest.body.dtype, self.rows * self.columns)
         return [
-            *self._prefetches(),
+            *self._prefetches(partial_sums),
             Assign([total.store(index, identity) for _, _, index, total in cells]),
             *self._depth_loops(update),
             Assign(
@@ -90,7 +96,7 @@ class Tile:
             *self._write_back(spilled, partial_sums),
         ]
 
-    def _prefetches(self) -> Block:
+    def _prefetches(self, partial_sums: Pointer | None) -> Block:
         """What the write-back touches arrives while the tile is being computed."""
         builder = self.builder
         if not builder.pick("prefetch_outputs", 1, (0, 1)):
@@ -99,7 +105,14 @@ class Tile:
         stores = self.nest.substituted(self._position(row, column)).stores
         accesses = [(store.buffer, store.address) for store in stores]
         accesses += [(e.value, e.args[0]) for e in loads(*(store.value for store in stores))]
-        return when(self._is_last, loop(row, prefetches(accesses, column)))
+        body = when(self._is_last, loop(row, prefetches(accesses, column)))
+        if partial_sums and builder.pick("prefetch_sums", 1, (0, 1)):
+            per_line = CACHE_LINE // partial_sums.buffer.dtype.itemsize
+            offsets = range(0, self.rows * self.columns, per_line)
+            body += [
+                Prefetch(partial_sums.buffer, affine.plus(partial_sums.start, k)) for k in offsets
+            ]
+        return body
 
     def _cell(self, row: Expr, column: Expr) -> Expr:
         return affine.combine((self.columns, row), (1, column))
@@ -126,10 +139,21 @@ class Tile:
             if every_term.stop is not any_term.stop:
                 stop = affine.larger(affine.smaller(every_term.stop, stop), start)
                 tail = loop(k, update(k, conditions.bounds), stop, span.stop)
-            return head + self._unrolled(update, start, stop) + tail
+            return head + self._looking_ahead(update, start, stop) + tail
 
         flags = algebra.substitute(conditions.flags, self._position(ZERO, ZERO))
         return live_blocks(self.builder, k, some, flags, stretch)
+
+    def _looking_ahead(
+        self, update: Callable[[Expr, Expr], Block], start: Expr, stop: Expr
+    ) -> Block:
+        def stretch(span: Span) -> Block:
+            requests = [request for one in self.lookaheads for request in one.requests(span.start)]
+            return requests + self._unrolled(update, span.start, span.stop)
+
+        whole = Span(start, stop, self.depths.most)
+        has_requests = any(one.requests(start) for one in self.lookaheads)
+        return blocks(self.builder, whole, STRETCH, stretch) if has_requests else stretch(whole)
 
     def _unrolled(self, update: Callable[[Expr, Expr], Block], start: Expr, stop: Expr) -> Block:
         (k,), factor = self.nest.reduce_axes, self.unroll
@@ -167,6 +191,6 @@ class Tile:
         finish = part.finish(algebra.select(wanted, value, identity))
         if partial_sums is None:
             return loop(row, body + finish)
-        is_first, is_last = affine.is_zero(self.depths.start), self._is_last
+        is_first, is_last = self._is_first, self._is_last
         body += when(is_first, [], set_row(combined(nest.reducer, partial_sums.load(cell), value)))
         return loop(row, body + when(is_last, finish, [Assign([partial_sums.store(cell, value)])]))

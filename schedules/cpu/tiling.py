@@ -16,6 +16,7 @@ from ..tiling import (
     is_uneven,
     mask_block,
     reducing_steps,
+    shares_reads_along,
     step_points,
     streamed_tiling,
 )
@@ -49,6 +50,12 @@ def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
     blocked: Axis = ()
     block = 1
     order = sorted(strides, key=lambda axis: (-strides[axis], len(reducing_steps(kernel, axis))))
+    if any(is_transposed(kernel, axis) for axis in order) and not any(
+        s.contraction for s in kernel.steps
+    ):
+        order.sort(
+            key=lambda axis: axis[0].value.slot
+        )  # the tensors disagree, so follow the stores
     for position, axis in enumerate(order):
         extent, reducing = axis[0].extent, reducing_steps(kernel, axis)
         if reducing:
@@ -65,6 +72,8 @@ def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
             least = builder.pick("block_rows", 64, (16, 24, 32, 48, 64, 96, 128))
         elif reducing and strides[axis] > 1:
             least = _LEAST_ACCUMULATED_ROWS
+        elif not reducing and strides[axis] > 1 and shares_reads_along(kernel, axis):
+            granule, least = 8, 16
         has_rows_further_in = any(strides[other] > 1 for other in order[position + 1 :])
         if is_transposed(kernel, axis) and not has_reuse_along(kernel, axis):
             granule, least, has_rows_further_in = _SQUARE, 2 * _SQUARE, False

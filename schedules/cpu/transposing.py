@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.dtypes import BOOL, INT32
-from ...dsl.ir.expr import TRUE, Expr, make, walk
+from ...dsl.ir.expr import TRUE, Expr, make, point_count, walk
 from ...dsl.ir.operations import Op
-from ..loops import Assign, Block, Pointer, lane, load, loop
+from ..loops import Assign, Block, Pointer, flattened, lane, load, loop, stride
 from ..machine import Cpu
 from ..nest import Nest, loads
 from ..ranges import Span, nested, tiles
@@ -17,7 +18,9 @@ from .builder import CpuBuilder, scattered
 _LEAST_SIDE = 4
 
 
-def turned_square(machine: Cpu, row: Callable[[Expr, Expr], Expr], height: Expr, width: int, lanes: int) -> list[Expr]:
+def turned_square(
+    machine: Cpu, row: Callable[[Expr, Expr], Expr], height: Expr, width: int, lanes: int
+) -> list[Expr]:
     """The columns of a square, as vectors. `row(i, j)` is its element, and is loaded along `j`.
 
     Only `height` rows and `width` columns are read. The last row stands in for those beyond.
@@ -67,35 +70,65 @@ def _transpose(vectors: list[Expr], per_block: int) -> list[Expr]:
     return vectors
 
 
-
-def turning_loops(builder: CpuBuilder, nest: Nest, axis: Expr) -> Block | None:
-    """A nest with vectors along `axis`, if some of its loads are contiguous only along another."""
-    lanes = builder.machine.lanes(nest.dtype)
-    values = [store.value for store in nest.stores]
-    if nest.reducer or nest.domain is not TRUE or axis.extent < _LEAST_SIDE:
-        return None
+def _turnable(builder: CpuBuilder, nest: Nest) -> tuple[Expr, list[Expr]] | None:
+    """An axis, and the loads that are contiguous along it and not along the last, if those are all."""
+    lanes, axis = builder.machine.lanes(nest.dtype), nest.axes[-1]
 
     def is_scattered(address: Expr, var: Expr) -> bool:
         return bool(scattered([address], var, min(lanes, var.extent), builder))
 
+    values = (store.value for store in nest.stores)
     accesses = [e for e in walk(*values, stop=lambda e: e.op is Op.LOAD) if e.op is Op.LOAD]
     strided = [e for e in accesses if is_scattered(e.args[0], axis) and not loads(*e.args)]
-    options = {
-        var: [e for e in strided if var in e.args[0].free and not is_scattered(e.args[0], var)]
-        for var in nest.axes
-        if var.extent >= _LEAST_SIDE
-    }
-    across = max(options, key=lambda var: len(options[var]))
-    if not options[across] or any(is_scattered(store.address, axis) for store in nest.stores):
+    if axis.extent < _LEAST_SIDE or any(is_scattered(s.address, axis) for s in nest.stores):
         return None
+    for var in sorted(nest.axes[:-1], key=lambda var: -var.extent):
+        own = [e for e in strided if var in e.args[0].free and not is_scattered(e.args[0], var)]
+        if own and len(own) == len(strided) and var.extent >= _LEAST_SIDE:
+            return var, own
+    return None
+
+
+def _with_longer_rows(builder: CpuBuilder, nest: Nest) -> Iterator[Nest]:
+    """The nest with its last axes joined, as far as it takes to fill vectors. The longest come first."""
+    lanes, count = builder.machine.lanes(nest.dtype), 1
+    while (
+        count < len(nest.axes) - 1
+        and (size := point_count(nest.axes[-count:])) % lanes
+        and size < 4 * lanes
+    ):
+        count += 1
+    for joined in range(count, 1, -1):
+        flat, digits = flattened(builder, nest.axes[-joined:])
+        yield replace(nest.substituted(digits), axes=(*nest.axes[:-joined], flat))
+    yield nest
+
+
+def turning_loops(builder: CpuBuilder, whole: Nest) -> Block | None:
+    """A nest with vectors along its last axis, if some of its loads are contiguous along another."""
+    if whole.reducer or whole.domain is not TRUE or len(whole.axes) < 2:
+        return None
+    addresses = [access.args[0] for access in loads(*(store.value for store in whole.stores))]
+    if all(stride(address, whole.axes[-1]) in (0, 1) for address in addresses):
+        return None
+    for nest in _with_longer_rows(builder, whole):
+        if found := _turnable(builder, nest):
+            return _in_squares(builder, nest, *found)
+    return None
+
+
+def _in_squares(builder: CpuBuilder, nest: Nest, across: Expr, accesses: list[Expr]) -> Block:
+    lanes, axis = builder.machine.lanes(nest.dtype), nest.axes[-1]
 
     def band(top: Expr, height: int) -> Block:
         def square(left: Expr, width: int) -> Block:
             body: Block = []
             turned, offset = {}, builder.var(height)
-            for access in options[across]:
+            for access in accesses:
                 pointer = builder.local(INT32 if access.dtype is BOOL else access.dtype, lanes**2)
-                body += _turn(builder, access, (axis, left, width), (across, top, height), pointer, lanes)
+                body += _turn(
+                    builder, access, (axis, left, width), (across, top, height), pointer, lanes
+                )
                 place = affine.combine((lanes, offset), (1, lane(width)))
                 turned[access] = algebra.cast(pointer.load(place), access.dtype)
             at = {axis: affine.plus(left, lane(width)), across: affine.plus(top, offset)}

@@ -89,7 +89,10 @@ def test_constant_operands_fold_to_the_same_powers():
     x = np.float32(SPECIAL)
     for number in (1.7, -5.0, 6.0, 0.0, math.inf, math.nan):
         constants = np.full_like(x, number)
-        for args, expected in ((lambda x, c: (x, c)), x**constants), ((lambda x, c: (c, x)), constants**x):
+        for args, expected in (
+            ((lambda x, c: (x, c)), x**constants),
+            ((lambda x, c: (c, x)), constants**x),
+        ):
             folded = eg.jit(lambda x, args=args, number=number: eg.pow(*args(x, number)))(x)
             np.testing.assert_allclose(folded.numpy(), expected, rtol=2e-7)
 

@@ -1,0 +1,107 @@
+"""Chooses the order of each stage's axes in memory. A program's inputs and results keep theirs.
+
+Reductions over windows ask for their channels to be last. The stages after them follow their
+operands, so a network of convolutions is turned once on the way in and once on the way out.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Container
+from dataclasses import replace
+
+from ....dsl.ir import affine, algebra
+from ....dsl.ir.expr import ZERO, Expr, point_count
+from ....dsl.ir.operations import Op
+from ....dsl.ir.values import Computed, Scatter, Stage, Value, mapped, topological
+from ...planning.plan import Plan
+from .storage import Copies, proper, reordered, stride_in
+from .windows import LEAST_CHANNELS, Layout, as_tall_product, with_channels_last
+
+
+def choose_layouts(plan: Plan) -> Plan:
+    if not plan.limits.chooses_layouts or plan.limits.is_in_kernel:
+        return plan
+    roots, copies = plan.computation.roots, Copies()
+    order = topological(roots)
+    # Whatever is not read through subscripts must be as it was given.
+    fixed = {*roots, *(v.base for v in order if isinstance(v, Scatter))}
+    fixed.update(v for value in order if not isinstance(value, Computed) for v in value.operands)
+    elements: dict[Value, Expr] = {}  # each old value at its own axes, as a read of a new one
+    turned: set[Value] = set()
+    new: dict[Value, Value] = {}  # in the old layout
+
+    def redirected(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
+        if node.op is not Op.READ:
+            return None
+        if node.value not in elements:
+            return algebra.read(new[node.value], args)
+        pairs = list(zip(node.value.axes, args, strict=True))
+        # An axis of length one is gone, and with it the zero that a read outside it gave.
+        inside = algebra.all_of(affine.is_zero(e) for axis, e in pairs if axis is ZERO)
+        return algebra.masked(inside, algebra.substitute(elements[node.value], dict(pairs)))
+
+    for old in order:
+        if isinstance(old, Computed) and not elements.keys().isdisjoint(old.operands):
+            value: Value = old.rewritten(redirected)
+            if isinstance(value, Scatter):
+                value = replace(value, base=new[value.base])
+        else:
+            value = old.with_operands(new.__getitem__)
+        new[old] = value
+        if not isinstance(value, Stage) or value.sweep or not value.work:
+            continue
+        if layout := _layout(value, turned, copies, is_fixed=old in fixed):
+            stage = reordered(*layout)
+            turned.add(stage)
+            elements[old] = algebra.read(stage, layout[1])
+            new[old] = replace(mapped(old, elements[old]), order=old.order)
+    return replace(plan, computation=plan.computation.with_roots([new[root] for root in roots]))
+
+
+def _layout(
+    stage: Stage, turned: Container[Value], copies: Copies, is_fixed: bool
+) -> Layout | None:
+    """How to lay the stage out, unless it is best as it is."""
+    largest_first = sorted(stage.reads, key=lambda access: -access.value.size)
+    if sliding := [access for access in largest_first if stage.windows(access)]:
+        # Behind a stride the weights slide too, over the phases.
+        image = max(sliding, key=lambda e: point_count(set(stage.axes) & _sliding(stage, e)))
+        has_reuse = stage.contraction and point_count(stage.contraction.rows) >= LEAST_CHANNELS
+        return as_tall_product(stage, image, copies) or (
+            None if has_reuse else with_channels_last(stage, image, copies)
+        )
+    if not any(access.value in turned for access in stage.reads):
+        return None
+    if stage.contraction:
+        image = next(access for access in largest_first if access.value in turned)
+        runs_along_depth = any(stride_in(image, var) == 1 for var in stage.reduce_axes)
+        is_right = stage.contraction.columns[-1] in image.free
+        return as_tall_product(stage, image, copies) if runs_along_depth and is_right else None
+    axes = proper(stage.axes)
+    if is_fixed and not stage.reducer:  # it turns what it loads, which saves a copy
+        return None
+    votes: Counter[Expr] = Counter()
+    for access in stage.reads:
+        votes.update(
+            {var: access.value.size for var in stage.variables if stride_in(access, var) == 1}
+        )
+    last = max(reversed(stage.variables), key=votes.__getitem__, default=None)
+    if last not in axes[:-1] or not votes[last]:
+        return None
+    model = next(access for access in largest_first if stride_in(access, last) == 1)
+    return stage, _like(model, axes), list(stage.reduce_axes)
+
+
+def _sliding(stage: Stage, access: Expr) -> set[Expr]:
+    return {var for index in stage.windows(access) for var in index.free}
+
+
+def _like(access: Expr, axes: list[Expr]) -> list[Expr]:
+    """The axes in the order of the subscripts that use them."""
+
+    def place(var: Expr) -> tuple[int, int]:
+        used = [number for number, index in enumerate(access.args) if var in index.free]
+        return max(used, default=-1), -stride_in(access, var)
+
+    return sorted(axes, key=place)

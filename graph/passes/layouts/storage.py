@@ -1,0 +1,58 @@
+"""Stages and copies with their axes in another order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ....dsl.ir import affine, algebra
+from ....dsl.ir.expr import Expr
+from ....dsl.ir.operations import Op
+from ....dsl.ir.values import Stage, Value, stage_over
+
+
+def stride_in(access: Expr, var: Expr) -> int:
+    """How far a read moves in its tensor's memory with each step of `var`, apart from any division."""
+    return abs(affine.coefficient(affine.flat_index(access.args, access.value.shape), var))
+
+
+def by_stride(access: Expr, variables: Sequence[Expr]) -> list[Expr]:
+    """The variables in the order in which they lie in the memory of a read, outermost first."""
+    return sorted(variables, key=lambda var: -stride_in(access, var))
+
+
+def proper(variables: Sequence[Expr]) -> list[Expr]:
+    """Without those that stand for a loop of one."""
+    return [var for var in variables if var.op is Op.VAR]
+
+
+def reordered(stage: Stage, axes: Sequence[Expr], reduce_axes: Sequence[Expr]) -> Stage:
+    """The stage with its variables in this order, and no axes of length one."""
+    old = (*axes, *reduce_axes)
+    numbered = dict(zip(old, affine.variables(var.extent for var in old), strict=True))
+    body, where, domain, zeroed = algebra.substitute_all(
+        (*stage.expressions, stage.zeroed), numbered
+    )
+    names = dict(zip(stage.variables, stage.index_names, strict=False))
+    return replace(
+        stage,
+        shape=tuple(var.extent for var in axes),
+        extents=tuple(var.extent for var in reduce_axes),
+        body=body,
+        where=where,
+        domain=domain,
+        zeroed=zeroed,
+        index_names=tuple(names.get(var, "") for var in old),
+    )
+
+
+class Copies:
+    """Stores parts of stages in the order that their readers want. Readers share equal ones."""
+
+    def __init__(self) -> None:
+        self._made: dict[object, Value] = {}
+
+    def of(self, e: Expr, axes: Sequence[Expr], reader: Stage) -> Expr:
+        """A read that gives `e`, from memory that has these axes."""
+        stage = stage_over(axes, e, origin=reader.origin, order=reader.order)
+        return algebra.read(self._made.setdefault(stage.content, stage), axes)

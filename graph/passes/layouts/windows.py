@@ -1,0 +1,129 @@
+"""Reductions over sliding windows: subscripts such as `2 * i + k`, with an axis and a reduce axis.
+
+Along such a subscript a vector is short, strided, or masked at the edges. Along the channels it is
+none of these, so they become the last axis.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ....dsl.ir import affine, algebra
+from ....dsl.ir.conditions import is_affine
+from ....dsl.ir.expr import TRUE, Expr, Role, in_order, point_count, reads
+from ....dsl.ir.operations import Op, Reducer
+from ....dsl.ir.values import Stage
+from .storage import Copies, by_stride, proper, stride_in
+
+# The order of a stage's axes, and of its reduce axes.
+Layout = tuple[Stage, list[Expr], list[Expr]]
+
+LEAST_CHANNELS = 8
+_FULL_VECTOR = 16
+_LEAST_DEPTH = 48  # with fewer terms, turning the result back costs more than is gained
+_LONG_ROW = 48  # outputs, which fill their vectors as they lie
+
+
+def as_tall_product(stage: Stage, image: Expr, copies: Copies) -> Layout | None:
+    """A contraction whose rows are the axes of the factor that reads `image`, which stays where it lies.
+
+    That factor is stored with its padding, so that no tile needs a mask or a copy of its windows.
+    """
+    if stage.reducer is not Reducer.SUM or stage.body.op is not Op.MUL:
+        return None
+    left, right = sorted(stage.body.args, key=lambda factor: image not in reads(factor))
+    axes = proper(stage.axes)
+    rows = by_stride(image, [var for var in axes if var in left.free and var not in right.free])
+    columns = [var for var in axes if var not in left.free]
+    terms = algebra.conjuncts(stage.where)
+    if reads(left) != [image] or len(reads(right)) != 1 or reads(stage.where, *image.args):
+        return None
+    # Behind a stride, each phase has taps of its own. The others are skipped, if it has its own tiles.
+    uneven = {var for term in terms if term.free.isdisjoint(rows) for var in term.free}
+    if point_count(channels := [var for var in columns if var not in uneven]) >= _FULL_VECTOR:
+        columns = channels
+    is_shallow = point_count(stage.reduce_axes) < _LEAST_DEPTH
+    if (
+        not rows
+        or point_count(columns) < LEAST_CHANNELS
+        or (is_shallow and image.args[-1].free & set(rows))
+    ):
+        return None
+    if (padded := _padded(stage, left, image, copies)) is None:
+        return None
+
+    batch = [var for var in axes if var not in rows + columns]
+    depths, (weights,) = list(stage.reduce_axes), reads(right)
+    if not (_is_contiguous(weights, columns) or _is_contiguous(weights, depths)):
+        # The image's order, in which the taps that a phase lacks are neighbours
+        depths.sort(key=lambda var: (var not in uneven, -stride_in(reads(padded[0])[0], var)))
+        own = [var for var in (*batch, *depths, *columns) if var in right.free]
+        right = copies.of(right, own, stage)
+    body = algebra.apply(Op.MUL, padded[0], right)
+    return replace(stage, body=body, zeroed=padded[1]), batch + rows + columns, depths
+
+
+def _is_contiguous(access: Expr, variables: Sequence[Expr]) -> bool:
+    wanted = affine.strides_of([var.extent for var in variables])
+    address = affine.flat_index(access.args, access.value.shape)
+    return wanted == tuple(affine.coefficient(address, var) for var in variables)
+
+
+def _padded(stage: Stage, factor: Expr, image: Expr, copies: Copies) -> tuple[Expr, Expr] | None:
+    """A plain read that gives the factor, and the conjuncts of `where` outside which it gives zero."""
+    solved, places = {}, {}
+    for number, index in enumerate(stage.windows(image)):
+        terms, _ = affine.split(index)
+        if (
+            index.hi - index.lo + 1
+            == point_count(index.free)
+            == image.value.shape[image.args.index(index)]
+        ):
+            continue  # it visits each element once, as `size * group + member` does
+        unit = next((t for t, c in terms.items() if abs(c) == 1 and t.op is Op.VAR), None)
+        if unit is None:
+            return None
+        place = affine.variable(number, index.hi - index.lo + 1, Role.SPARE)
+        places[place] = affine.plus(index, -index.lo)
+        solved[unit] = affine.combine((1, unit), (terms[unit], affine.minus(place, places[place])))
+    element, source = algebra.substitute_all((factor, image), solved)
+    variables = by_stride(source, in_order(source.free))
+    own = {term: algebra.substitute(term, solved) for term in algebra.conjuncts(stage.where)}
+    edges = {term: e for term, e in own.items() if is_affine(term) and e.free <= source.free}
+    element = algebra.masked(algebra.all_of(edges.values()), element)
+    if element is source and algebra.inside(image.args, image.value.shape) is TRUE:
+        return image, TRUE
+    if not element.free <= source.free or point_count(variables) > stage.work:
+        return None
+    return algebra.substitute(copies.of(element, variables, stage), places), algebra.all_of(edges)
+
+
+def with_channels_last(stage: Stage, image: Expr, copies: Copies) -> Layout | None:
+    """A reduction with nothing to reuse, such as pooling, with vectors along an axis that doesn't slide."""
+    windows = stage.windows(image)
+    sliding = {var for index in windows for var in index.free}
+    options = [
+        var
+        for var in by_stride(image, proper(stage.axes))
+        if var in image.free - sliding and var.extent >= LEAST_CHANNELS
+    ]
+    if not options:
+        return None
+    channel = options[-1]
+    if stride_in(image, channel) != 1:
+        row = max(image.args[-1].free, key=lambda var: var.extent, default=None)
+        is_long = row is None or (row.extent >= _LONG_ROW and stride_in(image, row) == 1)
+        if is_long or len(windows) < 2 or image.args[-1] not in windows:
+            return None
+
+    def turned(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
+        if node.op is not Op.READ or channel not in node.free or stride_in(node, channel) == 1:
+            return None
+        whole = node.value
+        order = sorted(zip(whole.axes, args, strict=True), key=lambda pair: channel in pair[1].free)
+        copy = copies.of(whole.element, proper([axis for axis, _ in order]), stage)
+        return algebra.substitute(copy, dict(order))
+
+    axes = [var for var in proper(stage.axes) if var is not channel]
+    return stage.rewritten(turned), [*axes, channel], list(stage.reduce_axes)
