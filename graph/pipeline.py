@@ -21,7 +21,13 @@ from .passes.recompute import recompute_bulky_stages
 from .passes.results import copy_shared_values, drop_final_reshapes
 from .passes.routing.grouping import group_routed_operands
 from .passes.scan_motion import move_out_of_scans
-from .passes.simplify import drop_gradient_forms, merge_equal_values, settle_choices, share_scans
+from .passes.simplify import (
+    drop_gradient_forms,
+    merge_equal_values,
+    reduce_once,
+    settle_choices,
+    share_scans,
+)
 from .passes.streaming import stream_reductions
 from .planning.fusion import fuse
 from .planning.memory import assign_storage
@@ -67,6 +73,7 @@ PASSES: Sequence[tuple[str, Pass]] = (
     ("merge equal values", on_roots(merge_equal_values)),
     ("inline views", on_roots(inline_views)),
     ("merge equal values again", on_roots(merge_equal_values)),
+    ("reduce once", on_roots(reduce_once)),
     ("inline arithmetic", on_roots(inline_arithmetic)),
     ("group routed operands", group_routed_operands),
     ("inline conditions", on_roots(inline_conditions)),

@@ -7,7 +7,7 @@ from ..dsl.scalar import Scalar
 from ..tracing.function import op
 from ..tracing.notation import TensorLike, compute, reduce
 from ..tracing.tensor import Tensor
-from .axes import axis_of, with_index
+from .axes import axis_of
 from .pointwise import where
 
 _BLOCK = 16
@@ -18,29 +18,28 @@ def _reduce_prefixes(kind: str, x: Tensor, axis: int) -> Tensor:
     length = x.shape[axis]
     size, blocks = min(length, _BLOCK), ceil_div(length, _BLOCK)
 
-    def within(*i: Scalar, last: Scalar) -> Scalar:
+    def within(*i: Scalar) -> Scalar:
         def place(k: Scalar) -> Scalar:
             return i[axis] * _BLOCK + k
 
         return reduce(
             kind,
-            lambda k: x[with_index(i, axis, place(k))],
+            lambda k: x[*i[:axis], place(k), *i[axis + 2 :]],
             size,
-            lambda k: (k <= last) & (place(k) < length),
+            lambda k: (k <= i[axis + 1]) & (place(k) < length),
         )
 
-    local = compute(within, (*with_index(x.shape, axis, blocks), size))
-    before = _reduce_prefixes(kind, local[..., -1], axis) if blocks > 1 else None
+    local = compute(within, (*x.shape[:axis], blocks, size, *x.shape[axis + 1 :]))
+    totals = local.narrow(axis + 1, size - 1, 1).squeeze(axis + 1)
+    before = _reduce_prefixes(kind, totals, axis) if blocks > 1 else None
 
     def element(*i: Scalar) -> Scalar:
-        block = i[axis] // _BLOCK
-        own = local[*with_index(i, axis, block), i[axis] % _BLOCK]
         if before is None:
-            return own
-        earlier = before[with_index(i, axis, block - 1)]
-        return where(block > 0, earlier + own if kind == "sum" else earlier * own, own)
+            return local[i]
+        earlier = before[*i[:axis], i[axis] - 1, *i[axis + 2 :]]
+        return where(i[axis] > 0, earlier + local[i] if kind == "sum" else earlier * local[i], local[i])
 
-    return compute(element, x.shape)
+    return compute(element, local.shape).flatten(axis, axis + 1).narrow(axis, 0, length).clone()
 
 
 def _cumulative(kind: str, x: Tensor, dim: int, dtype: object) -> Tensor:

@@ -20,6 +20,7 @@ from .pointwise import detach, isnan, where
 from .reductions import sum
 from .signatures import MaxPool, Params
 
+_FEW_WINDOWS = 12
 OutputSize = int | Sequence[int | None]  # None keeps the size of an axis
 
 
@@ -28,18 +29,18 @@ class _AxisWindows:
     """The windows along one axis.
 
     The axis has `size` elements and `count` windows, each of at most `taps` taps. Tap `k` of window
-    `t` lies at `place(t, k)`, and exists if that is before `stop(t)`.
+    `t` lies at `place(t, k)`, and exists if `spans(t, place)`.
     """
 
     size: int
     count: int
     taps: int
     place: Callable[[Scalar, Scalar], Scalar]
-    stop: Callable[[Scalar], Scalar | int]
+    spans: Callable[[Scalar, Scalar], Scalar]
 
     def covers(self, t: Scalar, k: Scalar) -> Scalar:
         """Test whether the tap exists, be it on an element or on the padding."""
-        return self.place(t, k) < self.stop(t)
+        return self.spans(t, self.place(t, k))
 
     def reads(self, t: Scalar, k: Scalar) -> Scalar:
         return self.covers(t, k) & (self.place(t, k) >= 0) & (self.place(t, k) < self.size)
@@ -79,7 +80,7 @@ def _sliding_windows(
                 f"a window that spans {span} does not fit in a tensor of shape {x.shape}"
             )
         return _AxisWindows(
-            size, count, taps, lambda t, k: step * t + gap * k - margin, lambda t: size + margin
+            size, count, taps, lambda t, k: step * t + gap * k - margin, lambda t, at: at < size + margin
         )
 
     settings = {
@@ -103,8 +104,14 @@ def _adaptive_windows(x: Tensor, rank: int, output_size: OutputSize) -> list[_Ax
     def windows(size: int, count: int | None) -> _AxisWindows:
         n = size if count is None else count
         taps = max(ceil_div((t + 1) * size, n) - t * size // n for t in range(n))
+
+        def spans(t: Scalar, at: Scalar) -> Scalar:
+            return ((at + 1) * n > t * size) & (at * n < (t + 1) * size)
+
+        if size % n and n <= _FEW_WINDOWS < taps:  # bounds on the whole axis need no division
+            return _AxisWindows(size, n, size, lambda t, k: k, spans)
         return _AxisWindows(
-            size, n, taps, lambda t, k: t * size // n + k, lambda t: ((t + 1) * size + n - 1) // n
+            size, n, taps, lambda t, k: t * size // n + k, lambda t, at: at < ((t + 1) * size + n - 1) // n
         )
 
     counts = output_size if isinstance(output_size, Sequence) else [output_size] * rank

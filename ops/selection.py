@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, overload
 
 from ..base.errors import ShapeError
-from ..dsl.capture import ShapeHint, position
-from ..dsl.ir.dtypes import INT64
-from ..dsl.scalar import as_scalar
+from ..dsl.capture import ShapeHint
+from ..dsl.ir.dtypes import INT32, INT64
+from ..dsl.scalar import Scalar, as_scalar
 from ..tracing import notation
 from ..tracing.function import op
 from ..tracing.notation import Lambda, TensorLike, compute
 from ..tracing.tensor import Tensor
 from .axes import axis_of, with_index
-from .creation import full, zeros
+from .creation import arange, full, zeros
 from .pointwise import where
 
 
@@ -76,14 +77,25 @@ def scatter(input: TensorLike, dim: int, index: TensorLike, src: TensorLike) -> 
         source = _at_least_1d(src) if not index.ndim else src
         return scatter(_at_least_1d(input), dim, _at_least_1d(index), source).view(input.shape)
     axis = _checked_axis(input, dim, index)
+
+    def target(i: Sequence[Scalar]) -> tuple[Scalar, ...]:
+        return with_index(i, axis, index[i])
+
+    narrow = INT32 if index.shape[axis] <= INT32.limits[1] else INT64
     writer = notation.scatter_max(
-        full(input.shape, -1), lambda *i: (with_index(i, axis, index[i]), position()), index.shape
+        full(input.shape, -1, dtype=narrow), lambda *i: (target(i), i[axis].to(narrow)), index.shape
     )
-    values = compute(
-        lambda *i: as_scalar(src[i] if isinstance(src, Tensor) else src).to(input.dtype),
+
+    def value(i: Sequence[Scalar]) -> Scalar:
+        return as_scalar(src[i] if isinstance(src, Tensor) else src).to(input.dtype)
+
+    # Each winner is added to minus zero, which changes no number. Its gradient is then a gather.
+    nothing = as_scalar(-0.0).to(input.dtype)
+    return notation.scatter_add(
+        compute(lambda *i: where(writer[i] >= 0, nothing, input[i]), input.shape),
+        lambda *i: (target(i), where(writer[target(i)] == i[axis], value(i), nothing)),
         index.shape,
-    ).flatten()
-    return compute(lambda *i: where(writer[i] >= 0, values[writer[i]], input[i]), input.shape)
+    )
 
 
 @op
@@ -126,7 +138,9 @@ def scatter_add(input: TensorLike, f_or_dim: Any, *args: Any, **kwargs: Any) -> 
 @op
 def one_hot(tensor: TensorLike, num_classes: int) -> Tensor:
     """Turn class numbers into rows of zeros with a single 1. `num_classes` must be given."""
-    return scatter(zeros(*tensor.shape, num_classes, dtype=INT64), -1, tensor.unsqueeze(-1), 1)
+    classes = arange(num_classes)  # looking each up in these checks it
+    known = compute(lambda *i: classes[tensor[i]], tensor.shape)
+    return compute(lambda *i: (known[i[:-1]] == i[-1]).to(INT64), (*tensor.shape, num_classes))
 
 
 @op

@@ -20,7 +20,7 @@ from ..tracing.scan import scan
 from ..tracing.tensor import Tensor, tensor
 from .axes import axis_of, with_index
 from .creation import full, zeros
-from .pointwise import clamp, detach, isnan, maximum, minimum, where
+from .pointwise import detach, isnan, maximum, minimum, where
 from .selection import take_along
 from .signatures import Extremes
 
@@ -76,6 +76,11 @@ def _at(keys: Keys, *i: Scalar | int) -> Key:
     return tuple(word[i] for word in keys)
 
 
+def _below(index: Scalar, count: int) -> Scalar:
+    """The nearest subscript of so many, which needs no check when the program runs."""
+    return minimum(maximum(index, 0), count - 1)
+
+
 def _precedes(a: Key, b: Key) -> Scalar:
     return (a[0] < b[0]) | ((a[0] == b[0]) & _precedes(a[1:], b[1:])) if a[1:] else a[0] < b[0]
 
@@ -118,7 +123,7 @@ def _sorted_runs(rows: _Rows) -> Keys:
     def placed(word: Tensor) -> Tensor:
         return scatter_max(
             full(shape, _LEAST),
-            lambda r, run, i: ((r, run, clamp(ranks[r, run, i], 0, size - 1)), word[r, run, i]),
+            lambda r, run, i: ((r, run, _below(ranks[r, run, i], size)), word[r, run, i]),
             shape,
         ).flatten(1)
 
@@ -131,7 +136,7 @@ def _merged(keys: Keys, run: Tensor) -> tuple[Keys, None]:
     shape = count, length // _RUN
 
     def key(row: Scalar, j: Scalar) -> Key:
-        return _at(keys, row, clamp(j, 0, length - 1))
+        return _at(keys, row, _below(j, length))
 
     def bounds(stretch: Scalar) -> list[Scalar]:
         """Where the first run starts, where the second does, and where that ends."""

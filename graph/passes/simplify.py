@@ -9,7 +9,7 @@ from dataclasses import replace
 from ...dsl.ir import algebra
 from ...dsl.ir.algebra import apply
 from ...dsl.ir.conditions import as_masked, pruned, simplified
-from ...dsl.ir.expr import Expr, walk
+from ...dsl.ir.expr import TRUE, Expr, point_count, walk
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.segments import summed_accurately
 from ...dsl.ir.values import (
@@ -22,6 +22,7 @@ from ...dsl.ir.values import (
     Value,
     identity_of,
     mapped,
+    stage_over,
 )
 from ..network import rebuilt
 
@@ -103,6 +104,23 @@ def merge_equal_values(roots: Sequence[Value]) -> list[Value]:
     """Compute equal values once."""
     first: dict[Hashable, Value] = {}
     return rebuilt(roots, lambda _, value: first.setdefault(value.content, value))
+
+
+def reduce_once(roots: Sequence[Value]) -> list[Value]:
+    """A reduction that ignores an axis, as a product with zeros does, is done once and repeated."""
+    return rebuilt(roots, lambda _, value: _reduced_once(value))
+
+
+def _reduced_once(value: Value) -> Value:
+    if not (isinstance(value, Stage) and value.reducer and value.work) or value.sweep:
+        return value
+    used = [axis for axis in value.axes if axis in value.body.free | value.where.free]
+    if point_count(used) == value.size:
+        return value
+    details = {name: getattr(value, name) for name in ("origin", "order", "scope", "may_recompute")}
+    names = dict(zip(value.variables, value.index_names, strict=False))
+    once = stage_over(used, value.body, value.reducer, value.reduce_axes, value.where, names, **details)
+    return replace(value, body=algebra.read(once, used), reducer=Reducer.NONE, extents=(), where=TRUE)
 
 
 def settle_choices(roots: Sequence[Value]) -> list[Value]:

@@ -241,7 +241,7 @@ class Product:
         if any(not operand.runs_along_depth(builder) for operand in self.left):
             deepest = min(deepest, 256)
         # Partial sums go out to memory after each block. That costs more than to read windows again.
-        if all(map(self._is_windowed, self.left)) and self.n.extent <= 2 * self.tile_columns:
+        if all(map(self._is_windowed, self.left)) and self._is_narrow:
             deepest = machine.l2_bytes * 3 // (8 * columns.most * itemsize)
         # What is read in place, and only once, comes fastest as a few long streams.
         is_wide = self.n.extent > self.tile_columns
@@ -386,6 +386,10 @@ class Product:
         is_amortised = operand.axis is self.n and rows.most > _MOST_WAITING_ROWS
         return nbytes > self.builder.machine.l2_bytes and not is_amortised
 
+    @property
+    def _is_narrow(self) -> bool:
+        return self.n.extent <= 2 * self.tile_columns
+
     def _is_windowed(self, operand: Operand) -> bool:
         return operand.is_separable and not operand.is_strided_load
 
@@ -463,6 +467,11 @@ class Product:
                 self.body, {o.expr: packed.read(*at[o.axis]) for o, packed in packs.items()}
             )
 
+        # Windows are not copied, so nothing has brought them near. With many columns that hardly shows.
+        windows = [packs[operand] for operand in self.left if self._is_windowed(operand)]
+        ahead = windows and self.builder.pick("rows_ahead", 24 * self._is_narrow, (0, 24))
+        farther = affine.smaller(affine.plus(row, ahead or 0), affine.integer(self.m.extent - 1))
+        later = [packed.read(farther, ZERO) for packed in windows if ahead]
         tile = Tile(
             self.builder,
             self.nest,
@@ -475,6 +484,7 @@ class Product:
             all_depths,
             unroll,
             [lookahead(row, column) for lookahead in lookaheads],
+            later,
         )
         flags = set(algebra.conjuncts(self.flags)).intersection(algebra.conjuncts(self.nest.domain))
         is_needed = algebra.substitute(algebra.all_of(flags), {self.m: row, self.n: column})

@@ -42,6 +42,7 @@ class Tile:
     all_depths: Span  # of which `depths` is one block
     unroll: int
     lookaheads: Sequence[Lookahead]
+    later: Sequence[Expr]  # loads to ask for at each depth
 
     @property
     def _is_last(self) -> Expr:
@@ -82,7 +83,8 @@ class Tile:
                 stores.append(
                     total.store(index, combined(nest.reducer, total.load(index), term, where))
                 )
-            return [Assign(stores)]
+            wanted = algebra.substitute_all(self.later, {nest.reduce_axes[0]: depth})
+            return [*(Prefetch(e.value, e.args[0]) for e in wanted), Assign(stores)]
 
         identity = identity_of(nest.reducer, nest.body.dtype)
         spilled = builder.local(nest.body.dtype, self.rows * self.columns)

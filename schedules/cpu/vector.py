@@ -130,7 +130,7 @@ def _reduction(
     flags, where = split_blockwise(nest.where, [axis])
     if lane_of(flags):
         flags, where = TRUE, nest.where
-    steps, most = ceil_div(axis.extent, step), longest_narrow_sum(nest.body)
+    steps, most = ceil_div(axis.extent, step), longest_narrow_sum(nest.body) // 4
     dtype = accumulator_type(nest, steps * point_count(others))
     is_widened = dtype is not nest.body.dtype
     totals = [builder.local(dtype, width) for _ in cells]

@@ -11,12 +11,14 @@ from collections.abc import Container
 from dataclasses import replace
 
 from ....dsl.ir import affine, algebra
-from ....dsl.ir.expr import ZERO, Expr, point_count
+from ....dsl.ir.expr import TRUE, ZERO, Expr, Role, point_count
 from ....dsl.ir.operations import Op
-from ....dsl.ir.values import Computed, Scatter, Stage, Value, mapped, topological
+from ....dsl.ir.values import Computed, Scatter, Stage, Value, mapped, stage_over, topological
 from ...planning.plan import Plan
 from .storage import Copies, proper, reordered, stride_in
 from .windows import LEAST_CHANNELS, Layout, as_tall_product, with_channels_last
+
+_LEAST_GROUP = 256  # elements that share a statistic
 
 
 def choose_layouts(plan: Plan) -> Plan:
@@ -55,6 +57,9 @@ def choose_layouts(plan: Plan) -> Plan:
             stage = reordered(*layout)
             turned.add(stage)
             elements[old] = algebra.read(stage, layout[1])
+        elif groups := _in_groups(value):
+            elements[old] = groups
+        if old in elements:
             new[old] = replace(mapped(old, elements[old]), order=old.order)
     return replace(plan, computation=plan.computation.with_roots([new[root] for root in roots]))
 
@@ -91,6 +96,29 @@ def _layout(
         return None
     model = next(access for access in largest_first if stride_in(access, last) == 1)
     return stage, _like(model, axes), list(stage.reduce_axes)
+
+
+def _in_groups(stage: Stage) -> Expr | None:
+    """The stage's element, from one with two axes for an axis that it divides to find a group's statistic.
+
+    It can then be tiled by groups, along with the reductions that give those statistics.
+    """
+    if stage.reducer or stage.domain is not TRUE:
+        return None
+    small = (e for e in stage.reads if e.value.size * _LEAST_GROUP <= stage.size and e.value.operands)
+    for index in (index for access in small for index in access.args):
+        if index.op is not Op.FLOORDIV or not affine.is_division(index):
+            continue
+        axis, size = index.args[0], index.args[1].value
+        if axis in stage.axes[:-1] and axis.extent % size == 0:
+            group = affine.variable(0, axis.extent // size, Role.SPARE)
+            member = affine.variable(1, size, Role.SPARE)
+            body = algebra.substitute(stage.body, {axis: affine.combine((size, group), (1, member))})
+            k = stage.axes.index(axis)
+            before, after = stage.axes[:k], stage.axes[k + 1 :]
+            split = stage_over((*before, group, member, *after), body, origin=stage.origin, order=stage.order)
+            return algebra.read(split, (*before, index, affine.mod(axis, size), *after))
+    return None
 
 
 def _sliding(stage: Stage, access: Expr) -> set[Expr]:
