@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import math
 import threading
@@ -23,7 +22,7 @@ from ..dsl.ir.values import Shape
 from ..graph.planning.memory import ALIGNMENT
 from ..schedules.machine import Machine, host
 from .device import Device, DeviceArray
-from .executable import CompiledPlan, Executable, HostLauncher, KernelFunction, address_of
+from .executable import CompiledPlan, Executable, HostLauncher, KernelFunction, address_of, writable_address
 from .foreign import DLPACK_CPU, as_array
 
 _LEAST_POOLED_BYTES, _MOST_POOLED_BYTES, _MOST_POOLED_BLOCKS = 128 << 10, 40 << 20, 8
@@ -45,27 +44,44 @@ class _Arena(threading.local):
 _arena = _Arena()
 
 
+class _Lease(weakref.ref[Array]):
+    """Watches the array through which a pooled block is in use."""
+
+    __slots__ = ("block",)
+    block: memoryview
+
+
 class _Pool:
     """Keeps the memory of large results for the next call: fresh pages cost more than most kernels."""
 
     def __init__(self) -> None:
-        self._idle: deque[Array] = deque(maxlen=_MOST_POOLED_BLOCKS)
+        self._idle: deque[memoryview] = deque(maxlen=_MOST_POOLED_BLOCKS)
+        self._leases: dict[int, _Lease] = {}
 
     def take(self, size: int) -> Array:
-        if not _LEAST_POOLED_BYTES <= size <= _MOST_POOLED_BYTES:
-            return np.empty(size, np.uint8)
         # Blocks come back whenever the collector runs, so this uses only a deque's atomic steps.
         # The last to have come back is the likeliest to be in cache.
         for _ in range(len(self._idle)):
-            with contextlib.suppress(IndexError):
-                if (block := self._idle.pop()).size == size:
+            try:
+                if len(block := self._idle.pop()) == size:
                     break
-                self._idle.appendleft(block)
+            except IndexError:
+                continue
+            self._idle.appendleft(block)
         else:
-            block = np.empty(size, np.uint8)
-        lease = np.frombuffer(block.data, np.uint8)  # every view of it keeps it alive
-        weakref.finalize(lease, self._idle.append, block).atexit = False
-        return lease
+            block = _fresh(size).data
+        array = np.frombuffer(block, np.uint8)  # every view of it keeps it alive
+        lease = _Lease(array, self._take_back)
+        lease.block, self._leases[id(lease)] = block, lease
+        return array
+
+    def _take_back(self, lease: _Lease) -> None:
+        self._idle.append(self._leases.pop(id(lease)).block)
+
+
+def _fresh(size: int) -> Array:
+    require_memory(size, "this tensor")
+    return np.empty(size, np.uint8)
 
 
 class _Cpu(Device):
@@ -81,9 +97,9 @@ class _Cpu(Device):
     def allocate(self, shape: Shape, dtype: DType, pooled: bool = False) -> tuple[Array, int]:
         """The object is an array, which starts on a cache line."""
         size = math.prod(shape) * dtype.itemsize + ALIGNMENT
-        require_memory(size, "this tensor")
-        block = self._pool.take(size) if pooled else np.empty(size, np.uint8)
-        address = address_of(block)
+        is_pooled = pooled and _LEAST_POOLED_BYTES <= size <= _MOST_POOLED_BYTES
+        block = self._pool.take(size) if is_pooled else _fresh(size)
+        address = writable_address(block)
         skipped = -address % ALIGNMENT
         return np.ndarray(shape, dtype.numpy, block, skipped), address + skipped
 

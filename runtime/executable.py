@@ -23,6 +23,11 @@ def address_of(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
 
 
+def writable_address(array: Array) -> int:
+    """Several times faster, for an array that is contiguous, writable and not empty."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+
+
 @dataclass(frozen=True)
 class CompiledPlan:
     """All that it takes to run a plan, and nothing of its graph. A saved program holds this."""
@@ -91,9 +96,10 @@ class HostLauncher:
         self, addresses: Sequence[int], arena: int | None = None, observer: Observer | None = None
     ) -> int | None:
         """Run on the inputs' and outputs' addresses. Returns the number of a check that failed."""
-        bases = np.array([*addresses, self._arena(self.arena_bytes) if arena is None else arena])
-        table = bases[self._slots] + self._offsets
-        start = address_of(table)
+        arena = self._arena(self.arena_bytes) if arena is None else arena
+        table = np.array([*addresses, arena], np.int64)[self._slots]
+        table += self._offsets
+        start = writable_address(table) if len(table) else 0
         _launch_all(self._before_checks, start, observer)
         for number, entry in enumerate(self._flags):
             if ctypes.c_bool.from_address(int(table[entry])).value:

@@ -47,7 +47,7 @@ def _built(structure: Any, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
     kind, keys, children = structure
-    items = [_built(child, leaves) for child in children]
+    items = [_built(child, leaves) if child else next(leaves) for child in children]
     if keys is not None:
         return (kind if kind is OrderedDict else dict)(zip(keys, items, strict=True))
     return kind(*items) if hasattr(kind, "_fields") else kind(items)
@@ -57,7 +57,7 @@ def children_of(tree: Any) -> Collection[Any] | None:
     """Return the items of a container, or None for a leaf."""
     if isinstance(tree, dict):
         return tree.values()
-    return tree if isinstance(tree, tuple | list) else None
+    return tree if isinstance(tree, _CONTAINERS) else None
 
 
 def copy_of(container: Any) -> Any:
@@ -81,7 +81,10 @@ def subtrees_of(tree: Any, found: list[Any]) -> list[Any]:
     """Add the tree, and then each container and leaf in it, in the order in which they are written."""
     found.append(tree)
     for child in children_of(tree) or ():
-        subtrees_of(child, found)
+        if isinstance(child, _CONTAINERS):
+            subtrees_of(child, found)
+        else:
+            found.append(child)
     return found
 
 

@@ -82,6 +82,11 @@ class Conditions:
     def shared(self, arguments: Arguments, binding: Binding) -> list[int]:
         """The further arguments that would have to be given as they are."""
         subtrees, touchy = arguments.subtrees, self._derive(binding)[2]
+        # Nearly always, each argument is apart from all else.
+        keys = [id(x.backing if isinstance(x, Tensor) else x) for x in subtrees]
+        is_apart = len(set(keys)) == len(keys) and binding.ids.isdisjoint(keys)
+        if is_apart and (not touchy or touchy.isdisjoint((*keys, *map(id, subtrees)))):
+            return []
         owners = {k: id(o) for k, x in enumerate(subtrees) if (o := owner_of(x)) is not None}
         if self.touchy_arguments:
             counts = Counter(owners.values())
