@@ -68,4 +68,4 @@ def copy_bandwidth(nbytes):
 
 def read_bandwidth():
     """Bytes read each second, from far more memory than any cache holds."""
-    return (1 << 30) / _least_seconds(lambda x: x.amax(1), eg.ones(1 << 14, 1 << 14))
+    return (1 << 30) / _least_seconds(lambda x: x.amax(), eg.ones(1 << 28, dtype="int32"))

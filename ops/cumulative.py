@@ -37,7 +37,9 @@ def _reduce_prefixes(kind: str, x: Tensor, axis: int) -> Tensor:
         if before is None:
             return local[i]
         earlier = before[*i[:axis], i[axis] - 1, *i[axis + 2 :]]
-        return where(i[axis] > 0, earlier + local[i] if kind == "sum" else earlier * local[i], local[i])
+        return where(
+            i[axis] > 0, earlier + local[i] if kind == "sum" else earlier * local[i], local[i]
+        )
 
     return compute(element, local.shape).flatten(axis, axis + 1).narrow(axis, 0, length).clone()
 

@@ -80,7 +80,11 @@ def _sliding_windows(
                 f"a window that spans {span} does not fit in a tensor of shape {x.shape}"
             )
         return _AxisWindows(
-            size, count, taps, lambda t, k: step * t + gap * k - margin, lambda t, at: at < size + margin
+            size,
+            count,
+            taps,
+            lambda t, k: step * t + gap * k - margin,
+            lambda t, at: at < size + margin,
         )
 
     settings = {
@@ -111,7 +115,11 @@ def _adaptive_windows(x: Tensor, rank: int, output_size: OutputSize) -> list[_Ax
         if size % n and n <= _FEW_WINDOWS < taps:  # bounds on the whole axis need no division
             return _AxisWindows(size, n, size, lambda t, k: k, spans)
         return _AxisWindows(
-            size, n, taps, lambda t, k: t * size // n + k, lambda t, at: at < ((t + 1) * size + n - 1) // n
+            size,
+            n,
+            taps,
+            lambda t, k: t * size // n + k,
+            lambda t, at: at < ((t + 1) * size + n - 1) // n,
         )
 
     counts = output_size if isinstance(output_size, Sequence) else [output_size] * rank

@@ -22,7 +22,14 @@ from ..dsl.ir.values import Shape
 from ..graph.planning.memory import ALIGNMENT
 from ..schedules.machine import Machine, host
 from .device import Device, DeviceArray
-from .executable import CompiledPlan, Executable, HostLauncher, KernelFunction, address_of, writable_address
+from .executable import (
+    CompiledPlan,
+    Executable,
+    HostLauncher,
+    KernelFunction,
+    address_of,
+    writable_address,
+)
 from .foreign import DLPACK_CPU, as_array
 
 _LEAST_POOLED_BYTES, _MOST_POOLED_BYTES, _MOST_POOLED_BLOCKS = 128 << 10, 40 << 20, 8

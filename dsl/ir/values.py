@@ -213,21 +213,20 @@ class Stage(Computed):
     def contraction(self) -> Contraction | None:
         return find_contraction(self.axes, self.reduce_axes, self.reads)
 
-    def _picks_member(self, index: Expr, access: Expr) -> bool:
-        """Whether it is `size * group + member`, and the read's last subscript does not slide."""
-        return bool(affine.split_digits(index)) and access.args[-1].op is not Op.LINEAR
-
     def windows(self, access: Expr) -> list[Expr]:
-        """The subscripts of a read that slide, as `2 * i + k` does with an axis and a reduce axis."""
-        return [
+        """The subscripts of a read that slide, as `2 * i + k` does with an axis and a reduce axis.
+
+        One that only splits its axis in two, as `64 * head + feature` does, is none by itself.
+        """
+        mixed = [
             index
             for index in access.args
             if index.op is Op.LINEAR
             and not index.free.isdisjoint(self.axes)
             and not index.free.isdisjoint(self.reduce_axes)
             and not reads(index)
-            and not (index is not access.args[-1] and self._picks_member(index, access))
         ]
+        return [] if len(mixed) == 1 and affine.split_digits(mixed[0]) else mixed
 
     def rewritten(self, rule: algebra.Rule) -> Self:
         body, where, domain = algebra.rewrite_all(self.expressions, rule)

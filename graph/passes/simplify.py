@@ -119,8 +119,12 @@ def _reduced_once(value: Value) -> Value:
         return value
     details = {name: getattr(value, name) for name in ("origin", "order", "scope", "may_recompute")}
     names = dict(zip(value.variables, value.index_names, strict=False))
-    once = stage_over(used, value.body, value.reducer, value.reduce_axes, value.where, names, **details)
-    return replace(value, body=algebra.read(once, used), reducer=Reducer.NONE, extents=(), where=TRUE)
+    once = stage_over(
+        used, value.body, value.reducer, value.reduce_axes, value.where, names, **details
+    )
+    return replace(
+        value, body=algebra.read(once, used), reducer=Reducer.NONE, extents=(), where=TRUE
+    )
 
 
 def settle_choices(roots: Sequence[Value]) -> list[Value]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import networkx as nx
 
+from ...dsl.ir.affine import coefficient
 from ...dsl.ir.contraction import find_routing
 from ...dsl.ir.expr import Expr, walk
 from ...dsl.ir.kernel import Kernel, Step
@@ -203,11 +204,14 @@ def _is_hindered(
     other: Sequence[Step | Value],
     shared: list[_Axis],
 ) -> bool:
-    """Whether some steps would lose an axis to tile along, only to join some that are next to no work."""
+    """Whether some steps would lose their outermost axis, only to join some that are next to no work."""
     own_work, other_work = (
         max(step.leader.work for step in steps if isinstance(step, Step)) for steps in (own, other)
     )
-    return len(own) > 1 and len(shared) < len(axes) and own_work >= _NEGLIGIBLE * other_work
+    if len(own) == 1 or not axes or own_work < _NEGLIGIBLE * other_work:
+        return False
+    outermost = min(axes, key=lambda axis: min(var.value.slot for var in axis.values()))
+    return not any(outermost.items() <= axis.items() for axis in shared)
 
 
 def _is_worthwhile(steps: Sequence[Step], shared: Sequence[_Axis], limits: Limits) -> bool:
@@ -237,9 +241,8 @@ def _are_columns(stage: Computed, shared: set[Expr]) -> bool:
     slides = isinstance(stage, Stage) and any(map(stage.windows, stage.reads))
     least = stage.size if slides else stage.work
     streamed = (access for access in stage.reads if access.value.size >= least)
-    return any(
-        not shared.isdisjoint(index.free) for access in streamed for index in access.args[-1:]
-    )
+    lasts = (index for access in streamed for index in access.args[-1:])
+    return any(abs(coefficient(index, var)) < 2 for index in lasts for var in shared & index.free)
 
 
 def _keeps_reuse(step: Step, shared: set[Expr], passed: set[Value], limits: Limits) -> bool:

@@ -26,6 +26,7 @@ _SHARED_OUTPUTS_PER_THREAD = 4096  # with fewer, each thread would pack more tha
 # In multiply-adds of one element: what it costs to stream in an element of each operand.
 _LEFT_COST, _RIGHT_COST = 6, 12
 _JOINING_COST = 64  # of an output that has a share on every thread
+_LEAST_OWN_DEPTH = 256
 _LEAST_ROWS = 2  # even so few should not each go through the right operand
 
 
@@ -119,8 +120,14 @@ def _splits_depth(builder: CpuBuilder, product: Product, batch: int, time: int) 
     ):
         return False
     own = batch * (_time(rows, columns) * depth // threads + _JOINING_COST * rows * columns)
-    is_near = own < 2 * time * depth
-    return is_near and bool(builder.pick("splits_depth", own < time * depth, (0, 1)))
+    # A weight's gradient sums over rows, and each thread has just written its own share of those.
+    has_own_terms = (
+        not any(operand.runs_along_depth(builder) for operand in (*product.left, *product.right))
+        and 3 * batch * rows * columns * product.body.dtype.itemsize <= builder.machine.l2_bytes
+        and depth >= _LEAST_OWN_DEPTH * threads
+    )
+    default = own < time * depth or has_own_terms
+    return bool(builder.pick("splits_depth", default, (0, 1) if own < 2 * time * depth else ()))
 
 
 def _by_depth(builder: CpuBuilder, nest: Nest, roles: Contraction) -> Block:

@@ -105,7 +105,9 @@ def _in_groups(stage: Stage) -> Expr | None:
     """
     if stage.reducer or stage.domain is not TRUE:
         return None
-    small = (e for e in stage.reads if e.value.size * _LEAST_GROUP <= stage.size and e.value.operands)
+    small = (
+        e for e in stage.reads if e.value.size * _LEAST_GROUP <= stage.size and e.value.operands
+    )
     for index in (index for access in small for index in access.args):
         if index.op is not Op.FLOORDIV or not affine.is_division(index):
             continue
@@ -113,10 +115,14 @@ def _in_groups(stage: Stage) -> Expr | None:
         if axis in stage.axes[:-1] and axis.extent % size == 0:
             group = affine.variable(0, axis.extent // size, Role.SPARE)
             member = affine.variable(1, size, Role.SPARE)
-            body = algebra.substitute(stage.body, {axis: affine.combine((size, group), (1, member))})
+            body = algebra.substitute(
+                stage.body, {axis: affine.combine((size, group), (1, member))}
+            )
             k = stage.axes.index(axis)
             before, after = stage.axes[:k], stage.axes[k + 1 :]
-            split = stage_over((*before, group, member, *after), body, origin=stage.origin, order=stage.order)
+            split = stage_over(
+                (*before, group, member, *after), body, origin=stage.origin, order=stage.order
+            )
             return algebra.read(split, (*before, index, affine.mod(axis, size), *after))
     return None
 
