@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: train test test-bulk test-slow test-gpu lint bench bench-gpu
+.PHONY: train test test-bulk test-slow test-arm test-gpu lint sweep bench bench-gpu
 
 train: $(VENV)/.core
 	$(BIN)/eingrad train $(ARGS)
@@ -16,11 +16,17 @@ test-bulk: $(VENV)/.test
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -m 'bulk or slow' $(ARGS)
 
+test-arm: $(VENV)/.test
+	BIN=$(abspath $(BIN)) tests/arm/run.sh
+
 test-gpu: $(VENV)/.test
 	$(BIN)/pytest tests/cuda --gpu -m '' $(ARGS)
 
 bench-gpu: $(VENV)/.test
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
+
+sweep: $(VENV)/.test
+	$(BIN)/python benchmarks/sweep.py $(ARGS)
 
 bench: $(VENV)/.test
 	$(BIN)/python benchmarks/run.py $(ARGS)

@@ -13,23 +13,14 @@ import numpy as np
 import torch
 from instruction_sets import targets
 from program_grammar import Generator
+from program_runs import CALLS, Eingrad, difference, numbers
 
-import eingrad as eg
 from eingrad.runtime.foreign import as_array
 
-CALLS = 3
 # Of the largest element, by the narrowest float that a program names.
 TOLERANCE = {"bfloat16": 4e-2, "float16": 5e-3, "float32": 1e-4, "": 1e-10}
 LARGEST_RESULT = 1e4
 NUDGE = 4  # in units in the last place
-
-
-def numbers(seed, shape, dtype, below=None):
-    rng = np.random.default_rng(seed)
-    if "float" in dtype:
-        return torch.tensor(rng.standard_normal(shape)).to(getattr(torch, dtype))
-    low, high = (0, below) if below else (-9, 10)
-    return torch.tensor(rng.integers(low, high, shape)).to(getattr(torch, dtype))
 
 
 class Torch:
@@ -42,9 +33,9 @@ class Torch:
         return getattr(torch, name)
 
     def data(self, seed, shape, dtype, below=None, requires_grad=False):
-        x = numbers(seed, shape, dtype, below)
+        x = torch.tensor(numbers(seed, shape, dtype, below)).to(getattr(torch, dtype))
         if x.is_floating_point() and self.nudge:
-            steps = numbers(seed + 1000, shape, "float64").sign() * self.nudge
+            steps = torch.tensor(numbers(seed + 1000, shape, "float64")).sign() * self.nudge
             size = torch.finfo(x.dtype).eps * (NUDGE if x.itemsize > 2 else 1)
             x = (x.double() * (1 + steps * size)).to(x.dtype)
         return x.requires_grad_(requires_grad)
@@ -80,51 +71,6 @@ class Torch:
                 if not x.is_leaf:  # the next call's gradients stop here
                     x.detach_()
         return arrays
-
-
-class Eingrad:
-    """eingrad as a program's `lib`. It can run the program from the start again, with no new trace."""
-
-    def __init__(self, program, device):
-        self.device, self.initial, self.optimizers = device, [], []
-        self.state, self.call = program(self)
-
-    def __getattr__(self, name):
-        return getattr(eg, name)
-
-    def data(self, seed, shape, dtype, below=None, requires_grad=False):
-        self.initial.append(numbers(seed, shape, dtype, below))
-        return eg.tensor(self.initial[-1], device=self.device)
-
-    def optimizer(self, kind, params, **settings):
-        self.optimizers.append(getattr(eg.optim, kind)(params, **settings))
-        return self.optimizers[-1]
-
-    def outcome(self):
-        for x, initial in zip(self.state, self.initial, strict=True):
-            x.assign(initial)
-        for optimizer in self.optimizers:
-            for x in itertools.chain(*(state.values() for state in optimizer.state.values())):
-                x.assign(0)
-        return [[x.numpy() for x in (*self.call(), *self.state)] for _ in range(CALLS)]
-
-
-def difference(actual, expected, tolerance):
-    """Where two outcomes first differ, in words; None if they agree."""
-    for call, arrays in enumerate(zip(actual, expected, strict=True), 1):
-        for position, (a, b) in enumerate(zip(*arrays, strict=True)):
-            what = f"call {call}, tensor {position} of the results and then the state"
-            if (a.shape, a.dtype) != (b.shape, b.dtype):
-                return f"{what}: {a.dtype} {a.shape}, not {b.dtype} {b.shape}"
-            is_right = a == b
-            if "float" in b.dtype.name:
-                a, b = a.astype(np.float64), b.astype(np.float64)
-                is_right = np.abs(a - b) <= tolerance * np.abs(b).max(initial=1)
-            if not is_right.all():
-                first = tuple(np.argwhere(~is_right)[0].tolist())
-                count = f"{np.sum(~is_right)} of {b.size} differ"
-                return f"{what}: {count}; at {first} it is {a[first]}, not {b[first]}"
-    return None
 
 
 @dataclass

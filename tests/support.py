@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 import numpy as np
-import torch
 
 import eingrad as eg
 from eingrad.runtime.foreign import as_array
@@ -16,7 +15,8 @@ TOLERANCE = {"float64": 1e-10, "float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-
 def assert_close(actual, expected, tolerance=None):
     """Equal shapes and values; floats to a tolerance relative to the largest expected element."""
     actual = np.asarray(actual)
-    expected = as_array(expected) if isinstance(expected, torch.Tensor) else np.asarray(expected)
+    is_torch = type(expected).__module__.startswith("torch")
+    expected = as_array(expected) if is_torch else np.asarray(expected)
     assert actual.shape == expected.shape
     tolerance = tolerance or TOLERANCE.get(actual.dtype.name)
     if tolerance is None:
@@ -52,6 +52,8 @@ def with_gradients(f):
 
 def check_against_torch(ours, theirs, *arrays, tolerance=None):
     """Values, dtypes and gradients, with random cotangents."""
+    import torch  # which `make test-arm` does without
+
     inputs = [torch.as_tensor(x).clone().requires_grad_(is_float(x)) for x in arrays]
     expected = theirs(*inputs)
     expected = list(expected) if isinstance(expected, tuple | list) else [expected]

@@ -3,7 +3,6 @@ import math
 
 import numpy as np
 import pytest
-import torch
 from instruction_sets import compiled_for, machines
 
 import eingrad as eg
@@ -32,8 +31,8 @@ def every_magnitude(rng, dtype, count):
 def exactly(name, *arrays):
     """In long double, which has at least 11 more bits than float64."""
     wide = [x.astype(np.longdouble) for x in arrays]
-    if name == "erf":  # NumPy has none. PyTorch's is within 1 ulp of float64.
-        return torch.erf(torch.tensor(arrays[0]).double()).numpy().astype(np.longdouble)
+    if name == "erf":  # NumPy has none. The C library's is within 1 ulp of float64.
+        return np.array(list(map(math.erf, arrays[0].tolist())), np.longdouble)
     if name == "sigmoid":
         return 1 / (1 + np.exp(-wide[0]))
     return getattr(np, name)(*wide)

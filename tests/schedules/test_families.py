@@ -18,6 +18,7 @@ from eingrad.schedules.machine import host
 
 # The lanes and registers of AVX2, AVX-512 and NEON. LLVM runs any of them on this machine.
 SHAPES = [(32, 16), (64, 32), (16, 32)]
+L1_KIB, L2_KIB = [16, 32, 48, 128], [64, 256, 1280, 4096]
 
 
 @pytest.mark.parametrize(
@@ -37,6 +38,7 @@ def test_sampled_schedules_match_the_interpreter(name, seed, normal):
     machine = replace(
         host(), vector_bytes=vector_bytes, registers=registers, threads=rng.choice([1, 2, 3, 8])
     )
+    machine = replace(machine, l1_bytes=rng.choice(L1_KIB) << 10, l2_bytes=rng.choice(L2_KIB) << 10)
     plan = plan_for(traced.computation, machine, {})
     code = compile_plan(plan, machine, {k.key: sampled(k, machine, rng) for k in plan.kernels})
     outputs = [DeviceArray.holding(np.full(x.shape, np.nan, "f"), CPU) for x in expected]

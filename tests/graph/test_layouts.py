@@ -1,0 +1,90 @@
+"""Putting channels last, and padding an image once, must change no result."""
+
+import random
+
+import numpy as np
+import pytest
+from instruction_sets import compiled_for, machines
+from layout_grammar import network
+from support import check_against_interpreter, check_against_torch
+from tiers import mostly_bulk
+
+import eingrad as eg
+import eingrad.nn.functional as F
+from eingrad.dsl.ir.algebra import inside
+from eingrad.dsl.ir.expr import TRUE
+from eingrad.graph.pipeline import make_plan
+
+
+def seeds(count, every, slow):
+    later = (pytest.param(k, marks=pytest.mark.slow) for k in range(count, slow))
+    return pytest.mark.parametrize("seed", [*mostly_bulk(range(count), every), *later])
+
+
+def with_own_gradients(f):
+    @eg.jit
+    def both(*args):
+        ys = f(*args)
+        return ys, eg.gradients(ys, args, [y.detach().sin() for y in ys])
+
+    return both
+
+
+@seeds(24, 4, 500)
+def test_generated_networks_agree_with_pytorch(seed):
+    import torch
+
+    made = network(seed)
+    print(made)
+    with compiled_for(random.Random(seed).choice(machines(seed))):
+        check_against_torch(made.function(eg), made.function(torch), *made.arrays("float64"))
+
+
+@seeds(16, 4, 300)
+def test_generated_networks_agree_with_the_interpreter_in_float32(seed):
+    made = network(-1 - seed)
+    print(made)
+    with compiled_for(random.Random(seed).choice(machines(seed))):
+        both = with_own_gradients(made.function(eg))
+        check_against_interpreter(both, *made.arrays("float32"), tolerance=2e-4)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("infinite", ["weight", "cotangent"])
+def test_padding_and_missing_taps_add_nothing_even_beside_infinity(stride, infinite, normal):
+    x, w = normal(2, 16, 7, 8), normal(16, 16, 3, 3)
+    dy = normal(*F.conv2d(x, w, None, stride, 1).shape)
+    (w if infinite == "weight" else dy)[1, 2, 0, 0] = np.inf
+
+    @eg.jit
+    def pull_back(x, w, dy):
+        return eg.gradients(F.conv2d(x, w, None, stride, 1), [x], dy)
+
+    check_against_interpreter(pull_back, x, w, dy)
+    assert np.isfinite(pull_back(x, w, dy)[0].numpy()).mean() > 0.5
+
+
+def stages_of(f, *shapes):
+    traced, _ = eg.jit(f).specialize(tuple(map(eg.zeros, shapes)), {})
+    return [stage for kernel in make_plan(traced.computation).kernels for stage in kernel.stages]
+
+
+def test_a_network_is_turned_only_at_its_ends_and_its_products_need_no_masks():
+    def f(x, w):
+        for _ in range(3):
+            x = F.max_pool2d(F.conv2d(x, w, padding=1).relu(), 3, 1, 1)
+        return x
+
+    stages = stages_of(f, (2, 32, 9, 9), (32, 32, 3, 3))
+    assert [stage.shape[-1] for stage in stages[1:-1] if stage.shape[-1] != 32] == []
+    products = [stage for stage in stages if stage.contraction]
+    assert len(products) == 3
+    assert all(inside(e.args, e.value.shape) is TRUE for stage in products for e in stage.reads)
+
+
+def test_a_reduction_is_not_repeated_along_an_axis_that_it_ignores():
+    def f(w):
+        return F.linear(eg.zeros(50, 30), w) + w.expand(50, -1, -1).amax(-1)
+
+    assert max(stage.work for stage in stages_of(f, (20, 30))) == 50 * 20
+    check_against_interpreter(eg.jit(f), np.full((20, 30), np.inf, "f"))
