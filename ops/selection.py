@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, overload
 
 from ..base.errors import ShapeError
@@ -78,7 +77,7 @@ def scatter(input: TensorLike, dim: int, index: TensorLike, src: TensorLike) -> 
         return scatter(_at_least_1d(input), dim, _at_least_1d(index), source).view(input.shape)
     axis = _checked_axis(input, dim, index)
 
-    def target(i: Sequence[Scalar]) -> tuple[Scalar, ...]:
+    def target(i: tuple[Scalar, ...]) -> tuple[Scalar, ...]:
         return with_index(i, axis, index[i])
 
     narrow = INT32 if index.shape[axis] <= INT32.limits[1] else INT64
@@ -86,7 +85,7 @@ def scatter(input: TensorLike, dim: int, index: TensorLike, src: TensorLike) -> 
         full(input.shape, -1, dtype=narrow), lambda *i: (target(i), i[axis].to(narrow)), index.shape
     )
 
-    def value(i: Sequence[Scalar]) -> Scalar:
+    def value(i: tuple[Scalar, ...]) -> Scalar:
         return as_scalar(src[i] if isinstance(src, Tensor) else src).to(input.dtype)
 
     # Each winner is added to minus zero, which changes no number. Its gradient is then a gather.

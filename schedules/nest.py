@@ -291,6 +291,14 @@ def filling(
     return Nest(tuple(axis for axis in axes if axis is not ZERO), (place.store(indices, value),))
 
 
+def part_of(builder: Builder, nest: Nest, axis: Expr, start: Expr, count: int) -> Nest:
+    """The nest for so many values of one of its axes, from `start` on."""
+    own = builder.var(count)
+    axes = (own if var is axis else var for var in nest.axes)
+    part = nest.substituted({axis: affine.plus(start, own)})
+    return replace(part, axes=tuple(var for var in axes if var is not ZERO))
+
+
 def coalesced(builder: Builder, nest: Nest) -> Nest:
     """Join neighbouring axes that are only ever used as the digits of one number."""
     for group in ("axes", "reduce_axes"):

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from itertools import pairwise
 
 from ..dsl.ir import affine
-from ..dsl.ir.expr import ZERO, Expr, walk
+from ..dsl.ir.expr import Expr, walk
 from ..dsl.ir.operations import Op
 from .loops import Builder
-from .nest import Nest
+from .nest import Nest, part_of
 
 _MOST_PIECES = 8
 _MOST_NODES = 400  # of all the pieces, each of which is compiled
@@ -30,7 +29,9 @@ def in_pieces(builder: Builder, nest: Nest) -> list[Nest]:
         count = len(cuts) - 1
         least = _LEAST_MEAN_LENGTH if axis is nest.axes[-1] else 1
         if 1 < count <= min(_MOST_PIECES, _MOST_NODES // len(nodes), axis.extent // least):
-            return [_piece(builder, nest, axis, *ends) for ends in pairwise(cuts)]
+            return [
+                part_of(builder, nest, axis, affine.integer(a), b - a) for a, b in pairwise(cuts)
+            ]
     return [nest]
 
 
@@ -56,10 +57,3 @@ def _changes(node: Expr, axis: Expr) -> set[int]:
         for level in levels
     )
     return {at for at in crossings if 0 < at < axis.extent}
-
-
-def _piece(builder: Builder, nest: Nest, axis: Expr, start: int, stop: int) -> Nest:
-    own = builder.var(stop - start)
-    axes = (own if var is axis else var for var in nest.axes)
-    piece = nest.substituted({axis: affine.plus(own, start)})
-    return replace(piece, axes=tuple(var for var in axes if var is not ZERO))

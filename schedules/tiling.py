@@ -122,12 +122,10 @@ def has_reuse_along(kernel: Kernel, axis: Axis) -> bool:
 
 
 def shares_reads_along(kernel: Kernel, axis: Axis) -> bool:
-    """Whether a reduction's terms read the same for each value of the axis, as a matrix's rows do a vector."""
-    return any(
-        step.leader.reducer and var not in access.free and not access.free <= set(step.leader.axes)
-        for step, var in zip(kernel.steps[:1], axis, strict=False)
-        for access in step.leader.reads
-    )
+    """Whether the first step's terms read what ignores the axis, as a matrix's rows do a vector."""
+    leader = kernel.steps[0].leader
+    streamed = (access for access in leader.reads if not access.free <= set(leader.axes))
+    return any(axis[0] not in access.free for access in streamed)
 
 
 def step_points(step: Step) -> int:

@@ -21,6 +21,14 @@ CASES = {
     "strided convolution": (lambda x, w: F.conv1d(x, w, stride=2), (2, 9, 301), (12, 9, 5)),
     "few rows": (F.linear, (3, 530), (301, 530), (301,)),
     "few rows, by columns": (eg.matmul, (3, 530), (530, 301)),
+    "few rows of chosen matrices": (
+        lambda x, w, ids: eg.compute(
+            lambda g, r, o: eg.sum(lambda d: x[g, r, d] * w[ids[g], o, d])
+        ),
+        (4, 2, 70),
+        (3, 300, 70),
+        np.array([2, 0, 0, 1]),
+    ),
     "one row": (F.linear, (530,), (301, 530)),
     "deep": (lambda a, b: (a.t() @ b).tanh(), (2111, 45), (2111, 50)),
     "distant operands": (F.linear, (70, 1210), (260, 1210)),

@@ -52,11 +52,13 @@ class Operand:
         return affine.linear({term: c for term, c in terms.items() if self.depth in term.free})
 
     @property
-    def is_separable(self) -> bool:
-        """Whether it is a plain load, and each depth is as far from the first at every position."""
+    def is_windowed(self) -> bool:
+        """Whether it is a plain load whose depths lie unevenly apart, but alike at every position."""
         e = self.expr
         is_plain = e.op is Op.LOAD and e.args[1] is TRUE and not loads(e.args[0])
-        return is_plain and e.value.size < 1 << 30 and self.axis not in self.depth_offset.free
+        if not is_plain or self.is_strided_load or e.value.size > INT32.limits[1] // 2:
+            return False
+        return self.axis not in self.depth_offset.free
 
     def at(self, position: Expr, depth: Expr) -> Expr:
         return algebra.substitute(self.expr, {self.axis: position, self.depth: depth})

@@ -5,18 +5,19 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from ...base.integers import ceil_div, rounded_up
+from ...base.integers import ceil_div
 from ...dsl.ir import affine
 from ...dsl.ir.contraction import Contraction, find_contraction, find_routing
 from ...dsl.ir.expr import TRUE, ZERO, Expr
 from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.values import Stage
 from ..loops import Block, let, load, share
-from ..nest import Nest, Places, loads, nest_of
+from ..nest import Nest, Places, loads, nest_of, part_of
 from ..ranges import Span, nested, tiles
 from .builder import CpuBuilder
 from .pairs import in_pairs
 from .product import Product
+from .product_loops import product_loops
 from .rows import serial_loops
 from .runs import Runs
 from .vector import vector_loops
@@ -66,13 +67,12 @@ def parallel_product(builder: CpuBuilder, kernel: Kernel, places: Places) -> Blo
     if runs:
         body = runs.loops(row_part, parts[0], columns)
     else:
-        body = product.loops(_part(product.m, product.band, row_part, parts[0]), columns)
+        rows = _part(product.m, product.band, row_part, parts[0])
+        body = product_loops(product, rows if parts[0] > 1 else None, columns)
     return builder.on_all_threads(task, let(dict(zip(roles.batch, batch, strict=True)), body))
 
 
 def _part(axis: Expr, tile: int, part: Expr, parts: int) -> Span:
-    if parts == 1:
-        return Span(ZERO, affine.integer(axis.extent), rounded_up(axis.extent, tile))
     count = ceil_div(axis.extent, tile)
     start, stop = (affine.times(end, tile) for end in share(count, part, parts))
     return Span(start, stop, ceil_div(count, parts) * tile)
@@ -138,13 +138,11 @@ def _by_depth(builder: CpuBuilder, nest: Nest, roles: Contraction) -> Block:
     store = shares.store(affine.flat_index(nest.axes, shape), nest.result)
     product = Product(builder, replace(nest, stores=(store,)), roles)
     depths = _part(product.k, product.depth_granule, part, part.extent) & Span.of(product.k)
-    body = product.loops(Span.of(product.m), Span.of(product.n), depths=depths)
+    body = product_loops(product, depths=depths)
 
     def join(start: Expr, count: int) -> Block:
-        own = builder.var(count)
         joining = replace(nest, reduce_axes=(part,), body=load(store.buffer, store.address))
-        joining = joining.substituted({nest.axes[0]: affine.plus(start, own)})
-        return vector_loops(builder, replace(joining, axes=(own, *nest.axes[1:])))
+        return vector_loops(builder, part_of(builder, joining, nest.axes[0], start, count))
 
     owner, block = builder.var(builder.threads), ceil_div(shape[0], builder.threads)
     start = affine.times(owner, block)

@@ -1,6 +1,6 @@
-"""Contractions: blocks that fit the caches, packed operands, and a register tile.
+"""A contraction taken apart: its operands, its conditions, and the shape of its register tile.
 
-Any reduction with the index pattern of a matrix product is run this way, whatever its arithmetic.
+Any reduction with the index pattern of a matrix product is one, whatever its arithmetic.
 """
 
 from __future__ import annotations
@@ -8,33 +8,28 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace
 
-from ...base.integers import ceil_div, rounded_up
+from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.conditions import LEAST_BLOCK, bound_on, granule, is_blockwise
 from ...dsl.ir.contraction import Contraction
-from ...dsl.ir.expr import TRUE, ZERO, Expr, make, walk
+from ...dsl.ir.expr import TRUE, Expr, make, walk
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.primitives import COST
 from ...dsl.ir.values import identity_of
-from ..loops import CACHE_LINE, Block, Pointer, flattened, stride, when
+from ..loops import flattened, stride
 from ..nest import Nest, loads
-from ..ranges import Span, blocks, live_blocks, relaxed, span_of, tiles
+from ..ranges import Span, span_of
 from .builder import CpuBuilder, scattered
-from .lookahead import Lookahead
-from .packing import Operand, Packed, pack_panels, pack_rows, tabulated
-from .register_tile import Conditions, Tile
-from .vector import vector_loops
+from .packing import Operand
+from .register_tile import Conditions
 
 _DEPTH_GRANULE = 16  # a multiple of every vector width
 _LARGEST_WINDOW = 27
 _BANDS = (64, 48, 32, LEAST_BLOCK)
 MOST_THIN_ROWS = 8
-_STREAMS = 16
-_MOST_WAITING_ROWS = 768
 _FMA_LATENCY = 8  # accumulators that it takes to keep the multipliers busy
 
 
@@ -46,20 +41,6 @@ def _window_size(reduce_axes: Sequence[Expr]) -> int:
 
 def _divides(e: Expr, var: Expr) -> bool:
     return any(affine.is_division(node) and var in node.free for node in walk(e))
-
-
-def _even_block(extent: int, most: int, unit: int) -> int:
-    """The size of equal blocks, each a multiple of the unit and about `most` at most."""
-    count = ceil_div(extent, max(most // unit * unit, unit))
-    return ceil_div(extent, count * unit) * unit
-
-
-@dataclass(frozen=True)
-class Setup:
-    """Statements that run once, ahead of many runs of a product, and what is already known there."""
-
-    body: Block
-    knows: Callable[[Expr], bool]
 
 
 class Product:
@@ -189,33 +170,6 @@ class Product:
         )
         return rows, vectors * lanes
 
-    def _is_far_apart(self, operand: Operand, depth: int) -> bool:
-        """Whether a walk along the depth would touch more cache lines, or pages, than stay put."""
-        (access,) = loads(operand.expr)[-1:]
-        step = abs(stride(access.args[0], self.k) or 0) * access.dtype.itemsize
-        is_scratch = access.value.kind != "argument"  # just written, and padded against conflicts
-        return (
-            not is_scratch
-            and step > CACHE_LINE
-            and step * depth > 2 * self.builder.machine.l1_bytes
-        )
-
-    def _packs_left(self, operand: Operand, depth: int) -> bool:
-        if not operand.is_strided_load or operand.expr.op is not Op.LOAD:
-            return True
-        return bool(self.builder.pick("pack_left", self._is_far_apart(operand, depth), (0, 1)))
-
-    def _packs_right(self, operand: Operand, rows: int) -> bool:
-        builder = self.builder
-        width = min(builder.machine.lanes(self.body.dtype), self.n.extent)
-        if not operand.is_strided_load or scattered(operand.addresses, self.n, width, builder):
-            return True
-        is_aligned = self.n.extent % width == 0 and operand.expr.op is Op.LOAD
-        is_compact = self.n.extent <= self.tile_columns and is_aligned
-        return bool(
-            builder.pick("pack_right", rows > 2 * self.tile_rows and not is_compact, (0, 1))
-        )
-
     @property
     def skipped(self) -> Expr:
         """The conditions by position alone that leave out whole depths, for all outputs alike."""
@@ -231,33 +185,6 @@ class Product:
         limits = (term for term in terms if loads(term) and term.free.isdisjoint(self.nest.axes))
         stop = span_of(self.k, algebra.all_of(limits)).stop
         return replace(Span.of(self.k), stop=affine.larger(stop, affine.integer(1)))
-
-    def _blocking(self, columns: Span, depths: Span, right: list[Operand]) -> tuple[int, int]:
-        """The depths and the columns that are taken at a time. The second cache holds that block."""
-        builder, machine, itemsize = self.builder, self.builder.machine, self.body.dtype.itemsize
-        # A tile's rows of the left operand stay in the first cache, while the right one streams by.
-        deepest = rounded_up(machine.l1_bytes // (32 * itemsize), 128)
-        # One that must be transposed shares the cache with its packed copy.
-        if any(not operand.runs_along_depth(builder) for operand in self.left):
-            deepest = min(deepest, 256)
-        # Partial sums go out to memory after each block. That costs more than to read windows again.
-        if all(map(self._is_windowed, self.left)) and self._is_narrow:
-            deepest = machine.l2_bytes * 3 // (8 * columns.most * itemsize)
-        # What is read in place, and only once, comes fastest as a few long streams.
-        is_wide = self.n.extent > self.tile_columns
-        if is_wide and any(
-            o not in right and self._is_far_apart(o, depths.most) for o in self.right
-        ):
-            deepest = _STREAMS
-        options = (128, 192, 256, 384, 512, 768, 1024) if depths.most > 128 else ()
-        deepest = builder.pick("depth_block", deepest, options)
-        depth = depths.most
-        if depth > deepest * 4 // 3:
-            depth = _even_block(depth, deepest, self.depth_granule)
-        is_large = columns.most * depth * itemsize > 64 << 10
-        share = builder.pick("cache_eighths", 4, (1, 2, 3, 4, 6, 8, 16) if is_large else ())
-        most = machine.l2_bytes * share // (8 * depth * itemsize)
-        return depth, _even_block(columns.most, most, self.tile_columns)
 
     @property
     def depth_granule(self) -> int:
@@ -277,215 +204,16 @@ class Product:
             and bool(builder.pick("thin", 1, (0, 1)))
         )
 
-    def _dots(self, columns: Span) -> Block:
-        """All the rows, with vectors along the depth."""
-
-        def some(start: Expr, count: int) -> Block:
-            own = self.builder.var(count)
-            part = self.nest.substituted({self.n: affine.plus(start, own)})
-            return vector_loops(self.builder, replace(part, axes=(self.m, own)))
-
-        return tiles(self.builder, self.n.extent, self.tile_columns, columns, some)
-
-    def loops(
-        self, rows: Span, columns: Span, setup: Setup | None = None, depths: Span | None = None
-    ) -> Block:
-        """The given part of the output. A right operand that `setup` knows is packed there, once.
-
-        With `depths`, only those terms count.
-        """
-        if setup and not all(setup.knows(operand.expr) for operand in self.right):
-            setup = None
-        builder, k = self.builder, self.k
-        if setup is None and depths is None and rows.most >= self.m.extent and self.is_thin():
-            return self._dots(columns)
-        needed = depths or (self.depths if setup is None else Span.of(k))
-        right = [operand for operand in self.right if self._packs_right(operand, rows.most)]
-        depth, width = k.extent, columns.most
-        if setup is None:
-            depth, width = self._blocking(columns, needed, right)
-        left = [operand for operand in self.left if self._packs_left(operand, depth)]
-        # Each depth of a looked-up operand is a jump in memory, so more of it is taken at a time.
-        row_tiles = 16 if any(operand.is_looked_up for operand in left) else 8
-        height = rows.most
-        if not all(map(self._is_windowed, left)):
-            row_tiles = builder.pick("row_block", row_tiles, (1, 2, 4, 8, 16, 32))
-            height = rounded_up(self.tile_rows * row_tiles, self.band)
-        # What was packed ahead may not fit the cache. Then all the rows use one part of it at a time.
-        fitting = builder.machine.l2_bytes // (2 * depth * self.body.dtype.itemsize)
-        group = width
-        if setup is not None and width > fitting and rows.most > self.tile_rows:
-            group = max(fitting // (2 * self.tile_columns), 1) * self.tile_columns
-        unroll = builder.pick("unroll", 1, (1, 2, 4))
-        padded_rows = rounded_up(rows.most, self.band)
-        carried = (
-            builder.scratch(self.body.dtype, padded_rows * width) if depth < needed.most else None
-        )
-
-        # A tile leaves out what these rule out. It goes through the terms under any other mask.
-        known = self.conditions
-        wanted = algebra.both(self.nest.domain, known.of_outputs, known.bounds, known.flags)
-        shared = algebra.all_of(filter(setup.knows, algebra.conjuncts(wanted))) if setup else wanted
-        is_dense = setup is None and wanted is TRUE
-        in_place = [operand for operand in self.left if operand not in left]
-        looks_ahead = [
-            operand
-            for side, operands in (("left", in_place), ("right", self.right))
-            for operand in operands
-            if is_dense and builder.pick(f"{side}_ahead", self._is_distant(operand, rows), (0, 1))
-        ]
-
-        def depth_block(columns: Span, depths: Span) -> Block:
-            packs = {o: pack_panels(builder, o, self.tile_columns, columns, depths) for o in right}
-            copies = self._copies(packs, self.n, columns, depths, shared)
-            if setup is not None:
-                setup.body.extend(copies)
-                copies = []
-
-            def partial_sums(row: Expr, height: int, column: Expr) -> Pointer | None:
-                if carried is None:
-                    return None
-                corner = affine.combine(
-                    (width, affine.minus(row, rows.start)),
-                    (height, affine.minus(column, columns.start)),
-                )
-                return Pointer(carried.buffer, affine.plus(carried.start, corner))
-
-            def lookahead(operand: Operand, row: Expr, column: Expr) -> Lookahead:
-                if operand.axis is self.m:
-                    return Lookahead(operand, affine.plus(row, self.tile_rows), self.tile_rows)
-                goes_on = affine.less(depths.stop, needed.stop)
-                start = algebra.select(goes_on, column, affine.plus(column, width))
-                back = affine.minus(needed.start, depths.start)
-                shift = algebra.select(goes_on, affine.integer(depth), back)
-                number = affine.floordiv(affine.minus(row, rows.start), self.tile_rows)
-                count = ceil_div(min(rows.most, self.m.extent), self.tile_rows)
-                return Lookahead(operand, start, self.tile_columns, shift, number, count)
-
-            def row_block(block: Span) -> Block:
-                own = {o: self._pack_left(o, block, depths) for o in left}
-                ahead = [partial(lookahead, operand) for operand in looks_ahead]
-                tile = partial(self._tile, packs | own, depths, needed, unroll, partial_sums, ahead)
-                copies = self._copies(own, self.m, block, depths, wanted)
-                return copies + blocks(
-                    builder, columns, group, lambda c: self._tiles(block, c, tile)
-                )
-
-            return copies + blocks(builder, rows, height, row_block)
-
-        return blocks(
-            builder,
-            columns,
-            width,
-            lambda c: blocks(builder, needed, depth, partial(depth_block, c)),
-        )
-
-    def _is_distant(self, operand: Operand, rows: Span) -> bool:
-        """Whether it cannot be in a near cache, and is used so little that the wait for it would show."""
-        nbytes = operand.axis.extent * self.k.extent * operand.expr.dtype.itemsize
-        is_amortised = operand.axis is self.n and rows.most > _MOST_WAITING_ROWS
-        return nbytes > self.builder.machine.l2_bytes and not is_amortised
-
     @property
-    def _is_narrow(self) -> bool:
+    def is_narrow(self) -> bool:
         return self.n.extent <= 2 * self.tile_columns
 
-    def _is_windowed(self, operand: Operand) -> bool:
-        return operand.is_separable and not operand.is_strided_load
+    @property
+    def wanted(self) -> Expr:
+        """A tile leaves out what this rules out. It goes through the terms under any other mask."""
+        known = self.conditions
+        return algebra.both(self.nest.domain, known.of_outputs, known.bounds, known.flags)
 
-    def _copies(
-        self, packs: dict[Operand, Packed], axis: Expr, span: Span, depths: Span, wanted: Expr
-    ) -> Block:
-        """Pack the operands along `axis`, but for the tiles and depths in which nothing is `wanted`."""
-        builder, k = self.builder, self.k
-        other, tile = (self.n, self.band) if axis is self.m else (self.m, self.tile_columns)
-        shared = set(algebra.conjuncts(wanted)).intersection(algebra.conjuncts(self.flags))
-        flags = relaxed(algebra.all_of(shared), [other])
-        depths &= span_of(k, wanted, (axis, other))
-
-        def copy(part: Span) -> Block:
-            return live_blocks(
-                builder,
-                k,
-                depths,
-                algebra.substitute(flags, {axis: part.start}),
-                lambda deep: [s for packed in packs.values() for s in packed.copy(part, deep)],
-            )
-
-        span &= span_of(axis, wanted, (k, other)).rounded_to(tile)
-        return live_blocks(builder, axis, span, flags, copy, inner=[k]) if packs else []
-
-    def _pack_left(self, operand: Operand, rows: Span, depths: Span) -> Packed:
-        if self._is_windowed(operand):
-            return tabulated(self.builder, operand, depths)
-        if operand.runs_along_depth(self.builder):
-            return pack_rows(self.builder, operand, rows, depths)
-        return pack_panels(self.builder, operand, self.band, rows, depths)
-
-    def _tiles(
-        self, rows: Span, columns: Span, tile: Callable[[Expr, int, Expr, int], Block]
-    ) -> Block:
-        builder, m, n, domain = self.builder, self.m, self.n, self.nest.domain
-
-        def tile_row(row: Expr, height: int) -> Block:
-            offset = builder.var(height)
-            needed = span_of(n, algebra.substitute(domain, {m: affine.plus(row, offset)}), [offset])
-            return tiles(
-                builder, n.extent, self.tile_columns, columns & needed, partial(tile, row, height)
-            )
-
-        def band(start: Expr, height: int) -> Block:
-            whole = Span(ZERO, affine.integer(height), height)
-            return tiles(
-                builder,
-                height,
-                self.tile_rows,
-                whole,
-                lambda row, rows: tile_row(affine.plus(start, row), rows),
-            )
-
-        return tiles(builder, m.extent, self.band, rows & span_of(m, domain, [n]), band)
-
-    def _tile(
-        self,
-        packs: dict[Operand, Packed],
-        depths: Span,
-        all_depths: Span,
-        unroll: int,
-        partial_sums: Callable[[Expr, int, Expr], Pointer | None],
-        lookaheads: Sequence[Callable[[Expr, Expr], Lookahead]],
-        row: Expr,
-        height: int,
-        column: Expr,
-        width: int,
-    ) -> Block:
-        def term(row_offset: Expr, column_offset: Expr) -> Expr:
-            top = affine.times(affine.floordiv(row, self.band), self.band)
-            in_band = affine.plus(affine.minus(row, top), row_offset)
-            at = {self.m: (top, in_band), self.n: (column, column_offset)}
-            return algebra.replace(
-                self.body, {o.expr: packed.read(*at[o.axis]) for o, packed in packs.items()}
-            )
-
-        # Windows are not copied, so nothing has brought them near. With many columns that hardly shows.
-        windows = [packs[operand] for operand in self.left if self._is_windowed(operand)]
-        ahead = windows and self.builder.pick("rows_ahead", 24 * self._is_narrow, (0, 24))
-        farther = affine.smaller(affine.plus(row, ahead or 0), affine.integer(self.m.extent - 1))
-        later = [packed.read(farther, ZERO) for packed in windows if ahead]
-        tile = Tile(
-            self.builder,
-            self.nest,
-            self.conditions,
-            term,
-            (row, column),
-            height,
-            width,
-            depths,
-            all_depths,
-            unroll,
-            [lookahead(row, column) for lookahead in lookaheads],
-            later,
-        )
-        flags = set(algebra.conjuncts(self.flags)).intersection(algebra.conjuncts(self.nest.domain))
-        is_needed = algebra.substitute(algebra.all_of(flags), {self.m: row, self.n: column})
-        return when(is_needed, tile.loops(partial_sums(row, height, column)))
+    @property
+    def is_dense(self) -> bool:
+        return self.wanted is TRUE

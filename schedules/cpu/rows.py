@@ -11,11 +11,12 @@ from ...dsl.ir.kernel import Kernel, Step
 from ...dsl.ir.values import Shape
 from ..loops import Block, flattened, let
 from ..nest import Nest, Placement, Places, box_of, filling, loads
-from ..ranges import Span, nested
+from ..ranges import nested
 from ..row_kernel import RowKernel
 from ..tiling import AxisBoxes, Tiling, is_uneven_along, one_way
 from .builder import CpuBuilder
-from .product import Product, Setup
+from .product import Product
+from .product_loops import Setup, product_loops
 from .tiling import choose_tiling, has_large_partials
 from .vector import vector_loops
 
@@ -28,7 +29,7 @@ def serial_loops(builder: CpuBuilder, nest: Nest) -> Block:
     if not (roles := nest.contraction):
         return vector_loops(builder, nest)
     product = Product(builder, nest, roles)
-    return nested(roles.batch, TRUE, product.loops(Span.of(product.m), Span.of(product.n)))
+    return nested(roles.batch, TRUE, product_loops(product))
 
 
 def row_kernel(builder: CpuBuilder, kernel: Kernel, places: Places) -> Block:
@@ -88,7 +89,7 @@ class _CpuRows(RowKernel[CpuBuilder]):
             return changing.isdisjoint(e.free) and self._written.isdisjoint(read)
 
         ahead = Setup(self.opening if streamed else self.setup, is_constant)
-        return product.loops(Span.of(product.m), Span.of(product.n), ahead)
+        return product_loops(product, setup=ahead)
 
     @property
     def partial_terms(self) -> int:

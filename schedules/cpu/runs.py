@@ -21,6 +21,7 @@ from ..nest import Nest
 from ..ranges import Span, span_of
 from .builder import CpuBuilder
 from .product import Product
+from .product_loops import product_loops
 
 
 class Runs:
@@ -64,7 +65,7 @@ class Runs:
         )
         most = ceil_div(axis.extent, parts) * height
         rows = Span(affine.times(self._first, height), affine.times(after, height), most)
-        run = let({self._first: first.load(ZERO)}, self.product.loops(rows, columns))
+        run = let({self._first: first.load(ZERO)}, product_loops(self.product, rows, columns))
         run.append(Assign([first.store(ZERO, after)]))
         is_last = algebra.negation(algebra.both(affine.less(after, stop), goes_on))
         return [Assign([first.store(ZERO, start)]), *loop(own, when(is_last, run), start, stop)]

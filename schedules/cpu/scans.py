@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 from ...base.integers import ceil_div
 from ...dsl.ir import affine
@@ -14,11 +13,12 @@ from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.scan_kernel import ScanKernel
 from ...dsl.ir.values import Scatter, Shape, Value
 from ..loops import Block
-from ..nest import Nest, Placement, Places, loads
+from ..nest import Nest, Placement, Places, loads, part_of
 from ..ranges import Span, tiles
 from ..scan_kernel import ScanLoops, at_step, choose_blocks, reshaped, task_count, tile_work
 from .builder import CpuBuilder, prefetches
-from .product import Product, Setup
+from .product import Product
+from .product_loops import Setup, product_loops
 from .rows import serial_loops
 
 # The carries of a tile. Sweeps over them want the first cache, and contractions want many rows.
@@ -79,7 +79,7 @@ class _Tiles(ScanLoops[CpuBuilder]):
         def is_constant(e: Expr) -> bool:
             return e.free.isdisjoint(self.times) and given.issuperset(x.value for x in loads(e))
 
-        return product.loops(Span.of(product.m), Span.of(product.n), Setup(self.setup, is_constant))
+        return product_loops(product, setup=Setup(self.setup, is_constant))
 
     def before_step(self, kernel: ScanKernel, places: Places, time: Expr) -> Block:
         """A tile's slices of a sequence lie far apart, where the processor does not look ahead."""
@@ -124,9 +124,7 @@ def _in_blocks(builder: CpuBuilder, nest: Nest) -> Block:
     axis = nest.axes[0] if nest.axes else ZERO
 
     def block(start: Expr, size: int) -> Block:
-        offset = builder.var(size)
-        part = nest.substituted({axis: affine.plus(start, offset)})
-        return serial_loops(builder, replace(part, axes=(offset,) if size > 1 else ()))
+        return serial_loops(builder, part_of(builder, nest, axis, start, size))
 
     task = builder.var(ceil_div(axis.extent, _FINISHED_BLOCK))
     start = affine.times(task, _FINISHED_BLOCK)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from operator_records import RECORDS, Bad, Large, bound
 from support import assert_close, check_against_torch
+from sweep_cases import CASES
 
 import eingrad as eg
 from eingrad import ops
@@ -85,6 +86,11 @@ def test_what_pytorch_refuses_is_refused(name, k, interpreted):
     assert not accepts(theirs, arrays)
     with pytest.raises(eg.Error):
         ours(*map(eg.tensor, arrays))
+
+
+def test_the_sweep_times_every_operator():
+    timed = {case.name for case in CASES}
+    assert {name for name in RECORDS if hasattr(ops, name)} - timed == {"detach"}
 
 
 def test_every_operator_has_a_record():

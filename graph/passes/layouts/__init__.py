@@ -11,11 +11,11 @@ from collections.abc import Container
 from dataclasses import replace
 
 from ....dsl.ir import affine, algebra
-from ....dsl.ir.expr import TRUE, ZERO, Expr, Role, point_count
+from ....dsl.ir.expr import TRUE, Expr, Role, point_count
 from ....dsl.ir.operations import Op
 from ....dsl.ir.values import Computed, Scatter, Stage, Value, mapped, stage_over, topological
 from ...planning.plan import Plan
-from .storage import Copies, proper, reordered, stride_in
+from .storage import Copies, at_subscripts, proper, reordered, stride_in
 from .windows import LEAST_CHANNELS, Layout, as_tall_product, with_channels_last
 
 _LEAST_GROUP = 256  # elements that share a statistic
@@ -38,10 +38,7 @@ def choose_layouts(plan: Plan) -> Plan:
             return None
         if node.value not in elements:
             return algebra.read(new[node.value], args)
-        pairs = list(zip(node.value.axes, args, strict=True))
-        # An axis of length one is gone, and with it the zero that a read outside it gave.
-        inside = algebra.all_of(affine.is_zero(e) for axis, e in pairs if axis is ZERO)
-        return algebra.masked(inside, algebra.substitute(elements[node.value], dict(pairs)))
+        return at_subscripts(elements[node.value], node.value, args)
 
     for old in order:
         if isinstance(old, Computed) and not elements.keys().isdisjoint(old.operands):

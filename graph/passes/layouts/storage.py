@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ....dsl.ir import affine, algebra
-from ....dsl.ir.expr import Expr
+from ....dsl.ir.expr import ZERO, Expr
 from ....dsl.ir.operations import Op
 from ....dsl.ir.values import Stage, Value, stage_over
 
@@ -44,6 +44,14 @@ def reordered(stage: Stage, axes: Sequence[Expr], reduce_axes: Sequence[Expr]) -
         zeroed=zeroed,
         index_names=tuple(names.get(var, "") for var in old),
     )
+
+
+def at_subscripts(element: Expr, value: Value, subscripts: Sequence[Expr]) -> Expr:
+    """A read of `value`, given the read of other memory that has its element at its own axes."""
+    pairs = list(zip(value.axes, subscripts, strict=True))
+    # An axis of length one is gone, and with it the zero that a read outside it gave.
+    inside = algebra.all_of(affine.is_zero(e) for axis, e in pairs if axis is ZERO)
+    return algebra.masked(inside, algebra.substitute(element, dict(pairs)))
 
 
 class Copies:

@@ -14,7 +14,7 @@ from ....dsl.ir.conditions import is_affine
 from ....dsl.ir.expr import TRUE, Expr, Role, in_order, point_count, reads
 from ....dsl.ir.operations import Op, Reducer
 from ....dsl.ir.values import Stage
-from .storage import Copies, by_stride, proper, stride_in
+from .storage import Copies, at_subscripts, by_stride, proper, stride_in
 
 # The order of a stage's axes, and of its reduce axes.
 Layout = tuple[Stage, list[Expr], list[Expr]]
@@ -22,6 +22,7 @@ Layout = tuple[Stage, list[Expr], list[Expr]]
 LEAST_CHANNELS = 8
 _FULL_VECTOR = 16
 _LEAST_DEPTH = 48  # with fewer terms, turning the result back costs more than is gained
+_MOST_GROWTH = 32  # of an image, by its padding
 _LONG_ROW = 48  # outputs, which fill their vectors as they lie
 
 
@@ -94,7 +95,7 @@ def _padded(stage: Stage, factor: Expr, image: Expr, copies: Copies) -> tuple[Ex
     element = algebra.masked(algebra.all_of(edges.values()), element)
     if element is source and algebra.inside(image.args, image.value.shape) is TRUE:
         return image, TRUE
-    if not element.free <= source.free or point_count(variables) > stage.work:
+    if not element.free <= source.free or point_count(variables) > _MOST_GROWTH * image.value.size:
         return None
     return algebra.substitute(copies.of(element, variables, stage), places), algebra.all_of(edges)
 
@@ -123,7 +124,7 @@ def with_channels_last(stage: Stage, image: Expr, copies: Copies) -> Layout | No
         whole = node.value
         order = sorted(zip(whole.axes, args, strict=True), key=lambda pair: channel in pair[1].free)
         copy = copies.of(whole.element, proper([axis for axis, _ in order]), stage)
-        return algebra.substitute(copy, dict(order))
+        return at_subscripts(copy, whole, args)
 
     axes = [var for var in proper(stage.axes) if var is not channel]
     return stage.rewritten(turned), [*axes, channel], list(stage.reduce_axes)

@@ -1,0 +1,131 @@
+"""Decides what of a contraction is packed, and the blocks that keep it in this machine's caches."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...base.integers import ceil_div, rounded_up
+from ...dsl.ir.operations import Op
+from ..loops import CACHE_LINE, stride
+from ..nest import loads
+from ..ranges import Span
+from .builder import scattered
+from .packing import Operand
+from .product import Product
+
+_STREAMS = 16  # rows of an operand that are read side by side
+_MOST_WAITING_ROWS = 768  # with more, the wait for a right operand is a small part of the time
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """A block of the right operand is `depth` by `width`, and one of the left `height` by `depth`.
+
+    All of a block's rows go through `group` of its columns at a time.
+    """
+
+    left: list[Operand]  # those that are packed, or tabulated
+    right: list[Operand]
+    distant: list[Operand]  # those that are asked for ahead of their use
+    depth: int
+    width: int
+    height: int
+    group: int
+
+
+def choose_blocking(
+    product: Product, rows: Span, columns: Span, depths: Span, is_packed_ahead: bool
+) -> Blocking:
+    """If the right operand `is_packed_ahead`, it is one block."""
+    builder, itemsize = product.builder, product.body.dtype.itemsize
+    right = [operand for operand in product.right if _packs_right(product, operand, rows.most)]
+    depth, width = depths.most, columns.most
+    if not is_packed_ahead:
+        depth = _depth(product, columns, depths, right)
+        is_large = columns.most * depth * itemsize > 64 << 10
+        share = builder.pick("cache_eighths", 4, (1, 2, 3, 4, 6, 8, 16) if is_large else ())
+        most = builder.machine.l2_bytes * share // (8 * depth * itemsize)
+        width = _even_block(columns.most, most, product.tile_columns)
+
+    left = [operand for operand in product.left if _packs_left(product, operand, depth)]
+    height = rows.most
+    if not all(operand.is_windowed for operand in left):
+        # Each depth of a looked-up operand is a jump in memory, so more of it is taken at a time.
+        row_tiles = 16 if any(operand.is_looked_up for operand in left) else 8
+        row_tiles = builder.pick("row_block", row_tiles, (1, 2, 4, 8, 16, 32))
+        height = rounded_up(product.tile_rows * row_tiles, product.band)
+
+    # What was packed ahead may not fit the cache. Then all the rows use one part of it at a time.
+    fitting, group = builder.machine.l2_bytes // (2 * depth * itemsize), width
+    if is_packed_ahead and width > fitting and rows.most > product.tile_rows:
+        group = max(fitting // (2 * product.tile_columns), 1) * product.tile_columns
+
+    in_place = [operand for operand in product.left if operand not in left]
+    distant = [
+        operand
+        for side, operands in (("left", in_place), ("right", product.right))
+        for operand in operands
+        if product.is_dense and not is_packed_ahead
+        if builder.pick(f"{side}_ahead", _is_distant(product, operand, rows), (0, 1))
+    ]
+    return Blocking(left, right, distant, depth, width, height, group)
+
+
+def _even_block(extent: int, most: int, unit: int) -> int:
+    """The size of equal blocks, each a multiple of the unit and about `most` at most."""
+    count = ceil_div(extent, max(most // unit * unit, unit))
+    return ceil_div(extent, count * unit) * unit
+
+
+def _depth(product: Product, columns: Span, depths: Span, packed: list[Operand]) -> int:
+    builder, machine = product.builder, product.builder.machine
+    itemsize = product.body.dtype.itemsize
+    in_place = (operand for operand in product.right if operand not in packed)
+    is_wide = product.n.extent > product.tile_columns
+    if is_wide and any(_is_far_apart(product, operand, depths.most) for operand in in_place):
+        deepest = _STREAMS  # what is read only once comes fastest as a few long streams
+    elif product.is_narrow and all(operand.is_windowed for operand in product.left):
+        # Partial sums go out to memory after each block, which costs more than to read windows again.
+        deepest = machine.l2_bytes * 3 // (8 * columns.most * itemsize)
+    else:
+        # A tile's rows of the left operand stay in the first cache, while the right one streams by.
+        deepest = rounded_up(machine.l1_bytes // 128, 128)
+        # One that must be transposed shares the cache with its packed copy.
+        if any(not operand.runs_along_depth(builder) for operand in product.left):
+            deepest = min(deepest, 256)
+    options = (128, 192, 256, 384, 512, 768, 1024) if depths.most > 128 else ()
+    deepest = builder.pick("depth_block", deepest, options)
+    is_deep = depths.most > deepest * 4 // 3
+    return _even_block(depths.most, deepest, product.depth_granule) if is_deep else depths.most
+
+
+def _is_far_apart(product: Product, operand: Operand, depth: int) -> bool:
+    """Whether a walk along the depth would touch more cache lines, or pages, than stay put."""
+    access = loads(operand.expr)[-1]
+    step = abs(stride(access.args[0], product.k) or 0) * access.dtype.itemsize
+    is_scratch = access.value.kind != "argument"  # just written, and padded against conflicts
+    reach = 2 * product.builder.machine.l1_bytes
+    return not is_scratch and step > CACHE_LINE and step * depth > reach
+
+
+def _is_distant(product: Product, operand: Operand, rows: Span) -> bool:
+    """Whether it cannot be in a near cache, and is used so little that the wait for it would show."""
+    nbytes = operand.axis.extent * product.k.extent * operand.expr.dtype.itemsize
+    is_amortised = operand.axis is product.n and rows.most > _MOST_WAITING_ROWS
+    return nbytes > product.builder.machine.l2_bytes and not is_amortised
+
+
+def _packs_left(product: Product, operand: Operand, depth: int) -> bool:
+    if not operand.is_strided_load or operand.expr.op is not Op.LOAD:
+        return True
+    return bool(product.builder.pick("pack_left", _is_far_apart(product, operand, depth), (0, 1)))
+
+
+def _packs_right(product: Product, operand: Operand, rows: int) -> bool:
+    builder, n = product.builder, product.n
+    width = min(builder.machine.lanes(product.body.dtype), n.extent)
+    if not operand.is_strided_load or scattered(operand.addresses, n, width, builder):
+        return True
+    is_aligned = n.extent % width == 0 and operand.expr.op is Op.LOAD
+    is_panel = n.extent <= product.tile_columns and is_aligned
+    return bool(builder.pick("pack_right", rows > 2 * product.tile_rows and not is_panel, (0, 1)))
