@@ -21,12 +21,9 @@ class Network:
     shapes: list
 
     def function(self, lib):
-        def f(x, *weights):
-            scope = {"lib": lib, "F": lib.nn.functional, "x": x, "weights": weights}
-            exec("\n".join(self.lines), scope)
-            return scope["x"], scope["kept"]
-
-        return f
+        source = "\n    ".join(["def f(x, *weights):", *self.lines, "return x, kept"])
+        exec(source, scope := {"lib": lib, "F": lib.nn.functional})
+        return scope["f"]
 
     def arrays(self, dtype):
         rng = np.random.default_rng(0)

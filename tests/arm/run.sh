@@ -28,7 +28,8 @@ emulated() {
     PYTHONPATH=$root/site qemu-aarch64 -cpu neoverse-n1 -L "$libraries" "$root/python/bin/python3.11" \
         -m pytest --quiet --override-ini cache_dir="$root/cache" "$@"
 }
-emulated tests/arm/on_arm.py tests/codegen/test_vector_math.py -k "not 64" &
+# The float64 functions are left out: their reference, long double, is emulated twice over.
+emulated tests/arm/on_arm.py tests/codegen/test_vector_math.py -k "not float64" &
 first=$!
 status=0
 emulated tests/dsl/test_any_operator.py tests/graph/test_layouts.py tests/schedules/test_families.py \
