@@ -2,6 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# AVX2=1 keeps both eingrad and PyTorch to 256-bit vectors.
+ifdef AVX2
+export EINGRAD_VECTOR_BITS=256
+export ATEN_CPU_CAPABILITY=avx2
+export ONEDNN_MAX_CPU_ISA=AVX2
+export MKL_ENABLE_INSTRUCTIONS=AVX2
+endif
+
 .PHONY: train test test-bulk test-slow test-arm test-gpu lint sweep bench bench-gpu
 
 train: $(VENV)/.core

@@ -15,7 +15,7 @@ from ..tracing.notation import TensorLike, compute
 from ..tracing.tensor import Tensor
 from .axes import Dims, Sizes, at, sizes_of
 from .pointwise import rsqrt
-from .reductions import Reducer, norm, reducer_at, require_floats, sum
+from .reductions import Reducer, norm, reducer_at, require_floats, squared_deviations, sum
 
 
 def _trailing_axes(x: Tensor, normalized_shape: Sizes, *parameters: Tensor | None) -> range:
@@ -30,10 +30,9 @@ def _trailing_axes(x: Tensor, normalized_shape: Sizes, *parameters: Tensor | Non
     return range(x.ndim - len(shape), x.ndim)
 
 
-def standardized(value: Scalar, reducer: Reducer, eps: float) -> Scalar:
-    """Shift and scale an element by the mean and variance of those that `reducer` runs over."""
-    mean = reducer("mean")
-    return (value - mean) * rsqrt(reducer("mean", lambda other: (other - mean) ** 2) + eps)
+def standardized(value: Scalar, reducer: Reducer, count: int, eps: float) -> Scalar:
+    """Shift and scale an element by the mean and variance of the `count` that `reducer` runs over."""
+    return (value - reducer("mean")) * rsqrt(squared_deviations(reducer, count) / count + eps)
 
 
 def scaled(
@@ -54,10 +53,12 @@ def layer_norm(
 ) -> Tensor:
     """Bring the last axes to mean 0 and variance 1, and then apply `weight` and `bias`."""
     axes = _trailing_axes(input, normalized_shape, weight, bias)
-    return compute(
-        lambda *i: scaled(standardized(input[i], reducer_at(input, axes, i), eps), weight, bias, i),
-        input.shape,
-    )
+    count = math.prod(input.shape[axis] for axis in axes)
+
+    def element(*i: Scalar) -> Scalar:
+        return scaled(standardized(input[i], reducer_at(input, axes, i), count, eps), weight, bias, i)
+
+    return compute(element, input.shape)
 
 
 @op(autocast="float32")
@@ -103,11 +104,13 @@ def _normalized(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
+    """All but one product and one sum is done for each channel, so the gradient needs only two sums."""
+    centre, scale = mean.detach(), rsqrt(variance.to(x.dtype.working) + eps)
+    scale = scale if weight is None else scale * weight
+    shift = (centre - mean) * scale  # zero, but it carries the mean's gradient
+    shift = shift if bias is None else shift + bias
     return compute(
-        lambda *i: scaled((x[i] - at(mean, i)) * rsqrt(at(variance, i) + eps), weight, bias, i).to(
-            x.dtype
-        ),
-        x.shape,
+        lambda *i: ((x[i] - at(centre, i)) * at(scale, i) + at(shift, i)).to(x.dtype), x.shape
     )
 
 

@@ -262,6 +262,16 @@ def all(input: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
     )
 
 
+def squared_deviations(reducer: Reducer, count: int) -> Scalar:
+    """Add up the squares of `count` elements' distances from their mean.
+
+    The formula holds for any centre. With one that has no gradient, the backward pass has one sum less.
+    """
+    average = reducer("mean")
+    centre = detach(average)
+    return reducer("sum", lambda value: (value - centre) ** 2) - count * (average - centre) ** 2
+
+
 def _from_variance(
     x: Tensor,
     dim: Dims,
@@ -279,13 +289,11 @@ def _from_variance(
         correction = int(unbiased is None or unbiased)
     elif unbiased is not None:
         raise ArgumentError("give one of unbiased and correction, not both")
-    freedom = math.prod(x.shape[axis] for axis in axes_of(dim, x.ndim)) - correction
+    count = math.prod(x.shape[axis] for axis in axes_of(dim, x.ndim))
+    freedom = count - correction
 
     def spread(reducer: Reducer) -> Scalar:
-        centre = reducer("mean")
-        return finish(
-            reducer("sum", lambda value: (value - centre) ** 2) / (freedom if freedom > 0 else 0)
-        )
+        return finish(squared_deviations(reducer, count) / (freedom if freedom > 0 else 0))
 
     return along(x, dim, keepdim, spread)
 
