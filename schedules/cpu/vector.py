@@ -52,7 +52,8 @@ def _piece_loops(builder: CpuBuilder, nest: Nest) -> Block:
         return dot_loops(builder, nest, axis, *tile)
     # Several vectors at a time hide the latency of a chain of operations, or of an accumulator.
     is_bounded = span_of(axis, nest.where).stop.op is not Op.CONST
-    default = 4 if nest.reducer and arithmetic <= 8 and not is_bounded else 2
+    is_chain = 14 <= arithmetic <= 96 and axis.extent >= 16 * lanes
+    default = 4 if (is_chain or (nest.reducer and arithmetic <= 8)) and not is_bounded else 2
     most = lanes * builder.pick("vectors", default, (1, 2, 4, 8) if axis.extent > lanes else ())
     # A vector must lie within one block of a mask.
     flags, _ = split_blockwise(algebra.both(nest.where, nest.domain), [axis])
