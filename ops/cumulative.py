@@ -37,7 +37,9 @@ def _prefixes(combine: Combine, x: Tensor, axis: int) -> Tensor:
 
         return compute(element, shape)
 
-    local = reduce(doubled, (1 << k for k in range((size - 1).bit_length())), compute(in_blocks, shape))
+    local = reduce(
+        doubled, (1 << k for k in range((size - 1).bit_length())), compute(in_blocks, shape)
+    )
     if blocks > 1:
         before = _prefixes(combine, local.narrow(axis + 1, size - 1, 1).squeeze(axis + 1), axis)
         within = local

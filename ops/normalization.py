@@ -56,7 +56,9 @@ def layer_norm(
     count = math.prod(input.shape[axis] for axis in axes)
 
     def element(*i: Scalar) -> Scalar:
-        return scaled(standardized(input[i], reducer_at(input, axes, i), count, eps), weight, bias, i)
+        return scaled(
+            standardized(input[i], reducer_at(input, axes, i), count, eps), weight, bias, i
+        )
 
     return compute(element, input.shape)
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
+from ...dsl.ir.dtypes import DType
 from ...dsl.ir.expr import TRUE, ZERO, Expr, point_count
-from ...dsl.ir.operations import Reducer
+from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import identity_of
 from ..loops import Assign, Block, Pointer, Prefetch, lane, lane_of, loop
 from ..nest import Nest, accumulator_type, combined, longest_narrow_sum
@@ -25,29 +27,33 @@ def reduction_loops(
 ) -> tuple[list[Pointer], Block]:
     """A vector of totals for each of the cells, which differ only in their terms, and the loops for all.
 
-    The innermost takes `step` terms of `axis` at once. A long sum adds a few terms at a time in their
-    own type, and those sums in a wider one. The loads in `later` are asked for along the way.
+    The innermost takes `step` terms of `axis` at once. A long sum adds a few terms, and then a few of
+    those sums, in their own type, and the rest in a wider one. The loads in `later` are asked for along the way.
     """
     nest, own = cells[0], lane(width)
     others = [var for var in nest.reduce_axes if var is not axis]
     flags, where = split_blockwise(nest.where, [axis])
     if lane_of(flags):
         flags, where = TRUE, nest.where
-    steps, most = ceil_div(axis.extent, step), longest_narrow_sum(nest.body) // 4
+    steps, most = ceil_div(axis.extent, step), longest_narrow_sum(nest.body)
     dtype = accumulator_type(nest, steps * point_count(others))
-    is_widened = dtype is not nest.body.dtype
-    totals = [builder.local(dtype, width) for _ in cells]
-    recents = [builder.local(nest.body.dtype, width) for _ in cells] if is_widened else totals
+    is_widened, few = dtype is not nest.body.dtype, math.isqrt(most)
 
-    def reset(pointers: list[Pointer]) -> Block:
-        return [Assign([p.store(own, identity_of(nest.reducer, p.buffer.dtype)) for p in pointers])]
+    def pointers(dtype: DType) -> list[Pointer]:
+        return [builder.local(dtype, width) for _ in cells]
 
-    def flushed(body: Block) -> Block:
+    totals = pointers(dtype)
+    recents, subtotals = (pointers(nest.body.dtype) if is_widened else totals for _ in range(2))
+
+    def reset(sums: list[Pointer]) -> Block:
+        return [Assign([p.store(own, identity_of(nest.reducer, p.buffer.dtype)) for p in sums])]
+
+    def flushed(parts: list[Pointer], wholes: list[Pointer], body: Block) -> Block:
         stores = [
-            total.store(own, combined(nest.reducer, total.load(own), recent.load(own)))
-            for total, recent in zip(totals, recents, strict=True)
+            whole.store(own, combined(nest.reducer, whole.load(own), part.load(own)))
+            for whole, part in zip(wholes, parts, strict=True)
         ]
-        return [*reset(recents), *body, Assign(stores)]
+        return [*reset(parts), *body, Assign(stores)]
 
     def add(at: Expr, lanes: Expr) -> Block:
         mask, *terms = algebra.substitute_all([where, *(cell.body for cell in cells)], {axis: at})
@@ -66,19 +72,27 @@ def reduction_loops(
             builder, axis.extent, step, span, lambda k, n: add(affine.plus(k, lane(n)), lane(n))
         )
 
+    def in_fews(span: Span) -> Block:
+        if nest.body.op is Op.MUL:  # products need only match a BLAS
+            return flushed(recents, totals, terms(span))
+        parts = blocks(builder, span, few * step, lambda s: flushed(recents, subtotals, terms(s)))
+        return flushed(subtotals, totals, parts)
+
+    longest = most if nest.body.op is Op.MUL else few  # of terms that are added one after another
+
     def row(span: Span) -> Block:
-        if not (is_widened and steps > most):
+        if not (is_widened and steps > longest):
             return terms(span)
-        return blocks(builder, span.rounded_to(step), most * step, lambda s: flushed(terms(s)))
+        return blocks(builder, span.rounded_to(step), most * step, in_fews)
 
     body = live_blocks(builder, axis, span_of(axis, where), flags, row)
     inner = [axis]
-    if is_widened and steps <= most:
-        while steps * others[-1].extent <= most:
+    if is_widened and steps <= longest:
+        while steps * others[-1].extent <= longest:
             steps *= others[-1].extent
             body = nested(others[-1:], where, body, inner)
             inner.append(others.pop())
-        body = flushed(body)
+        body = flushed(recents, totals, body)
     return totals, reset(totals) + nested(others, where, body, inner)
 
 

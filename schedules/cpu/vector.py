@@ -32,8 +32,10 @@ def vector_loops(builder: CpuBuilder, nest: Nest) -> Block:
 
 def _piece_loops(builder: CpuBuilder, nest: Nest) -> Block:
     lanes = builder.machine.lanes(nest.dtype)
-    inner = [access.args[0] for access in loads(nest.body, nest.where)]
-    outer = [access.args[0] for access in loads(*(store.value for store in nest.stores))]
+    accesses = loads(nest.body, nest.where)
+    streamed = [e for e in accesses if not e.free.isdisjoint(nest.reduce_axes)]
+    once = [e for e in accesses if e not in streamed] + loads(*(s.value for s in nest.stores))
+    inner, outer = ([access.args[0] for access in group] for group in (streamed, once))
     outer += [store.address for store in nest.stores]
     arithmetic = 1 + algebra.cost(nest.body if nest.reducer else nest.stores[0].value)
 
