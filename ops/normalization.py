@@ -14,7 +14,7 @@ from ..tracing.function import op
 from ..tracing.notation import TensorLike, compute
 from ..tracing.tensor import Tensor
 from .axes import Dims, Sizes, at, sizes_of
-from .pointwise import rsqrt
+from .pointwise import rsqrt, where
 from .reductions import Reducer, norm, reducer_at, require_floats, squared_deviations, sum
 
 
@@ -109,7 +109,8 @@ def _normalized(
     """All but one product and one sum is done for each channel, so the gradient needs only two sums."""
     centre, scale = mean.detach(), rsqrt(variance.to(x.dtype.working) + eps)
     scale = scale if weight is None else scale * weight
-    shift = (centre - mean) * scale  # zero, but it carries the mean's gradient
+    shift = (centre - mean) * scale  # It carries the mean's gradient, and is zero or NaN.
+    shift = where(shift == 0, shift, 0)
     shift = shift if bias is None else shift + bias
     return compute(
         lambda *i: ((x[i] - at(centre, i)) * at(scale, i) + at(shift, i)).to(x.dtype), x.shape

@@ -265,11 +265,12 @@ def all(input: TensorLike, dim: Dims = None, keepdim: bool = False) -> Tensor:
 def squared_deviations(reducer: Reducer, count: int) -> Scalar:
     """Add up the squares of `count` elements' distances from their mean.
 
-    The formula holds for any centre. With one that has no gradient, the backward pass has one sum less.
+    It is written for any centre. With one that has no gradient, the backward pass has one sum less.
     """
     average = reducer("mean")
     centre = detach(average)
-    return reducer("sum", lambda value: (value - centre) ** 2) - count * (average - centre) ** 2
+    offset = where(average - centre == 0, average - centre, 0)  # NaN, if the mean has overflowed
+    return reducer("sum", lambda value: (value - centre) ** 2) - count * offset**2
 
 
 def _from_variance(

@@ -153,7 +153,9 @@ def longest_narrow_sum(term: Expr) -> int:
 def combined(reducer: Reducer, total: Expr, term: Expr, where: Expr = TRUE) -> Expr:
     """`total` with one more term reduced into it, if `where` holds."""
     if total.dtype is BOOL:
-        result = algebra.apply(Op.OR if reducer is Reducer.MAX else Op.AND, total, term)
+        result = algebra.apply(
+            Op.OR if reducer in (Reducer.MAX, Reducer.SUM) else Op.AND, total, term
+        )
     elif term.op is Op.PAIRED_FMA:
         result = make(term.op, (*term.args[:2], total), total.dtype)
     elif (

@@ -139,7 +139,7 @@ record("argsort", C(N("n", 19)), C(N(8, 3), 0, True))
 record("topk", C(N("n", 19), 4), C(N(9, 3), 2, 0, False), C(N(4), 0), Bad(N(3), 4))
 record("gather", C(N(2, 5), 1, IDS), C(N(5, 4), 0, IDS), Bad(N(2, 4), 1, IDS), Bad(N(5), 0, IDS))
 record("index_select", C(N("n", 5), 1, IDS[0]), C(N(), 0, np.array([0])), C(N(3, 2), 0, np.array(1)), Bad(N(2), 0, IDS[0]))
-record("scatter", C(N(5, 3), 0, IDS, N(2, 3)), C(N(2, 5), 1, IDS, 7.0), Bad(N(2, 3), 1, IDS, 1.0))
+record("scatter", C(N(5, 3), 0, IDS, N(2, 3)), C(N(2, 5), 1, IDS, 7.0), C(MASK, 0, IDS, ~MASK[:2, :3]), Bad(N(2, 3), 1, IDS, 1.0))
 record("scatter_add", C(N(2, 5), 1, IDS, N(2, 3)), Bad(N(2, 3), 1, IDS, N(2, 3)))
 record("one_hot", C(IDS, 6), Bad(IDS, 3))
 

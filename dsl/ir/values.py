@@ -229,8 +229,8 @@ class Stage(Computed):
         return [] if len(mixed) == 1 and affine.split_digits(mixed[0]) else mixed
 
     def rewritten(self, rule: algebra.Rule) -> Self:
-        body, where, domain = algebra.rewrite_all(self.expressions, rule)
-        return replace(self, body=body, where=where, domain=domain)
+        body, where, domain, zeroed = algebra.rewrite_all((*self.expressions, self.zeroed), rule)
+        return replace(self, body=body, where=where, domain=domain, zeroed=zeroed)
 
     def at(self, indices: Sequence[Expr]) -> Expr:
         """The body of a stage with no reduction, at the given subscripts."""

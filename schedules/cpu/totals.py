@@ -28,7 +28,8 @@ def reduction_loops(
     """A vector of totals for each of the cells, which differ only in their terms, and the loops for all.
 
     The innermost takes `step` terms of `axis` at once. A long sum adds a few terms, and then a few of
-    those sums, in their own type, and the rest in a wider one. The loads in `later` are asked for along the way.
+    those sums, in their own type, and the rest in a wider one.
+    The loads in `later` are asked for along the way.
     """
     nest, own = cells[0], lane(width)
     others = [var for var in nest.reduce_axes if var is not axis]

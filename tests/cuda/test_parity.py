@@ -132,3 +132,15 @@ def test_twenty_steps_of_an_mlp_match_the_cpu():
         return [step().item() for _ in range(20)]
 
     assert losses("cuda") == pytest.approx(losses("cpu"), abs=1e-2)
+
+
+def test_sorting_and_scattered_bools_agree_with_the_cpu(normal):
+    @eg.jit
+    def f(x):
+        chosen = x.topk(5).indices
+        mask = eg.zeros_like(x, dtype="bool").scatter(1, chosen, True)
+        return x.argsort(), x.double().argsort(descending=True), chosen, mask
+
+    x = normal(2, 700).round(1)
+    for actual, expected in zip(f(eg.tensor(x, device="cuda")), f(x), strict=True):
+        np.testing.assert_array_equal(actual.numpy(), expected.numpy())

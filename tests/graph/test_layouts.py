@@ -82,6 +82,29 @@ def test_a_network_is_turned_only_at_its_ends_and_its_products_need_no_masks():
     assert all(inside(e.args, e.value.shape) is TRUE for stage in products for e in stage.reads)
 
 
+def correlation(x):
+    def element(c, i, d, p):
+        return eg.sum(lambda b, k: x[b, c, i + k] * x[b, d, p + k], (8, 194))
+
+    return eg.compute(element, (3, 7, 3, 7))
+
+
+@pytest.mark.parametrize(
+    ("f", "shape"),
+    [
+        (lambda x: F.max_pool2d(x[:1], 3, 2, 1), (64, 32, 16, 16)),
+        (lambda x: F.avg_pool2d(x[..., :16, :16], 3, 2, 1), (1, 16, 256, 256)),
+        (lambda x: F.conv2d(x, x[:, :, :3, :3] * 2, None, 16, 1), (16, 16, 128, 128)),
+    ],
+)
+def test_what_is_hardly_read_is_not_copied(f, shape):
+    assert max(stage.size for stage in stages_of(f, shape)) < np.prod(shape) / 16
+
+
+def test_the_windows_of_a_second_factor_are_not_copied():
+    assert max(stage.size for stage in stages_of(correlation, (8, 3, 200))) <= 8 * 3 * 200
+
+
 def test_a_reduction_is_not_repeated_along_an_axis_that_it_ignores():
     def f(w):
         return F.linear(eg.zeros(50, 30), w) + w.expand(50, -1, -1).amax(-1)

@@ -6,6 +6,7 @@ none of these, so they become the last axis.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -22,7 +23,7 @@ Layout = tuple[Stage, list[Expr], list[Expr]]
 LEAST_CHANNELS = 8
 _FULL_VECTOR = 16
 _LEAST_DEPTH = 48  # with fewer terms, turning the result back costs more than is gained
-_MOST_GROWTH = 32  # of an image, by its padding
+_MOST_WASTE = 4  # times the elements that are read, which a copy may have
 _LONG_ROW = 48  # outputs, which fill their vectors as they lie
 
 
@@ -60,6 +61,8 @@ def as_tall_product(stage: Stage, image: Expr, copies: Copies) -> Layout | None:
         # The image's order, in which the taps that a phase lacks are neighbours
         depths.sort(key=lambda var: (var not in uneven, -stride_in(reads(padded[0])[0], var)))
         own = [var for var in (*batch, *depths, *columns) if var in right.free]
+        if point_count(own) > _MOST_WASTE * weights.value.size:  # it has windows of its own
+            return None
         right = copies.of(right, own, stage)
     body = algebra.apply(Op.MUL, padded[0], right)
     return replace(stage, body=body, zeroed=padded[1]), batch + rows + columns, depths
@@ -69,6 +72,12 @@ def _is_contiguous(access: Expr, variables: Sequence[Expr]) -> bool:
     wanted = affine.strides_of([var.extent for var in variables])
     address = affine.flat_index(access.args, access.value.shape)
     return wanted == tuple(affine.coefficient(address, var) for var in variables)
+
+
+def _reach(access: Expr) -> int:
+    """At most how many elements a read visits, padding included."""
+    visits = (min(index.hi - index.lo + 1, point_count(index.free)) for index in access.args)
+    return min(math.prod(visits), point_count(access.free))
 
 
 def _padded(stage: Stage, factor: Expr, image: Expr, copies: Copies) -> tuple[Expr, Expr] | None:
@@ -87,6 +96,7 @@ def _padded(stage: Stage, factor: Expr, image: Expr, copies: Copies) -> tuple[Ex
             return None
         place = affine.variable(number, index.hi - index.lo + 1, Role.SPARE)
         places[place] = affine.plus(index, -index.lo)
+        # Each of these is an identity, so it does not matter if two windows solve for one variable.
         solved[unit] = affine.combine((1, unit), (terms[unit], affine.minus(place, places[place])))
     element, source = algebra.substitute_all((factor, image), solved)
     variables = by_stride(source, in_order(source.free))
@@ -95,7 +105,7 @@ def _padded(stage: Stage, factor: Expr, image: Expr, copies: Copies) -> tuple[Ex
     element = algebra.masked(algebra.all_of(edges.values()), element)
     if element is source and algebra.inside(image.args, image.value.shape) is TRUE:
         return image, TRUE
-    if not element.free <= source.free or point_count(variables) > _MOST_GROWTH * image.value.size:
+    if not element.free <= source.free or point_count(variables) > _MOST_WASTE * _reach(image):
         return None
     return algebra.substitute(copies.of(element, variables, stage), places), algebra.all_of(edges)
 
@@ -118,8 +128,12 @@ def with_channels_last(stage: Stage, image: Expr, copies: Copies) -> Layout | No
         if is_long or len(windows) < 2 or image.args[-1] not in windows:
             return None
 
+    across = [e for e in stage.reads if channel in e.free and stride_in(e, channel) != 1]
+    if any(access.value.size > _MOST_WASTE * _reach(access) for access in across):
+        return None
+
     def turned(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
-        if node.op is not Op.READ or channel not in node.free or stride_in(node, channel) == 1:
+        if node not in across:
             return None
         whole = node.value
         order = sorted(zip(whole.axes, args, strict=True), key=lambda pair: channel in pair[1].free)
