@@ -32,6 +32,7 @@ from rich.table import Table
 from sweep_cases import CASES, Sizes
 
 import eingrad as eg
+from eingrad.graph.pipeline import make_plan
 from eingrad.schedules.machine import host
 from eingrad.tracing.trees import leaves_of
 
@@ -122,24 +123,20 @@ class Pair:
         self.steps = {"ours": lambda: self.program(*self.arguments), "theirs": their_step}
         self.inputs = inputs + seeds + weights[1]
 
-    def checked(self):
-        """Compare the results, and return a `Timing` that has yet to be filled in."""
-        expected = self.steps["theirs"]()
-        for actual, wanted in zip(self.steps["ours"](), expected, strict=True):
-            a, b = (
-                np.asarray(x.detach().to(lib.float64)) for x, lib in ((actual, eg), (wanted, torch))
-            )
-            error = np.linalg.norm((a - b).ravel()) / max(np.linalg.norm(b.ravel()), 1e-30)
-            if self.case.name not in RANDOM and not error <= TOLERANCES[self.case.dtype]:
-                print(f"{self.text} differs from PyTorch by {error:.1e}", file=sys.stderr)
-                self.differs = True
-        nbytes = sum(x.numel() * x.element_size() for x in (*self.inputs, *expected))
-        peak = _peak() / (2 if self.case.dtype == "float64" else 1)
-        flops = sum(kernel.flops for kernel in eg.profile(self.program, *self.arguments).kernels)
-        limit = max(flops / peak, nbytes / _bandwidth(nbytes.bit_length()))
-        return Timing(self.case.kind, self.text, self.is_large, limit)
+    def agrees(self):
+        for actual, wanted in zip(self.steps["ours"](), self.steps["theirs"](), strict=True):
+            a, b = torch.from_dlpack(actual).double(), wanted.detach().double()
+            if not (a - b).norm() <= TOLERANCES[self.case.dtype] * b.norm():
+                return self.case.name in RANDOM
+        return True
 
-    differs = False
+    def limit(self):
+        """The least seconds that this machine could take."""
+        nbytes = sum(x.numel() * x.element_size() for x in (*self.inputs, *self.steps["theirs"]()))
+        traced, _ = self.program.specialize(tuple(self.arguments), {})
+        flops = sum(kernel.flops for kernel in make_plan(traced.computation).kernels)
+        peak = _peak() / (2 if self.case.dtype == "float64" else 1)
+        return max(flops / peak, nbytes / _bandwidth(nbytes.bit_length()))
 
 
 _peak = cache(peak_flops)
@@ -171,7 +168,7 @@ def _median_seconds(step):
 
 def measured(pairs):
     """The libraries take turns, and each call counts with its better turn."""
-    timings = [pair.checked() for pair in pairs]
+    timings = [Timing(pair.case.kind, pair.text, pair.is_large, pair.limit()) for pair in pairs]
     for _, side in itertools.product(range(TURNS), ("theirs", "ours")):
         time.sleep(SETTLE_SECONDS)
         for pair, timing in zip(pairs, timings, strict=True):
@@ -225,12 +222,12 @@ def main():
     if not cases:
         parser.error(f"no kind or operator matches {options.pattern}")
     draws = list(itertools.product(options.sizes, cases))
-    timings, differs = [], False
+    timings, differing = [], []
     for first in range(0, len(draws), TOGETHER):
         group = draws[first : first + TOGETHER]
         pairs = [Pair(case, options.seed, size == "large") for size, case in group]
+        differing += [pair.text for pair in pairs if not pair.agrees()]
         timings += measured(pairs)
-        differs |= any(pair.differs for pair in pairs)
         for pair in pairs if options.profile else ():
             Console(width=150, markup=False).print(
                 pair.text, eg.profile(pair.program, *pair.arguments)
@@ -238,7 +235,8 @@ def main():
         if options.json:
             options.json.write_text(json.dumps(list(map(asdict, timings)), indent=1))
     report(timings, options.worst)
-    sys.exit(differs)
+    if differing:
+        sys.exit("\n".join(["These differ from PyTorch:", *differing]))
 
 
 if __name__ == "__main__":
