@@ -25,4 +25,4 @@ def draw(speeds, hardware, path):
         axes.set_xlabel(f"speed against the faster PyTorch mode ({hardware})", size=9)
         axes.margins(x=0.1)
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, loc="upper right")
+        axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=len(SERIES))
