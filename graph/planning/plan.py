@@ -24,9 +24,7 @@ class Limits:
     plenty_of_rows: float = 4096  # with so many, even longer rows are a small part of the whole
     least_rows: int = 8  # to keep the machine busy
     small_work: int = 1 << 14  # a kernel with no more than this could not keep it busy anyway
-    columns_at_once: int = (
-        32  # rows that lie side by side in memory only count in groups of so many
-    )
+    columns_at_once: int = 16  # rows that lie side by side in memory count in groups of so many
     reread_bytes: float = math.inf  # of a contraction's operand that every tile goes through
     step_stages: float = math.inf  # each holds registers until the step has stored them all
     group_heights: tuple[int, ...] = (6, 12)  # of a tile of rows that share a routed operand
