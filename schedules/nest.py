@@ -77,6 +77,10 @@ class Nest:
         return self.domain, self.body, self.where, self.zeroed, *stored
 
     @property
+    def is_unconditional(self) -> bool:
+        return self.where is TRUE and self.domain is TRUE
+
+    @property
     def terms(self) -> int:
         return math.prod(var.extent for var in self.reduce_axes)
 

@@ -188,9 +188,8 @@ class Stage(Computed):
     domain: Expr = TRUE  # nobody looks at the elements outside it, so they may hold anything
     is_recomputation: bool = False  # a deliberate repeat, which must not merge with the original
     sweep: Sweep | None = None
-    zeroed: Expr = (
-        TRUE  # the conjuncts of `where` outside which a factor of the body is zero anyway
-    )
+    # The conjuncts of `where` outside which a factor of the body is zero anyway.
+    zeroed: Expr = TRUE
 
     @cached_property
     def reduce_axes(self) -> tuple[Expr, ...]:

@@ -205,10 +205,12 @@ def _is_hindered(
     shared: list[_Axis],
 ) -> bool:
     """Whether some steps would lose their outermost axis, only to join some that are next to no work."""
+    if len(own) == 1 or not axes:
+        return False
     own_work, other_work = (
         max(step.leader.work for step in steps if isinstance(step, Step)) for steps in (own, other)
     )
-    if len(own) == 1 or not axes or own_work < _NEGLIGIBLE * other_work:
+    if own_work < _NEGLIGIBLE * other_work:
         return False
     outermost = min(axes, key=lambda axis: min(var.value.slot for var in axis.values()))
     return not any(outermost.items() <= axis.items() for axis in shared)

@@ -111,10 +111,9 @@ def _splits_depth(builder: CpuBuilder, product: Product, batch: int, time: int) 
         product.n.extent,
         product.k.extent,
     )
-    is_plain = product.nest.where is TRUE and product.nest.domain is TRUE
     if (
         threads == 1
-        or not is_plain
+        or not product.nest.is_unconditional
         or product.is_thin()
         or depth < 4 * threads * product.depth_granule
     ):

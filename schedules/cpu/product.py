@@ -194,10 +194,9 @@ class Product:
         """Whether it has so few rows that packing a transposed right operand would cost the most."""
         builder, nest = self.builder, self.nest
         lanes = builder.machine.lanes(self.body.dtype)
-        is_plain = nest.where is TRUE and nest.domain is TRUE and self.body.op is not Op.PAIRED_FMA
         addresses = [access.args[0] for access in loads(self.body)]
         return (
-            is_plain
+            nest.is_unconditional
             and self.m.extent <= MOST_THIN_ROWS
             and self.k.extent >= 4 * lanes
             and not scattered(addresses, self.k, lanes, builder)

@@ -50,12 +50,9 @@ def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
     blocked: Axis = ()
     block = 1
     order = sorted(strides, key=lambda axis: (-strides[axis], len(reducing_steps(kernel, axis))))
-    if any(is_transposed(kernel, axis) for axis in order) and not any(
-        s.contraction for s in kernel.steps
-    ):
-        order.sort(
-            key=lambda axis: axis[0].value.slot
-        )  # the tensors disagree, so follow the stores
+    multiplies = any(step.contraction for step in kernel.steps)
+    if not multiplies and any(is_transposed(kernel, axis) for axis in order):
+        order.sort(key=lambda axis: axis[0].value.slot)  # tensors disagree, so follow the stores
     for position, axis in enumerate(order):
         extent, reducing = axis[0].extent, reducing_steps(kernel, axis)
         if reducing:

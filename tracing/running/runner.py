@@ -95,10 +95,7 @@ class Runner:
 
     def new_outputs(self) -> list[DeviceArray]:
         device = self.device
-        return [
-            DeviceArray(shape, dtype, *device.allocate(shape, dtype, True), device)
-            for shape, dtype in self.outputs
-        ]
+        return [DeviceArray.empty(shape, dtype, device, True) for shape, dtype in self.outputs]
 
     def run(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
         """Run on arrays that are on the device, and return new outputs."""

@@ -16,7 +16,7 @@ from ....dsl.ir.operations import Op
 from ....dsl.ir.values import Computed, Scatter, Stage, Value, mapped, stage_over, topological
 from ...planning.plan import Plan
 from .storage import Copies, at_subscripts, proper, reordered, stride_in
-from .windows import LEAST_CHANNELS, Layout, as_tall_product, with_channels_last
+from .windows import LEAST_CHANNELS, Layout, as_tall_product, sliding_variables, with_channels_last
 
 _LEAST_GROUP = 256  # elements that share a statistic
 
@@ -68,7 +68,9 @@ def _layout(
     largest_first = sorted(stage.reads, key=lambda access: -access.value.size)
     if sliding := [access for access in largest_first if stage.windows(access)]:
         # Behind a stride the weights slide too, over the phases.
-        image = max(sliding, key=lambda e: point_count(set(stage.axes) & _sliding(stage, e)))
+        image = max(
+            sliding, key=lambda e: point_count(set(stage.axes) & sliding_variables(stage, e))
+        )
         has_reuse = stage.contraction and point_count(stage.contraction.rows) >= LEAST_CHANNELS
         return as_tall_product(stage, image, copies) or (
             None if has_reuse else with_channels_last(stage, image, copies)
@@ -122,10 +124,6 @@ def _in_groups(stage: Stage) -> Expr | None:
             )
             return algebra.read(split, (*before, index, affine.mod(axis, size), *after))
     return None
-
-
-def _sliding(stage: Stage, access: Expr) -> set[Expr]:
-    return {var for index in stage.windows(access) for var in index.free}
 
 
 def _like(access: Expr, axes: list[Expr]) -> list[Expr]:

@@ -27,6 +27,10 @@ _MOST_WASTE = 4  # times the elements that are read, which a copy may have
 _LONG_ROW = 48  # outputs, which fill their vectors as they lie
 
 
+def sliding_variables(stage: Stage, access: Expr) -> set[Expr]:
+    return {var for index in stage.windows(access) for var in index.free}
+
+
 def as_tall_product(stage: Stage, image: Expr, copies: Copies) -> Layout | None:
     """A contraction whose rows are the axes of the factor that reads `image`, which stays where it lies.
 
@@ -113,7 +117,7 @@ def _padded(stage: Stage, factor: Expr, image: Expr, copies: Copies) -> tuple[Ex
 def with_channels_last(stage: Stage, image: Expr, copies: Copies) -> Layout | None:
     """A reduction with nothing to reuse, such as pooling, with vectors along an axis that doesn't slide."""
     windows = stage.windows(image)
-    sliding = {var for index in windows for var in index.free}
+    sliding = sliding_variables(stage, image)
     options = [
         var
         for var in by_stride(image, proper(stage.axes))
