@@ -8,6 +8,7 @@ import numpy as np
 import tvm
 from tvm import tirx
 
+from ...base.integers import ceil_div
 from ...dsl.ir import affine
 from ...dsl.ir.dtypes import BOOL
 from ...dsl.ir.expr import TRUE, Expr, walk
@@ -108,7 +109,7 @@ class LocalsWriter:
         self.written: list[Tir] = []
         self._locals: list[Tir] = []  # those of the function, or of the thread, being written
 
-    def _local(self, dtype: str, size: int) -> Tir:
+    def _local(self, dtype: str, size: int = 1) -> Tir:
         buffer = tirx.decl_buffer((size,), dtype, "local", scope="local", layout=None)
         self._locals.append(tirx.AllocBuffer(buffer))
         return buffer
@@ -119,7 +120,7 @@ class LocalsWriter:
         Not `tirx.Bind`: TVM's analyzer inlines every binding, which takes exponential time.
         """
         stored = converted(value, "int32") if element_type(value) == "bool" else value
-        buffer = self._local(str(stored.ty.dtype), 1)
+        buffer = self._local(str(stored.ty.dtype))
         self.written.append(tirx.BufferStore(buffer, stored, [0]))
         return converted(tirx.BufferLoad(buffer, [0]), element_type(value))
 
@@ -144,7 +145,7 @@ class _Function(Statements, LocalsWriter):
     def declare(self, buffer: Buffer) -> Tir:
         dtype = _memory_type(buffer)
         if buffer.kind == "local":
-            return self._local(dtype, buffer.size)
+            return self._aligned_local(dtype, buffer)
         if buffer.kind == "argument":
             address = tirx.BufferLoad(self._table, [index(buffer.position)])
         else:
@@ -155,6 +156,16 @@ class _Function(Statements, LocalsWriter):
         )
         self.declarations.append(declaration)
         return declared
+
+    def _aligned_local(self, dtype: str, buffer: Buffer) -> Tir:
+        """TVM aligns an array of numbers to 16 bytes at most, and its vectors would straddle lines."""
+        lanes = self._machine.vector_bytes // buffer.dtype.itemsize
+        if buffer.size <= lanes:
+            return self._local(dtype, buffer.size)
+        vectors = self._local(f"{dtype}x{lanes}", ceil_div(buffer.size, lanes))
+        numbers = tirx.decl_buffer((buffer.size,), dtype, "local", scope="local", layout=None)
+        self._locals.append(tirx.DeclBuffer(numbers, data=vectors.data))
+        return numbers
 
     def lowered(self, *roots: Expr) -> list[Tir]:
         legal = legalize(roots)

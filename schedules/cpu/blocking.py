@@ -13,6 +13,7 @@ from .builder import scattered
 from .packing import Operand
 from .product import Product
 
+_PAGE = 4096
 _STREAMS = 16  # rows of an operand that are read side by side
 _MOST_WAITING_ROWS = 768  # with more, the wait for a right operand is a small part of the time
 
@@ -41,7 +42,7 @@ def choose_blocking(
     right = [operand for operand in product.right if _packs_right(product, operand, rows.most)]
     depth, width = depths.most, columns.most
     if not is_packed_ahead:
-        depth = _depth(product, columns, depths, right)
+        depth = _depth(product, rows, columns, depths, right)
         is_large = columns.most * depth * itemsize > 64 << 10
         share = builder.pick("cache_eighths", 4, (1, 2, 3, 4, 6, 8, 16) if is_large else ())
         most = builder.machine.l2_bytes * share // (8 * depth * itemsize)
@@ -60,7 +61,8 @@ def choose_blocking(
     if is_packed_ahead and width > fitting and rows.most > product.tile_rows:
         group = max(fitting // (2 * product.tile_columns), 1) * product.tile_columns
 
-    in_place = [operand for operand in product.left if operand not in left]
+    # To ask for a left operand's next rows takes a request for each depth, unless they run along it.
+    in_place = [o for o in product.left if o not in left and o.runs_along_depth(builder)]
     distant = [
         operand
         for side, operands in (("left", in_place), ("right", product.right))
@@ -77,12 +79,12 @@ def _even_block(extent: int, most: int, unit: int) -> int:
     return ceil_div(extent, count * unit) * unit
 
 
-def _depth(product: Product, columns: Span, depths: Span, packed: list[Operand]) -> int:
+def _depth(product: Product, rows: Span, columns: Span, depths: Span, packed: list[Operand]) -> int:
     builder, machine = product.builder, product.builder.machine
     itemsize = product.body.dtype.itemsize
     in_place = (operand for operand in product.right if operand not in packed)
-    is_wide = product.n.extent > product.tile_columns
-    if is_wide and any(_is_far_apart(product, operand, depths.most) for operand in in_place):
+    is_flat = product.n.extent > product.tile_columns and not _rereads_right(product, rows.most)
+    if is_flat and any(_is_far_apart(product, operand, depths.most) for operand in in_place):
         deepest = _STREAMS  # what is read only once comes fastest as a few long streams
     elif product.is_narrow and all(operand.is_windowed for operand in product.left):
         # Partial sums go out to memory after each block, which costs more than to read windows again.
@@ -101,11 +103,15 @@ def _depth(product: Product, columns: Span, depths: Span, packed: list[Operand])
 
 def _is_far_apart(product: Product, operand: Operand, depth: int) -> bool:
     """Whether a walk along the depth would touch more cache lines, or pages, than stay put."""
+    step = _depth_step(product, operand)
+    return step > CACHE_LINE and step * depth > 2 * product.builder.machine.l1_bytes
+
+
+def _depth_step(product: Product, operand: Operand) -> int:
+    """In bytes. Scratch counts as contiguous: it was just written, and is padded against conflicts."""
     access = loads(operand.expr)[-1]
-    step = abs(stride(access.args[0], product.k) or 0) * access.dtype.itemsize
-    is_scratch = access.value.kind != "argument"  # just written, and padded against conflicts
-    reach = 2 * product.builder.machine.l1_bytes
-    return not is_scratch and step > CACHE_LINE and step * depth > reach
+    step = stride(access.args[0], product.k) if access.value.kind == "argument" else 0
+    return abs(step or 0) * access.dtype.itemsize
 
 
 def _is_distant(product: Product, operand: Operand, rows: Span) -> bool:
@@ -118,7 +124,10 @@ def _is_distant(product: Product, operand: Operand, rows: Span) -> bool:
 def _packs_left(product: Product, operand: Operand, depth: int) -> bool:
     if not operand.is_strided_load or operand.expr.op is not Op.LOAD:
         return True
-    return bool(product.builder.pick("pack_left", _is_far_apart(product, operand, depth), (0, 1)))
+    # Lines that spread over the cache's sets, and share pages, are best read where they lie.
+    step = _depth_step(product, operand)
+    default = _is_far_apart(product, operand, depth) and (step > _PAGE or step % (_PAGE // 2) == 0)
+    return bool(product.builder.pick("pack_left", default, (0, 1)))
 
 
 def _packs_right(product: Product, operand: Operand, rows: int) -> bool:
@@ -128,4 +137,8 @@ def _packs_right(product: Product, operand: Operand, rows: int) -> bool:
         return True
     is_aligned = n.extent % width == 0 and operand.expr.op is Op.LOAD
     is_panel = n.extent <= product.tile_columns and is_aligned
-    return bool(builder.pick("pack_right", rows > 2 * product.tile_rows and not is_panel, (0, 1)))
+    return bool(builder.pick("pack_right", _rereads_right(product, rows) and not is_panel, (0, 1)))
+
+
+def _rereads_right(product: Product, rows: int) -> bool:
+    return rows > 2 * product.tile_rows

@@ -87,10 +87,11 @@ def pack_panels(
     builder: CpuBuilder, operand: Operand, tile: int, span: Span, depths: Span
 ) -> Packed:
     """Each tile's values for one depth lie together, and the next depth follows them."""
-    pointer = builder.scratch(operand.expr.dtype, rounded_up(span.most, tile) * depths.most)
+    room = depths.most | 1  # odd, so that one depth of each panel falls in a different cache set
+    pointer = builder.scratch(operand.expr.dtype, rounded_up(span.most, tile) * room)
 
     def address(start: Expr, offset: Expr, depth: Expr) -> Expr:
-        panel = affine.times(affine.minus(start, span.start), depths.most)
+        panel = affine.times(affine.minus(start, span.start), room)
         return affine.combine((1, panel), (tile, affine.minus(depth, depths.start)), (1, offset))
 
     lanes = builder.machine.lanes(operand.expr.dtype)

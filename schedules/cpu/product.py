@@ -31,6 +31,7 @@ _LARGEST_WINDOW = 27
 _BANDS = (64, 48, 32, LEAST_BLOCK)
 MOST_THIN_ROWS = 8
 _FMA_LATENCY = 8  # accumulators that it takes to keep the multipliers busy
+_LOAD_COST = 0.25  # in multiply-adds, of a vector of the right operand that streams past a tile
 
 
 def _window_size(reduce_axes: Sequence[Expr]) -> int:
@@ -156,12 +157,14 @@ class Product:
         )
         most = max(min(budget // vectors, 12, self.m.extent), 1)
 
-        def cycles(rows: int) -> tuple[int, int]:
+        def cycles(rows: int) -> float:
             whole, rest = divmod(self._flagged_rows or self.m.extent, rows)
             latency = _FMA_LATENCY + 1 if is_dot else 0
-            return whole * max(rows * vectors, latency) + (
-                max(rest * vectors, latency) if rest else 0
-            ), -rows
+            heights = [(whole, rows), (bool(rest), rest)]
+            return sum(
+                count * (max(height * vectors, latency) + _LOAD_COST * vectors)
+                for count, height in heights
+            )
 
         rows = builder.pick(
             "tile_rows",

@@ -11,9 +11,11 @@ from support import assert_close
 from tiers import mostly_bulk
 
 import eingrad as eg
+from eingrad.codegen.backends import backend_for
 from eingrad.runtime.building import compile_plan, plan_for
 from eingrad.runtime.cpu import CPU
 from eingrad.runtime.device import DeviceArray
+from eingrad.schedules.choices import Choices
 from eingrad.schedules.machine import host
 
 # The lanes and registers of AVX2, AVX-512 and NEON. LLVM runs any of them on this machine.
@@ -85,3 +87,11 @@ def test_a_schedule_depends_on_structure_and_not_on_names():
     a = np.zeros((64, 64), "f")
     (ours,), (users,) = (f.compile(a, a).kernels for f in (eg.matmul, eg.op(product)))
     assert ours.binary is users.binary and users.family == "contraction"
+
+
+def test_a_right_operand_that_is_read_in_place_by_many_rows_keeps_its_depth_whole():
+    """Stored tuning records make this choice. Short blocks suit only a matrix that is read once."""
+    (kernel,) = eg.matmul.compile(eg.ones(768, 128), eg.ones(128, 512)).kernels
+    backend = backend_for(host())
+    schedule = backend.schedule(kernel.kernel, Choices({"pack_right": 0}), {})
+    assert schedule.workspace_bytes == 0  # no partial sums

@@ -1,8 +1,11 @@
 """What schedules are told about the processor."""
 
+import re
+
 import pytest
 from support import run_python
 
+import eingrad as eg
 from eingrad.base import resources
 from eingrad.schedules.machine import host
 
@@ -35,3 +38,9 @@ program = eg.jit(lambda x: x.exp().sum()).compile(eg.zeros(640))
 print(host().vector_bytes, program(eg.zeros(640)).item())
 """
     assert run_python("-c", script).split() == [str(min(host().vector_bytes, 32)), "640.0"]
+
+
+def test_a_tile_on_the_stack_is_aligned_to_its_vectors():
+    program = eg.jit(lambda a, b: (a @ b).erf()).compile(eg.ones(48, 16), eg.ones(16, 128))
+    arrays = re.findall(r"alloca \[\d+ x [^\]]*float>?\], align (\d+)", program.source())
+    assert arrays and set(map(int, arrays)) == {host().vector_bytes}
