@@ -17,6 +17,7 @@ from .passes.inlining import inline_arithmetic, inline_conditions, inline_views
 from .passes.layouts import choose_layouts
 from .passes.masked_terms import skip_zero_terms, zero_masked_factors
 from .passes.masks import summarise_masks
+from .passes.precision import round_streamed_products
 from .passes.recompute import recompute_bulky_stages
 from .passes.results import copy_shared_values, drop_final_reshapes
 from .passes.routing.grouping import group_routed_operands
@@ -82,6 +83,7 @@ PASSES: Sequence[tuple[str, Pass]] = (
     ("skip zero terms", on_roots(skip_zero_terms)),
     ("find domains", on_roots(find_domains)),
     ("settle choices", on_roots(settle_choices)),
+    ("round streamed products", round_streamed_products),
     ("choose layouts", choose_layouts),
     ("drop final reshapes", drop_final_reshapes),
     ("copy shared values", on_roots(copy_shared_values)),

@@ -79,6 +79,7 @@ class If:
     condition: Expr
     body: Sequence[Statement]
     otherwise: Sequence[Statement] = ()
+    is_rare: bool = False  # an estimate of its time leaves the body out
 
 
 @dataclass(frozen=True)
@@ -115,10 +116,12 @@ def let(values: Mapping[Expr, Expr], body: Block) -> Block:
     return [Let(values, body)] if values and body else body
 
 
-def when(condition: Expr, body: Block, otherwise: Block | None = None) -> Block:
+def when(
+    condition: Expr, body: Block, otherwise: Block | None = None, is_rare: bool = False
+) -> Block:
     if condition is TRUE or condition is FALSE:
         return body if condition is TRUE else otherwise or []
-    return [If(condition, body, otherwise or [])] if body or otherwise else []
+    return [If(condition, body, otherwise or [], is_rare)] if body or otherwise else []
 
 
 def unrolled(var: Expr, body: Block) -> Block:

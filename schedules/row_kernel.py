@@ -74,9 +74,9 @@ class RowKernel(ABC, Generic[B]):
     def partial_terms(self) -> int:
         """How many tiles a partial result is taken to add up, which decides its precision."""
 
-    def carries_in_place(self, step: Step) -> bool:
-        """Whether a sum along the streamed axis is kept in its output, and not in scratch."""
-        return False
+    def carried_in(self, step: Step, dtype: DType, boxes: Boxes) -> Placement:
+        """Make room for a reduction along the streamed axis. That may be its own output."""
+        return self.scratch(dtype, *box_of(step.leader, boxes))
 
     def task(self) -> Block:
         """All the tiles of one task, after their setup."""
@@ -97,13 +97,11 @@ class RowKernel(ABC, Generic[B]):
             dtype = accumulator_type_for(leader.reducer, leader.element, stretches)
             dtype = leader.dtype if step.contraction else dtype
             shape, corner = box_of(leader, boxes)
-            is_in_place = self.carries_in_place(step)
-            carried = self.places[leader] if is_in_place else self.scratch(dtype, shape, corner)
-            self._carried[step] = carried
+            carried = self._carried[step] = self.carried_in(step, dtype, boxes)
             box = list(zip(corner, shape, strict=True))
             clear = filling(builder, carried, identity_of(leader.reducer, dtype), box)
             opening += self.nest_loops(clear, starts)
-            if not is_in_place:
+            if carried is not self.places.get(leader):
                 finish = finishing(builder, step, boxes, self.places, carried, ZERO)
                 closing += self.nest_loops(finish, starts)
         self.opening = opening

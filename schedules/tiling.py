@@ -204,11 +204,12 @@ class Tiles:
 
         def piece(start: Expr, length: int) -> Block:
             boxes = {**starts, axis: (affine.plus(first, start), length)}
-            return when(self._may_have_terms(boxes), body(boxes))
+            return when(self.may_have_terms(boxes), body(boxes))
 
         return tiles(self._builder, extent, size, Span(ZERO, affine.integer(extent), extent), piece)
 
-    def _may_have_terms(self, boxes: AxisBoxes) -> Expr:
+    def may_have_terms(self, boxes: AxisBoxes) -> Expr:
+        """False only if no reduction over one of these axes has a term in the boxes."""
         offsets = {axis: self._builder.var(length) for axis, (_, length) in boxes.items()}
         result = FALSE
         for number, step in enumerate(self._kernel.steps):

@@ -48,6 +48,7 @@ class CudaBackend(Backend[CudaBinary]):
             streamed_band_row=512,
             stored_bytes=4 << 30,
             chooses_layouts=False,
+            has_tensor_cores=True,
             defers_checks=True,
         )
 

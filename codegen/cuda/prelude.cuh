@@ -33,6 +33,46 @@ EG_FUNCTION float eg_from_float16(short bits) {
 EG_NARROW(eg_to_float16, "f16")
 EG_NARROW(eg_to_bfloat16, "bf16")
 
+// Two at once, as a tensor core takes them. The first is in the low bits.
+#define EG_PAIR(name, type)                                                                  \
+  EG_FUNCTION int name(float first, float second) {                                          \
+    int bits;                                                                                \
+    asm("cvt.rn." type "x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));         \
+    return bits;                                                                             \
+  }
+EG_PAIR(eg_pair_float16, "f16")
+EG_PAIR(eg_pair_bfloat16, "bf16")
+
+// Its error grows to 1e-5 of the result, and one below the normal numbers is zero.
+EG_FUNCTION float eg_rough_exp(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.44269504f));
+  return y;
+}
+
+// NaN if either is.
+EG_FUNCTION float eg_max(float a, float b) {
+  float y;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+  return y;
+}
+
+// Starts to copy 16 bytes from global to shared memory, or to write zeros there.
+EG_FUNCTION void eg_copy_later(void* to, const void* from, bool is_wanted) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"((uint)__cvta_generic_to_shared(to)), "l"(__cvta_generic_to_global(from)),
+                 "r"(is_wanted ? 16 : 0)
+               : "memory");
+}
+
+EG_FUNCTION void eg_end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups of copies but the last few.
+template <int pending> EG_FUNCTION void eg_await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
+}
+
 #define EG_LOAD_FRAGMENT(name, modifier)                                                   \
   EG_FUNCTION void name(int* to, const short* row) {                                       \
     asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0,%1,%2,%3}, [%4];" \

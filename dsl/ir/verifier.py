@@ -314,6 +314,8 @@ def _verify_shifts(kernel: Kernel) -> None:
             case Op.EXP if e.args[0].op is Op.SUB:
                 score, subtracted = e.args[0].args
                 return subtracted.op is Op.READ and subtracted.value is shift and not moves(score)
+            case Op.CAST:
+                return is_multiple(e.args[0], shift)
             case Op.SELECT if moving == [e.args[1]] and e.args[2].value == 0:
                 return is_multiple(e.args[1], shift)
         return e.op is Op.MUL and len(moving) == 1 and is_multiple(moving[0], shift)

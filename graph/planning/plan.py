@@ -35,6 +35,7 @@ class Limits:
     streamed_band_row: float = 8192  # likewise, if only a narrow band of them has terms
     stored_bytes: float = 128 << 20  # one so large is streamed, even if it is then computed twice
     chooses_layouts: bool = True  # its vectors must lie along an axis that is contiguous
+    has_tensor_cores: bool = False  # they multiply half types, in rows of whole vectors
     defers_checks: bool = False  # it cannot stop in the middle of a call to ask the host
 
 

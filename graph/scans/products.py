@@ -55,6 +55,14 @@ def expanded(
             side = side.value.at(side.args)
         return side.op is not Op.READ and len(side.free) > 1
 
+    def unrounded(widened: Expr) -> Expr | None:
+        """The outer product that was rounded to a half type, only to be widened again."""
+        e = widened.args[0]
+        while e.op is Op.READ and e.value in stages:
+            e = e.value.at(e.args)
+        is_rounded = e.op is Op.CAST and e.args[0].dtype is widened.dtype is e.dtype.working
+        return e.args[0] if is_rounded and e.args[0].op is Op.MUL else None
+
     @cache
     def terms_of(e: Expr, depth: int) -> list[Product]:
         terms = [[e]]
@@ -71,6 +79,8 @@ def expanded(
         elif e.op is Op.DIV and opens(e) and e.args[1].free < e.free:
             inverse = algebra.apply(Op.DIV, 1, e.args[1])
             terms = [[*term, inverse] for term in terms_of(e.args[0], depth + 1)]
+        elif e.op is Op.CAST and (exact := unrounded(e)):
+            terms = terms_of(exact, depth + 1)
         elif e.op is Op.READ and e.value in stages:
             terms = terms_of(e.value.at(e.args), depth + 1)
         return (

@@ -15,6 +15,7 @@ from .product import THREADS
 from .rows import row_kernel
 from .scans import scan_grids
 from .scatter import scatter_grids
+from .streamed import streamed_grids
 from .whole import whole_step
 
 # A kernel goes to the first of these that suits it.
@@ -22,6 +23,7 @@ FAMILIES: list[Family[GpuBuilder, Grid]] = [
     Family("scan", is_scan, scan_grids),
     Family("empty", is_empty, lambda *_: []),
     Family("scatter", scatters, scatter_grids),
+    Family("streamed", lambda _, kernel: kernel.is_streamed, streamed_grids),
     Family("rows", lambda _, kernel: len(kernel.steps) > 1, row_kernel),
     Family("contraction", lambda _, kernel: bool(kernel.steps[0].contraction), whole_step),
     Family("reduction", reduces, whole_step),
@@ -31,7 +33,7 @@ FAMILIES: list[Family[GpuBuilder, Grid]] = [
 
 def _multiplies_halves(step: Step) -> bool:
     body = step.leader.body
-    return bool(step.contraction) and body.op is Op.MUL and all(map(half_form, body.args))
+    return bool(step.contraction) and body.op is Op.MUL and any(map(half_form, body.args))
 
 
 def schedule(kernel: Kernel, gpu: Gpu, choices: Choices, aliases: Aliases) -> Schedule[Grid]:

@@ -10,6 +10,7 @@ from ...base.integers import ceil_div, rounded_up
 from ...base.settings import is_verifying
 from ...dsl.ir.dtypes import DType
 from ...dsl.ir.expr import Expr
+from ..choices import Choices
 from ..loops import Block, Buffer, Builder, Call, Pointer, Statement
 from ..verifier import verify_loops
 from .gpu import Gpu
@@ -36,16 +37,27 @@ class Grid:
 class GpuBuilder(Builder):
     gpu: Gpu
     threads: int  # of a block
-    works_in_half: bool  # some contraction of the kernel multiplies half types
+    works_in_half: bool  # some contraction of the kernel has a factor in a half type
+    most_shared: int = field(default=0, init=False)  # in bytes, so far in this launch
     _shared_in_use: int = field(default=0, init=False)
-    _shared_bytes: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
-        self.thread = self.var(self.threads)
+        self.thread, self._shared_limit = self.var(self.threads), self.gpu.shared_bytes
 
     @property
     def shared_left(self) -> int:
-        return self.gpu.shared_bytes - self._shared_in_use
+        return self._shared_limit - self._shared_in_use
+
+    def shared_for(self, residents: int) -> int:
+        """The shared memory that each can have, if so many blocks are on a multiprocessor."""
+        return (self.gpu.shared_bytes + _RESERVED_BYTES) // residents - _RESERVED_BYTES
+
+    @contextmanager
+    def rarely(self, shared_bytes: int) -> Iterator[None]:
+        """For code that hardly ever runs: it gets no more shared memory than this, and is not tuned."""
+        choices, self.choices, self._shared_limit = self.choices, Choices(), shared_bytes
+        yield
+        self.choices, self._shared_limit = choices, self.gpu.shared_bytes
 
     @property
     def resident_blocks(self) -> int:
@@ -55,7 +67,7 @@ class GpuBuilder(Builder):
     def shared(self, dtype: DType, size: int) -> Pointer:
         pointer = Pointer(Buffer(dtype, size, "shared", self._shared_in_use))
         self._shared_in_use += rounded_up(size * dtype.itemsize, VECTOR_BYTES)
-        self._shared_bytes = max(self._shared_bytes, self._shared_in_use)
+        self.most_shared = max(self.most_shared, self._shared_in_use)
         return pointer
 
     @contextmanager
@@ -65,16 +77,17 @@ class GpuBuilder(Builder):
         yield
         self._shared_in_use = mark
 
-    def grid(self, block: Expr, body: Block) -> Grid:
+    def grid(self, block: Expr, body: Block, most_residents: int = 4) -> Grid:
         # With a second block, one multiplies while the other waits for memory or at a barrier.
         fitting = min(
-            (self.gpu.shared_bytes + _RESERVED_BYTES) // (self._shared_bytes + _RESERVED_BYTES),
+            (self.gpu.shared_bytes + _RESERVED_BYTES) // (self.most_shared + _RESERVED_BYTES),
             ceil_div(block.extent, self.gpu.processors),
+            most_residents,
         )
-        residents = self.pick("residents", min(fitting, 2), range(1, min(fitting, 4) + 1))
+        residents = self.pick("residents", min(fitting, 2), range(1, fitting + 1))
         if is_verifying():
             verify_loops(body, (block, self.thread))
-        grid = Grid(block, self.thread, self._shared_bytes, residents, body)
+        grid = Grid(block, self.thread, self.most_shared, residents, body)
         assert block.extent <= MOST_BLOCKS and grid.shared_bytes <= self.gpu.shared_bytes
-        self._shared_in_use = self._shared_bytes = 0
+        self._shared_in_use = self.most_shared = 0
         return grid

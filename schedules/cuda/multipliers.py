@@ -17,6 +17,7 @@ from .builder import WARP, GpuBuilder
 from .spread import guarded
 from .staging import Staged
 
+HALF_PADDING = 8  # a row that is 16 bytes longer keeps a warp's fragments in different banks
 FRAGMENT = 16  # a tensor core takes operands of 16 by 16, and the smallest tile is that too
 
 
@@ -25,7 +26,7 @@ class Multiplier(Protocol):
 
     def clear(self) -> Block: ...
 
-    def multiply(self, copy: Expr, corner: Sequence[Expr]) -> Block:
+    def multiply(self, turn: Expr, corner: Sequence[Expr]) -> Block:
         """Add the staged tiles' terms. `corner` has their first row, column and depth."""
 
     def unload(self, totals: Placement) -> Block: ...
@@ -60,14 +61,14 @@ class OrdinaryCores:
         empty = identity_of(self._nest.reducer, self._nest.body.dtype)
         return self._each(Assign([self._totals.store(self._slot, empty)]))
 
-    def multiply(self, copy: Expr, corner: Sequence[Expr]) -> Block:
+    def multiply(self, turn: Expr, corner: Sequence[Expr]) -> Block:
         builder, nest = self._builder, self._nest
         depth, body, in_registers = builder.var(self._deep), [], {}
         for side, own, offset in zip(self._sides, self._own, self._offsets, strict=True):
             for staged in side:
                 held = builder.local(staged.parts[0].dtype, own.extent)
                 body += unrolled(
-                    own, [Assign([held.store(own, staged.at(0, copy, offset, depth).load(ZERO))])]
+                    own, [Assign([held.store(own, staged.at(0, turn, offset, depth).load(ZERO))])]
                 )
                 in_registers[staged.parts[0]] = held.load(own)
         positions = map(affine.plus, corner, (*self._offsets, depth))
@@ -117,6 +118,51 @@ def half_parts(left: Expr, right: Expr, may_split: bool) -> tuple[list[Expr], li
     return parts(left, halves[0]), parts(right, halves[1])
 
 
+def fragment_at(registers: Pointer, number: Expr) -> Pointer:
+    """A thread's share of a fragment of an operand is four registers, of two elements each."""
+    return Pointer(registers.buffer, affine.times(number, 4))
+
+
+def load_fragments(
+    builder: GpuBuilder,
+    held: Sequence[Pointer],
+    staged: Staged,
+    is_right: bool,
+    turn: Expr,
+    offset: Expr,
+    depth: Expr,
+) -> Block:
+    """A warp's fragment of each part of an operand, from this corner in its tile."""
+    # Eight lanes name the rows of one 8 by 8 quarter. The left operand's quarters go down the
+    # rows first, and the right one's down the depth.
+    high, low, row = affine.unflatten(affine.mod(builder.thread, WARP), (2, 2, 8))
+    along_axis, along_depth = (high, low) if is_right else (low, high)
+    offset = affine.combine((1, offset), (8, along_axis), (int(staged.along_depth), row))
+    depth = affine.combine((1, depth), (8, along_depth), (int(not staged.along_depth), row))
+    name = "eg_load_fragment" if staged.along_depth else "eg_load_fragment_transposed"
+    return [Call(name, (to, staged.at(k, turn, offset, depth))) for k, to in enumerate(held)]
+
+
+def multiply_fragments(
+    totals: Pointer, lefts: Sequence[Pointer], rights: Sequence[Pointer], dtype: DType
+) -> Block:
+    """Add the parts' products to eight totals: four in a fragment's left half, and four in its right."""
+    return [
+        Call(
+            f"eg_multiply_{dtype}",
+            (
+                Pointer(totals.buffer, affine.plus(totals.start, 4 * half)),
+                left,
+                Pointer(right.buffer, affine.plus(right.start, 2 * half)),
+            ),
+        )
+        for i, left in enumerate(lefts)
+        for j, right in enumerate(rights)
+        if not (i and j)  # the product of the two small parts is below their own rounding
+        for half in (0, 1)
+    ]
+
+
 class TensorCores:
     """Sums of products of half types, by `mma.m16n8k16`. Each warp has a rectangle of the tile."""
 
@@ -136,7 +182,6 @@ class TensorCores:
             affine.combine((FRAGMENT * own.extent, place), (FRAGMENT, own))
             for own, place in zip(self._own, affine.unflatten(warp, warps), strict=True)
         ]
-        # Of each 16 by 16 fragment, a thread has four totals in the left half and four in the right.
         self._totals = builder.local(FLOAT32, 8 * fragments[0] * fragments[1])
         self._first = affine.times(affine.flat_index(self._own, fragments), 8)
 
@@ -147,49 +192,20 @@ class TensorCores:
         slot = self._builder.var(self._totals.buffer.size)
         return unrolled(slot, [Assign([self._totals.store(slot, algebra.const(0, FLOAT32))])])
 
-    def _load(self, side: int, copy: Expr, depth: Expr) -> tuple[list[Pointer], Block]:
-        """A warp's fragments of one operand: four registers of two elements each, for each part."""
-        staged, own = (self._left, self._right)[side], self._own[side]
-        # Eight lanes name the rows of one 8 by 8 quarter. The left operand's quarters go down the
-        # rows first, and the right one's down the depth.
-        high, low, row = affine.unflatten(self._lane, (2, 2, 8))
-        along_axis, along_depth = (high, low) if side else (low, high)
-        offset = affine.combine(
-            (1, self._corner[side]), (8, along_axis), (int(staged.along_depth), row)
-        )
-        depth = affine.combine((1, depth), (8, along_depth), (int(not staged.along_depth), row))
-        name = "eg_load_fragment" if staged.along_depth else "eg_load_fragment_transposed"
-        held = [
-            Pointer(self._builder.local(INT32, 4 * own.extent).buffer, affine.times(own, 4))
-            for _ in staged.parts
-        ]
-        calls: Block = [
-            Call(name, (pointer, staged.at(k, copy, offset, depth)))
-            for k, pointer in enumerate(held)
-        ]
-        return held, unrolled(own, calls)
-
-    def multiply(self, copy: Expr, corner: Sequence[Expr]) -> Block:
+    def multiply(self, turn: Expr, corner: Sequence[Expr]) -> Block:
         step = self._builder.var(self._deep // FRAGMENT)
-        (lefts, load_left), (rights, load_right) = (
-            self._load(side, copy, affine.times(step, FRAGMENT)) for side in (0, 1)
-        )
-        name = f"eg_multiply_{self._left.parts[0].dtype}"
-        calls: Block = [
-            Call(
-                name,
-                (
-                    Pointer(self._totals.buffer, affine.plus(self._first, 4 * half)),
-                    left,
-                    Pointer(right.buffer, affine.plus(right.start, 2 * half)),
-                ),
-            )
-            for i, left in enumerate(lefts)
-            for j, right in enumerate(rights)
-            if not (i and j)  # the product of the two small parts is below their own rounding
-            for half in (0, 1)
-        ]
-        return when(self._has_work, unrolled(step, load_left + load_right + self._each(calls)))
+        depth, body, sides = affine.times(step, FRAGMENT), [], []
+        for side, staged in enumerate((self._left, self._right)):
+            own = self._own[side]
+            held = [
+                fragment_at(self._builder.local(INT32, 4 * own.extent), own) for _ in staged.parts
+            ]
+            at = turn, self._corner[side], depth
+            body += unrolled(own, load_fragments(self._builder, held, staged, bool(side), *at))
+            sides.append(held)
+        totals = Pointer(self._totals.buffer, self._first)
+        body += self._each(multiply_fragments(totals, *sides, self._left.parts[0].dtype))
+        return when(self._has_work, unrolled(step, body))
 
     def unload(self, totals: Placement) -> Block:
         slot = self._builder.var(8)

@@ -20,9 +20,9 @@ from ..loops import Assign, Block, flattened, let, loop, when
 from ..nest import Nest, Placement, combined, loads
 from ..ranges import relaxed, span_of, split_blockwise
 from .builder import BARRIER, VECTOR_BYTES, GpuBuilder
-from .multipliers import FRAGMENT, Multiplier, OrdinaryCores, TensorCores, half_parts
+from .multipliers import FRAGMENT, HALF_PADDING, Multiplier, OrdinaryCores, TensorCores, half_parts
 from .spread import Spread, guarded, power_of_two_above
-from .staging import Staged
+from .staging import Pipeline, Staged
 
 THREADS = FRAGMENT * FRAGMENT
 _TILE_SIZES = (16, 32, 64, 128)
@@ -35,11 +35,11 @@ class _Shape:
     rows: int
     columns: int
     deep: int
-    copies: int  # of the staged tiles; with two, a step of the depth needs only one barrier
+    copies: int  # of the staged tiles: all but one are on their way
 
     def smaller(self) -> _Shape:
         if self.copies > 1:
-            return replace(self, copies=1)
+            return replace(self, copies=self.copies - 1)
         name = max(("deep", "columns", "rows"), key=lambda name: getattr(self, name))
         return replace(self, **{name: getattr(self, name) // 2})
 
@@ -79,7 +79,7 @@ class Product:
         """A sum of products, with each condition on the depth as zeros in one of its two factors."""
         nest, m, n, k = self._exact, self.m, self.n, self.k
         masks = [term for term in algebra.conjuncts(nest.where) if k in term.free]
-        # Candidate by hand, as it holds over all of the depth's own range: the last tile can overhang that.
+        # Made by hand, as it holds over all of the depth's own range: the last tile can overhang that.
         exists = make(Op.NONNEGATIVE, (affine.minus(affine.integer(k.extent - 1), k),), BOOL)
         general = replace(nest, where=algebra.both(*masks, exists)), None
         if not (
@@ -127,18 +127,17 @@ class Product:
         depths: tuple[int, ...] = (16, 32, 64) if self._halves else (4, 8, 16, 32)
         depths = tuple(d for d in depths if d <= max(power_of_two_above(self.k.extent), depths[0]))
         deep = builder.pick("depth_tile", min(32 if self._halves else 16, depths[-1]), depths)
-        is_deep = self.k.extent > deep
-        return _Shape(
-            builder.pick("tile_rows", rows, sizes[0]),
-            builder.pick("tile_columns", columns, sizes[1]),
-            deep,
-            builder.pick("buffers", 1 + is_deep, (1, 2) if is_deep else ()),
-        )
+        rows = builder.pick("tile_rows", rows, sizes[0])
+        shape = _Shape(rows, builder.pick("tile_columns", columns, sizes[1]), deep, 1)
+        # What goes through registers can only be one step ahead.
+        is_direct = all(staged.is_direct for side in self._staged(shape) for staged in side)
+        steps = ceil_div(self.k.extent, deep)
+        copies = min(steps, 3 if is_direct else 2)
+        return replace(shape, copies=builder.pick("buffers", copies, range(1, min(steps, 4) + 1)))
 
     def _staged(self, shape: _Shape) -> list[list[Staged]]:
-        # A row that is 16 bytes longer keeps a warp's fragments in different banks. Ordinary cores
-        # read down a column, for which an odd length does that.
-        padding = VECTOR_BYTES // 2 if self._halves else 1
+        # Ordinary cores read down a column, which an odd length keeps in different banks.
+        padding = HALF_PADDING if self._halves else 1
         sides = zip(self._operands, (self.m, self.n), (shape.rows, shape.columns), strict=True)
         return [
             [
@@ -204,48 +203,22 @@ class Product:
             if self._halves
             else OrdinaryCores(builder, self._nest, left, right, sizes)
         )
-        for staged in (*left, *right):
-            staged.allocate(shape.copies)
-        transfers = [
-            (s.transfer(), start)
-            for side, start in zip((left, right), corner, strict=True)
-            for s in side
-        ]
-
-        def fetch(step: Expr) -> Block:
-            depth = affine.times(step, shape.deep)
-            return [s for transfer, start in transfers for s in transfer.fetch(start, depth)]
-
-        span, step = (
-            span_of(self.k, own.where, own.axes),
-            builder.var(ceil_div(self.k.extent, shape.deep)),
-        )
-        first, stop = affine.floordiv(span.start, shape.deep), affine.ceildiv(span.stop, shape.deep)
-        copy, ahead = affine.mod(step, shape.copies), builder.var(step.extent)
-
+        step, offset = builder.var(ceil_div(self.k.extent, shape.deep)), builder.var(shape.deep)
+        depth, span = affine.times(step, shape.deep), span_of(self.k, own.where, own.axes)
         flags = self._flags(self._exact.where, corner, own.axes)
-
-        def is_live(number: Expr) -> Expr:
-            """Whether a blockwise mask leaves the step any terms. All threads agree on it."""
-            offset = builder.var(shape.deep)
-            depth = affine.combine((shape.deep, number), (1, offset))
-            return relaxed(algebra.substitute(flags, {self.k: depth}), (*own.axes, offset))
-
-        def fetch_if_any(number: Expr) -> Block:
-            is_left = algebra.both(
-                affine.less(number, stop), affine.less(number, affine.integer(step.extent))
-            )
-            return when(is_left, let({ahead: number}, when(is_live(ahead), fetch(ahead))))
-
-        each, last = ([BARRIER], []) if shape.copies == 1 else ([], [BARRIER])
-        # A skipped step keeps its barrier, which stands between two uses of one copy.
-        body = when(is_live(step), [s for transfer, _ in transfers for s in transfer.commit(copy)])
-        body += [BARRIER, *fetch_if_any(affine.plus(step, 1))]
-        multiply = multiplier.multiply(copy, (*corner, affine.times(step, shape.deep)))
-        body += when(is_live(step), multiply + each)
-        return multiplier, multiplier.clear() + fetch_if_any(first) + loop(
-            step, body, first, stop
-        ) + last
+        flags = algebra.substitute(flags, {self.k: affine.plus(depth, offset)})
+        sides = zip((left, right), corner, strict=True)
+        pipeline = Pipeline(
+            builder,
+            [(staged, (start, depth)) for side, start in sides for staged in side],
+            shape.copies,
+            step,
+            affine.floordiv(span.start, shape.deep),
+            affine.ceildiv(span.stop, shape.deep),
+            relaxed(flags, (*own.axes, offset)),
+        )
+        use = multiplier.multiply(pipeline.turn, (*corner, depth))
+        return multiplier, multiplier.clear() + pipeline.around(use)
 
     def _repair(self, own: Nest, totals: Placement) -> Block:
         """Sum again, term by term, whatever came out as NaN.
@@ -276,7 +249,8 @@ class Product:
             ),
             Assign([totals.store(own.axes, total.load(ZERO))]),
         ]
-        body = when(algebra.negation(algebra.apply(Op.EQ, found, found)), when(own.domain, again))
+        is_nan = algebra.negation(algebra.apply(Op.EQ, found, found))
+        body = when(is_nan, when(own.domain, again), is_rare=True)
         digits = affine.unflatten(number, (shape.rows, shape.columns))
         return [*loop(turn, let(dict(zip(own.axes, digits, strict=True)), body)), BARRIER]
 

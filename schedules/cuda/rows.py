@@ -16,7 +16,8 @@ from ...dsl.ir.expr import ZERO, Expr
 from ...dsl.ir.kernel import Kernel, Step
 from ...dsl.ir.values import Shape
 from ..loops import Block, Pointer, flattened, let, loop
-from ..nest import Nest, Placement, Places, filling
+from ..nest import Boxes, Nest, Placement, Places, filling
+from ..ranges import Span, tiles
 from ..row_kernel import RowKernel
 from ..tiling import (
     Axis,
@@ -26,7 +27,6 @@ from ..tiling import (
     block_size,
     has_reuse_along,
     is_uneven,
-    one_way,
     reducing_steps,
     step_points,
     streamed_tiling,
@@ -44,14 +44,26 @@ _WIDEST_CARRIED = 256
 
 
 def row_kernel(builder: GpuBuilder, kernel: Kernel, places: Places) -> list[Grid]:
-    if not kernel.is_streamed:
-        return _GpuRows(builder, kernel, places, _choose_tiling(builder, kernel)).grids()
-    # A launch for each direction computes the product twice, but leaves no sums for blocks to share.
-    grids = []
-    for number, part in enumerate(one_way(kernel)):
-        builder.label = f"way{number}."
-        grids += _GpuRows(builder, part, places, _streamed_tiling(builder, part)).grids()
-    return grids
+    return _GpuRows(builder, kernel, places, _choose_tiling(builder, kernel)).grids()
+
+
+def streamed_rows(builder: GpuBuilder, kernel: Kernel, places: Places) -> list[Grid]:
+    """A streamed kernel whose sums all go one way."""
+    return _GpuRows(builder, kernel, places, _streamed_tiling(builder, kernel)).grids()
+
+
+def sweep_in_shared_memory(
+    builder: GpuBuilder, kernel: Kernel, places: Places, batch: AxisBoxes, top: Expr, height: int
+) -> Block:
+    """So many of such a kernel's rows, from `top` on, on the block that is being written."""
+    tiling = _streamed_tiling(builder, kernel)
+    rows = _GpuRows(builder, kernel, places, tiling)
+
+    def sweep(start: Expr, count: int) -> Block:
+        return rows.sweep({**batch, tiling.blocked: (start, count)})
+
+    span = Span(top, affine.plus(top, height), height)
+    return tiles(builder, tiling.blocked[0].extent, tiling.block, span, sweep)
 
 
 def _streamed_tiling(builder: GpuBuilder, kernel: Kernel) -> Tiling:
@@ -74,7 +86,7 @@ def _streamed_tiling(builder: GpuBuilder, kernel: Kernel) -> Tiling:
     is_ample = tasks * outer >= 128 * builder.gpu.processors // 2
     block = builder.pick("block", 128 if is_deep and is_ample else 64, (16, 32, 64, 128))
     stretch = builder.pick("stretch", 128 if is_deep else 64, (32, 64, 128))
-    room = builder.gpu.shared_bytes - STEP_SHARED_BYTES - _ALIGNMENT_BYTES
+    room = builder.shared_left - STEP_SHARED_BYTES - _ALIGNMENT_BYTES
     while block > 1 and block * (row_bytes + stretch * point_bytes) > room:
         block //= 2
     tiling = replace(tiling, block=min(block, outer), stretch=min(stretch, inner))
@@ -152,9 +164,15 @@ class _GpuRows(RowKernel[GpuBuilder]):
             grids += whole_nest(builder, nest)
         return grids
 
-    def carries_in_place(self, step: Step) -> bool:
-        """No other block has the same rows."""
-        return _is_wide(self.kernel, step)
+    def carried_in(self, step: Step, dtype: DType, boxes: Boxes) -> Placement:
+        """A wide one is in global memory. No other block has the same rows."""
+        if not _is_wide(self.kernel, step):
+            return super().carried_in(step, dtype, boxes)
+        if len(step.stages) == 1:
+            return self.places[step.leader]
+        return Placement(
+            Pointer(self.builder.workspace(dtype, step.leader.size)), step.leader.shape
+        )
 
     def sweep(self, starts: AxisBoxes) -> Block:
         with self.builder.shared_scope():

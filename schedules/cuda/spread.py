@@ -29,6 +29,11 @@ def power_of_two_above(number: int) -> int:
     return 1 << (max(number, 1) - 1).bit_length()
 
 
+def exchanged(e: Expr, bit: int) -> Expr:
+    """Its value in the lane whose number differs in that bit. The whole warp must ask."""
+    return make(Op.CALL, (e, affine.integer(bit)), e.dtype, "eg_exchange")
+
+
 class Spread:
     """`blocks` says how many blocks the nest should keep busy, if it has the work for them.
 
@@ -155,7 +160,7 @@ class Spread:
         distance = 1 if self._along_terms else self._groups
         reach = distance * self.group
         while distance < min(reach, WARP):
-            body += add(make(Op.CALL, (own, affine.integer(distance)), own.dtype, "eg_exchange"))
+            body += add(exchanged(own, distance))
             distance *= 2
         if distance < reach:
             with builder.shared_scope():

@@ -9,6 +9,12 @@ extern unsigned char* emulator_shared_memory;
 void emulator_barrier(int line);
 // Every lane of the warp offers a value. Returns all 32 of them, 32 bytes apart.
 const char* emulator_gather(const void* value, unsigned long bytes);
+// A barrier that tells whether any thread brought a vote.
+int emulator_vote(int vote, int line);
+// With no source, it writes zeros.
+void emulator_copy_later(void* to, const void* from);
+void emulator_end_copies();
+void emulator_await_copies(unsigned long pending);
 void emulator_fail(const char* why);
 void emulator_require_device_memory(long long address);
 }
@@ -19,12 +25,13 @@ void emulator_require_device_memory(long long address);
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __syncthreads() emulator_barrier(__LINE__)
+#define __syncthreads_or(vote) emulator_vote(vote, __LINE__)
 #define memcpy __builtin_memcpy
 
 // Declared here, as <cmath> would take longer to compile than most kernels.
 #define UNARY(name) extern "C" float name##f(float); extern "C" double name(double);
 #define BINARY(name) extern "C" float name##f(float, float); extern "C" double name(double, double);
-UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(tanh) UNARY(erf) UNARY(sin) UNARY(cos)
+UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(tanh) UNARY(erf) UNARY(sin) UNARY(cos)
 UNARY(sqrt) UNARY(fabs) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(rint)
 BINARY(pow) BINARY(atan2) BINARY(fmod)
 extern "C" float fmaf(float, float, float);
@@ -50,6 +57,23 @@ inline short eg_to_bfloat16(float x) {
   return x != x ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 inline float from_bfloat16(short bits) { return same_bits<float>((unsigned)bits << 16); }
+
+inline float eg_max(float a, float b) { return a != a || a > b ? a : b; }
+inline float eg_rough_exp(float x) {
+  const float y = exp2f(x * 1.44269504f);
+  return y < 0x1p-126f ? 0 : y;
+}
+
+inline int pair_of(unsigned short first, unsigned short second) { return first | (unsigned)second << 16; }
+inline int eg_pair_float16(float a, float b) { return pair_of(eg_to_float16(a), eg_to_float16(b)); }
+inline int eg_pair_bfloat16(float a, float b) { return pair_of(eg_to_bfloat16(a), eg_to_bfloat16(b)); }
+
+inline void eg_copy_later(void* to, const void* from, bool is_wanted) {
+  if ((unsigned long)to % 16 || (unsigned long)from % 16) emulator_fail("cp.async needs addresses that are aligned to 16 bytes");
+  emulator_copy_later(to, is_wanted ? from : nullptr);
+}
+#define eg_end_copies emulator_end_copies
+template <int pending> void eg_await_copies() { emulator_await_copies(pending); }
 
 // Threads only take turns at barriers and warp instructions, so these need not be atomic.
 template <class T> T atomicAdd(T* at, T x) { T old = *at; *at = old + x; return old; }

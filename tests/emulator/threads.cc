@@ -2,10 +2,13 @@
 //
 // A warp runs all the way to its next barrier before another starts, and shared memory begins as
 // NaN. So a missing barrier shows, in one of the two orders, as a stale or a NaN value.
+//
+// An asynchronous copy spoils its target at once, and lands only when its thread waits for it.
 #include "threads.h"
 
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 
 #define EMULATOR_ITSELF
 #include "cuda_on_cpu.h"
@@ -33,14 +36,25 @@ constexpr size_t kStackBytes = (128 << 10) + 192;  // not a power of two, so sta
 // Where a fiber waits. A positive number is the line of a barrier.
 constexpr int kAtWarpInstruction = -1, kFinished = -2;
 
+constexpr int kCopyBytes = 16;
+
+struct Copy {
+  void* to;
+  const void* from;
+  unsigned long group;
+};
+
 struct Fiber {
   void* stack;
   int waits_at;
   int gathers;
+  unsigned long groups;  // of copies, that it has ended
 } fibers[kMostThreads];
 
 // Two sets, as one lane can offer its next value before another has read the last.
 alignas(32) char offered[2][kWarp][kSlotBytes];
+std::deque<Copy> copies[kMostThreads];
+int votes;
 void* scheduler;
 const Launch* current;
 const char* failure;
@@ -53,6 +67,7 @@ void wait_at(int place) {
 
 void fiber_main() {
   current->kernel(current->table);
+  if (!copies[threadIdx.x].empty()) failure = "a thread ends with a copy on its way";
   wait_at(kFinished);
 }
 
@@ -62,7 +77,8 @@ void start_fibers() {
     // As a call leaves it: the return address is 8 bytes below a multiple of 16.
     void** entry = reinterpret_cast<void**>(stacks + (thread + 1) * kStackBytes) - 2;
     *entry = reinterpret_cast<void*>(fiber_main);
-    fibers[thread] = {entry - kSavedRegisters, 0, 0};
+    fibers[thread] = {entry - kSavedRegisters};
+    copies[thread].clear();
   }
 }
 
@@ -96,6 +112,32 @@ void run_block(bool reversed) {
 }  // namespace
 
 void emulator_barrier(int line) { wait_at(line); }
+
+int emulator_vote(int vote, int line) {
+  votes = 0;
+  wait_at(line);
+  votes |= vote != 0;
+  wait_at(line);
+  const int result = votes;
+  wait_at(line);
+  return result;
+}
+
+void emulator_copy_later(void* to, const void* from) {
+  const auto offset = static_cast<unsigned char*>(to) - emulator_shared_memory;
+  if (offset < 0 || offset + kCopyBytes > current->shared_bytes) return emulator_fail("a copy leaves shared memory");
+  if (from) emulator_require_device_memory(reinterpret_cast<long long>(from) + kCopyBytes);
+  memset(to, 0xff, kCopyBytes);
+  copies[threadIdx.x].push_back({to, from, fibers[threadIdx.x].groups});
+}
+
+void emulator_end_copies() { ++fibers[threadIdx.x].groups; }
+
+void emulator_await_copies(unsigned long pending) {
+  auto& own = copies[threadIdx.x];
+  for (; !own.empty() && own[0].group + pending < fibers[threadIdx.x].groups; own.pop_front())
+    own[0].from ? memcpy(own[0].to, own[0].from, kCopyBytes) : memset(own[0].to, 0, kCopyBytes);
+}
 
 void emulator_fail(const char* why) { failure = why; }
 
