@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
+from ..base.errors import DeviceError
 from ..dsl.ir.kernel import Kernel
 from ..graph.planning.plan import Limits
 from ..schedules.choices import Choices
+from ..schedules.estimates import Estimate
 from ..schedules.families import Schedule
 from ..schedules.machine import Machine
 from ..schedules.nest import Aliases
@@ -65,6 +67,12 @@ class Backend(Protocol[B]):
     def stock_search(self, kernel: Kernel, batch: int) -> Search | None:
         """A search among TVM's own schedules, if those can run the kernel."""
         return None
+
+    def estimates(self, schedule: Schedule[Any], count: int) -> list[Estimate]:
+        """For each launch, when `count` kernels of this schedule run side by side."""
+        raise DeviceError(
+            f"only a GPU's times can be estimated, and {self.device} code must be run"
+        )
 
     # Compiling
 

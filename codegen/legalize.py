@@ -42,7 +42,7 @@ def legalize(roots: Sequence[Expr], native: bool = False) -> list[Expr]:
 def _rule(native: bool, node: Expr, args: tuple[Expr, ...]) -> Expr | None:
     op, dtype = node.op, node.dtype
     if op is Op.CAST and native and dtype is DType.bfloat16:
-        return cast(_converted(args[0], FLOAT32), dtype)
+        return make(op, (_converted(args[0], FLOAT32),), dtype)
     if op is Op.CAST:
         return _converted(args[0], dtype)
     if op in (Op.FLOORDIV, Op.MOD) and not (affine.is_division(node) and affine.is_safe(args[0])):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
+from itertools import groupby
 
 from ..dsl.ir.dtypes import BOOL
 from ..dsl.ir.kernel import Kernel
@@ -44,6 +45,7 @@ def _verify_storage(plan: Plan) -> None:
     inputs, storage = plan.computation.inputs, plan.storage
     holding = {storage[value]: value for value in inputs}
     in_arena: list[Storage] = []  # what has not been written over, in order of offset
+    _verify_batches(plan)
     for position, job in enumerate(plan.jobs):
         for value in job.reads:
             require(holding.get(storage[value]) is value, "a value is overwritten too soon", value)
@@ -67,6 +69,31 @@ def _verify_storage(plan: Plan) -> None:
             holding[own] = value
     for root in plan.computation.roots:
         require(holding.get(storage[root]) is root, "a result is overwritten", root)
+
+
+def _verify_batches(plan: Plan) -> None:
+    """No job may write memory that another uses at the same time."""
+    for batch in (batch for batch in plan.batches if len(batch) > 1):
+        uses = sorted(
+            (-1 if own.external is None else own.external, own.offset, own.nbytes, k, is_write)
+            for k in batch
+            for is_write, values in enumerate((plan.jobs[k].reads, plan.jobs[k].writes))
+            for own in map(plan.storage.__getitem__, values)
+            if own.nbytes
+        )
+        for array, group in groupby(uses, key=lambda use: use[0]):
+            end, users, is_written = 0, set[int](), False
+            for _, offset, nbytes, k, is_write in group:
+                if offset >= end:
+                    users, is_written = set(), False
+                end, users, is_written = (
+                    max(end, offset + nbytes),
+                    users | {k},
+                    is_written or bool(is_write),
+                )
+                require(
+                    len(users) == 1 or not is_written, "jobs that run together share memory", array
+                )
 
 
 def _replace_overlapping(in_arena: list[Storage], new: Storage) -> list[Storage]:

@@ -26,7 +26,6 @@ from .executable import (
     CompiledPlan,
     Executable,
     HostLauncher,
-    KernelFunction,
     address_of,
     writable_address,
 )
@@ -121,11 +120,17 @@ class _Cpu(Device):
     def copy(self, to: int, source: int, nbytes: int) -> None:
         ctypes.memmove(to, source, nbytes)
 
-    def kernel(self, binary: LlvmBinary) -> KernelFunction:
-        return binary.function
+    def repeating(self, binary: LlvmBinary, table: DeviceArray, calls: int) -> Callable[[], None]:
+        function = binary.function
+
+        def run() -> None:
+            for _ in range(calls):
+                function(table.address)
+
+        return run
 
     def load(self, compiled: CompiledPlan) -> Executable:
-        kernels = list(map(self.kernel, compiled.binaries))
+        kernels = [binary.function for binary in compiled.binaries]
         launcher = HostLauncher(compiled.launch_list, kernels, self.copy, _arena.address)
         return Executable(compiled, launcher.run)
 

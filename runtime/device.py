@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..dsl.ir.primitives import Array
 from ..dsl.ir.values import Check, Shape
 from ..dsl.views import IndexMap
 from ..schedules.machine import Machine
-from .executable import CompiledPlan, Executable, KernelFunction, Observer
+from .executable import CompiledPlan, Executable, Observer
 
 
 class Device:
@@ -44,8 +45,8 @@ class Device:
     def copy(self, to: int, source: int, nbytes: int) -> None:
         raise NotImplementedError
 
-    def kernel(self, binary: Any) -> KernelFunction:
-        """Load one kernel, which this device's back end has compiled."""
+    def repeating(self, binary: Any, table: DeviceArray, calls: int) -> Callable[[], None]:
+        """Make a function that runs one kernel so many times, with the least in between."""
         raise NotImplementedError
 
     def load(self, compiled: CompiledPlan) -> Executable:
@@ -76,6 +77,12 @@ class Device:
 
     def synchronize(self) -> None:
         """Wait for all work, and raise for any fault in it."""
+
+    def captured(
+        self, stream: int, allocate: Callable[[int], tuple[Any, int]]
+    ) -> AbstractContextManager[None]:
+        """Inside, work goes to a stream that another library is recording, on memory from `allocate`."""
+        raise NotImplementedError
 
     def borrow(self, foreign: Any) -> tuple[DeviceArray, IndexMap | None]:
         """Share another library's array: return its memory, and a view if it is not all of that."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..base.integers import rounded_up
 from ..codegen.cache import Request
 from ..dsl.ir.values import Part, Scan, Value
 from ..graph.planning.memory import aligned
@@ -45,6 +46,7 @@ class LaunchList:
     checked_after: int  # the checks' flags are read after this many jobs
     flags: list[int]  # the entry of each check
     copies: list[tuple[int, int]]  # the entry to copy to, from the next one, and how many bytes
+    beside: Sequence[int] = ()  # the jobs that may run at the same time as the one before
 
     @classmethod
     def of(cls, plan: Plan, workspaces: Sequence[int]) -> LaunchList:
@@ -102,10 +104,11 @@ def _launch_list(plan: Plan, kernels: Iterator[tuple[int, int]]) -> LaunchList:
         return len(entries) - len(values)
 
     jobs: list[tuple[int, int, int | ScanLaunches]] = []
-    workspace = 0
+    workspace = taken = 0
     for job in plan.jobs:
         first = enter(*job.reads, *job.writes)
-        entries.append((arena, plan.arena_bytes))
+        taken = rounded_up(taken, plan.limits.alignment) if job.is_beside else 0
+        entries.append((arena, plan.arena_bytes + taken))
         task: int | ScanLaunches
         if isinstance(job.task, Scan):
             task = _scan_launches(
@@ -115,11 +118,15 @@ def _launch_list(plan: Plan, kernels: Iterator[tuple[int, int]]) -> LaunchList:
         else:
             task, needed = next(kernels)
         jobs.append((first, len(entries) - first, task))
-        workspace = max(workspace, needed)
+        taken += needed
+        workspace = max(workspace, taken)
     flags = [enter(check.flag) for check in plan.computation.checks]
     copies = [(enter(old, new), old.nbytes) for old, new in plan.copies]
     arena_bytes = plan.arena_bytes + aligned(workspace)
-    return LaunchList(arena + 1, arena_bytes, entries, jobs, plan.checked_after, flags, copies)
+    beside = [k for k, job in enumerate(plan.jobs) if job.is_beside]
+    return LaunchList(
+        arena + 1, arena_bytes, entries, jobs, plan.checked_after, flags, copies, beside
+    )
 
 
 def _scan_launches(scan: Scan, parts: Sequence[Value], body: LaunchList) -> ScanLaunches:

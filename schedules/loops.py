@@ -176,8 +176,9 @@ class Builder:
         """Registers, or a little of the stack."""
         return Pointer(Buffer(dtype, size, "local"))
 
-    def workspace(self, dtype: DType, size: int) -> Buffer:
-        """Memory that lasts as long as the kernel runs. It starts on a cache line."""
+    def workspace(self, dtype: DType, size: int, alignment: int = CACHE_LINE) -> Buffer:
+        """Memory that lasts as long as the kernel runs."""
+        self.workspace_bytes = rounded_up(self.workspace_bytes, alignment)
         buffer = Buffer(dtype, size, "workspace", self.workspace_bytes)
         self.workspace_bytes += rounded_up(size * dtype.itemsize, CACHE_LINE)
         return buffer

@@ -29,7 +29,6 @@ from .nest import (
     Nest,
     Placement,
     Places,
-    accumulator_type,
     accumulator_type_for,
     box_of,
     combined,
@@ -142,7 +141,7 @@ class RowKernel(ABC, Generic[B]):
                 else:
                     nest = nest.accumulating(self._carried[step], indices)
             elif not boxes.keys() <= set(step.leader.axes):  # it reduces over a tiled axis
-                nest = nest.accumulating(self._partial(step, nest), indices)
+                nest = nest.accumulating(self._partial(step), indices)
             body += self.nest_loops(nest, starts)
         return body
 
@@ -167,11 +166,18 @@ class RowKernel(ABC, Generic[B]):
         steps = self.kernel.steps
         self.builder.label = self._label + (f"step{steps.index(step)}.{part}" if steps[1:] else "")
 
-    def _partial(self, step: Step, nest: Nest) -> Placement:
+    def partial_type(self, step: Step) -> DType:
+        leader = step.leader
+        if step.contraction:
+            return leader.dtype
+        return accumulator_type_for(leader.reducer, leader.body, self.partial_terms)
+
+    def _partial(self, step: Step) -> Placement:
         if step not in self.partials:
-            leader = step.leader
-            dtype = leader.dtype if step.contraction else accumulator_type(nest, self.partial_terms)
-            self.partials[step] = self.new_partial(step, dtype, identity_of(leader.reducer, dtype))
+            dtype = self.partial_type(step)
+            self.partials[step] = self.new_partial(
+                step, dtype, identity_of(step.leader.reducer, dtype)
+            )
         return self.partials[step]
 
     def finishing_nests(self, boxes_of: Callable[[Step], Boxes]) -> Iterator[Nest]:

@@ -41,7 +41,7 @@ from .tensor import Tensor, viewed
 from .trace import Evaluate, current_trace
 from .trees import flatten, unflatten
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FORMAT = Format("program", "eingrad-program", FORMAT_VERSION)
 
 

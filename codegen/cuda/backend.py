@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ...base.errors import DeviceError
+from ...base.errors import DeviceError, in_bytes
 from ...dsl.ir.kernel import Kernel
 from ...graph.planning.plan import Limits
 from ...schedules import cuda
 from ...schedules.choices import Choices
 from ...schedules.cuda.builder import WARP, Grid
 from ...schedules.cuda.gpu import Gpu, gpu_for
+from ...schedules.cuda.library import ALIGNMENT, LibraryCall
+from ...schedules.cuda.roofline import estimate
 from ...schedules.cuda.rows import STEP_SHARED_BYTES
+from ...schedules.estimates import Estimate
 from ...schedules.families import Schedule
 from ...schedules.nest import Aliases
 from ...schedules.records import Variant
@@ -47,13 +50,19 @@ class CudaBackend(Backend[CudaBinary]):
             streamed_row=512,
             streamed_band_row=512,
             stored_bytes=4 << 30,
-            chooses_layouts=False,
             has_tensor_cores=True,
+            batch_bytes=64 << 20,
+            alignment=ALIGNMENT,
             defers_checks=True,
         )
 
-    def schedule(self, kernel: Kernel, choices: Choices, aliases: Aliases) -> Schedule[Grid]:
+    def schedule(
+        self, kernel: Kernel, choices: Choices, aliases: Aliases
+    ) -> Schedule[Grid | LibraryCall]:
         return cuda.schedule(kernel, self._gpu, choices, aliases)
+
+    def estimates(self, schedule: Schedule[Grid | LibraryCall], count: int) -> list[Estimate]:
+        return [estimate(launch, self._gpu, count) for launch in schedule.body]
 
     @staticmethod
     def load_compiler() -> None:
@@ -63,38 +72,47 @@ class CudaBackend(Backend[CudaBinary]):
         from .statements import function_source
 
         scheduled = self.schedule(kernel, Choices(dict(variant.decisions)), aliases)
-        functions, launches = [], []
+        functions, launches, product = [], [], None
         for k, grid in enumerate(scheduled.body):
+            if isinstance(grid, LibraryCall):
+                product = grid
+                functions.append(f"// cuBLASLt: {grid}\n")
+                continue
             name = f"{scheduled.family}_{key[:12]}_{k}"
             functions.append(function_source(name, grid, scheduled.arguments, self._gpu))
             launches.append(
                 LaunchShape(name, grid.block.extent, grid.thread.extent, grid.shared_bytes)
             )
         return CudaBinary(
-            "\n".join(functions), scheduled.workspace_bytes, scheduled.family, launches
+            "\n".join(functions), scheduled.workspace_bytes, scheduled.family, launches, product
         )
 
     def listing(self, binaries: Sequence[tuple[str, CudaBinary]]) -> str:
         return translation_unit(f"// {name!a}\n{binary.functions}" for name, binary in binaries)
 
     def store(self, binary: CudaBinary, key: str) -> CudaBinary:
-        details = [binary.workspace_bytes, binary.family, binary.launches]
+        details = [binary.workspace_bytes, binary.family, binary.details]
         store(kernel_directory() / f"{key}.cu", sealed(key, binary.functions.encode(), details))
         return binary
 
     def fetch(self, key: str) -> CudaBinary | None:
         if not (content := unsealed(key, kernel_directory() / f"{key}.cu")):
             return None
-        code, (workspace_bytes, family, launches) = content
-        return CudaBinary(
-            code.decode(), workspace_bytes, family, [*map(LaunchShape._make, launches)]
-        )
+        code, (workspace_bytes, family, details) = content
+        return CudaBinary(code.decode(), workspace_bytes, family, []).with_details(details)
 
     def pack(self, binary: CudaBinary) -> tuple[bytes, Json]:
-        return nvrtc.machine_code(binary.source(), self._gpu), {"launches": binary.launches}
+        return nvrtc.machine_code(binary.source(), self._gpu), binary.details
 
     def unpack(self, code: bytes, details: Json) -> CudaBinary:
-        return CudaBinary("", 0, "saved", [*map(LaunchShape._make, details["launches"])], code)
+        binary = CudaBinary("", 0, "saved", [], machine_code=code).with_details(details)
+        needed = max((launch.shared_bytes for launch in binary.launches), default=0)
+        if needed > self._gpu.shared_bytes:
+            raise DeviceError(
+                f"it needs {in_bytes(needed)} of shared memory, and this GPU has "
+                f"{in_bytes(self._gpu.shared_bytes)}; compile it for sm_{self._gpu.capability}"
+            )
+        return binary
 
     def requirements(self) -> Json:
         return {"capability": self._gpu.capability}
@@ -104,5 +122,7 @@ class CudaBackend(Backend[CudaBinary]):
         return "capability" in requirements
 
     def require(self, requirements: Json) -> None:
-        if (needed := requirements["capability"]) != self._gpu.capability:
-            raise DeviceError(f"it is for sm_{needed}, and this GPU is sm_{self._gpu.capability}")
+        """Machine code also runs on the later GPUs of its own generation."""
+        needed, own = requirements["capability"], self._gpu.capability
+        if needed > own or needed // 10 != own // 10:
+            raise DeviceError(f"it is for sm_{needed}, and this GPU is sm_{own}")

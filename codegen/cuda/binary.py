@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
+
+from ...schedules.cuda.library import LibraryCall
 
 
 class LaunchShape(NamedTuple):
@@ -32,7 +34,18 @@ class CudaBinary:
     workspace_bytes: int
     family: str
     launches: list[LaunchShape]
+    product: LibraryCall | None = None  # it comes before the launches
     machine_code: bytes | None = None  # a saved program has this, and no source
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """How to launch it, as plain data."""
+        return {"launches": self.launches, "product": self.product and asdict(self.product)}
+
+    def with_details(self, details: dict[str, Any]) -> Self:
+        self.launches = [*map(LaunchShape._make, details["launches"])]
+        self.product = details.get("product") and LibraryCall.from_dict(details["product"])
+        return self
 
     @property
     def has_source(self) -> bool:

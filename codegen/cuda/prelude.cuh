@@ -95,6 +95,9 @@ EG_MULTIPLY(eg_multiply_bfloat16, "bf16")
 
 #endif
 
+// One launch can run a kernel on several tables of addresses, which follow each other.
+EG_FUNCTION int64_t* eg_own_table(int64_t* first, int entries) { return first + blockIdx.y * entries; }
+
 template <class To, class From> EG_FUNCTION To eg_bitcast(From x) {
   To result;
   memcpy(&result, &x, sizeof result);

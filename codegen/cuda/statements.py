@@ -39,7 +39,9 @@ class _Function(Statements):
         self._grid, self._arguments = grid, arguments
         self._parameter = tirx.Var("table", pointer_type("int64"))
         self._table = tirx.decl_buffer((arguments + 1,), "int64", "addresses", layout=None)
-        self.declarations = [tirx.DeclBuffer(self._table, data=self._parameter)]
+        count = tirx.IntImm("int32", arguments + 1)
+        own = tirx.call_extern(pointer_type("int64"), "eg_own_table", self._parameter, count)
+        self.declarations = [tirx.DeclBuffer(self._table, data=own)]
 
     def build(self) -> Tir:
         axes = {"threadIdx.x": self._grid.thread, "blockIdx.x": self._grid.block}

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import networkx as nx
 
@@ -48,21 +49,47 @@ def fuse(plan: Plan) -> Plan:
         step: [{step: var} for var in step.leader.variables if var.op is Op.VAR]
         for step in step_of.values()
     }
-    # The largest values go first: they gain most by staying in cache.
-    edges = [(a, b) for a, b in graph.edges if a in step_of and b in step_of]
-    for value, reader in sorted(edges, key=lambda e: (-e[0].nbytes, e[1].order, e[0].order)):
-        first, second = groups.group_of[step_of[value]], groups.group_of[step_of[reader]]
-        if first is second or not _may_join(value, reader):
-            continue
+
+    def join(earlier: Value, later: Value, is_paired: Callable[[_Axis], bool]) -> None:
+        first, second = (groups.group_of[step_of[value]] for value in (earlier, later))
+        if first is second or not _may_join(earlier, later):
+            return
+        first, second = groups.in_order_of(first, second)
         members = [step for step in groups.joined(first, second) if isinstance(step, Step)]
-        shared = _shared_axes(members, axes[first], axes[second])
+        shared = _shared_axes(members, axes[first], axes[second], is_paired)
         sides = (first, second), (second, first)
         if any(
             _is_hindered(groups.members[a], axes[a], groups.members[b], shared) for a, b in sides
         ):
-            continue
+            return
         if _is_worthwhile(members, shared, limits) and groups.merge(first, second):
             axes[first] = shared
+
+    # The largest values go first: they gain most by staying in cache.
+    edges = [(a, b) for a, b in graph.edges if a in step_of and b in step_of]
+    edges.sort(key=lambda e: (-e[0].nbytes, e[1].order, e[0].order))
+    sums = {value: rows for value in step_of if (rows := _summed_rows(value))}
+    for value, reader in edges:
+        if value not in sums:
+            join(value, reader, lambda _: True)
+    # A sum over rows, such as the gradient of a norm's weight, joins a kernel that goes through them anyway.
+    for total, access in sums.items():
+        for reader, own in _alike_reads(graph, access):
+            group = groups.members[groups.group_of[step_of[reader]]]
+            is_alone = len(groups.members[groups.group_of[step_of[total]]]) == 1
+            if (
+                is_alone
+                and len(group) > 1
+                and not any(getattr(s, "contraction", None) for s in group)
+            ):
+                steps, pairs = (
+                    (step_of[reader], step_of[total]),
+                    set(zip(own.args, access.args, strict=True)),
+                )
+                join(reader, total, partial(_is_among, steps, pairs))
+    for value, reader in edges:
+        if value in sums:
+            join(value, reader, lambda _: True)
 
     jobs: list[Job] = []
     for group in groups.in_order():
@@ -76,6 +103,27 @@ def fuse(plan: Plan) -> Plan:
             kernel = _kernel(members, shared, plan.graph, roots)
             jobs.append(Job(kernel, kernel.inputs, kernel.outputs))
     return replace(plan, jobs=jobs)
+
+
+def _summed_rows(value: Value) -> Expr | None:
+    """If it sums the rows of a large matrix, each column by itself, then its read of that."""
+    if not (isinstance(value, Stage) and value.reducer) or value.contraction or value.sweep:
+        return None
+    whole = (*value.reduce_axes, *value.axes)
+    large = (e for e in value.reads if e.value.nbytes >= _LEAST_STREAMED_BYTES)
+    return next((e for e in large if e.args == whole and value.size > 1), None)
+
+
+def _alike_reads(graph: Graph, access: Expr) -> Iterator[tuple[Stage, Expr]]:
+    """The stages that go through all of the same tensor, each with its read."""
+    for reader in graph.successors(access.value) if access.value in graph else ():
+        if isinstance(reader, Stage) and not reader.sweep:
+            reads = (own for own in reader.reads if own.value is access.value)
+            yield from ((reader, own) for own in reads if own.args == reader.variables)
+
+
+def _is_among(steps: tuple[Step, Step], pairs: set[tuple[Expr, Expr]], axis: _Axis) -> bool:
+    return (axis[steps[0]], axis[steps[1]]) in pairs
 
 
 def _sweep(sweep: Sweep, plan: Plan) -> tuple[list[Step], list[_Axis]]:
@@ -176,7 +224,12 @@ def _links(steps: Sequence[Step]) -> Iterator[tuple[Step, Step, Expr]]:
                 yield producer, consumer, access
 
 
-def _shared_axes(steps: Sequence[Step], first: list[_Axis], second: list[_Axis]) -> list[_Axis]:
+def _shared_axes(
+    steps: Sequence[Step],
+    first: list[_Axis],
+    second: list[_Axis],
+    is_paired: Callable[[_Axis], bool],
+) -> list[_Axis]:
     """The pairs of axes along which every read stays at its own position."""
     if len(steps) > _MOST_STEPS or not (first and second):
         return []
@@ -193,7 +246,8 @@ def _shared_axes(steps: Sequence[Step], first: list[_Axis], second: list[_Axis])
 
     shared: list[_Axis] = []
     for axis in (a | b for a in first for b in second):
-        if is_aligned(axis) and not any(axis.items() & other.items() for other in shared):
+        is_new = not any(axis.items() & other.items() for other in shared)
+        if is_new and is_paired(axis) and is_aligned(axis):
             shared.append(axis)
     return shared
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -26,7 +26,13 @@ def assign_storage(plan: Plan) -> Plan:
     last_read = {value: position for position, job in enumerate(jobs) for value in job.reads}
     last_read |= dict.fromkeys(computation.roots, len(jobs))
     storage = {value: Storage(value.nbytes, k) for k, value in enumerate(inputs)}
+    batch_of = {position: batch for batch in plan.batches for position in batch}
+    batch_of[len(jobs)] = range(len(jobs), len(jobs) + 1)
+    readers = Counter((batch_of[k], value) for k, job in enumerate(jobs) for value in job.reads)
     results = {value: len(inputs) + k for k, value in enumerate(outputs)}
+
+    def is_read_beside(value: Value, position: int) -> bool:
+        return readers[batch_of[position], value] > (value in jobs[position].reads)
 
     def reusable(job: Job, value: Value, position: int) -> Value | None:
         """An operand, or a stale input, whose memory `value` can take."""
@@ -41,10 +47,12 @@ def assign_storage(plan: Plan) -> Plan:
         if value in updates:
             old = updates[value]
             free = position >= checked_after and last_read.get(old, -1) <= position
+            free &= not is_read_beside(old, position)
             return old if free and job.task.may_overwrite(value, old) else None
         taken = [storage.get(other) for other in job.writes]
         for operand in job.reads:
             dies = last_read[operand] == position and storage[operand].external is None
+            dies &= not is_read_beside(operand, position)
             if dies and storage[operand] not in taken and job.task.may_overwrite(value, operand):
                 return operand
         return None
@@ -53,16 +61,16 @@ def assign_storage(plan: Plan) -> Plan:
         for value in job.writes:
             donor = reusable(job, value, position)
             stretch = storage[value] = (
-                storage[donor] if donor else Storage(value.nbytes, first_use=position)
+                storage[donor] if donor else Storage(value.nbytes, first_use=batch_of[position][0])
             )
-            stretch.last_use = max(stretch.last_use, last_read.get(value, position))
+            stretch.last_use = max(stretch.last_use, batch_of[last_read.get(value, position)][-1])
             if value in results:
                 stretch.external = results[value]
     in_arena = [stretch for stretch in dict.fromkeys(storage.values()) if stretch.external is None]
-    return replace(plan, storage=storage, arena_bytes=_pack(in_arena))
+    return replace(plan, storage=storage, arena_bytes=_pack(in_arena, plan.limits.alignment))
 
 
-def _pack(stretches: Sequence[Storage]) -> int:
+def _pack(stretches: Sequence[Storage], alignment: int) -> int:
     """Give each stretch the smallest gap that fits it when it is first written."""
     starting, ending = defaultdict(list), defaultdict(list)
     for stretch in stretches:
@@ -72,7 +80,7 @@ def _pack(stretches: Sequence[Storage]) -> int:
     size = 0
     for position in sorted(starting.keys() | ending.keys()):
         for stretch in sorted(starting[position], key=lambda stretch: -stretch.nbytes):
-            needed = aligned(stretch.nbytes)
+            needed = rounded_up(stretch.nbytes, alignment)
             fitting = [gap for gap in gaps if gap[1] - gap[0] >= needed]
             at_end = gaps[-1] if gaps and gaps[-1][1] == size else (size, size)
             start, end = gap = min(fitting, key=lambda gap: gap[1] - gap[0], default=at_end)
@@ -82,7 +90,7 @@ def _pack(stretches: Sequence[Storage]) -> int:
                 bisect.insort(gaps, (start + needed, end))
             stretch.offset, size = start, max(size, start + needed)
         for stretch in ending[position]:
-            _release(gaps, stretch.offset, stretch.offset + aligned(stretch.nbytes))
+            _release(gaps, stretch.offset, stretch.offset + rounded_up(stretch.nbytes, alignment))
     return size
 
 

@@ -1,4 +1,7 @@
-"""Puts kernels in the order of the source, but holds state writes back until they are safe."""
+"""Puts kernels in the order of the source, but holds state writes back until they are safe.
+
+Where a launch costs more than a small kernel does, like kernels are brought together to share one.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +15,21 @@ from ...dsl.ir.scan_kernel import ScanKernel
 from ...dsl.ir.values import Scan
 from .plan import Job, Plan
 
+_MOST_IN_BATCH = 1024
+
 
 def _source_order(job: Job) -> int:
     task = job.task
     task = task.scan if isinstance(task, ScanKernel) else task
     return (task if isinstance(task, Scan) else max(task.stages, key=lambda s: s.work)).order
+
+
+def _batch_key(job: Job) -> str | None:
+    """Scans and products fill a device by themselves, and each may need much workspace."""
+    task = job.task
+    if isinstance(task, Scan | ScanKernel) or any(step.contraction for step in task.steps):
+        return None
+    return task.key
 
 
 def order_jobs(plan: Plan) -> Plan:
@@ -43,18 +56,34 @@ def order_jobs(plan: Plan) -> Plan:
     def entry(k: int) -> tuple[bool, int, int]:
         return prefers.in_degree(k) > 0, _source_order(jobs[k]), k
 
+    def batch_of(first: int) -> list[int]:
+        """With the like jobs that wait for nothing, as far as their results are state or are small."""
+        room, batch = plan.limits.batch_bytes, [first]
+        for k in alike.get(_batch_key(jobs[first]), ()) if room else ():
+            if k != first and k in needs and not (needs.in_degree(k) or prefers.in_degree(k)):
+                room -= sum(value.nbytes for value in jobs[k].writes if value not in updates)
+                if room < 0 or len(batch) == _MOST_IN_BATCH:
+                    break
+                batch.append(k)
+        return batch
+
+    alike: dict[str | None, list[int]] = defaultdict(list)
+    for k, job in (
+        enumerate(jobs) if plan.limits.batch_bytes and not plan.limits.is_in_kernel else ()
+    ):
+        if key := _batch_key(job):
+            alike[key].append(k)
     ready = sorted(entry(k) for k in needs if not needs.in_degree(k))
     order = []
     while ready:
-        k = heapq.heappop(ready)[2]
-        if k not in needs:
-            continue
-        order.append(jobs[k])
-        freed = {*needs.successors(k), *prefers.successors(k)}
-        needs.remove_node(k)
-        prefers.remove_node(k)
-        for other in freed:
-            if not needs.in_degree(other):
-                heapq.heappush(ready, entry(other))
+        first = heapq.heappop(ready)[2]
+        for k in batch_of(first) if first in needs else ():
+            order.append(replace(jobs[k], is_beside=k != first))
+            freed = {*needs.successors(k), *prefers.successors(k)}
+            needs.remove_node(k)
+            prefers.remove_node(k)
+            for other in freed:
+                if not needs.in_degree(other):
+                    heapq.heappush(ready, entry(other))
     checking = (k + 1 for k, job in enumerate(order) if flags.intersection(job.writes))
     return replace(plan, jobs=order, checked_after=max(checking, default=0))

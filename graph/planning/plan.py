@@ -6,6 +6,7 @@ import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 
 from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.values import Part, Scan, Value
@@ -34,8 +35,9 @@ class Limits:
     streamed_row: float = 2048  # a product with rows so long is tiled along them too
     streamed_band_row: float = 8192  # likewise, if only a narrow band of them has terms
     stored_bytes: float = 128 << 20  # one so large is streamed, even if it is then computed twice
-    chooses_layouts: bool = True  # its vectors must lie along an axis that is contiguous
     has_tensor_cores: bool = False  # they multiply half types, in rows of whole vectors
+    batch_bytes: int = 0  # the most new memory for like kernels that share a launch; 0 if none can
+    alignment: int = 64  # of each value in the arena
     defers_checks: bool = False  # it cannot stop in the middle of a call to ask the host
 
 
@@ -46,6 +48,7 @@ class Job:
     task: Kernel | Scan
     reads: tuple[Value, ...]
     writes: tuple[Value, ...]
+    is_beside: bool = False  # it may run at the same time as the job before it
 
 
 @dataclass(eq=False)
@@ -78,6 +81,12 @@ class Plan:
     @cached_property
     def graph(self) -> Graph:
         return graph_of(self.computation.roots)
+
+    @property
+    def batches(self) -> list[range]:
+        """The positions of the jobs, with those together that may run at the same time."""
+        starts = [k for k, job in enumerate(self.jobs) if not job.is_beside]
+        return [range(*ends) for ends in pairwise([*starts, len(self.jobs)])]
 
     @property
     def copies(self) -> list[tuple[Value, Value]]:

@@ -33,6 +33,7 @@ class Faults:
         self._tickets: dict[tuple[_Fault, ...], DeviceArray] = {}
         self.word = DeviceArray.holding(np.array(0, np.int64), device)
         self.may_be_set = False  # to be set after a launch that has checks
+        self.is_in_foreign_graph = False  # such a launch is, so it may run unseen at any time
 
     def ticket(self, checks: Sequence[Check]) -> DeviceArray:
         """Return an array that holds the word for the first of these checks."""
@@ -45,7 +46,7 @@ class Faults:
             return self._tickets[faults]
 
     def raise_any(self) -> None:
-        if not self.may_be_set:
+        if not (self.may_be_set or self.is_in_foreign_graph):
             return
         with self._launching:
             self.may_be_set = False

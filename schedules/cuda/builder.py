@@ -18,7 +18,6 @@ from .gpu import Gpu
 WARP = 32
 VECTOR_BYTES = 16
 MOST_BLOCKS = 2**31 - 1
-_RESERVED_BYTES = 1 << 10  # of shared memory, which the system takes for each block
 BARRIER: Statement = Call("__syncthreads")
 
 
@@ -48,10 +47,6 @@ class GpuBuilder(Builder):
     def shared_left(self) -> int:
         return self._shared_limit - self._shared_in_use
 
-    def shared_for(self, residents: int) -> int:
-        """The shared memory that each can have, if so many blocks are on a multiprocessor."""
-        return (self.gpu.shared_bytes + _RESERVED_BYTES) // residents - _RESERVED_BYTES
-
     @contextmanager
     def rarely(self, shared_bytes: int) -> Iterator[None]:
         """For code that hardly ever runs: it gets no more shared memory than this, and is not tuned."""
@@ -80,7 +75,7 @@ class GpuBuilder(Builder):
     def grid(self, block: Expr, body: Block, most_residents: int = 4) -> Grid:
         # With a second block, one multiplies while the other waits for memory or at a barrier.
         fitting = min(
-            (self.gpu.shared_bytes + _RESERVED_BYTES) // (self.most_shared + _RESERVED_BYTES),
+            self.gpu.blocks_that_fit(self.most_shared),
             ceil_div(block.extent, self.gpu.processors),
             most_residents,
         )

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from ...base.errors import DeviceError
 
 LEAST_CAPABILITY = 80  # the first with tensor cores for bfloat16
+_RESERVED_BYTES = 1 << 10  # of shared memory, which the system takes for each block
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,14 @@ class Gpu:
     @property
     def threads(self) -> int:
         return self.processors
+
+    def blocks_that_fit(self, shared_bytes: int) -> int:
+        """On one multiprocessor, by their shared memory."""
+        return (self.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
+
+    def shared_for(self, blocks: int) -> int:
+        """The shared memory that each can have, if so many are on a multiprocessor."""
+        return (self.shared_bytes + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
 
     def __str__(self) -> str:
         return f"{self.name}, {self.processors} multiprocessors"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from ...dsl.ir import affine, algebra
-from ...dsl.ir.algebra import apply, bitcast, cast
+from ...dsl.ir.algebra import apply, cast
 from ...dsl.ir.dtypes import FLOAT32, INT32, DType
 from ...dsl.ir.expr import ZERO, Expr
 from ...dsl.ir.operations import Op
@@ -110,10 +110,8 @@ def half_parts(left: Expr, right: Expr, may_split: bool) -> tuple[list[Expr], li
     def parts(factor: Expr, half: Expr | None) -> list[Expr]:
         if half and half.dtype is DType.bfloat16:
             return [half]
-        bits = bitcast(factor, INT32)
-        high = bitcast(cast(apply(Op.LSHR, bits, 16), DType.int16), DType.bfloat16)
-        rest = apply(Op.SUB, factor, bitcast(apply(Op.BITAND, bits, -(1 << 16)), FLOAT32))
-        return [high, cast(rest, DType.bfloat16)]
+        high = cast(factor, DType.bfloat16)
+        return [high, cast(apply(Op.SUB, factor, cast(high, FLOAT32)), DType.bfloat16)]
 
     return parts(left, halves[0]), parts(right, halves[1])
 

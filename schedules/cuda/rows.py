@@ -16,7 +16,7 @@ from ...dsl.ir.expr import ZERO, Expr
 from ...dsl.ir.kernel import Kernel, Step
 from ...dsl.ir.values import Shape
 from ..loops import Block, Pointer, flattened, let, loop
-from ..nest import Boxes, Nest, Placement, Places, filling
+from ..nest import Boxes, Nest, Placement, Places, box_of, filling
 from ..ranges import Span, tiles
 from ..row_kernel import RowKernel
 from ..tiling import (
@@ -31,14 +31,17 @@ from ..tiling import (
     step_points,
     streamed_tiling,
 )
-from .builder import BARRIER, WARP, GpuBuilder, Grid
+from .builder import BARRIER, VECTOR_BYTES, WARP, GpuBuilder, Grid
 from .product import Product
 from .spread import Spread
-from .whole import whole_nest
+from .whole import side_by_side
 
 # What the steps need for themselves: staged tiles, or a group's totals. Fusion leaves this much.
 STEP_SHARED_BYTES = 32 << 10
 _MOST_PARTIAL_BYTES = 256 << 20
+_MOST_NEAR_BYTES = (
+    32 << 10
+)  # of partial results in shared memory, which leaves room for more blocks
 _ALIGNMENT_BYTES = 1 << 10
 _WIDEST_CARRIED = 256
 
@@ -138,10 +141,19 @@ def _choose_tiling(builder: GpuBuilder, kernel: Kernel) -> Tiling:
     if not partial:
         return replace(tiling, chunks=tiling.serial_tiles)
     tasks = math.prod(axis[0].extent for axis in parallel)
-    blocks = builder.gpu.processors * builder.pick("processor_blocks", 2, (1, 2, 4, 8))
+    # It takes about half of a multiprocessor's threads to keep memory busy.
+    default = 2 if any(step.contraction for step in kernel.steps) else 4
+    blocks = builder.gpu.processors * builder.pick("processor_blocks", default, (1, 2, 4, 8))
     affordable = _MOST_PARTIAL_BYTES // sum(step.leader.nbytes for step in partial)
     chunks = max(min(ceil_div(blocks, tasks), tiling.serial_tiles, affordable), 1)
     return replace(tiling, chunks=chunks, interleaved=chunks > 1 and is_uneven(kernel))
+
+
+def _tile_bytes(kernel: Kernel, tiling: Tiling) -> int:
+    """Of what one tile passes between steps."""
+    nbytes = sum(value.nbytes for value in kernel.passed.difference(kernel.outputs))
+    cut = (axis for axis in (*tiling.parallel, *tiling.serial, tiling.blocked) if axis)
+    return nbytes // math.prod(axis[0].extent for axis in cut) * tiling.block + _ALIGNMENT_BYTES
 
 
 def block_loops(builder: GpuBuilder, nest: Nest) -> Block:
@@ -156,13 +168,44 @@ def block_loops(builder: GpuBuilder, nest: Nest) -> Block:
 
 
 class _GpuRows(RowKernel[GpuBuilder]):
+    def __init__(self, builder: GpuBuilder, kernel: Kernel, places: Places, tiling: Tiling) -> None:
+        super().__init__(builder, kernel, places, tiling)
+        # For the partial results that a block keeps in shared memory: their places in global memory.
+        self._published: dict[Step, Placement] = {}
+        self._near: dict[Step, Placement] = {}
+        room = builder.shared_left - STEP_SHARED_BYTES - _tile_bytes(kernel, tiling)
+        room = min(room, _MOST_NEAR_BYTES) if self.partial_terms > 1 else 0
+        tiled = (axis for axis in (*tiling.serial, tiling.blocked) if axis)
+        partial = {step for axis in tiled for step in reducing_steps(kernel, axis)}
+        for step in (step for step in kernel.steps if step in partial):
+            shape, corner = box_of(step.leader, self.tiles.task_boxes(step))
+            dtype = self.partial_type(step)
+            if (nbytes := math.prod(shape) * dtype.itemsize + VECTOR_BYTES) <= room:
+                self._near[step], room = self.scratch(dtype, shape, corner), room - nbytes
+
     def grids(self) -> list[Grid]:
         builder, body = self.builder, self.task()
+        for step, published in self._published.items():
+            body += block_loops(builder, self._copying(step, self.partials[step], published))
+            self.partials[step] = published
         block, digits = flattened(builder, [*self.tiles.parallel.values(), self.tiles.chunk])
-        grids = [builder.grid(block, let(digits, body))]
-        for nest in self.finishing_nests(lambda step: {}):
-            grids += whole_nest(builder, nest)
-        return grids
+        grid = builder.grid(block, let(digits, body))
+        return [grid, *side_by_side(builder, list(self.finishing_nests(lambda step: {})))]
+
+    def _own_box(self, step: Step) -> list[tuple[Expr, int]]:
+        shape, corner = box_of(step.leader, self.tiles.task_boxes(step))
+        return list(zip(corner, shape, strict=True))
+
+    def _copying(self, step: Step, source: Placement, to: Placement) -> Nest:
+        axes = [self.builder.var(length) for _, length in self._own_box(step)]
+        indices = [
+            affine.plus(start, var)
+            for (start, _), var in zip(self._own_box(step), axes, strict=True)
+        ]
+        return Nest(
+            tuple(var for var in axes if var is not ZERO),
+            (to.store(indices, source.load(indices)),),
+        )
 
     def carried_in(self, step: Step, dtype: DType, boxes: Boxes) -> Placement:
         """A wide one is in global memory. No other block has the same rows."""
@@ -195,9 +238,11 @@ class _GpuRows(RowKernel[GpuBuilder]):
     def new_partial(self, step: Step, dtype: DType, empty: Expr) -> Placement:
         """It is the whole of the step's result, once for each chunk. A block clears its own part."""
         builder, leader, chunk = self.builder, step.leader, self.tiles.chunk
-        buffer = builder.workspace(dtype, chunk.extent * leader.size)
+        buffer = builder.workspace(
+            leader.dtype if step in self._near else dtype, chunk.extent * leader.size
+        )
         place = Placement(Pointer(buffer, affine.times(chunk, leader.size)), leader.shape)
-        boxes = self.tiles.task_boxes(step)
-        own = [boxes.get(axis, (ZERO, axis.extent)) for axis in leader.axes]
-        self.setup += block_loops(builder, filling(builder, place, empty, own))
+        if step in self._near:
+            self._published[step], place = place, self._near[step]
+        self.setup += block_loops(builder, filling(builder, place, empty, self._own_box(step)))
         return place

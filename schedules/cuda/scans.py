@@ -16,7 +16,7 @@ from ..nest import Nest, Placement, Places
 from ..scan_kernel import ScanLoops, choose_blocks, task_count
 from .builder import VECTOR_BYTES, WARP, GpuBuilder, Grid
 from .rows import STEP_SHARED_BYTES, block_loops
-from .whole import whole_nest
+from .whole import side_by_side
 
 _TILE_BYTES = 16 << 10  # of its carries
 
@@ -30,10 +30,8 @@ def scan_grids(builder: GpuBuilder, kernel: Kernel, places: Places) -> list[Grid
 
 class _Blocks(ScanLoops[GpuBuilder]):
     def grids(self) -> list[Grid]:
-        grids = [self.builder.grid(*self.task())]
-        for nest in self.finishing_nests():
-            grids += whole_nest(self.builder, nest)
-        return grids
+        grid = self.builder.grid(*self.task())
+        return [grid, *side_by_side(self.builder, list(self.finishing_nests()))]
 
     def whole_tile(self) -> Block:
         with self.builder.shared_scope():

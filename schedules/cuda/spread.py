@@ -22,7 +22,8 @@ from ..ranges import nested, relaxed, span_of, split_blockwise
 from .builder import BARRIER, MOST_BLOCKS, WARP, GpuBuilder
 from .vectors import accesses_of, contiguity, vector_width
 
-_LEAST_TERMS_PER_THREAD = 4
+_LEAST_TERMS_PER_THREAD, _MOST_TERMS_PER_THREAD = 4, 16
+_LEAST_NEIGHBOURS = 8  # threads on neighbouring outputs; fewer would waste most of what they fetch
 
 
 def power_of_two_above(number: int) -> int:
@@ -52,34 +53,43 @@ class Spread:
         self._along_terms = bool(inward) and (
             not nest.axes or by_contiguity[inward[-1]] > by_contiguity[nest.axes[-1]]
         )
-        self._width = self._vector_width()
-        self._items = math.prod(var.extent for var in nest.axes) // (
-            1 if nest.reducer else self._width
+        self._width = self._vector_width(blocks * builder.threads)
+        # A vector's lanes are either terms of one output, or several outputs.
+        self._terms_at_once, self._outputs_at_once = (
+            (self._width, 1) if self._along_terms else (1, self._width)
         )
+        self._items = math.prod(var.extent for var in nest.axes) // self._outputs_at_once
         self.group = self._group_size(blocks * builder.threads)
         self._groups = builder.threads // self.group
         self.blocks = min(ceil_div(self._items, self._groups), MOST_BLOCKS)
 
-    def _vector_width(self) -> int:
+    def _vector_width(self, busy_threads: int) -> int:
         builder, nest = self._builder, self._nest
         if self._along_terms:
             accesses, var = accesses_of(nest.body, nest.where), nest.reduce_axes[-1]
-        elif nest.axes and not nest.reducer:
-            accesses, var = accesses_of(*(store.value for store in nest.stores)), nest.axes[-1]
+        elif nest.axes and (not nest.reducer or nest.axes[-1] not in nest.where.free):
+            values = (store.value for store in nest.stores)
+            accesses, var = accesses_of(nest.body, *values), nest.axes[-1]
             accesses += [(store.buffer, store.address) for store in nest.stores]
         else:
             return 1
         widest = vector_width(builder, accesses, var, self._granule)
         # Each access holds a vector's worth of registers.
-        default = min(widest, 8 if len(accesses) <= 4 else 4 if len(accesses) <= 12 else 1)
+        moving = sum(var in address.free for _, address in accesses)
+        default = min(widest, 8 if moving <= 4 else 4 if moving <= 12 else 1)
+        if nest.reducer and not self._along_terms:  # few outputs must still give each thread one
+            points = math.prod(var.extent for var in nest.axes) * ceil_div(
+                nest.terms, _MOST_TERMS_PER_THREAD
+            )
+            default = min(default, power_of_two_above(points // busy_threads + 1) // 2 or 1)
         return builder.pick("vector", default, (w for w in (1, 2, 4, 8) if w <= widest))
 
     def _group_size(self, busy_threads: int) -> int:
-        threads, vectors = self._builder.threads, self._nest.terms // self._width
+        threads, vectors = self._builder.threads, self._nest.terms // self._terms_at_once
         if self._along_terms:
             group, most = min(power_of_two_above(vectors), WARP), threads
         else:
-            group, most = 1, threads // min(power_of_two_above(self._items), WARP)
+            group, most = 1, threads // min(power_of_two_above(self._items), _LEAST_NEIGHBOURS)
         while (
             group < most
             and self._items * group < busy_threads
@@ -99,9 +109,8 @@ class Spread:
         at_once = self._groups * block.extent
         turn = builder.var(ceil_div(self._items, at_once))
         item = affine.combine((at_once, turn), (self._groups, block), (1, slot))
-        position = (
-            item if nest.reducer else affine.combine((self._width, item), (1, lane(self._width)))
-        )
+        outputs = lane(self._outputs_at_once)
+        position = affine.combine((outputs.extent, item), (1, outputs))
         digits = affine.unflatten(position, [var.extent for var in nest.axes])
         nest = nest.substituted(dict(zip(nest.axes, digits, strict=True)))
         exists = affine.less(item, affine.integer(self._items))
@@ -112,7 +121,7 @@ class Spread:
 
         if not nest.reducer:
             return loop(turn, if_needed(nest.finish()))
-        in_a_row = ceil_div(nest.terms, self.group * self._width)
+        in_a_row = ceil_div(nest.terms, self.group * self._terms_at_once)
         total = builder.local(accumulator_type(nest, in_a_row), self._width)
         body: Block = [
             Assign([total.store(lane(self._width), identity_of(nest.reducer, total.buffer.dtype))])
@@ -120,7 +129,7 @@ class Spread:
         body += if_needed(self._add_terms(nest, total, member))
         body += self._gather(total, member)
         return loop(
-            turn, body + when(affine.is_zero(member), if_needed(nest.finish(total.load(ZERO))))
+            turn, body + when(affine.is_zero(member), if_needed(nest.finish(total.load(outputs))))
         )
 
     def _add_terms(self, nest: Nest, total: Pointer, member: Expr) -> Block:
@@ -133,17 +142,17 @@ class Spread:
             value = combined(nest.reducer, total.load(lanes), body, where)
             return when(relaxed(is_live, ()), [Assign([total.store(lanes, value)])])
 
-        at_once = self.group * self._width
+        at_once = self.group * self._terms_at_once
         if at_once == 1:
             return nested(nest.reduce_axes, nest.where, add({}))
         term, digits = flattened(builder, nest.reduce_axes)
         nest, turn = nest.substituted(digits), builder.var(ceil_div(term.extent, at_once))
         flags = algebra.substitute(flags, digits)
-        first = affine.combine((at_once, turn), (self._width, member))
+        first = affine.combine((at_once, turn), (self._terms_at_once, member))
         span = span_of(term, nest.where)
         body = when(
             affine.less(first, affine.integer(term.extent)),
-            add({term: affine.plus(first, lanes)}),
+            add({term: affine.plus(first, lane(self._terms_at_once))}),
         )
         return loop(
             turn, body, affine.floordiv(span.start, at_once), affine.ceildiv(span.stop, at_once)
@@ -151,12 +160,17 @@ class Spread:
 
     def _gather(self, total: Pointer, member: Expr) -> Block:
         """Reduce a group's totals into its first member's: by shuffles in a warp, and then across warps."""
-        builder, own = self._builder, total.load(ZERO)
+        builder, output = self._builder, self._builder.var(self._outputs_at_once)
+        own = total.load(output)
 
         def add(other: Expr) -> Block:
-            return [Assign([total.store(ZERO, combined(self._nest.reducer, own, other))])]
+            return unrolled(
+                output, [Assign([total.store(output, combined(self._nest.reducer, own, other))])]
+            )
 
-        body = [s for k in range(1, self._width) for s in add(total.load(affine.integer(k)))]
+        body = [
+            s for k in range(1, self._terms_at_once) for s in add(total.load(affine.integer(k)))
+        ]
         distance = 1 if self._along_terms else self._groups
         reach = distance * self.group
         while distance < min(reach, WARP):
@@ -164,12 +178,11 @@ class Spread:
             distance *= 2
         if distance < reach:
             with builder.shared_scope():
-                totals = builder.shared(own.dtype, builder.threads)
+                totals = builder.shared(own.dtype, builder.threads * output.extent)
             other = builder.var(reach // distance - 1)
-            theirs = totals.load(
-                affine.combine((1, builder.thread), (distance, other), constant=distance)
-            )
-            body += [Assign([totals.store(builder.thread, own)]), BARRIER]
+            slot = affine.combine((builder.threads, output), (1, builder.thread))
+            theirs = totals.load(affine.combine((1, slot), (distance, other), constant=distance))
+            body += [*unrolled(output, [Assign([totals.store(slot, own)])]), BARRIER]
             body += [*when(affine.is_zero(member), unrolled(other, add(theirs))), BARRIER]
         return body
 

@@ -12,7 +12,6 @@ from support import run_python
 from tiers import mostly_bulk
 
 import eingrad as eg
-from eingrad.schedules import records
 
 TARGETS = {"sm_80": "nvidia/nvidia-a100", "sm_90": "nvidia/nvidia-h100"}
 
@@ -43,15 +42,23 @@ def test_nvcc_compiles_it_with_no_spills_but_to_fit_a_second_block(arch, toolkit
 
 
 @pytest.mark.parametrize("arch", mostly_bulk(reversed(TARGETS), 2))
-def test_every_contraction_is_on_tensor_cores(arch):
-    counts = [
-        (sum(step.contraction is not None for step in k.kernel.steps), k.binary.functions)
-        for k in distinct_kernels(arch)
-    ]
-    assert sum(count for count, _ in counts) >= 20
-    for count, source in counts:
-        # Each has a buffer of totals of its own, which is what the instruction adds to.
-        assert len(set(re.findall(r"eg_multiply_bfloat16\(\(&\((\w+)\[", source))) >= count
+def test_plain_products_go_to_the_library_and_attention_stays_in_registers(arch):
+    kernels = [k for k in distinct_kernels(arch) if any(s.contraction for s in k.kernel.steps)]
+    assert len(kernels) >= 16
+    for kernel in kernels:
+        if kernel.kernel.is_streamed:
+            assert kernel.binary.functions.count("__syncthreads_or") == len(kernel.binary.launches)
+            assert all(name in kernel.binary.functions for name in ("eg_pair_", "eg_copy_later"))
+        else:
+            assert kernel.binary.product.left.dtype == "bfloat16", kernel
+
+
+def test_its_launches_and_its_estimate():
+    step, arguments = GPU_STEP.eingrad(dtype="bfloat16")
+    report = eg.profile(step, *arguments, target=TARGETS["sm_90"])
+    assert report.is_estimate and "no measurement" in " ".join(str(report).split())
+    assert report.launches <= 450 and GPU_STEP.flops / 989e12 < report.seconds < 30e-3
+    assert 1 < sum(k.operations for k in report.kernels) / GPU_STEP.flops < 1.1
 
 
 @pytest.mark.parametrize("arch", mostly_bulk(reversed(TARGETS), 2))
@@ -63,11 +70,11 @@ def test_large_kernels_fill_the_gpu_within_its_limits(arch):
             0 < s.blocks < 2**31 and s.threads <= 1024 and s.shared_bytes <= gpu.shared_bytes
             for s in launches
         )
-        if max(stage.work for stage in kernel.stages) >= 1 << 19:
+        if launches and max(stage.work for stage in kernel.stages) >= 1 << 19:
             large += any(stage.reducer for stage in kernel.stages)
             is_huge = max(stage.work for stage in kernel.stages) >= 1 << 22
             assert launches[0].blocks >= gpu.processors * (0.8 if is_huge else 0.5), kernel
-    assert large >= 20
+    assert large >= 15
 
 
 @pytest.mark.parametrize("arch", mostly_bulk(reversed(TARGETS), 2))
@@ -75,7 +82,7 @@ def test_attention_scores_never_reach_global_memory(arch):
     scores = 16 * 12 * 1024 * 1024
     for kernel in distinct_kernels(arch):
         assert all(value.shape[-2:] != (1024, 1024) for value in kernel.kernel.outputs), kernel
-        assert kernel.binary.workspace_bytes < 2 * scores
+        assert kernel.binary.workspace_bytes < scores
 
 
 def test_nor_do_those_of_a_user_s_own_attention():
@@ -91,9 +98,21 @@ def test_nor_do_those_of_a_user_s_own_attention():
         program(*np.zeros((3, 4, 8, 2048, 64), "f"))
 
 
-def test_the_shipped_records_are_for_its_kernels():
-    tuned = {kernel.key for kernel in program("sm_90").kernels if kernel.tuned}
-    assert tuned and tuned == records.winners(program("sm_90").machine).keys()
+def test_a_user_s_capped_attention_over_a_long_context():
+    @eg.jit
+    def step(dy, q, k, v):
+        dots = operators.dot_scores(eg, q, k)
+        y = operators.attend(eg, 30 * (dots / 30).tanh(), v, lambda i, j: j <= i)
+        return y, eg.gradients(y, (q, k, v), dy)
+
+    inputs = [eg.zeros(4, 40000, 64, dtype="bfloat16") for _ in range(4)]
+    program = step.compile(*inputs, target=TARGETS["sm_90"])
+    assert program.memory_bytes + 4 * inputs[0].numel() * 2 < 200 << 20  # with its four results
+    products = [k for k in program.kernels if any(s.contraction for s in k.kernel.steps)]
+    assert [k.binary.functions.count("__syncthreads_or") for k in products] == [1, 2]
+    # Nine products over half of the square, and little else.
+    report, nominal = eg.profile(step, *inputs, target=TARGETS["sm_90"]), 9 * 4 * 40000**2 * 64
+    assert 1 < sum(k.operations for k in report.kernels) / nominal < 1.3
 
 
 @pytest.mark.bulk

@@ -28,6 +28,14 @@ GPU_CASES = {
         lambda *x: F.scaled_dot_product_attention(*x, is_causal=True),
         *[(1, 512, 64)] * 3,
     ),
+    "aligned batches": (lambda a, b: (a.mT @ b).tanh(), (3, 40, 24), (3, 40, 136)),
+    "heads side by side": (
+        lambda x, w: F.linear(x.tanh().transpose(1, 2).flatten(2), w),
+        (2, 3, 40, 16),
+        (24, 48),
+    ),
+    "like kernels": (lambda *x: eg.stack([(y / y.norm()).sum(0) for y in x]), *[(900, 40)] * 3),
+    "tall norm": (lambda x, w, b: F.layer_norm(x, (32,), w, b), (9000, 32), (32,), (32,)),
     "aligned norm": (lambda x, w, b: F.layer_norm(x, (256,), w, b), (300, 256), (256,), (256,)),
     "long sums": (lambda x: eg.cat([x.sum(0), x.amax(1)[:8], x.square().mean()[None]]), (9000, 24)),
 }
@@ -104,6 +112,13 @@ def test_scatters_of_every_width(dtype, either_order):
         check_against_interpreter(on_gpu(scattered), ids, values)
 
 
+def test_every_conversion(gpu):
+    def converted(x):
+        return [x.to(first).clone().to(second) for first in eg.DType for second in eg.DType]
+
+    check_against_interpreter(on_gpu(converted), np.array([0, 1, 2.5, 100], "f"))
+
+
 @pytest.mark.parametrize("strategy", [SMALL, LARGE], ids=["small", "large"])
 @pytest.mark.parametrize("count", [15, pytest.param(150, marks=pytest.mark.slow)])
 def test_generated_operators_match_the_interpreter(strategy, count, gpu):
@@ -114,7 +129,7 @@ def test_generated_operators_match_the_interpreter(strategy, count, gpu):
 @pytest.mark.parametrize(
     "first", [0, *(pytest.param(k, marks=pytest.mark.slow) for k in range(5, 100, 5))]
 )
-def test_generated_programs_agree_with_pytorch(first, gpu):
+def test_generated_programs_agree_with_pytorch(first, either_order):
     for seed in range(first, first + 5):
         Program.generated(seed).check("cuda")
 
@@ -147,30 +162,40 @@ def test_nvcc_takes_every_type(dtype, toolkit, tmp_path):
     assert done.returncode == 0, done.stderr[:4000]
 
 
-def test_removing_a_barrier_is_noticed(emulator, normal, monkeypatch):
-    """A product has four: after staging, after its last multiplication, unloading and writing back."""
-    a, b = normal(40, 100), normal(100, 70)
-    (kernel,) = eg.matmul.compile(a, b, target=as_device("cuda").machine).kernels
-    places = [m.span() for m in re.finditer(r"__syncthreads\(\);", kernel.binary.source())]
+def noticed_without(pattern, arrays, emulator, monkeypatch):
+    """For each place where a product's source has the pattern, whether it goes wrong without that."""
+    (kernel,) = eg.matmul.compile(*arrays, target=as_device("cuda").machine).kernels
 
-    def is_right_without(barrier):
+    def is_right_without(place):
         def machine_code(source, gpu):
-            start, end = barrier
-            return emulation.machine_code(source[:start] + source[end:], gpu)
+            return emulation.machine_code(source[: place[0]] + source[place[1] :], gpu)
 
         monkeypatch.setattr(nvrtc, "machine_code", machine_code)
         monkeypatch.setattr(as_device("cuda"), "_kernels", {})
         for emulator.reversed in (True, False):
             try:
-                check_schedules(eg.matmul, [a, b], None, 1e-5)
-            except AssertionError:
+                check_schedules(eg.matmul, arrays, None, None)
+            except (AssertionError, eg.DeviceError):
                 emulator.reversed = False
                 return False
         return True
 
     assert is_right_without((0, 0))
+    return [not is_right_without(m.span()) for m in re.finditer(pattern, kernel.binary.source())]
+
+
+def test_removing_a_barrier_is_noticed(emulator, normal, monkeypatch):
+    """A product has four: after staging, after its last multiplication, unloading and writing back."""
+    arrays = [normal(40, 100), normal(100, 70)]
     # The last one only matters to a later step, and this kernel has none.
-    assert [is_right_without(place) for place in places] == [False, False, False, True]
+    noticed = noticed_without(r"__syncthreads\(\);", arrays, emulator, monkeypatch)
+    assert noticed == [True, True, True, False]
+
+
+def test_removing_a_wait_for_copies_is_noticed(emulator, normal, monkeypatch):
+    arrays = [normal(*shape).astype(eg.bfloat16.numpy) for shape in ((40, 200), (200, 72))]
+    pattern = r"eg_(await_copies<\d>|end_copies)\(\);"
+    assert noticed_without(pattern, arrays, emulator, monkeypatch) == [True] * 3
 
 
 @pytest.mark.slow

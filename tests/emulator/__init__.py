@@ -1,6 +1,6 @@
 """Runs eingrad's CUDA path with no GPU: a stand-in driver, and the generated source compiled by g++.
 
-All of the product runs as it is, down to NVIDIA's Python bindings. Only NVRTC is replaced.
+All of the product runs as it is, down to NVIDIA's Python bindings. Only NVRTC and cuBLASLt are replaced.
 """
 
 import ctypes
@@ -111,7 +111,10 @@ def install():
         ["-O2", "-I", toolkit() / "include", "-Wl,-soname,libcuda.so.1", *sources]
     )
     nvrtc.machine_code = machine_code
-    return Emulator(ctypes.CDLL(library, ctypes.RTLD_GLOBAL))
+    emulator = Emulator(ctypes.CDLL(library, ctypes.RTLD_GLOBAL))
+    options = ["-O2", "-I", toolkit() / "include", "-Wl,-soname,libcublasLt.so.13"]
+    ctypes.CDLL(_shared_library([*options, HERE / "cublaslt.cc"]))
+    return emulator
 
 
 class EmulatedBench(Bench):

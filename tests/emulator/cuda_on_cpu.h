@@ -2,7 +2,7 @@
 // PTX manual; `threads.cc` runs the threads.
 #pragma once
 
-struct Index { unsigned x; };
+struct Index { unsigned x, y; };
 extern "C" {
 extern Index threadIdx, blockIdx;
 extern unsigned char* emulator_shared_memory;

@@ -154,8 +154,10 @@ const char* run(const Launch& launch, bool reversed) {
   failure = nullptr;
   // Of the exact size, so that a sanitizer sees a step past its end.
   if (posix_memalign(reinterpret_cast<void**>(&emulator_shared_memory), 16, launch.shared_bytes)) abort();
-  for (unsigned block = 0; block < launch.blocks && !failure; ++block) {
-    blockIdx.x = reversed ? launch.blocks - 1 - block : block;
+  const unsigned long count = 1ul * launch.blocks * launch.tables;
+  for (unsigned long turn = 0; turn < count && !failure; ++turn) {
+    const unsigned long block = reversed ? count - 1 - turn : turn;
+    blockIdx = {unsigned(block % launch.blocks), unsigned(block / launch.blocks)};
     run_block(reversed);
   }
   free(emulator_shared_memory);

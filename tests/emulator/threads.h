@@ -5,7 +5,7 @@ using Kernel = void (*)(long long* table);
 struct Launch {
   Kernel kernel;
   long long* table;
-  unsigned blocks, threads, shared_bytes;
+  unsigned blocks, tables, threads, shared_bytes;
 };
 
 // Runs every block, one after another. Returns what went wrong, or null.

@@ -13,6 +13,8 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
+from ...base.errors import DeviceError
+
 # A new interpreter, not multiprocessing's, which would import the user's script again. TVM imports
 # PyTorch if it can, which would cost seconds of the budget. SciPy, later, would trip over the None.
 _START = (
@@ -71,10 +73,12 @@ class Worker:
         try:
             self._is_ready = self._is_ready or self._receive(deadline)
             self._connection.send((method, args))
-            succeeded, result = self._receive(deadline)
+            succeeded, result, is_spoilt = self._receive(deadline)
         except (OSError, EOFError) as error:
             self.stop()
             raise WorkerError(f"{method}: {str(error) or 'its process died'}") from error
+        if is_spoilt:
+            self.stop()
         if not succeeded:
             raise WorkerError(result)
         return result
@@ -95,9 +99,11 @@ def serve(descriptor: int) -> None:
     while True:
         method, args = connection.recv()
         try:
-            reply = True, getattr(served, method)(*args)
+            reply = True, getattr(served, method)(*args), False
         except Exception as error:
-            reply = False, traceback.format_exception_only(error)[0].strip().splitlines()[0]
+            # After a kernel has failed on a GPU, every later call there fails, until the process ends.
+            reason = traceback.format_exception_only(error)[0].strip().splitlines()[0]
+            reply = False, reason, isinstance(error, DeviceError)
         connection.send(reply)
 
 

@@ -1,36 +1,29 @@
-"""Chooses the order of each stage's axes in memory. A program's inputs and results keep theirs.
-
-Reductions over windows ask for their channels to be last. The stages after them follow their
-operands, so a network of convolutions is turned once on the way in and once on the way out.
-"""
+"""Chooses how each stage lies in memory. A program's inputs and results keep their layouts."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Container
 from dataclasses import replace
 
-from ....dsl.ir import affine, algebra
-from ....dsl.ir.expr import TRUE, Expr, Role, point_count
+from ....dsl.ir import algebra
+from ....dsl.ir.expr import Expr
 from ....dsl.ir.operations import Op
-from ....dsl.ir.values import Computed, Scatter, Stage, Value, mapped, stage_over, topological
+from ....dsl.ir.values import Computed, Scatter, Stage, Value, mapped, topological
 from ...planning.plan import Plan
-from .storage import Copies, at_subscripts, proper, reordered, stride_in
-from .windows import LEAST_CHANNELS, Layout, as_tall_product, sliding_variables, with_channels_last
-
-_LEAST_GROUP = 256  # elements that share a statistic
+from .channels import Channels
+from .matrices import Matrices
+from .storage import at_subscripts
 
 
 def choose_layouts(plan: Plan) -> Plan:
-    if not plan.limits.chooses_layouts or plan.limits.is_in_kernel:
+    if plan.limits.is_in_kernel:
         return plan
-    roots, copies = plan.computation.roots, Copies()
+    roots = plan.computation.roots
     order = topological(roots)
+    layouts = Matrices(order) if plan.limits.has_tensor_cores else Channels()
     # Whatever is not read through subscripts must be as it was given.
     fixed = {*roots, *(v.base for v in order if isinstance(v, Scatter))}
     fixed.update(v for value in order if not isinstance(value, Computed) for v in value.operands)
     elements: dict[Value, Expr] = {}  # each old value at its own axes, as a read of a new one
-    turned: set[Value] = set()
     new: dict[Value, Value] = {}  # in the old layout
 
     def redirected(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
@@ -50,87 +43,7 @@ def choose_layouts(plan: Plan) -> Plan:
         new[old] = value
         if not isinstance(value, Stage) or value.sweep or not value.work:
             continue
-        if layout := _layout(value, turned, copies, is_fixed=old in fixed):
-            stage = reordered(*layout)
-            turned.add(stage)
-            elements[old] = algebra.read(stage, layout[1])
-        elif groups := _in_groups(value):
-            elements[old] = groups
-        if old in elements:
-            new[old] = replace(mapped(old, elements[old]), order=old.order)
+        if element := layouts.element(old, value, is_fixed=old in fixed):
+            elements[old] = element
+            new[old] = replace(mapped(old, element), order=old.order)
     return replace(plan, computation=plan.computation.with_roots([new[root] for root in roots]))
-
-
-def _layout(
-    stage: Stage, turned: Container[Value], copies: Copies, is_fixed: bool
-) -> Layout | None:
-    """How to lay the stage out, unless it is best as it is."""
-    largest_first = sorted(stage.reads, key=lambda access: -access.value.size)
-    if sliding := [access for access in largest_first if stage.windows(access)]:
-        # Behind a stride the weights slide too, over the phases.
-        image = max(
-            sliding, key=lambda e: point_count(set(stage.axes) & sliding_variables(stage, e))
-        )
-        has_reuse = stage.contraction and point_count(stage.contraction.rows) >= LEAST_CHANNELS
-        return as_tall_product(stage, image, copies) or (
-            None if has_reuse else with_channels_last(stage, image, copies)
-        )
-    if not any(access.value in turned for access in stage.reads):
-        return None
-    if stage.contraction:
-        image = next(access for access in largest_first if access.value in turned)
-        runs_along_depth = any(stride_in(image, var) == 1 for var in stage.reduce_axes)
-        is_right = stage.contraction.columns[-1] in image.free
-        return as_tall_product(stage, image, copies) if runs_along_depth and is_right else None
-    axes = proper(stage.axes)
-    if is_fixed and not stage.reducer:  # it turns what it loads, which saves a copy
-        return None
-    votes: Counter[Expr] = Counter()
-    for access in stage.reads:
-        votes.update(
-            {var: access.value.size for var in stage.variables if stride_in(access, var) == 1}
-        )
-    last = max(reversed(stage.variables), key=votes.__getitem__, default=None)
-    if last not in axes[:-1] or not votes[last]:
-        return None
-    model = next(access for access in largest_first if stride_in(access, last) == 1)
-    return stage, _like(model, axes), list(stage.reduce_axes)
-
-
-def _in_groups(stage: Stage) -> Expr | None:
-    """The stage's element, from one with two axes for an axis that it divides to find a group's statistic.
-
-    It can then be tiled by groups, along with the reductions that give those statistics.
-    """
-    if stage.reducer or stage.domain is not TRUE:
-        return None
-    small = (
-        e for e in stage.reads if e.value.size * _LEAST_GROUP <= stage.size and e.value.operands
-    )
-    for index in (index for access in small for index in access.args):
-        if index.op is not Op.FLOORDIV or not affine.is_division(index):
-            continue
-        axis, size = index.args[0], index.args[1].value
-        if axis in stage.axes[:-1] and axis.extent % size == 0:
-            group = affine.variable(0, axis.extent // size, Role.SPARE)
-            member = affine.variable(1, size, Role.SPARE)
-            body = algebra.substitute(
-                stage.body, {axis: affine.combine((size, group), (1, member))}
-            )
-            k = stage.axes.index(axis)
-            before, after = stage.axes[:k], stage.axes[k + 1 :]
-            split = stage_over(
-                (*before, group, member, *after), body, origin=stage.origin, order=stage.order
-            )
-            return algebra.read(split, (*before, index, affine.mod(axis, size), *after))
-    return None
-
-
-def _like(access: Expr, axes: list[Expr]) -> list[Expr]:
-    """The axes in the order of the subscripts that use them."""
-
-    def place(var: Expr) -> tuple[int, int]:
-        used = [number for number, index in enumerate(access.args) if var in index.free]
-        return max(used, default=-1), -stride_in(access, var)
-
-    return sorted(axes, key=place)

@@ -49,8 +49,10 @@ def reordered(stage: Stage, axes: Sequence[Expr], reduce_axes: Sequence[Expr]) -
 def at_subscripts(element: Expr, value: Value, subscripts: Sequence[Expr]) -> Expr:
     """A read of `value`, given the read of other memory that has its element at its own axes."""
     pairs = list(zip(value.axes, subscripts, strict=True))
-    # An axis of length one is gone, and with it the zero that a read outside it gave.
+    # A read outside the value gave zero. An axis of length one is gone, and padding may hold anything.
     inside = algebra.all_of(affine.is_zero(e) for axis, e in pairs if axis is ZERO)
+    if element.op is Op.READ and element.args == value.axes and element.value.size > value.size:
+        inside = algebra.inside(subscripts, value.shape)
     return algebra.masked(inside, algebra.substitute(element, dict(pairs)))
 
 

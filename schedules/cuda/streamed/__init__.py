@@ -64,7 +64,7 @@ class _Sweep:
             for residents, budget in _REGISTER_BUDGETS.items()
             for stretch in (64, 32, 16)[: 4 - residents]
             if self._registers(stretch) <= budget
-            and self._shared_bytes(stretch, 2) <= builder.shared_for(residents)
+            and self._shared_bytes(stretch, 2) <= builder.gpu.shared_for(residents)
         ]
         if not fitting:
             raise Unsuited
@@ -130,7 +130,7 @@ class _Sweep:
             for part in frame.parts
             if part.is_reduction
         ]
-        most = builder.shared_for(self._residents)
+        most = builder.gpu.shared_for(self._residents)
         counts = [count for count in (2, 3, 4) if self._shared_bytes(stretch, count) <= most]
         pipeline = Pipeline(
             builder,
