@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# A GPU's host often has no network, so its targets use the environment as it is, and never call pip.
+INSTALLED := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
 # AVX2=1 keeps both eingrad and PyTorch to 256-bit vectors.
 ifdef AVX2
@@ -27,11 +29,12 @@ test-slow: $(VENV)/.test
 test-arm: $(VENV)/.test
 	BIN=$(abspath $(BIN)) tests/arm/run.sh
 
-test-gpu: $(VENV)/.test
-	$(BIN)/pytest tests/cuda --gpu -m '' $(ARGS)
+test-gpu:
+	$(INSTALLED) -m pytest tests/cuda --gpu -m '' $(ARGS)
 
-bench-gpu: $(VENV)/.test
-	$(BIN)/python benchmarks/gpu.py $(ARGS)
+bench-gpu:
+	$(INSTALLED) benchmarks/gpu.py $(ARGS)
+	$(INSTALLED) benchmarks/gpu_operators.py
 
 sweep: $(VENV)/.test
 	$(BIN)/python benchmarks/sweep.py $(ARGS)

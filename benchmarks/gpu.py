@@ -17,12 +17,19 @@ from eingrad.runtime.registry import as_device
 CHECKED_STEPS = 3
 
 
-def seconds_per_step(step, arguments, count):
+def seconds_per_call(f, arguments, count):
     start = time.perf_counter()
     for _ in range(count):
-        loss = step(*arguments)
-    loss.item()  # waits for the GPU
+        result = f(*arguments)
+    first = result[0] if isinstance(result, tuple) else result
+    first[(0,) * first.ndim].item()  # waits for the GPU
     return (time.perf_counter() - start) / count
+
+
+def median_seconds(systems, rounds, calls):
+    """For one call of each system, a function and its arguments. They take turns."""
+    turns = [[seconds_per_call(*one, calls) for one in systems.values()] for _ in range(rounds)]
+    return dict(zip(systems, map(statistics.median, zip(*turns, strict=True)), strict=True))
 
 
 def main(argv=None):
@@ -55,11 +62,7 @@ def main(argv=None):
     if not all(np.allclose(own, losses["eingrad"], rtol=tolerance) for own in losses.values()):
         sys.exit(f"the losses differ: {losses}")
 
-    rounds = [
-        [seconds_per_step(*system, options.steps) for system in systems.values()]
-        for _ in range(options.rounds)
-    ]
-    times = dict(zip(systems, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    times = median_seconds(systems, options.rounds, options.steps)
     print(eg.profile(step, *arguments))
     for name, seconds in times.items():
         rate, ratio = workload.flops / seconds / 1e12, seconds / times["eingrad"]

@@ -26,7 +26,7 @@ class Operator:
         rng = np.random.default_rng(0)
         return [rng.standard_normal(shape, np.float32) for shape in (self.output, *self.shapes)]
 
-    def eingrad(self):
+    def eingrad(self, device="cpu", dtype="float32"):
         import eingrad as eg
 
         @eg.jit
@@ -34,16 +34,19 @@ class Operator:
             y = self.ours(eg, *inputs)
             return y, *eg.gradients(y, inputs[: len(inputs) - self.constants], dy)
 
-        return step, [eg.tensor(x) for x in self.data()]
+        return step, [
+            eg.tensor(x, dtype if x.dtype.kind == "f" else None, device) for x in self.data()
+        ]
 
-    def torch(self, compiled):
+    def torch(self, compiled, device="cpu", dtype="float32"):
         import torch
 
         def forward(*inputs):
             return self.theirs(torch, *inputs)
 
         forward = torch.compile(forward) if compiled else forward
-        dy, *inputs = map(torch.tensor, self.data())
+        given = (torch.tensor(x, device=device) for x in self.data())
+        dy, *inputs = (x.to(getattr(torch, dtype)) if x.is_floating_point() else x for x in given)
         trained = [x.requires_grad_() for x in inputs[: len(inputs) - self.constants]]
 
         def step(dy, *inputs):

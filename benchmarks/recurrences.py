@@ -83,9 +83,8 @@ def delta_torch(torch, q, k, v, beta, size=32):
     """Chunked. A triangular solve finds what each token writes, apart from the entering state's part."""
     q, k, v, beta = (in_chunks(x, size) for x in (q, k, v, beta[..., None]))
     scaled = beta * k
-    solved = torch.linalg.solve_triangular(
-        scaled @ k.mT, torch.cat([scaled, beta * v], -1), upper=False, unitriangular=True
-    )
+    matrices = (scaled @ k.mT).float(), torch.cat([scaled, beta * v], -1).float()
+    solved = torch.linalg.solve_triangular(*matrices, upper=False, unitriangular=True).to(k.dtype)
     w, u = solved.split([k.shape[-1], v.shape[-1]], -1)
     states, written = [k.new_zeros(*k.shape[:2], k.shape[-1], v.shape[-1])], []
     for chunk_w, chunk_u, chunk_k in zip(w.unbind(2), u.unbind(2), k.unbind(2), strict=True):

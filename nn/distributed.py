@@ -25,7 +25,8 @@ from .module import Module
 
 Rows = TypeVar("Rows", bound=Any)  # an array of any library
 _SLOT_ALIGNMENT = 16  # elements, so that each gradient starts on a cache line
-_PATIENCE = timedelta(hours=6)  # one rank may be tuning; one that has died is noticed at once
+_PATIENCE = timedelta(hours=6)  # one rank may be tuning; gloo notices a dead one at once
+_NCCL_PATIENCE = timedelta(minutes=10)  # NCCL cannot tell a dead rank from a slow one
 _SEED_STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -65,17 +66,27 @@ class World:
         self._torch = require("torch", "torch")
         if device == "cuda":
             self.device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+        elif (
+            device != "cpu"
+            and int(launch.get("LOCAL_WORLD_SIZE", 1)) > 1
+            and device != f"cuda:{launch.get('LOCAL_RANK')}"
+        ):
+            raise ArgumentError(
+                f"every process would use {device}; say 'cuda', and each takes a GPU of its own"
+            )
         with self._talking() as distributed:
             if device != "cpu":
                 self._torch.cuda.set_device(self.device)
             if not distributed.is_initialized():
-                distributed.init_process_group(
-                    "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl", timeout=_PATIENCE
-                )
+                distributed.init_process_group("gloo", timeout=_PATIENCE)
                 # Its threads must end while Python still runs, or the process aborts.
                 atexit.register(
                     lambda: distributed.is_initialized() and distributed.destroy_process_group()
                 )
+            self._hosts = self._devices = None  # the default group
+            if device != "cpu":
+                self._hosts = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+                self._devices = distributed.new_group(backend="nccl", timeout=_NCCL_PATIENCE)
 
     @property
     def is_first(self) -> bool:
@@ -97,9 +108,11 @@ class World:
         if self.size == 1:
             return
         state = default_generator.state.cpu().clone()
+        self._meet()
         with self._talking() as distributed:
             for x in (*model.parameters(), *model.buffers(), state):
-                distributed.broadcast(self._torch.from_dlpack(x), 0)
+                group = self._hosts if x.device == "cpu" else self._devices
+                distributed.broadcast(self._torch.from_dlpack(x), 0, group)
         offset = np.array([self.rank, 0], np.uint64) * _SEED_STEP
         default_generator.state.assign(state.numpy() + offset.view(np.int64))
 
@@ -119,12 +132,18 @@ class World:
             return list(numbers)
         with self._talking() as distributed:
             totals = self._torch.tensor(numbers, dtype=self._torch.float64)
-            distributed.all_reduce(totals)
+            distributed.all_reduce(totals, group=self._hosts)
         return list(totals.tolist())
 
+    def _meet(self) -> None:
+        """The long waits are gloo's. NCCL is only entered once all ranks are known to be there."""
+        if self._devices:
+            self.total(0)
+
     def _sum_in_place(self, x: Tensor) -> None:
+        self._meet()
         with self._talking() as distributed:
-            distributed.all_reduce(self._torch.from_dlpack(x))
+            distributed.all_reduce(self._torch.from_dlpack(x), group=self._devices)
 
     def step(
         self,

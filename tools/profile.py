@@ -74,7 +74,7 @@ class Profile(Report):
         }
 
     def __rich__(self) -> Table:
-        rows = [
+        rows: list[tuple[Text | str, ...]] = [
             (
                 Text(k.name),
                 Text(str(list(k.shape))),

@@ -10,6 +10,7 @@ import typer
 
 from .. import _interrupts
 from ..base.errors import Error
+from .check import check
 from .info import info
 from .models import loaded_files
 from .sample import sample
@@ -21,7 +22,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train, sample, tune, info):
+for command in (train, sample, tune, check, info):
     app.command()(command)
 
 

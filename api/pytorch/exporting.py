@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from ..base.errors import ArgumentError, GradientError
+from ..base.errors import ArgumentError, DeviceError, GradientError
 from ..dsl.ir.dtypes import as_dtype
 from ..runtime.cpu import CPU
 from ..runtime.device import DeviceArray
@@ -25,6 +25,7 @@ from ..tracing.differentiate import gradients
 from ..tracing.function import Function, as_function, jit
 from ..tracing.tensor import Tensor
 from ..tracing.trees import leaves_of, map_leaves
+from .cuda_graphs import is_capturing, joining_capture
 
 _numbers = itertools.count()
 FUNCTIONS: dict[str, Callable[..., Any]] = {}  # by PyTorch's names for them, for `from_torch`
@@ -83,6 +84,10 @@ def exported(operator: Callable[..., Any]) -> TorchOperator:
     parameters = [_declaration(function.__name__, p) for p in signature.parameters.values()]
 
     def results(*values: Any) -> list[Any]:
+        if is_capturing():  # a constant that the trace made would only be filled by a replay
+            raise DeviceError(
+                f"call {function.__name__} with such arguments once before a CUDA graph captures it"
+            )
         bound = signature.bind_partial()
         bound.arguments.update(zip(signature.parameters, values, strict=True))
         with _NoHiddenWeights():
@@ -171,6 +176,13 @@ class _Order:
         return traced, arguments
 
     def _run(self, *args: Any) -> list[Any]:
+        if not is_capturing():
+            return self._results(args)
+        with joining_capture(leaves_of(args)):
+            # PyTorch only manages a graph's results if they are in storages of its own.
+            return [result.clone() for result in self._results(args)]
+
+    def _results(self, args: Sequence[Any]) -> list[Any]:
         traced, arguments = self._traced(args)
         return [torch.from_dlpack(result) for result in traced(arguments)]
 

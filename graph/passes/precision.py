@@ -39,7 +39,7 @@ def round_streamed_products(plan: Plan) -> Plan:
         return plan
     exact, narrow = _needed_exactly(order, roots), _only_read_rounded(order, roots)
     rounded = {p for p in products if p.sweep and p.sweep.name in in_half} - exact
-    narrow &= set(filter(_is_total, products))
+    narrow &= {product for product in products if _is_total(product)}
     stored: dict[Value, Value] = {}
     tails: dict[Value, Value] = {}
 

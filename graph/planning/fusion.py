@@ -75,18 +75,12 @@ def fuse(plan: Plan) -> Plan:
     # A sum over rows, such as the gradient of a norm's weight, joins a kernel that goes through them anyway.
     for total, access in sums.items():
         for reader, own in _alike_reads(graph, access):
-            group = groups.members[groups.group_of[step_of[reader]]]
-            is_alone = len(groups.members[groups.group_of[step_of[total]]]) == 1
-            if (
-                is_alone
-                and len(group) > 1
-                and not any(getattr(s, "contraction", None) for s in group)
-            ):
-                steps, pairs = (
-                    (step_of[reader], step_of[total]),
-                    set(zip(own.args, access.args, strict=True)),
-                )
-                join(reader, total, partial(_is_among, steps, pairs))
+            pair = step_of[reader], step_of[total]
+            hosts, guests = (groups.members[groups.group_of[step]] for step in pair)
+            multiplies = any(isinstance(step, Step) and step.contraction for step in hosts)
+            if len(hosts) > 1 and len(guests) == 1 and not multiplies:
+                subscripts = set(zip(own.args, access.args, strict=True))
+                join(reader, total, partial(_is_among, pair, subscripts))
     for value, reader in edges:
         if value in sums:
             join(value, reader, lambda _: True)

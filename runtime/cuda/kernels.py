@@ -20,7 +20,7 @@ class GpuKernel:
     def __init__(self, context: Context, binary: CudaBinary, gpu: Gpu) -> None:
         self._context, self._launches = context, []
         self.product = binary.product and LibraryProduct(binary.product)
-        self._handle = binary.product and context.library_handle
+        self._handle: Any = binary.product and context.library_handle  # made before any capture
         if not binary.launches:
             return
         code = binary.machine_code or nvrtc.machine_code(binary.source(), gpu)

@@ -107,7 +107,7 @@ class GraphLauncher:
 
     def _call(self, job: _Job, table: int, entries: Array) -> GpuCall:
         start = table + job.entries.start * POINTER
-        return GpuCall(self._kernels[job.binary], start, entries[job.entries], job.tables)
+        return GpuCall(self._kernels[job.binary], start, entries[job.entries].tolist(), job.tables)
 
     def _launch_alone(self, job: _Job, _: int = 0) -> None:
         self._call(job, self._table[1], self._entries).launch()

@@ -65,7 +65,8 @@ class LibraryCall:
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> Self:
         """The inverse of `dataclasses.asdict`."""
-        return cls(**{k: Matrix(**v) if isinstance(v, dict) else v for k, v in fields.items()})
+        matrices = {name: Matrix(**x) for name, x in fields.items() if isinstance(x, dict)}
+        return cls(**{**fields, **matrices})
 
 
 def library_call(
@@ -91,12 +92,8 @@ def library_call(
         return None
 
     values = [store.value for store in flat.stores]
-    made, bias = next(
-        (made, bias)
-        for made, bias in _epilogues(flat, factors[0].dtype, b, n)
-        if flat.result not in walk(*values, stop=lambda e, made=made: e is made)
-        or made is flat.result
-    )
+    epilogues = _epilogues(flat, factors[0].dtype, b, n)
+    made, bias = next((e, bias) for e, bias in epilogues if _stands_for(e, flat.result, values))
     read = {access.value for access in loads(*values)}
     for store in flat.stores:
         output = _matrix(load(store.buffer, store.address), b, m, n)
@@ -121,6 +118,11 @@ def library_call(
     return LibraryCall(*extents, left, right, output, bias, workspace, room), Nest(
         axes, tuple(rest)
     )
+
+
+def _stands_for(part: Expr, result: Expr, values: list[Expr]) -> bool:
+    """Whether the values use the result only by way of that part."""
+    return part is result or result not in walk(*values, stop=lambda e: e is part)
 
 
 def _unwidened(e: Expr) -> Expr:

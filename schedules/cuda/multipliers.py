@@ -202,7 +202,9 @@ class TensorCores:
             body += unrolled(own, load_fragments(self._builder, held, staged, bool(side), *at))
             sides.append(held)
         totals = Pointer(self._totals.buffer, self._first)
-        body += self._each(multiply_fragments(totals, *sides, self._left.parts[0].dtype))
+        body += self._each(
+            multiply_fragments(totals, sides[0], sides[1], self._left.parts[0].dtype)
+        )
         return when(self._has_work, unrolled(step, body))
 
     def unload(self, totals: Placement) -> Block:

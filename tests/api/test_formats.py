@@ -59,9 +59,10 @@ def test_run_1(tmp_path, capsys):
 @pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="it is machine code"
 )
-def test_program_1():
+@pytest.mark.parametrize("version", [1, 2])
+def test_program(version):
     """`total += scale * cumulative sums of table[ids]`, by a scan, with a table of [1, 10, 100]."""
-    step = eg.load(FORMATS / "program-1.safetensors")
+    step = eg.load(FORMATS / f"program-{version}.safetensors")
     assert step(np.array([2, 0, 1]), 1.0).tolist() == [100, 101, 111]
     assert step(np.array([0, 0, 0]), 2.0).tolist() == [102, 105, 117]
     with pytest.raises(IndexError):

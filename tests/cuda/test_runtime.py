@@ -1,5 +1,6 @@
 """Tensors, state, faults and other libraries, on the GPU."""
 
+import contextlib
 import copy
 import gc
 import os
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import emulator as emulation
 import gpu as gpu_benchmark
+import gpu_operators
 import numpy as np
 import pytest
 import steps
@@ -21,8 +23,11 @@ import eingrad.nn.functional as F
 from eingrad import nn, optim
 from eingrad.cli import main
 from eingrad.runtime import dlpack
+from eingrad.runtime.cuda.driver import api
 from eingrad.runtime.registry import as_device
 from eingrad.schedules import records
+from eingrad.schedules.cuda import FAMILIES
+from eingrad.schedules.cuda.gpu import Gpu
 from eingrad.tools import tuning
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -224,6 +229,69 @@ def test_a_step_is_one_graph_launch_and_reads_nothing_back(emulator):
     assert calls == [3, 0, 0] and uploaded < sum(p.numel() for p in model.parameters())
 
 
+def test_uploads_do_not_wait_for_the_stream_until_the_staging_memory_is_full(emulator, monkeypatch):
+    total, add = eg.zeros(1 << 18, device="cuda"), eg.jit(lambda total, x: total.add_(x))
+    add(total, np.zeros(1 << 18, "f"))
+    monkeypatch.setattr(as_device("cuda")._memory, "_staged_bytes", 0)
+    before, stalls = emulator.stalls, []
+    for k in range(40):  # a mebibyte each
+        add(total, np.full(1 << 18, k, "f"))
+        stalls.append(emulator.stalls - before)
+    assert (stalls[25], stalls[-1]) == (0, 1) and total.numpy().tolist() == [780] * (1 << 18)
+
+
+def test_like_kernels_share_a_launch(emulator, either_order, normal):
+    def launches(count):
+        params = [eg.tensor(normal(300), device="cuda") for _ in range(count)]
+        opt, expected = optim.SGD(params, 0.5, momentum=0.9), [x.numpy() * 0.75 for x in params]
+        before = emulator.graph_nodes + emulator.launches
+        eg.jit(lambda: opt.step([x / 2 for x in params]))()
+        after = emulator.graph_nodes + emulator.launches
+        assert_close(eg.stack(params), np.stack(expected))
+        return after - before
+
+    assert launches(3) == launches(30)
+
+
+def test_another_library_can_capture_a_call_in_its_graph(emulator, normal):
+    device, driver = as_device("cuda"), api()
+    x, w = (eg.tensor(normal(256, 256), device="cuda") for _ in range(2))
+    f = eg.jit(lambda x, scale: (x.T @ w).softmax(1) * scale)
+    f(x, 2.0)
+    pool = [device.allocate((4 << 20,), eg.uint8) for _ in range(8)]
+    stream, unused = device.call("cuStreamCreate", 1), iter(pool)
+    mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+    device.call("cuStreamBeginCapture", stream, mode)
+    try:
+        with device.captured(int(stream), lambda _: next(unused)):
+            y = f(x, 3.0)
+    finally:
+        graph = device.call("cuStreamEndCapture", stream)
+    replay = device.call("cuGraphInstantiate", graph, 0)
+    for _ in range(2):
+        x.assign(normal(256, 256))
+        expected = f(x, 3.0).numpy()
+        f(w, 5.0)  # which must not change what the graph sees
+        device.call("cuGraphLaunch", replay, 0)
+        assert_same(y, expected)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs PyTorch on a real GPU")
+def test_pytorch_can_capture_an_exported_operator():
+    @eg.to_torch
+    def scaled(x, w):
+        return (x * w).softmax(-1)
+
+    def loss(x, w):
+        return scaled(x.sin(), w).square().sum()
+
+    compiled = torch.compile(loss, mode="reduce-overhead")
+    for _ in range(4):  # it warms up, records, and then replays
+        inputs = [torch.randn(s, device="cuda", requires_grad=True) for s in ((9, 64), (64,))]
+        actual, expected = (torch.autograd.grad(f(*inputs), inputs) for f in (compiled, loss))
+        torch.testing.assert_close(actual, expected)
+
+
 def test_dlpack_shares_memory_both_ways(normal):
     data = normal(6, 10)
     x = eg.tensor(data, "bfloat16", "cuda")
@@ -328,6 +396,20 @@ def test_a_saved_program_keeps_its_state_on_the_gpu(tmp_path, monkeypatch):
         loaded(np.array([0, 3])).tolist()
 
 
+@pytest.mark.parametrize(
+    ("capability", "shared_kib", "problem"),
+    [(86, 99, None), (89, 99, None), (86, 8, "shared memory"), (90, 227, "it is for sm_80")],
+)
+def test_a_saved_program_runs_on_later_gpus_of_its_generation(
+    capability, shared_kib, problem, emulator, tmp_path, monkeypatch
+):
+    device, x = as_device("cuda"), eg.ones(70, 70, device="cuda")
+    eg.matmul.compile(x, x, target="nvidia/nvidia-a100").save(tmp_path / "program")
+    monkeypatch.setattr(device, "_gpu", Gpu(capability, 84, shared_kib << 10))
+    with pytest.raises(eg.DeviceError, match=problem) if problem else contextlib.nullcontext():
+        assert_same(eg.load(tmp_path / "program")(x, x), np.full((70, 70), 70))
+
+
 @pytest.mark.bulk
 def test_profile_and_tune(gpu, normal, monkeypatch, tmp_path):
     monkeypatch.setenv("EINGRAD_CACHE_DIR", str(tmp_path))
@@ -376,6 +458,19 @@ def test_the_command_line_trains_and_samples(tmp_path, capsys):
             ]
         )
         assert capsys.readouterr().out == "abcdefg abcdef\n"
+
+
+@pytest.mark.bulk
+def test_the_check_reaches_every_family(capsys):
+    assert main(["check", "--device", "cuda"]) == 0
+    report = capsys.readouterr().out
+    assert all(family.name in report for family in FAMILIES) and "agree with the CPU" in report
+
+
+@pytest.mark.bulk
+def test_the_operator_benchmark_runs(capsys):
+    gpu_operators.main(["lstm", "--tokens", "128", "--alone", "--rounds", "1", "--calls", "1"])
+    assert "1.00x eingrad's time" in capsys.readouterr().out
 
 
 @pytest.mark.bulk

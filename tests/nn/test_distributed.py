@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -85,3 +86,26 @@ def stopped_and_resumed(world):
 def test_a_signal_to_one_rank_stops_both_and_they_go_on_bit_for_bit(on_two_ranks):
     for stop, resumed, unbroken in on_two_ranks(stopped_and_resumed):
         assert stop == (signal.SIGTERM, 3, 6) and resumed == unbroken
+
+
+@pytest.fixture
+def on_gpus(monkeypatch):
+    """Stands in for `torch.distributed`, as the second of two processes on one machine."""
+    for name, value in {"RANK": 1, "LOCAL_RANK": 1, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}.items():
+        monkeypatch.setenv(name, str(value))
+    distributed = mock.Mock(new_group=lambda backend, timeout: (backend, timeout.total_seconds()))
+    monkeypatch.setattr(torch, "distributed", distributed)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    return distributed
+
+
+def test_ranks_do_not_share_a_gpu(on_gpus):
+    assert eg.World("cuda").device == eg.World("cuda:1").device == "cuda:1"
+    with pytest.raises(eg.ArgumentError, match="every process would use cuda:0"):
+        eg.World("cuda:0")
+
+
+def test_ranks_wait_for_each_other_where_a_dead_one_is_noticed(on_gpus):
+    eg.World("cuda")._sum_in_place(eg.ones(3))
+    groups = [call.kwargs["group"] for call in on_gpus.all_reduce.call_args_list]
+    assert groups == [("gloo", 6 * 3600), ("nccl", 600)]

@@ -132,7 +132,7 @@ class Bench:
                 draw = (
                     partial(rng.uniform, 0.25, 1) if inputs == "positive" else rng.standard_normal
                 )
-                _repeat(array, draw(_RANDOM_BLOCK).astype(dtype.numpy))
+                _repeat(array, np.asarray(draw(_RANDOM_BLOCK), dtype.numpy))
                 if inputs == "nan" and value.size > 1:
                     array.part(int(rng.integers(value.size)), ()).write(np.array(np.nan))
 
