@@ -18,6 +18,7 @@ from ...dsl.ir.values import (
     topological,
 )
 from .building import make_scan, placeholder
+from .rounding import unrounded
 
 Differentiate = Callable[[Sequence[Value], Sequence[Value], Sequence[Value]], list[Value]]
 
@@ -80,7 +81,10 @@ def scan_gradients(
         [*carries, *incoming],
         [step_inputs[k] for k in floats],
     )
-    by_input = dict(zip(floats, _substituted(step_gradients, kept), strict=True))
+    step_gradients = _substituted(step_gradients, kept)
+    if carries and all(carry.dtype.working is carry.dtype for carry in carries):
+        step_gradients = unrounded(step_gradients, next(iter(carries)).scope)
+    by_input = dict(zip(floats, step_gradients, strict=True))
 
     summed = [k for k in floats if k >= whole_from]
     per_step = [k for k in floats if count <= k < whole_from]

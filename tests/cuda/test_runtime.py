@@ -243,14 +243,16 @@ def test_uploads_do_not_wait_for_the_stream_until_the_staging_memory_is_full(emu
 def test_like_kernels_share_a_launch(emulator, either_order, normal):
     def launches(count):
         params = [eg.tensor(normal(300), device="cuda") for _ in range(count)]
-        opt, expected = optim.SGD(params, 0.5, momentum=0.9), [x.numpy() * 0.75 for x in params]
+        opt, expected = optim.SGD(params, 0.5, momentum=1.0), [x.numpy() * 0.3125 for x in params]
+        step = eg.jit(lambda: opt.step([x / 2 for x in params]))
+        step()
         before = emulator.graph_nodes + emulator.launches
-        eg.jit(lambda: opt.step([x / 2 for x in params]))()
+        step()
         after = emulator.graph_nodes + emulator.launches
         assert_close(eg.stack(params), np.stack(expected))
         return after - before
 
-    assert launches(3) == launches(30)
+    assert launches(3) == launches(30) == 2
 
 
 def test_another_library_can_capture_a_call_in_its_graph(emulator, normal):
@@ -258,7 +260,7 @@ def test_another_library_can_capture_a_call_in_its_graph(emulator, normal):
     x, w = (eg.tensor(normal(256, 256), device="cuda") for _ in range(2))
     f = eg.jit(lambda x, scale: (x.T @ w).softmax(1) * scale)
     f(x, 2.0)
-    pool = [device.allocate((4 << 20,), eg.uint8) for _ in range(8)]
+    pool = [device.allocate((8 << 20,), eg.uint8) for _ in range(8)]
     stream, unused = device.call("cuStreamCreate", 1), iter(pool)
     mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
     device.call("cuStreamBeginCapture", stream, mode)

@@ -61,12 +61,19 @@ class Stretch:
         return [statement for part in self._frame.parts for statement in write[part.role](part)]
 
     def _value(self, e: Expr) -> Expr:
-        e = algebra.rewrite(algebra.replace(e, self._known), self._with_rough_weights)
+        e = algebra.rewrite(algebra.replace(e, self._known), self._roughly)
         return with_loads([e], self._strip.places, self._held)[0]
 
-    def _with_rough_weights(self, node: Expr, args: tuple[Expr, ...]) -> Expr | None:
-        """A weight, `exp(score - shift)`, needs few bits, and counts for nothing if it is tiny."""
-        if node.op is not Op.EXP or node.dtype is not FLOAT32 or args[0].op is not Op.SUB:
+    def _roughly(self, node: Expr, args: tuple[Expr, ...]) -> Expr | None:
+        """Arithmetic limits this loop, and its products keep only 16 bits. So its last few need not be right.
+
+        A weight, `exp(score - shift)`, also counts for nothing if it is tiny.
+        """
+        if node.dtype is not FLOAT32:
+            return None
+        if node.op is Op.DIV and args[1].op is Op.CONST and 2**-64 < abs(args[1].value) < 2**64:
+            return apply(Op.MUL, args[0], 1 / args[1].value)
+        if node.op is not Op.EXP or args[0].op is not Op.SUB:
             return None
         sides = {self._frame.row, self._frame.column}
         score, shift = args[0].args

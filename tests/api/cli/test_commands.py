@@ -1,10 +1,18 @@
 import json
+import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 from support import run_python
 
+import eingrad as eg
 from eingrad.cli import main, session
+from eingrad.cli.check_cases import Case
 from eingrad.cli.runs import Run
+from eingrad.dsl.ir import primitives
+from eingrad.dsl.ir.operations import Op
+from eingrad.schedules.cpu import FAMILIES
 
 SMALL = ["--layers", "1", "--heads", "2", "--width", "32", "--context", "16", "--dropout", "0.1"]
 PHRASE = "the quick [b]brown[/b] fox. "
@@ -106,3 +114,19 @@ print(loaded, "matplotlib" in sys.modules)
 def test_matplotlib_is_not_loaded_before_something_is_drawn(text, tiny):
     output = run_python("-c", UNTIL_THE_PICTURE, "train", text, *tiny, "--steps", "1")
     assert output.endswith("[False] False\n")
+
+
+@pytest.mark.bulk
+def test_the_check_reaches_every_family(capsys):
+    assert main(["check"]) == 0
+    report = capsys.readouterr().out
+    assert all(family.name in report for family in FAMILIES) and str(Path.home()) not in report
+
+
+def test_the_check_reports_differences_and_failures_and_goes_on(monkeypatch, capsys):
+    cases = [Case(name, f, [(5,)], ("float32",)) for name, f in (("bad", eg.dot), ("exp", eg.exp))]
+    monkeypatch.setattr(sys.modules["eingrad.cli.check"], "CASES", cases)
+    monkeypatch.setitem(primitives.MEANING, Op.EXP, lambda x: np.exp(x) * 1.001)
+    assert main(["check"]) == 1
+    bad, exp, _, summary = capsys.readouterr().out.splitlines()[-4:]
+    assert "FAILED" in bad and "DIFFERS" in exp and summary.startswith("0 of 2")

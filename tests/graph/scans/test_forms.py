@@ -217,3 +217,17 @@ def test_the_delta_rule_as_a_product_of_matrices_does_no_cubic_work(is_shared, n
     check_against_torch(
         lambda *x: delta(eg, eg.scan, *x), lambda *x: delta(torch, in_a_loop, *x), *inputs
     )
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_inputs_to_a_float32_state_are_chunked_too(dtype, normal):
+    inputs = [eg.tensor(normal(37, 2, 64) / 2, dtype) for _ in range(4)]
+    assert "chunks of 16" in eg.explain(ours, *inputs).rewrites
+    dy = normal(37, 2, 64)
+    (y,), gradients = with_gradients(ours)(inputs, [dy])
+    exact = [torch.tensor(x.float().numpy(), requires_grad=True) for x in inputs]
+    assert_close(y.to(dtype), expected := theirs(*exact))  # the plain steps round `k * v`
+    wanted = torch.autograd.grad(expected, exact, torch.tensor(dy))
+    for actual, reference in zip(gradients, wanted, strict=True):
+        assert actual.dtype == dtype
+        assert_close(actual, reference)
