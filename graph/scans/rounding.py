@@ -33,10 +33,10 @@ def unrounded(gradients: Sequence[Value], step: Scope) -> list[Value]:
         if not (isinstance(value, Stage) and value.may_recompute) or value.contraction:
             new[value] = value.with_operands(lambda operand: new.get(operand, operand))
             continue
-        new[value] = value.rewritten(widened)
+        new[value] = stage = value.rewritten(widened)
         if not value.reducer and value.dtype.working is not value.dtype:
             body = value.body
             body = body.args[0] if body.op is Op.CAST else body
             body = algebra.rewrite(algebra.cast(body, value.dtype.working), widened)
-            wide[value] = replace(new[value], body=body, dtype=body.dtype)
+            wide[value] = replace(stage, body=body, dtype=body.dtype)
     return [wide.get(gradient, new.get(gradient, gradient)) for gradient in gradients]
