@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -66,17 +67,7 @@ class World:
         self._torch = require("torch", "torch")
         if device == "cuda":
             self.device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
-        elif (
-            device != "cpu"
-            and int(launch.get("LOCAL_WORLD_SIZE", 1)) > 1
-            and device != f"cuda:{launch.get('LOCAL_RANK')}"
-        ):
-            raise ArgumentError(
-                f"every process would use {device}; say 'cuda', and each takes a GPU of its own"
-            )
         with self._talking() as distributed:
-            if device != "cpu":
-                self._torch.cuda.set_device(self.device)
             if not distributed.is_initialized():
                 distributed.init_process_group("gloo", timeout=_PATIENCE)
                 # Its threads must end while Python still runs, or the process aborts.
@@ -86,7 +77,23 @@ class World:
             self._hosts = self._devices = None  # the default group
             if device != "cpu":
                 self._hosts = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+        if device != "cpu":
+            self._require_own_device()
+            with self._talking() as distributed:
+                self._torch.cuda.set_device(self.device)
                 self._devices = distributed.new_group(backend="nccl", timeout=_NCCL_PATIENCE)
+
+    def _require_own_device(self) -> None:
+        """All processes raise together, as one that went on would wait for the others."""
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        places: list[Any] = [None] * self.size
+        own = platform.node(), visible, self.device
+        with self._talking() as distributed:
+            distributed.all_gather_object(places, own, self._hosts)
+        if shared := [place[2] for place in places if places.count(place) > 1]:
+            raise ArgumentError(
+                f"several processes would use {shared[0]}; say 'cuda', and each takes a GPU of its own"
+            )
 
     @property
     def is_first(self) -> bool:

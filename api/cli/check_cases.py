@@ -68,6 +68,8 @@ CASES = [
     Case("layer norm", lambda x, w, b: F.layer_norm(x, (96,), w, b), [(4500, 96), (96,), (96,)]),
     Case("linear", F.linear, [(300, 256), (264, 256), (264,)], ("float32", "bfloat16", "float16")),
     Case("odd product", lambda a, b: (a @ b).tanh(), [(3, 47, 130), (3, 130, 77)]),
+    Case("padded product", ops.matmul, [(512, 512), (512, 515)], ("bfloat16",)),
+    Case("batched product", ops.matmul, [(4, 160, 168), (4, 168, 160)], ("float32", "float64")),
     Case("small product", ops.matmul, [(70, 200), (200, 72)], ("bfloat16", "float64")),
     Case("deep product", ops.matmul, [(9, 4001), (4001, 7)], _FLOAT32),
     Case("max-plus", _max_plus, [(45, 100), (100, 37)], _FLOAT32),

@@ -1,8 +1,8 @@
 """Rounds the factors of a streamed kernel's products to bfloat16, where their results are only seen so.
 
 A tensor core needs two products for a float32 factor, such as attention's weights, and one for a rounded
-one. The error of that rounding reaches a result only through sums and multiples, so it is of the size of
-the result's own.
+one. The error of that rounding reaches a result only through multiples, so it is of the size of the
+result's own. A sum could cancel all but that error, so only a gradient's may follow the rounding.
 """
 
 from __future__ import annotations
@@ -12,20 +12,16 @@ from dataclasses import replace
 
 from ...dsl.ir import algebra
 from ...dsl.ir.dtypes import FLOAT32, DType
-from ...dsl.ir.expr import Expr, walk
+from ...dsl.ir.expr import Expr, reads, walk
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import Computed, Stage, Value, topological
 from ..network import rebuilt
 from ..planning.plan import Plan
 
 _HALF = DType.bfloat16  # float16 lacks the range
-# The arguments in which an operation is linear.
-_LINEAR = dict.fromkeys((Op.ADD, Op.SUB, Op.MUL), (0, 1)) | {
-    Op.NEG: (0,),
-    Op.DIV: (0,),
-    Op.CAST: (0,),
-    Op.SELECT: (1, 2),
-}
+# The arguments that an operation only scales, and those in which it is linear.
+_SCALED = {Op.MUL: (0, 1), Op.NEG: (0,), Op.DIV: (0,), Op.CAST: (0,), Op.SELECT: (1, 2)}
+_LINEAR = _SCALED | dict.fromkeys((Op.ADD, Op.SUB), (0, 1))
 
 
 def round_streamed_products(plan: Plan) -> Plan:
@@ -39,6 +35,7 @@ def round_streamed_products(plan: Plan) -> Plan:
         return plan
     exact, narrow = _needed_exactly(order, roots), _only_read_rounded(order, roots)
     rounded = {p for p in products if p.sweep and p.sweep.name in in_half} - exact
+    rounded = {p for p in rounded if all(map(_may_round, p.body.args))}
     narrow &= {product for product in products if _is_total(product)}
     stored: dict[Value, Value] = {}
     tails: dict[Value, Value] = {}
@@ -99,22 +96,32 @@ def _is_half(factor: Expr) -> bool:
     return factor.op is Op.CAST and factor.args[0].dtype is _HALF
 
 
+def _may_round(factor: Expr) -> bool:
+    """Whether it is in the half type, or is made by a sweep or a gradient, and so is no float32 data."""
+    sources = (access.value for access in reads(factor))
+    return _is_half(factor) or any(
+        isinstance(value, Stage) and (value.sweep or value.may_recompute) for value in sources
+    )
+
+
 def _is_rounding(e: Expr) -> bool:
     return e.op is Op.CAST and e.dtype is _HALF
 
 
 def _needed_exactly(order: Sequence[Value], roots: Sequence[Value]) -> set[Value]:
-    """The values that reach a result, or anything but a sum or a multiple, before they are rounded."""
+    """The values that reach a result, or anything but a multiple or a gradient's sum, before they are rounded."""
     exact = set(roots)
     for value in reversed(order):
         if not isinstance(value, Stage):
             exact.update(value.operands)
             continue
         needed = {value.where, value.domain}
-        if value in exact or value.reducer not in (Reducer.NONE, Reducer.SUM):
+        is_gradient = value.may_recompute
+        if value in exact or (value.reducer and not (is_gradient and value.reducer is Reducer.SUM)):
             needed.add(value.body)
         for node in reversed(list(walk(*value.expressions))):
-            passed = () if node in needed and not _is_rounding(node) else _LINEAR.get(node.op, ())
+            passed = (_LINEAR if is_gradient else _SCALED).get(node.op, ())
+            passed = () if node in needed and not _is_rounding(node) else passed
             needed.update(arg for k, arg in enumerate(node.args) if k not in passed)
         exact.update(access.value for access in value.reads if access in needed)
     return exact

@@ -61,6 +61,16 @@ def test_weights_are_not_rounded_for_a_float32_result(gpu, normal):
     assert sweeps(check_streamed(f, [normal(1, 150, 16) for _ in range(3)], tolerance=2e-5)) == 1
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_nothing_is_rounded_ahead_of_a_cancellation(dtype, gpu, normal):
+    def centred(q, k, v):
+        v = (v.float() + 300).to(dtype).float()
+        return ((q @ k.mT / 4).float().softmax(-1) @ v - v.mean(1, keepdim=True)).bfloat16()
+
+    f = derivatives(centred, 0, "cuda", "bfloat16")
+    assert sweeps(check_streamed(f, [normal(1, 150, 16) for _ in range(3)])) == 1
+
+
 def test_a_value_that_is_masked_out_may_be_anything(either_order, normal):
     q, k, v = (normal(1, 300, 16) for _ in range(3))
     v[:, 200], k[:, 210] = np.inf, np.nan

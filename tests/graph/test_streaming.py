@@ -209,3 +209,23 @@ def test_a_maximum_gets_no_gradient_just_where_that_cancels(f, cancels):
     assert looks_for_winners(f) != cancels
     with eg.interpreted():
         check_against_torch(f, f, torch.randn(4, 4, generator=torch.Generator().manual_seed(0)))
+
+
+def test_every_sweep_sees_the_same_rounded_logits(normal):
+    """Confident predictions leave gradients so small that a rounding in one sweep alone swamps them."""
+    w, targets = normal(300, 32), np.arange(150) * 2
+    w /= np.linalg.norm(w, axis=1, keepdims=True)
+
+    def step(x, w):
+        losses = F.cross_entropy(F.linear(x, w).float(), targets, reduction="none")
+        return losses, *eg.gradients(losses.sum(), (x, w))
+
+    arrays = [eg.tensor(x, "bfloat16") for x in (w[targets] * 24, w)]
+    with always_streaming(host()):
+        assert sweeps(plan_of(eg.jit(step), *arrays)) == 2
+        found = eg.jit(step)(*arrays)
+    with eg.interpreted():
+        expected = eg.jit(step)(*arrays)
+    assert found[0].min() >= 0
+    for a, b in zip(found, expected, strict=True):
+        assert (a.float() - b.float()).abs().max() < 0.02 * b.float().abs().max()

@@ -94,14 +94,19 @@ def on_gpus(monkeypatch):
     for name, value in {"RANK": 1, "LOCAL_RANK": 1, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}.items():
         monkeypatch.setenv(name, str(value))
     distributed = mock.Mock(new_group=lambda backend, timeout: (backend, timeout.total_seconds()))
+
+    def gather(places, own, _):
+        places[:] = (*own[:2], "cuda:0"), own
+
+    distributed.all_gather_object = gather
     monkeypatch.setattr(torch, "distributed", distributed)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     return distributed
 
 
 def test_ranks_do_not_share_a_gpu(on_gpus):
-    assert eg.World("cuda").device == eg.World("cuda:1").device == "cuda:1"
-    with pytest.raises(eg.ArgumentError, match="every process would use cuda:0"):
+    assert eg.World("cuda").device == "cuda:1" and eg.World("cuda:2").device == "cuda:2"
+    with pytest.raises(eg.ArgumentError, match="several processes would use cuda:0"):
         eg.World("cuda:0")
 
 

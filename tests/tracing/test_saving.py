@@ -128,7 +128,7 @@ def test_a_bad_file_is_refused_before_its_code_is_loaded(tmp_path):
     content = (tmp_path / "good").read_bytes()
     (tmp_path / "flipped").write_bytes(content[:-99] + bytes([content[-99] ^ 1]) + content[-98:])
     (tmp_path / "cut").write_bytes(content[:-1])
-    (tmp_path / "newer").write_bytes(content.replace(b'format\\": 1', b'format\\": 9'))
+    (tmp_path / "newer").write_bytes(content.replace(b'format\\": 2', b'format\\": 9'))
     eg.save_checkpoint(tmp_path / "checkpoint")
     causes = {
         "flipped": "damaged",

@@ -40,6 +40,11 @@ def unrounded(e: Expr) -> Expr:
     return e
 
 
+def _opened(e: Expr, is_late: Callable[[Expr], bool]) -> Expr:
+    """Only a rounding that hides something late goes. A score keeps its own, as other readers see it."""
+    return unrounded(e) if is_late(e) else e
+
+
 def terms_of(
     e: Expr, column: Expr, is_late: Callable[[Expr], bool], scores: Value | None = None
 ) -> list[Term]:
@@ -47,7 +52,7 @@ def terms_of(
 
     Nor is that of `scores` from their maximum, if a mask may have made both huge for a whole row.
     """
-    e = unrounded(e)
+    e = _opened(e, is_late)
     if column not in e.free:
         return [Term((e,))]
 
@@ -90,9 +95,9 @@ def split_exponent(
 
     They are in the order in which they were added: the first may cancel a huge score, and hide the rest.
     """
-    e = unrounded(e)
     if not is_late(e):
         return e, []
+    e = unrounded(e)
     if e.op is Op.NEG:
         inner = split_exponent(e.args[0], column, is_late)
         return inner and (apply(Op.NEG, inner[0]), [apply(Op.NEG, x) for x in inner[1]])
