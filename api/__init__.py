@@ -163,6 +163,7 @@ from .tools.profile import profile as profile
 from .tools.tuning import tune as tune
 from .tracing import child_streams as _child_streams  # noqa: F401
 from .tracing.autocast import autocast as autocast
+from .tracing.calls.family import exact_shapes as exact_shapes
 from .tracing.calls.recompiles import RecompileWarning as RecompileWarning
 from .tracing.differentiate import (
     grad as grad,
@@ -179,6 +180,7 @@ from .tracing.running.nan import detect_nan as detect_nan
 from .tracing.running.runner import interpreted as interpreted
 from .tracing.saving import load as load
 from .tracing.scan import scan as scan
+from .tracing.sizes import capacity as capacity
 from .tracing.tensor import (
     Tensor as Tensor,
     as_tensor as as_tensor,

@@ -7,6 +7,7 @@ import sys
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from traceback import walk_tb
 from types import FrameType
 
 from .contexts import set_to
@@ -43,10 +44,22 @@ class Origin:
 _operator: ContextVar[tuple[str, bool]] = ContextVar("operator", default=("", False))
 
 
+def _is_plumbing(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _PLUMBING
+
+
+def raised_at(error: BaseException) -> Origin:
+    """The innermost line of an error's traceback that is not ours."""
+    lines = [
+        (f.f_code.co_filename, n) for f, n in walk_tb(error.__traceback__) if not _is_plumbing(f)
+    ]
+    return Origin(*lines[-1]) if lines else here()
+
+
 def here() -> Origin:
     """The innermost line on the stack that is not ours."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in _PLUMBING:
+    while frame and _is_plumbing(frame):
         frame = frame.f_back
     if frame is None:
         return Origin("", 0, *_operator.get())

@@ -137,12 +137,17 @@ def _hinted_extents(shape: ShapeHint) -> list[int | None] | None:
         return None
     sizes: list[Any] = list(shape) if isinstance(shape, Sequence) else [shape]
     for size in sizes:
-        if size is not None and (not isinstance(size, Integral) or int(size) < 0):
+        if size is not None and (not isinstance(size, Integral) or size < 0):
             raise ShapeError(
                 f"shape= takes whole numbers from 0 up, or None to infer one, not {size!r}; "
                 "a bound that is only known at run time goes in where="
             )
-    return [None if size is None else int(size) for size in sizes]
+    return [None if size is None else as_extent(size) for size in sizes]
+
+
+def as_extent(size: Any) -> int:
+    """A size as the compiler holds it: a plain int, or the length that one stands for."""
+    return size.as_extent() if hasattr(size, "as_extent") else int(size)  # type: ignore[no-any-return]
 
 
 def run_lambda(

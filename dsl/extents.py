@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..base.errors import BoundsError, ShapeError
 from .capture import Capture, describe
 from .ir import affine, algebra
+from .ir.conditions import bound_on
+from .ir.dtypes import BOOL
 from .ir.expr import UNKNOWN_EXTENT, Expr, in_order, make, walk
+from .ir.lengths import are_equal
 from .ir.operations import Op
 from .ir.printing import format_expr
 
@@ -24,7 +28,7 @@ class _Use:
 
     @property
     def size(self) -> int:
-        return int(self.access.value.shape[self.axis])
+        return self.access.value.shape[self.axis]  # type: ignore[no-any-return]
 
 
 def with_extents(roots: Sequence[Expr], extents: Mapping[Expr, int]) -> list[Expr]:
@@ -100,7 +104,7 @@ def _uses(roots: Sequence[Expr]) -> Iterator[_Use]:
 def _agreed_size(capture: Capture, var: Expr, uses: Sequence[_Use]) -> int:
     first = uses[0]
     for use in uses:
-        if use.size != first.size:
+        if not are_equal(use.size, first.size):
             raise ShapeError(
                 f"index {capture.indices[var].name} runs over axis {first.axis} of "
                 f"{describe(first.access.value)} and over axis {use.axis} of "
@@ -139,14 +143,9 @@ def _largest_ranges(
         (var,) = unknown
         if _fits(use, {**extents, var: UNKNOWN_EXTENT // 2}) or _wraps(use.subscript, var):
             continue
-        # Bisect: a longer range never fits better.
-        fitting, too_long = 0, UNKNOWN_EXTENT // 2
-        while too_long - fitting > 1:
-            middle = min((fitting + too_long) // 2, 2 * fitting + use.size + 1)
-            if _fits(use, {**extents, var: middle}):
-                fitting = middle
-            else:
-                too_long = middle
+        fitting = _solved_range(use, var, extents)
+        if fitting is None:
+            fitting = _searched_range(use, var, extents)
         if not fitting and use.size:
             raise BoundsError(
                 f"{format_expr(use.subscript, capture.names)} leaves axis {use.axis} of "
@@ -158,6 +157,31 @@ def _largest_ranges(
     return found
 
 
+def _solved_range(use: _Use, var: Expr, extents: Mapping[Expr, int]) -> int | None:
+    """The range in closed form, which lengths need. There is one for a stride, or a quotient of one."""
+    (index,) = with_extents([use.subscript], {v: extents[v] for v in use.subscript.free - {var}})
+    size = use.size
+    if index.op is Op.FLOORDIV and (division := affine.as_division(index)):
+        index, size = division[0], size * division[1]
+    if not (bound := bound_on(var, make(Op.ZERO, (index,), BOOL))):
+        return None
+    stride, (first, last) = bound[0], bound[1].ends
+    room = size - 1 - last if stride > 0 else first
+    return room // abs(stride) + 1 if first >= 0 and last < size else 0
+
+
+def _searched_range(use: _Use, var: Expr, extents: Mapping[Expr, int]) -> int:
+    """By bisection, as a longer range never fits better."""
+    fitting, too_long, size = 0, UNKNOWN_EXTENT // 2, operator.index(use.size)
+    while too_long - fitting > 1:
+        middle = min((fitting + too_long) // 2, 2 * fitting + size + 1)
+        if _fits(use, {**extents, var: middle}):
+            fitting = middle
+        else:
+            too_long = middle
+    return fitting
+
+
 def _wraps(subscript: Expr, var: Expr) -> bool:
     """Whether `var` appears only under `%`, which sets no extent."""
     return var not in walk(subscript, stop=lambda node: node.op is Op.MOD)
@@ -165,4 +189,5 @@ def _wraps(subscript: Expr, var: Expr) -> bool:
 
 def _fits(use: _Use, extents: Mapping[Expr, int]) -> bool:
     (subscript,) = with_extents([use.subscript], {v: extents[v] for v in use.subscript.free})
-    return subscript.lo >= 0 and subscript.hi < use.size
+    first, last = subscript.ends
+    return first >= 0 and last < use.size

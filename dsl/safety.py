@@ -16,6 +16,7 @@ from .ir.dtypes import BOOL
 from .ir.expr import FALSE, TRUE, Expr, in_order, make, walk
 from .ir.hoisting import Hoister
 from .ir.interpreter import evaluate
+from .ir.lengths import SizeNeeded, assumed
 from .ir.operations import Op, Reducer
 from .ir.printing import format_expr
 from .ir.segments import fixed_indices
@@ -26,6 +27,12 @@ _MOST_POINTS_TO_TRY = 1 << 24
 
 def _is_static(e: Expr) -> bool:
     return not any(node.op in (Op.READ, Op.REDUCE) for node in walk(e))
+
+
+def _stays_inside(index: Expr, size: int) -> bool:
+    """Whether it does so in this call, whatever guards it. If so, the trace serves only such calls."""
+    first, last = index.ends
+    return assumed([first, size - 1 - last])
 
 
 def _anywhere(condition: Expr, variables: Collection[Expr]) -> Expr:
@@ -66,7 +73,7 @@ class Safety:
             # Ask once for each node whether it has an edge, or the check would loop over pairs of edges.
             guard, stuck = eliminate(guard, guard.free - node.free)
             guard = algebra.both(guard, _anywhere(stuck, stuck.free - node.free))
-        if all(var.extent for var in node.value[1]):
+        if all(var.extent != 0 for var in node.value[1]):
             # The conjuncts that use no data guard those that do: `(j < n) & mask[j]` is safe.
             self.inspect(
                 where, algebra.all_of((guard, *filter(_is_static, algebra.conjuncts(where))))
@@ -81,11 +88,21 @@ class Safety:
             if outside is FALSE or impossible(algebra.both(guard, outside)):
                 continue
             place = f"axis {axis} of {describe(tensor)}"
-            if _is_static(index):
-                self._prove(index, outside, guard, place, origin)
-            else:
+            fault = algebra.both(guard, outside)
+            if not _is_static(index):
                 message = f"a subscript from data is out of range for {place}"
-                self._check(algebra.both(guard, outside), BoundsError, message, origin)
+                self._check(fault, BoundsError, message, origin)
+            elif not any(node.span for node in walk(fault)):
+                self._prove(index, outside, guard, place, origin)
+            elif not _stays_inside(index, size):
+                if guard is TRUE:  # the proof for the exact sizes says where it leaves
+                    raise SizeNeeded(
+                        next(
+                            n.value if n.op is Op.SIZE else n.extent for n in walk(fault) if n.span
+                        )
+                    )
+                subscript = format_expr(index, self._hoister.names)
+                self._check(fault, BoundsError, f"subscript {subscript} is outside {place}", origin)
 
     def _prove(self, index: Expr, outside: Expr, guard: Expr, place: str, origin: Origin) -> None:
         """Settle by trying every point what the algebra could not."""
@@ -119,5 +136,5 @@ def require_terms(roots: Sequence[Expr], origin: Origin) -> None:
     """The largest element of an empty axis does not exist. (`where=` may still leave no terms.)"""
     for node in walk(*roots):
         extreme = node.op is Op.REDUCE and node.value[0] in (Reducer.MAX, Reducer.MIN)
-        if extreme and any(var.extent == 0 for var in node.value[1]):
+        if extreme and any(not var.extent for var in node.value[1]):
             raise ShapeError(f"cannot take the {node.value[0]} over an axis of size 0", origin)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,8 +15,9 @@ from ..base.errors import ArgumentError
 from ..base.origin import here
 from .ir import affine, algebra
 from .ir.dtypes import INT64
-from .ir.expr import ZERO, Expr, reads
+from .ir.expr import ZERO, Expr, reads, walk
 from .ir.interpreter import evaluate
+from .ir.lengths import is_ragged
 from .ir.operations import Op, Reducer
 from .ir.primitives import Array
 from .ir.solver import Preimage, solve
@@ -50,7 +52,7 @@ class IndexMap:
     @cached_property
     def _is_reshape(self) -> bool:
         number = affine.flat_index(self.axes, self.shape)
-        is_whole = math.prod(self.shape) == math.prod(self.source_shape) > 0
+        is_whole = math.prod(self.shape) == math.prod(self.source_shape) != 0
         return is_whole and self.subscripts == affine.unflatten(number, self.source_shape)
 
     @cached_property
@@ -66,7 +68,7 @@ class IndexMap:
         sizes: list[int] = []
         strides: list[int] = []
         for axis in (axis for axis in self.axes if axis.free):
-            stride = affine.coefficient(self._position, axis)
+            stride = affine.parts_of(self._position)[0].get(axis, 0)
             if strides and strides[-1] == stride * axis.extent:
                 sizes[-1], strides[-1] = sizes[-1] * axis.extent, stride
             else:
@@ -87,11 +89,19 @@ class IndexMap:
     @property
     def is_affine(self) -> bool:
         """Whether it has strides, even if its offset is only known at run time."""
-        return all(term.op is Op.VAR or not term.free for term in affine.split(self._position)[0])
+        return all(
+            term.op is Op.VAR or not term.free for term in affine.parts_of(self._position)[0]
+        )
 
     @cached_property
     def uses_traced_values(self) -> bool:
         return bool(reads(*self.subscripts))
+
+    @cached_property
+    def lengths(self) -> list[int]:
+        """Those that it is made of."""
+        sizes = (node.value for node in walk(*self.subscripts) if node.op is Op.SIZE)
+        return [*filter(is_ragged, (*self.shape, *self.source_shape)), *sizes]
 
     @property
     def is_contiguous(self) -> bool:
@@ -118,7 +128,7 @@ class IndexMap:
                 "cannot write through this view, as data decides whether several of its elements "
                 "are one element of its base; assign with base[indices] = value instead"
             )
-        size = math.prod(self.shape)
+        size = operator.index(math.prod(self.shape))
         if size > math.prod(self.source_shape) or np.unique(self._positions()).size < size:
             raise ArgumentError(
                 "cannot write through this view, as several of its elements are one element of its "
@@ -182,7 +192,12 @@ class IndexMap:
         return evaluate([self._position], self.axes, {})[0]
 
 
+def repeats(size: int) -> bool:
+    """Whether an axis of this size is broadcast. One whose size changes never is: it must match."""
+    return type(size) is int and size == 1
+
+
 def broadcast_indices(indices: Sequence[Any], shape: Shape) -> tuple[Any, ...]:
     """The subscripts with which a tensor of `shape` is read when it is broadcast over `indices`."""
     own = indices[len(indices) - len(shape) :]
-    return tuple(0 if size == 1 else index for index, size in zip(own, shape, strict=True))
+    return tuple(0 if repeats(size) else index for index, size in zip(own, shape, strict=True))

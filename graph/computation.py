@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..dsl.ir.operations import Op
-from ..dsl.ir.values import Check, Stage, Value
+from ..dsl.ir.values import Check, Sizes, Stage, Value
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,11 @@ class Computation:
     @property
     def roots(self) -> list[Value]:
         return [*self.outputs, *self.updates.values(), *(check.flag for check in self.checks)]
+
+    @property
+    def sizes(self) -> Sizes | None:
+        """The last input, if some size changes from call to call."""
+        return last if self.inputs and isinstance(last := self.inputs[-1], Sizes) else None
 
     @property
     def flags(self) -> set[Value]:
@@ -40,6 +45,11 @@ class Computation:
             if isinstance(new, Stage) and not new.reducer and new.shape == old.shape
             if new.body.op is Op.SELECT and new.body.args[2] is old.element
         }
+
+    def with_inputs(self, new: Mapping[Value, Value]) -> Computation:
+        """For roots that read the `new` inputs already."""
+        updates = {new[old]: value for old, value in self.updates.items()}
+        return replace(self, inputs=[new[old] for old in self.inputs], updates=updates)
 
     def with_roots(self, roots: Sequence[Value]) -> Computation:
         new = iter(roots)

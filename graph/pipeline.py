@@ -18,6 +18,7 @@ from .passes.layouts import choose_layouts
 from .passes.masked_terms import skip_zero_terms, zero_masked_factors
 from .passes.masks import summarise_masks
 from .passes.precision import round_streamed_products
+from .passes.ragged import bound_lengths, pack_rows
 from .passes.recompute import recompute_bulky_stages
 from .passes.results import copy_shared_values, drop_final_reshapes
 from .passes.routing.grouping import group_routed_operands
@@ -69,6 +70,7 @@ PASSES: Sequence[tuple[str, Pass]] = (
     ("defer checks", defer_checks),
     ("share scans", on_roots(share_scans)),
     ("move work out of scans", on_roots(move_out_of_scans)),
+    ("pack rows", pack_rows),
     ("stream reductions", stream_reductions),
     ("recompute bulky stages", on_roots(recompute_bulky_stages)),
     ("merge equal values", on_roots(merge_equal_values)),
@@ -87,6 +89,7 @@ PASSES: Sequence[tuple[str, Pass]] = (
     ("choose layouts", choose_layouts),
     ("drop final reshapes", drop_final_reshapes),
     ("copy shared values", on_roots(copy_shared_values)),
+    ("bound lengths", bound_lengths),
     ("fuse", fuse),
     ("compile scans", _compile_scans),
     ("order jobs", order_jobs),

@@ -6,6 +6,7 @@ import copy
 import math
 import operator
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import reduce
 from typing import Any
 
@@ -13,10 +14,12 @@ from .. import ops
 from ..base.errors import ArgumentError, DTypeError, ShapeError
 from ..dsl.ir.dtypes import BOOL
 from ..dsl.scalar import Scalar, as_scalar
+from ..tracing.calls.family import is_exact
 from ..tracing.function import op
 from ..tracing.notation import compute
 from ..tracing.tensor import Tensor, as_tensor, portable
 from ..tracing.trace import untraced
+from ..tracing.trees import leaves_of
 from ..tracing.watched import Watched
 from . import init
 from .layers import Linear, parameter
@@ -55,7 +58,8 @@ class KVCache(Watched):
     """Keeps each attention layer's keys and values, so that a model reads each token only once.
 
     It has room for `length` positions. `position` counts the tokens so far. It is data, so one program
-    serves every token. A step's cost follows `position`, and not `length`.
+    serves every token. A step's cost follows `position`, and not `length`. `held` has the keys and
+    values of each layer.
 
     >>> model, cache = nn.GPT(vocab=5, context=8, width=4, heads=2, layers=1), nn.KVCache(8)
     >>> _ = model([[1, 2]], cache=cache)
@@ -64,9 +68,11 @@ class KVCache(Watched):
     (3, True)
     """
 
+    _is_plain = True
+
     def __init__(self, length: int) -> None:
         self.length = length
-        self._held: dict[tuple[int, Module], tuple[Tensor, Tensor]] = {}
+        self.held: dict[Module, dict[int, tuple[Tensor, Tensor]]] = {}
         self._depth = 0
         with untraced():
             self.position = portable(ops.zeros((), dtype="int64"))
@@ -82,14 +88,13 @@ class KVCache(Watched):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Add a layer's new keys and values. Returns all of them, and which each new query may see."""
         shapes = [(*x.shape[:-2], self.length, x.shape[-1]) for x in (keys, values)]
-        place = self._depth, layer
-        if place not in self._held:
-            with untraced():
-                self._held[place] = (
-                    portable(ops.zeros(shapes[0], dtype=keys.dtype)),
-                    portable(ops.zeros(shapes[1], dtype=keys.dtype)),
-                )
-        held_keys, held_values = self._held[place]
+        own = self.held.get(layer, {})
+        if self._depth not in own:
+            # A program that makes them serves each fresh cache. One that is compiled ahead must find them.
+            with untraced() if is_exact.get() else nullcontext():
+                first, second = (portable(ops.zeros(shape, dtype=keys.dtype)) for shape in shapes)
+            own[self._depth], self.held[layer] = (first, second), own
+        held_keys, held_values = own[self._depth]
         if held_keys.shape != shapes[0]:
             raise ShapeError(
                 f"this cache holds keys of shape {held_keys.shape}; make another for {shapes[0]}"
@@ -108,9 +113,8 @@ class KVCache(Watched):
     def reset(self) -> None:
         """Forget all tokens, to start on another text."""
         self.position.assign(0)
-        for pair in self._held.values():
-            for held in pair:
-                held.assign(0)
+        for held in leaves_of(list(self.held.values())):
+            held.assign(0)
 
 
 class PositionalEncoding(Module):

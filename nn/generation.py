@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import ops
 from ..base.errors import ArgumentError
+from ..tracing.calls.family import exact_shapes
 from ..tracing.function import jit
 from ..tracing.random import Generator, default_generator
 from ..tracing.tensor import Tensor
@@ -61,7 +62,7 @@ def generate(
     # No longer than it need be, in few enough sizes that their kernels are reused.
     cache = KVCache(min(max(1 << (len(tokens) + count - 1).bit_length(), _LEAST_CACHE), context))
     sample = jit(lambda logits: _sampled(logits, temperature, top_k, generator))
-    read = jit(lambda new: model(new, cache=cache)[0, -1])
+    read = exact_shapes()(jit(lambda new: model(new, cache=cache)[0, -1]))
     read_window = jit(lambda window, last: model(window)[0, last])
     cached = 0
     for _ in range(count):

@@ -10,9 +10,10 @@ from typing import Any, Concatenate, TypeVar
 
 from ..base.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from ..dsl.ir.values import Shape
-from ..dsl.views import broadcast_indices
+from ..dsl.views import broadcast_indices, repeats
 from ..tracing.autocast import Precision
 from ..tracing.function import Operator, Params, Result, op
+from ..tracing.sizes import Size
 from ..tracing.tensor import Tensor
 
 Sizes = int | Sequence[int]
@@ -39,6 +40,8 @@ def axes_of(dims: Dims, rank: int) -> tuple[int, ...]:
 
 def as_integer(number: Any, what: str) -> int:
     """Return `number` as an int, or raise an error that calls it `what`."""
+    if type(number) is Size:
+        return number
     if not hasattr(number, "__index__"):
         raise DTypeError(f"{what} must be an integer, not {number!r}")
     return operator.index(number)
@@ -58,12 +61,17 @@ def per_axis(value: int | Sequence[int], count: int, what: str) -> Shape:
     return values * (count // len(values))
 
 
+def are_alike(items: Sequence[Any]) -> bool:
+    """Whether all are equal. A set would need the values of sizes that change."""
+    return all(item == items[0] for item in items[1:])
+
+
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """Find the shape that all of these broadcast to."""
     result = []
     for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
-        distinct = set(sizes) - {1}
-        if len(distinct) > 1:
+        distinct = [size for size in sizes if not repeats(size)]
+        if not are_alike(distinct):
             raise ShapeError(
                 f"shapes {' and '.join(map(str, shapes))} cannot be broadcast together"
             )

@@ -117,7 +117,7 @@ def _conv_transpose(
     if (
         input.ndim not in (rank + 1, rank + 2)
         or weight.ndim != rank + 2
-        or input.shape[-rank - 1] != len(weight)
+        or input.shape[-rank - 1] != weight.shape[0]
     ):
         raise ShapeError(
             f"an input of shape {input.shape} does not fit a weight of shape {weight.shape}"

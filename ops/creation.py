@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, overload
 
 from ..base.errors import ArgumentError, ShapeError
+from ..base.integers import ceil_div
 from ..dsl import capture
 from ..dsl.ir.dtypes import FLOAT32, INT32, INT64, DType, as_dtype
 from ..dsl.ir.values import Shape
@@ -38,7 +39,7 @@ def full(
     if current_trace() and not isinstance(value, Tensor):
         kind = _result_dtype(dtype, as_scalar(value).stored().dtype, device)
         return compute(lambda *_: as_scalar(value).to(kind), shape)
-    if min(shape, default=0) < 0:
+    if any(n < 0 for n in shape):
         raise ShapeError(f"a tensor cannot have the shape {shape}")
     return tensor(tensor(value, dtype, device).expand(shape))
 
@@ -93,14 +94,16 @@ def arange(
 ) -> Tensor:
     """Count from `start`, or from 0, up to but not including `end`."""
     start, end = (0, start) if end is None else (start, end)
-    if step == 0 or not 0 <= (end - start) / step < math.inf:
+    if step == 0 or not 0 <= (end - start) * (1 if step > 0 else -1) < math.inf or step != step:
         raise ArgumentError(f"a range cannot go from {start} to {end} in steps of {step}")
-    kind = _result_dtype(dtype, FLOAT32 if isinstance(start + end + step, float) else INT64, device)
+    is_float = isinstance(start + end + step, float)
+    count = math.ceil((end - start) / step) if is_float else ceil_div(end - start, step)
+    kind = _result_dtype(dtype, FLOAT32 if is_float else INT64, device)
     if kind.is_integer and (start % 1 or end % 1 or step % 1):
         raise ArgumentError(
             f"a range of {kind} needs whole numbers, not {start}, {end} and {step}; round them first"
         )
-    return compute(lambda i: (i * step + start).to(kind), math.ceil((end - start) / step))
+    return compute(lambda i: (i * step + start).to(kind), count)
 
 
 @op

@@ -6,6 +6,7 @@ from ..base.integers import ceil_div
 from ..dsl.scalar import Scalar
 from ..tracing.function import op
 from ..tracing.notation import TensorLike, compute, reduce
+from ..tracing.sizes import capacity
 from ..tracing.tensor import Tensor
 from .axes import axis_of
 from .pointwise import where
@@ -16,7 +17,7 @@ _BLOCK = 16
 def _reduce_prefixes(kind: str, x: Tensor, axis: int) -> Tensor:
     """Reduce within blocks, and then over the blocks' totals, which keeps the work linear."""
     length = x.shape[axis]
-    size, blocks = min(length, _BLOCK), ceil_div(length, _BLOCK)
+    size, blocks = min(capacity(length), _BLOCK), ceil_div(length, _BLOCK)
 
     def within(*i: Scalar) -> Scalar:
         def place(k: Scalar) -> Scalar:
@@ -30,8 +31,8 @@ def _reduce_prefixes(kind: str, x: Tensor, axis: int) -> Tensor:
         )
 
     local = compute(within, (*x.shape[:axis], blocks, size, *x.shape[axis + 1 :]))
-    totals = local.narrow(axis + 1, size - 1, 1).squeeze(axis + 1)
-    before = _reduce_prefixes(kind, totals, axis) if blocks > 1 else None
+    totals = local[*[slice(None)] * (axis + 1), size - 1]
+    before = _reduce_prefixes(kind, totals, axis) if capacity(blocks) > 1 else None
 
     def element(*i: Scalar) -> Scalar:
         if before is None:

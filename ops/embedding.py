@@ -60,14 +60,15 @@ def embedding_bag(
         )
     ids = input.flatten()
     if offsets is None:
-        offsets = arange(len(input) + 1) * input.shape[1]
+        offsets = arange(input.shape[0] + 1) * input.shape[1]
     elif not include_last_offset:
-        offsets = cat([offsets, full((1,), len(ids))])
-    rows, bags = embedding(ids, weight, padding_idx), len(offsets) - 1
+        offsets = cat([offsets, full((1,), ids.shape[0])])
+    rows, bags = embedding(ids, weight, padding_idx), offsets.shape[0] - 1
     if per_sample_weights is not None:
-        rows = rows * per_sample_weights.reshape(len(ids), 1)
+        rows = rows * per_sample_weights.reshape(ids.shape[0], 1)
     bag_of = (
-        cumsum(scatter_add(zeros(len(ids) + 1, dtype="int64"), lambda b: (offsets[b], 1)), 0) - 1
+        cumsum(scatter_add(zeros(ids.shape[0] + 1, dtype="int64"), lambda b: (offsets[b], 1)), 0)
+        - 1
     )
 
     def counts(k: Scalar) -> Scalar:
@@ -75,12 +76,12 @@ def embedding_bag(
         return (
             is_in_a_bag
             if padding_idx is None
-            else is_in_a_bag & (ids[k] != padding_idx % len(weight))
+            else is_in_a_bag & (ids[k] != padding_idx % weight.shape[0])
         )
 
-    sizes = scatter_add(zeros(bags, dtype="int64"), lambda k: (bag_of[k], 1), len(ids), counts)
+    sizes = scatter_add(zeros(bags, dtype="int64"), lambda k: (bag_of[k], 1), ids.shape[0], counts)
     empty = zeros(bags, weight.shape[1], dtype=weight.dtype)
-    if mode != "max" or not len(ids):
+    if mode != "max" or not ids.shape[0]:
         total = scatter_add(
             empty, lambda k, d: ((bag_of[k], d), rows[k, d]), rows.shape, lambda k, d: counts(k)
         )
@@ -88,7 +89,7 @@ def embedding_bag(
 
     def largest(b: Scalar, d: Scalar) -> Scalar:
         winner = argmax(lambda k: rows[k, d], where=lambda k: (bag_of[k] == b) & counts(k))
-        return where(sizes[b] > 0, rows[winner % len(ids), d], 0)
+        return where(sizes[b] > 0, rows[winner % ids.shape[0], d], 0)
 
     return compute(largest, empty.shape)
 

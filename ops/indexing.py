@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import ArgumentError, BoundsError, DTypeError, ShapeError
+from ..base.integers import ceil_div
 from ..dsl.capture import position
 from ..dsl.ir.dtypes import BOOL, INT64
 from ..dsl.ir.values import Shape
@@ -55,6 +56,24 @@ class _MaskAxis:
         self.positions, self.size = positions, size
 
 
+def _taken(entry: slice, size: int) -> tuple[int, int, int]:
+    """A slice's start, step and count. `range(size)[entry]` would need the value of a size that changes."""
+    step = 1 if entry.step is None else as_integer(entry.step, "a slice's step")
+    if step == 0:
+        raise ArgumentError("a slice's step cannot be zero")
+    least, most = (0, size) if step > 0 else (-1, size - 1)
+
+    def end(given: Any, default: int) -> int:
+        if given is None:
+            return default
+        place = as_integer(given, "a slice's end")
+        return max(place + size, least) if place < 0 else min(place, most)
+
+    first, last = (least, most) if step > 0 else (most, least)
+    start, stop = end(entry.start, first), end(entry.stop, last)
+    return start, step, max(ceil_div(stop - start, step), 0)
+
+
 def _apply_slices(x: Tensor, key: Any) -> tuple[Tensor, _Lookups]:
     """Take the view that the key's integers and slices give, and return the lookups that remain."""
     entries = _key_entries(key)
@@ -84,15 +103,13 @@ def _apply_slices(x: Tensor, key: Any) -> tuple[Tensor, _Lookups]:
             lookups[len(shape)] = entry if isinstance(entry, Tensor) else entry.positions
             entry = slice(None)
         if isinstance(entry, slice):
-            if entry.step == 0:
-                raise ArgumentError("a slice's step cannot be zero")
-            taken = range(size)[entry]
-            sources.append((taken.start, taken.step, len(shape)))
-            shape.append(len(taken))
+            start, step, count = _taken(entry, size)
+            sources.append((start, step, len(shape)))
+            shape.append(count)
         elif isinstance(entry, bool):
             raise DTypeError("True and False are not indices; use None to add an axis")
-        elif -size <= as_integer(entry, "an index") < size:
-            sources.append((int(entry) % size, 0, None))
+        elif -size <= (place := as_integer(entry, "an index")) < size:
+            sources.append((place + size if place < 0 else place, 0, None))
         else:
             raise BoundsError(
                 f"index {entry} is out of range for axis {len(sources)} of shape {x.shape}"

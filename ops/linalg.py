@@ -11,8 +11,10 @@ from functools import reduce
 from ..base.errors import ArgumentError, DTypeError, ShapeError
 from ..dsl.ir.dtypes import INT64, promote
 from ..dsl.scalar import Scalar
+from ..dsl.views import repeats
 from ..tracing.function import op
 from ..tracing.notation import TensorLike, compute
+from ..tracing.sizes import capacity
 from ..tracing.tensor import Tensor
 from .axes import broadcast_shapes
 from .reductions import sum
@@ -45,7 +47,12 @@ def _contract(
     def term(i: Sequence[Scalar], k: Sequence[Scalar]) -> Scalar:
         index = dict(zip((*kept, *summed), (*i, *k), strict=True))
         factors = (
-            x[*(0 if n == 1 else index[label] for label, n in zip(labels, x.shape, strict=True))]
+            x[
+                *(
+                    0 if repeats(n) else index[label]
+                    for label, n in zip(labels, x.shape, strict=True)
+                )
+            ]
             for x, labels in operands
         )
         return reduce(lambda a, b: a * b, factors)
@@ -132,12 +139,12 @@ def einsum(equation: str, *operands: TensorLike) -> Tensor:
     sizes: dict[str | int, int] = {}
     for x, labels in pending:
         for label, n in zip(labels, x.shape, strict=True):
-            if sizes.get(label, 1) not in (1, n) and n != 1:
+            if not (repeats(known := sizes.get(label, 1)) or repeats(n) or known == n):
                 name = label if isinstance(label, str) else "..."
                 raise ShapeError(
                     f"subscript {name} of {equation!r} has both size {sizes[label]} and size {n}"
                 )
-            sizes[label] = n if n != 1 else sizes.get(label, 1)
+            sizes[label] = known if repeats(n) else n
     dtype = reduce(promote, (x.dtype for x in tensors))
     uses = Counter(label for _, labels in pending for label in set(labels))
     if not dtype.is_floating_point and any(n == 1 and k not in output for k, n in uses.items()):
@@ -147,7 +154,10 @@ def einsum(equation: str, *operands: TensorLike) -> Tensor:
     while len(pending) > 2:
         pairs = [(a, b) for b in range(len(pending)) for a in range(b)]
         a, b = min(
-            pairs, key=lambda p: math.prod(sizes[k] for k in {*pending[p[0]][1], *pending[p[1]][1]})
+            pairs,
+            key=lambda p: math.prod(
+                capacity(sizes[k]) for k in {*pending[p[0]][1], *pending[p[1]][1]}
+            ),
         )
         pair = [pending.pop(b), pending.pop(a)][::-1]
         needed = {*output, *(label for _, labels in pending for label in labels)}

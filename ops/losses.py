@@ -143,7 +143,7 @@ def kl_div(
         return exp(y) * (y - x) if log_target else where(y == 0, 0, y * log(y)) - y * x
 
     if reduction == "batchmean":
-        return _elementwise_loss(loss, "sum", input, target) / (len(input) if input.ndim else 1)
+        return _elementwise_loss(loss, "sum", input, target) / (input.shape[0] if input.ndim else 1)
     return _elementwise_loss(loss, reduction, input, target)
 
 

@@ -175,7 +175,9 @@ def repeat_interleave(
     """
     x = as_tensor(input).flatten() if dim is None else input
     axis = axis_of(dim or 0, x.ndim)
-    if isinstance(repeats, int) or output_size is None:
+    if isinstance(repeats, int) and repeats >= 0:
+        output_size = repeats * x.shape[axis]
+    elif isinstance(repeats, int) or output_size is None:
         counts = np.asarray(repeats)
         if counts.size not in (1, x.shape[axis]) or counts.ndim > 1 or (counts < 0).any():
             raise ShapeError(

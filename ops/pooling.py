@@ -13,6 +13,7 @@ from ..dsl.ir.dtypes import INT32, INT64
 from ..dsl.scalar import Scalar, as_scalar
 from ..tracing.function import Operator
 from ..tracing.notation import TensorLike, compute, reduce
+from ..tracing.sizes import capacity
 from ..tracing.tensor import Tensor
 from .axes import Sizes, for_each_rank, per_axis
 from .padding import all_hold
@@ -107,12 +108,21 @@ def _adaptive_windows(x: Tensor, rank: int, output_size: OutputSize) -> list[_Ax
 
     def windows(size: int, count: int | None) -> _AxisWindows:
         n = size if count is None else count
-        taps = max(ceil_div((t + 1) * size, n) - t * size // n for t in range(n))
+        if count is None:
+            return _AxisWindows(size, size, 1, lambda t, k: t + k, lambda t, at: at == t)
+        if n == 1:
+            return _AxisWindows(size, 1, size, lambda t, k: k, lambda t, at: at < size)
+        # For a size that changes, only the most that a window can have is known.
+        is_fixed = capacity(size) is size
+        widths = (ceil_div((t + 1) * size, n) - t * size // n for t in range(n))
+        taps = max(widths) if is_fixed else size // n + 2
 
         def spans(t: Scalar, at: Scalar) -> Scalar:
             return ((at + 1) * n > t * size) & (at * n < (t + 1) * size)
 
-        if size % n and n <= _FEW_WINDOWS < taps:  # bounds on the whole axis need no division
+        if (not is_fixed or size % n) and n <= _FEW_WINDOWS < capacity(
+            taps
+        ):  # bounds on the whole axis need no division
             return _AxisWindows(size, n, size, lambda t, k: k, spans)
         return _AxisWindows(
             size,

@@ -108,11 +108,14 @@ def interpolate(
     new = per_axis(
         size
         if size is not None
-        else [math.floor(n * f) for n, f in zip(old, factors, strict=False)],
+        else [
+            n * int(f) if f.is_integer() else math.floor(n * f)
+            for n, f in zip(old, factors, strict=False)
+        ],
         rank,
         "size",
     )
-    if min(*old, *new) < 1 or len(factors) != rank:
+    if any(n < 1 for n in (*old, *new)) or len(factors) != rank:
         raise ShapeError(f"cannot resize {old} to {new}")
     if mode == "area":
         return (adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d)[rank - 1](input, new)
@@ -160,7 +163,7 @@ def grid_sample(
     if (
         len(sizes) not in (2, 3)
         or grid.ndim != input.ndim
-        or (len(grid), grid.shape[-1]) != (len(input), len(sizes))
+        or (grid.shape[0], grid.shape[-1]) != (input.shape[0], len(sizes))
     ):
         raise ShapeError(
             f"a grid of shape {grid.shape} does not fit an input of shape {input.shape}"

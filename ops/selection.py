@@ -59,7 +59,7 @@ def index_select(input: TensorLike, dim: int, index: TensorLike) -> Tensor:
     if index.ndim > 1 or (not input.ndim and index.numel() != 1):
         raise ShapeError(f"positions of shape {index.shape} cannot select from shape {input.shape}")
     x, positions = _at_least_1d(input), _at_least_1d(index)
-    shape = with_index(x.shape, axis, len(positions))
+    shape = with_index(x.shape, axis, positions.shape[0])
     result = compute(lambda *i: x[with_index(i, axis, positions[i[axis]])], shape)
     return result if input.ndim else result.view(())
 

@@ -14,12 +14,22 @@ from ..dsl.ir.affine import strides_of
 from ..dsl.ir.dtypes import promote
 from ..dsl.ir.values import Shape
 from ..dsl.scalar import Scalar
-from ..dsl.views import broadcast_indices
+from ..dsl.views import broadcast_indices, repeats
 from ..tracing.function import op
 from ..tracing.notation import TensorLike, compute, reindex
 from ..tracing.tensor import Tensor, as_tensor
 from ..tracing.trace import current_trace
-from .axes import Dims, Sizes, as_integer, axes_of, axis_of, sizes_of, with_index, without
+from .axes import (
+    Dims,
+    Sizes,
+    are_alike,
+    as_integer,
+    axes_of,
+    axis_of,
+    sizes_of,
+    with_index,
+    without,
+)
 from .pointwise import clone, where
 
 
@@ -39,7 +49,7 @@ def _infer_missing_size(shape: Shape, source: Shape) -> Shape:
     known, total = math.prod(n for n in shape if n != -1), math.prod(source)
     if shape.count(-1) == 1 and known > 0:
         shape = tuple(total // known if n == -1 else n for n in shape)
-    if min(shape, default=0) < 0 or math.prod(shape) != total:
+    if any(n < 0 for n in shape) or math.prod(shape) != total:
         raise ShapeError(f"a tensor of shape {source} cannot be reshaped to {shape}")
     return shape
 
@@ -131,7 +141,7 @@ def t(input: TensorLike) -> Tensor:
 def squeeze(input: TensorLike, dim: Dims = None) -> Tensor:
     """View the tensor without its axes of size 1, or without those among `dim`."""
     axes = () if dim in ((), []) else axes_of(dim, input.ndim)
-    return view(input, [n for axis, n in enumerate(input.shape) if n != 1 or axis not in axes])
+    return view(input, [n for axis, n in enumerate(input.shape) if axis not in axes or n != 1])
 
 
 def unsqueeze(input: TensorLike, dim: int) -> Tensor:
@@ -148,7 +158,8 @@ def expand(input: TensorLike, *sizes: Sizes) -> Tensor:
     own = (None,) * (len(wanted) - input.ndim) + input.shape
     shape = [old if new == -1 else new for old, new in zip(own, wanted, strict=False)]
     if len(own) != len(wanted) or any(
-        n is None or old not in (None, 1, n) for old, n in zip(own, shape, strict=True)
+        n is None or not (old is None or repeats(old) or old == n)
+        for old, n in zip(own, shape, strict=True)
     ):
         raise ShapeError(f"a tensor of shape {input.shape} cannot be expanded to {wanted}")
     return reindex(input, lambda *i: broadcast_indices(i, input.shape), shape)
@@ -190,9 +201,10 @@ def split(
     if not isinstance(sections, Sequence):
         if sections <= 0 and total:
             raise ArgumentError(f"split needs a positive size, not {sections}")
-        sections = [
-            min(sections, total - start) for start in range(0, max(total, 1), max(sections, 1))
-        ]
+        each, sections = sections, []
+        while (left := total - each * len(sections)) > each:
+            sections.append(each)
+        sections.append(left)
     if sum(sections) != total:
         raise ShapeError(f"the sizes {list(sections)} do not add up to {total}")
     starts = itertools.accumulate(sections, initial=0)
@@ -233,7 +245,7 @@ def cat(tensors: Sequence[TensorLike], dim: int = 0) -> Tensor:
     # PyTorch lets an empty vector join tensors of any shape.
     tensors = [x for x in tensors if x.shape != (0,)] or tensors
     axis = axis_of(dim, tensors[0].ndim) if tensors[0].shape != (0,) else 0
-    if len({(x.ndim, without(x.shape, axis)) for x in tensors}) > 1:
+    if not are_alike([(x.ndim, without(x.shape, axis)) for x in tensors]):
         raise ShapeError(f"shapes {[x.shape for x in tensors]} differ in more than axis {dim}")
     starts = list(itertools.accumulate((x.shape[axis] for x in tensors), initial=0))
 
@@ -251,6 +263,6 @@ def cat(tensors: Sequence[TensorLike], dim: int = 0) -> Tensor:
 @op
 def stack(tensors: Sequence[TensorLike], dim: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis."""
-    if len({x.shape for x in tensors}) != 1:
+    if not (tensors and are_alike([x.shape for x in tensors])):
         raise ShapeError(f"stack needs tensors of one shape, not {[x.shape for x in tensors]}")
     return cat([unsqueeze(x, dim) for x in tensors], dim)

@@ -17,6 +17,7 @@ from ..dsl.scalar import Scalar, as_scalar
 from ..tracing.function import op
 from ..tracing.notation import TensorLike, compute, reduce, scatter_max
 from ..tracing.scan import scan
+from ..tracing.sizes import capacity
 from ..tracing.tensor import Tensor, tensor
 from .axes import axis_of, with_index
 from .creation import full, zeros
@@ -110,7 +111,7 @@ def _least(key: Callable[[Scalar], Key], count: int, floor: Key = ()) -> Key:
 
 def _sorted_runs(rows: _Rows) -> Keys:
     """Count the keys of its own run that precede each, and send it there."""
-    size = min(rows.length, _RUN)
+    size = min(capacity(rows.length), _RUN)
     shape = rows.count, ceil_div(rows.length, size), size
     keys = _stored(lambda r, run, i: rows.key(r, run * size + i), *shape)
     ranks = compute(
@@ -169,7 +170,7 @@ def _merged(keys: Keys, run: Tensor) -> tuple[Keys, None]:
         return results[:2], results[2:]
 
     lowest = compute(lambda r, s: maximum(bounds(s)[0], partner(s, bounds(s)[2])), shape)
-    steps = tensor([1 << k for k in reversed(range((length - 1).bit_length()))])
+    steps = tensor([1 << k for k in reversed(range((capacity(length) - 1).bit_length()))])
     found, _ = scan(bisect, lowest, steps)
     heads = _stored(lambda r, s: (found[r, s], partner(s, found[r, s])), *shape)
     _, taken = scan(take, heads, length=_RUN)
@@ -178,7 +179,7 @@ def _merged(keys: Keys, run: Tensor) -> tuple[Keys, None]:
 
 def _sorted(rows: _Rows) -> Keys:
     keys = _sorted_runs(rows)
-    runs = [_RUN << k for k in range((ceil_div(rows.length, _RUN) - 1).bit_length())]
+    runs = [_RUN << k for k in range((ceil_div(capacity(rows.length), _RUN) - 1).bit_length())]
     return scan(_merged, keys, tensor(runs))[0] if runs else keys
 
 
@@ -201,11 +202,11 @@ def _first(rows: _Rows, k: int) -> Keys:
 
     A long row is dealt into groups. Only the `k` groups whose least keys come first can hold any.
     """
-    first = (lambda rows: _picked(rows, k)) if k <= _MOST_PICKED else _sorted
-    size = math.isqrt(rows.length // k) // 2
+    first = (lambda rows: _picked(rows, k)) if capacity(k) <= _MOST_PICKED else _sorted
+    size = math.isqrt(capacity(rows.length) // capacity(k)) // 2
     if size < _LEAST_GROUP:
         return first(rows)
-    groups = rounded_up(ceil_div(rows.length, size), _RUN)  # so that a sort adds none
+    groups = rounded_up(ceil_div(capacity(rows.length), size), _RUN)  # so that a sort adds none
     size = ceil_div(rows.length, groups)
 
     def least(row: Scalar, group: Scalar) -> Key:
@@ -221,11 +222,11 @@ def _first(rows: _Rows, k: int) -> Keys:
 
 def _positions(x: Tensor, axis: int, descending: bool, k: int) -> Tensor:
     """Where the first `k` elements of the sorted tensor come from, along `axis`."""
-    if x.numel() <= 1 or not k or x.shape[axis] == 1:
+    if capacity(x.numel()) <= 1 or not (x.numel() and k) or capacity(x.shape[axis]) == 1:
         return zeros(with_index(x.shape, axis, k) if x.ndim else (), dtype=INT64)
     *others, length = (moved := detach(x).transpose(axis, -1)).shape
     rows = _rows_of(moved.reshape(-1, length), descending)
-    keys = _sorted(rows) if 2 * k > length else _first(rows, k)
+    keys = _sorted(rows) if 2 * capacity(k) > capacity(length) else _first(rows, k)
     found = compute(lambda r, j: _position(_at(keys, r, j)), (rows.count, k))
     return found.view(*others, k).transpose(axis, -1).clone()
 

@@ -191,17 +191,34 @@ def flattened(builder: Builder, variables: Sequence[Expr]) -> tuple[Expr, dict[E
     return flat, dict(zip(variables, affine.unflatten(flat, extents), strict=True))
 
 
-def share(count: int, part: Expr, parts: int) -> tuple[Expr, Expr]:
+def live_points(
+    builder: Builder, stops: Mapping[Expr, Expr]
+) -> tuple[Expr, dict[Expr, Expr], Expr]:
+    """As `flattened`, for variables that each end at their stop; and how many points there then are."""
+    flat, digits = flattened(builder, list(stops))
+    count = algebra.multiplied([affine.integer(1), *stops.values()])
+    if count.op is not Op.CONST:
+        rest, (first, *others) = flat, stops
+        for var in reversed(others):
+            radix = affine.larger(stops[var], affine.integer(1))
+            digits[var], rest = (algebra.apply(op, rest, radix) for op in (Op.MOD, Op.FLOORDIV))
+        digits[first] = rest
+    return flat, digits, count
+
+
+def share(count: int | Expr, part: Expr, parts: int) -> tuple[Expr, Expr]:
     """The range that one of several equal parts of `count` items covers."""
     start, stop = (
-        affine.floordiv(affine.times(affine.plus(part, k), count), parts) for k in (0, 1)
+        affine.floordiv(algebra.apply(Op.MUL, affine.plus(part, k), count), parts) for k in (0, 1)
     )
     return start, stop
 
 
-def turns(builder: Builder, item: Expr, part: Expr, body: Block) -> Block:
-    """`body` for the values of `item` that fall to `part`, when they are dealt to all parts in turn."""
+def turns(
+    builder: Builder, item: Expr, part: Expr, body: Block, count: Expr | None = None
+) -> Block:
+    """`body` for the first `count` values of `item` that fall to `part`, when they are dealt in turn."""
     turn = builder.var(ceil_div(item.extent, part.extent))
     body = let({item: affine.combine((part.extent, turn), (1, part))}, body)
-    left = affine.minus(affine.integer(item.extent), part)
+    left = affine.minus(count or affine.integer(item.extent), part)
     return loop(turn, body, stop=affine.ceildiv(left, part.extent))

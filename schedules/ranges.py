@@ -11,7 +11,7 @@ from functools import reduce
 from ..base.integers import ceil_div
 from ..dsl.ir import affine, algebra
 from ..dsl.ir.conditions import bound_on, granule, is_affine, is_blockwise
-from ..dsl.ir.expr import FALSE, TRUE, ZERO, Expr, in_order
+from ..dsl.ir.expr import FALSE, TRUE, ZERO, Expr, in_order, walk
 from ..dsl.ir.operations import Op
 from .loops import Block, Builder, lane_of, loop, when
 
@@ -151,6 +151,20 @@ def span_of(var: Expr, condition: Expr, inner: Collection[Expr] = ()) -> Span:
     return Span(start, algebra.select(outer, stop, ZERO), var.extent)
 
 
+def is_limit(term: Expr, var: Expr) -> bool:
+    """Whether it stops `var` at a number that holds for a whole call, such as a length."""
+    bound = bound_on(var, term)
+    sources = [node for node in walk(term) if node.op in (Op.READ, Op.LOAD)]
+    return bool(bound and bound[0] == -1 and sources) and not any(node.free for node in sources)
+
+
+def split_limits(condition: Expr, var: Expr, others: Collection[Expr]) -> tuple[Span, Expr]:
+    """The values of `var` that limits leave, whatever the `others` are; and the rest of the condition."""
+    terms = set(algebra.conjuncts(condition))
+    limits = {term for term in terms if is_limit(term, var) and term.free.isdisjoint(others)}
+    return span_of(var, algebra.all_of(limits)), algebra.all_of(terms - limits)
+
+
 def nested(
     variables: Sequence[Expr], condition: Expr, body: Block, inner: Collection[Expr] = ()
 ) -> Block:
@@ -180,13 +194,22 @@ def tiles(
     return result
 
 
-def blocks(builder: Builder, span: Span, size: int, body: Callable[[Span], Block]) -> Block:
+def blocks(
+    builder: Builder,
+    span: Span,
+    size: int,
+    body: Callable[[Span], Block],
+    even_if_empty: bool = False,
+) -> Block:
     """`body` for each stretch of at most `size` values of the span."""
     if span.most <= size:
         return body(span)
     block = builder.var(ceil_div(span.most, size))
     start = affine.combine((1, span.start), (size, block))
     stretch = Span(start, affine.smaller(affine.plus(start, size), span.stop), size)
+    count = affine.ceildiv(affine.minus(span.stop, span.start), size)
     return loop(
-        block, body(stretch), stop=affine.ceildiv(affine.minus(span.stop, span.start), size)
+        block,
+        body(stretch),
+        stop=affine.larger(count, affine.integer(1)) if even_if_empty else count,
     )

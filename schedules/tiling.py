@@ -11,10 +11,10 @@ from ..dsl.ir import affine, algebra
 from ..dsl.ir.conditions import granule, is_blockwise
 from ..dsl.ir.expr import FALSE, TRUE, ZERO, Expr, reads
 from ..dsl.ir.kernel import Kernel, Step
-from ..dsl.ir.values import Stage, topological
-from .loops import Block, Builder, let, loop, share, turns, when
+from ..dsl.ir.values import Computed, Stage, topological
+from .loops import Block, Builder, let, live_points, loop, share, turns, when
 from .nest import Boxes, Places, with_loads
-from .ranges import Span, relaxed, tiles
+from .ranges import Span, is_limit, relaxed, split_limits, tiles
 
 _MOST_TILE_FLAGS = 64  # of a blockwise mask, that are worth testing to skip a stretch
 
@@ -156,10 +156,30 @@ def mask_block(kernel: Kernel, axis: Axis) -> int:
 
 
 def is_uneven(kernel: Kernel) -> bool:
-    return any(
-        s.where is not TRUE or (isinstance(s, Stage) and s.domain is not TRUE)
-        for s in kernel.stages
-    )
+    """Whether conditions give some tiles less work than others. A limit only makes them fewer."""
+    terms = (t for stage in kernel.stages for t in algebra.conjuncts(_needed(stage)))
+    return not all(len(term.free) == 1 and is_limit(term, *term.free) for term in terms)
+
+
+def _needed(stage: Computed) -> Expr:
+    return algebra.both(stage.where, stage.domain if isinstance(stage, Stage) else TRUE)
+
+
+def stop_of(kernel: Kernel, axis: Axis, places: Places) -> Expr:
+    """Where the axis ends in this call: no stage has any work from there on."""
+    stops = []
+    for step, var in zip(kernel.steps, axis, strict=True):
+        for stage in step.stages if var in step.leader.axes else (step.leader,):
+            condition = (
+                stage.domain if isinstance(stage, Stage) and var in stage.axes else stage.where
+            )
+            terms = algebra.conjuncts(condition)
+            known = (t for t in terms if all(e.value in kernel.inputs for e in reads(t)))
+            (limits,) = with_loads(
+                [algebra.all_of(t for t in known if t.free == {var})], places, {}
+            )
+            stops.append(split_limits(limits, var, ())[0].stop)
+    return affine.larger(stops[0], ZERO) if len(set(stops)) == 1 else affine.integer(axis[0].extent)
 
 
 def is_uneven_along(kernel: Kernel, axis: Axis) -> bool:
@@ -180,6 +200,9 @@ class Tiles:
         self.parallel = {axis: builder.var(axis[0].extent) for axis in tiling.parallel}
         self.serial = {axis: builder.var(axis[0].extent) for axis in tiling.serial}
         self.chunk = builder.var(tiling.chunks)
+
+    def stop(self, axis: Axis) -> Expr:
+        return stop_of(self._kernel, axis, self._places)
 
     def boxes(self, step: Step, boxes: AxisBoxes) -> Boxes:
         """The boxes by the step's own variables."""
@@ -233,14 +256,16 @@ class Tiles:
                 {**single, tiling.blocked: (start, length)} if tiling.blocked else single
             )
 
-        count = tiling.serial_tiles
-        tile, block = builder.var(count), builder.var(tiling.blocks)
+        block = builder.var(tiling.blocks)
         extent = tiling.blocked[0].extent if tiling.blocked else 1
         start = affine.times(block, tiling.block)
         body = tiles(builder, extent, tiling.block, Span(start, affine.plus(start, 1), 1), blocked)
-        variables = (*self.serial.values(), block)
-        digits = affine.unflatten(tile, [var.extent for var in variables])
-        body = let(dict(zip(variables, digits, strict=True)), body)
+        stops = {var: self.stop(axis) for axis, var in self.serial.items()}
+        end = self.stop(tiling.blocked) if tiling.blocked else affine.integer(1)
+        tile, digits, count = live_points(
+            builder, stops | {block: affine.ceildiv(end, tiling.block)}
+        )
+        body = let(digits, body)
         if not tiling.interleaved:
             return loop(tile, body, *share(count, self.chunk, tiling.chunks))
-        return turns(builder, tile, self.chunk, body)
+        return turns(builder, tile, self.chunk, body, count)

@@ -1,9 +1,11 @@
 import os
 import zlib
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+from open_sizes import all_sizes_open
 
 import eingrad as eg
 
@@ -27,6 +29,7 @@ def pytest_addoption(parser):
         "--gpu", action="store_true", help="run tests/cuda on a real GPU, not the emulator"
     )
     parser.addoption("--one-in", type=int, default=1, help="run a seeded sample of the tests")
+    parser.addoption("--open-sizes", action="store_true", help="compile for changing sizes at once")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -50,6 +53,12 @@ def private_cache(tmp_path_factory, pytestconfig):
 @pytest.fixture(autouse=True)
 def seeded():
     eg.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def sizes_as_asked(pytestconfig):
+    with all_sizes_open() if pytestconfig.getoption("--open-sizes") else nullcontext():
+        yield
 
 
 @pytest.fixture

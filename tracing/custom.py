@@ -9,6 +9,7 @@ from typing import Any
 from ..base.errors import GradientError
 from ..base.origin import here, inside_operator
 from ..dsl.ir.values import Custom, Input, Value, new_scope, topological
+from .sizes import as_sizes
 from .tensor import Tensor, tensor, tensor_of, value_of
 from .trace import current_trace
 from .trees import converted, flatten, leaves_of, unflatten
@@ -96,7 +97,7 @@ def with_custom_gradient(
         dy, y = (_with_tensors(result_structure, results, tensors) for tensors in (dys, ys))
         found = leaves_of(rule(dy, y, *args, **kwargs))
         shapes = [getattr(g, "shape", g) for g in found]
-        wanted = [argument.shape for argument in arguments]
+        wanted = [as_sizes(argument.shape) for argument in arguments]
         if len(found) != len(wanted) or any(
             s not in (None, w) for s, w in zip(shapes, wanted, strict=True)
         ):

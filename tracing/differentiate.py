@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,7 @@ from .calls.arguments import Arguments
 from .calls.naming import name_arguments
 from .calls.specializer import specialize_call
 from .function import Function, Result, jit
+from .sizes import as_sizes
 from .tensor import (
     Tensor,
     as_tensor,
@@ -72,7 +74,7 @@ def gradients(y: Any, xs: Tensor | Iterable[Tensor], dy: Any = None) -> list[Ten
     trace.differentiated.update(x.backing for x in xs)
     if dy is None:
         for output in outputs:
-            if output.size != 1:
+            if math.prod(as_sizes(output.shape)) != 1:
                 raise ShapeError(
                     f"a gradient needs one number, not shape {output.shape}; "
                     "reduce it, as with .sum(), or pass dy="
@@ -82,7 +84,7 @@ def gradients(y: Any, xs: Tensor | Iterable[Tensor], dy: Any = None) -> list[Ten
         ]
     else:
         cotangents = [value_of(as_tensor(leaf)) for leaf in leaves_like(y, dy, "dy")]
-        shapes = [[value.shape for value in values] for values in (cotangents, outputs)]
+        shapes = [[as_sizes(value.shape) for value in values] for values in (cotangents, outputs)]
         if shapes[0] != shapes[1]:
             raise ShapeError(
                 f"the cotangents have shapes {shapes[0]}, but the values have {shapes[1]}"

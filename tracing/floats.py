@@ -12,6 +12,9 @@ import numpy as np
 
 from ..base.origin import here
 from ..dsl.ir.dtypes import FLOAT64, Strength
+from ..dsl.ir.expr import walk
+from ..dsl.ir.lengths import SizeNeeded
+from ..dsl.ir.operations import Op
 from ..dsl.ir.values import Input
 from ..dsl.scalar import Scalar, as_scalar
 from .trace import Evaluate, Trace, current_trace
@@ -36,6 +39,9 @@ class RuntimeFloat:
         return self._scalar
 
     def _observed(self, look: Callable[[float], Any]) -> Any:
+        for node in walk(self._scalar.expr) if look is not bool else ():
+            if node.op is Op.SIZE:  # a trace that serves one value of it may as well know that
+                raise SizeNeeded(node.value)
         evaluate = self.evaluate
         return self._trace.assume(lambda floats: look(evaluate(floats)))
 
@@ -117,7 +123,7 @@ class RuntimeFloat:
 
 
 def _evaluator(number: Any) -> Evaluate:
-    return number.evaluate if type(number) is RuntimeFloat else lambda _: number
+    return getattr(number, "evaluate", lambda _: number)
 
 
 def float_input(trace: Trace, key: Hashable, evaluate: Evaluate) -> RuntimeFloat:

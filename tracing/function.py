@@ -15,12 +15,16 @@ from ..base.origin import inside_operator
 from ..runtime.foreign import is_array
 from .autocast import Precision, in_precision
 from .calls.arguments import Arguments
+from .calls.family import Family, exact_shapes, is_exact
 from .calls.naming import is_built_in, name_arguments
+from .calls.ranges import Ranges, traced_for_ranges
 from .calls.recompiles import Recompiles
+from .calls.sizing import Guards
 from .calls.specialization import Specialization
 from .calls.specializer import run_at_once, specialize_call
 from .custom import with_custom_gradient
 from .program import Program
+from .running.runner import is_compiled_only
 from .tensor import Tensor, tensor
 from .trace import current_trace
 from .trees import converted
@@ -28,6 +32,7 @@ from .trees import converted
 Params = ParamSpec("Params")
 Rest = ParamSpec("Rest")
 Result = TypeVar("Result")
+Item = TypeVar("Item")
 
 _MOST_SIGNATURES = 128
 _MOST_TRACES_PER_SIGNATURE = 32
@@ -42,6 +47,7 @@ class Function(Generic[Result]):
 
     __name__: str
     _gradient: Callable[..., Any] | None = None
+    _patience = 1  # values of a size, which each get a program of their own
 
     def __init__(self, f: Callable[..., Result]) -> None:
         if not callable(f):
@@ -50,6 +56,7 @@ class Function(Generic[Result]):
         self.__name__ = getattr(f, "__name__", type(f).__name__)
         self._f = f
         self._traces: OrderedDict[Hashable, list[Specialization]] = OrderedDict()
+        self._families: OrderedDict[Hashable, Family] = OrderedDict()
         self._lock = fork_safe_lock()
         self._recompiles = (
             None if is_built_in(getattr(f, "func", f)) else Recompiles(f, self.__name__)
@@ -72,8 +79,8 @@ class Function(Generic[Result]):
     def __call__(self, *args: Any, **kwargs: Any) -> Result:
         result: Result
         if current_trace() is None:
-            traced, arguments = self.specialize(args, kwargs)
-            result = traced(arguments)
+            arguments = Arguments(args, kwargs)
+            result = self.trace_for(arguments)(arguments)
         else:
             with converted(_as_tensor_if_array, (args, kwargs)) as (args, kwargs):
                 result = self._inline(*args, **kwargs)
@@ -86,42 +93,76 @@ class Function(Generic[Result]):
     def specialize(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Specialization, Arguments]:
-        """Find the trace that fits this call, or make it now. Nothing is compiled or run."""
+        """Find the trace for just these shapes, or make it now. Nothing is compiled or run."""
         arguments = Arguments(args, kwargs)
+        with exact_shapes():
+            return self.trace_for(arguments), arguments
+
+    def traced_once(self, arguments: Arguments, guards: Guards | None = None) -> Specialization:
+        """Make a trace that is not kept. With `guards`, the sizes that they leave open are symbolic."""
+        return specialize_call(self._inline, arguments, (self._f, self._gradient), guards)
+
+    def trace_for(self, arguments: Arguments) -> Specialization:
+        """Find a trace that fits, or make one, which may serve other sizes too."""
         key = arguments.key
         with self._lock:
-            candidates = self._traces.setdefault(key, [])
-            self._traces.move_to_end(key)
+            candidates = self._traces.get(key, ())
             for position, traced in enumerate(candidates):
                 if traced.fits(arguments):
+                    self._traces.move_to_end(key)
                     if position:
-                        candidates.insert(0, candidates.pop(position))
-                    return traced, arguments
-            if len(self._traces) > _MOST_SIGNATURES:
-                self._traces.popitem(last=False)
-            traced = specialize_call(self._inline, arguments, (self._f, self._gradient))
-            _refuse_counting([traced, *candidates])
-            if self._recompiles:
-                changed = candidates[0].conditions.snapshot.changed if candidates else None
-                self._recompiles.note(arguments, changed)
-            if traced.is_reusable:
-                candidates[:] = traced, *candidates[: _MOST_TRACES_PER_SIGNATURE - 1]
-            return traced, arguments
+                        self._traces[key].insert(0, self._traces[key].pop(position))
+                    return traced
+            family = _latest(self._families, arguments.family, lambda: Family(self._patience))
+            may_generalise = not is_exact.get() and is_compiled_only()
+            found = family.find(arguments) if may_generalise else None
+            if found and not family.has_earned_own(arguments, found):
+                return found
+            return self._traced_anew(arguments, family, may_generalise and not found)
 
-    def compile(self, *args: Any, target: Any = None, **kwargs: Any) -> Program:
+    def _traced_anew(
+        self, arguments: Arguments, family: Family, may_generalise: bool
+    ) -> Specialization:
+        trace = functools.partial(self.traced_once, arguments)
+        traced = family.generalised(arguments, trace) if may_generalise else None
+        if traced:
+            others = family.traces
+        else:
+            traced, others = trace(), _latest(self._traces, arguments.key, list)
+        _refuse_counting([traced, *others])
+        family.note(arguments.numbers, traced)
+        if self._recompiles:
+            changed = others[0].conditions.snapshot.changed if others else None
+            self._recompiles.note(arguments, changed, family.pinned_at)
+        if traced.is_reusable:
+            others[:] = traced, *others[: _MOST_TRACES_PER_SIGNATURE - 1]
+        return traced
+
+    def compile(
+        self, *args: Any, target: Any = None, ranges: Ranges | None = None, **kwargs: Any
+    ) -> Program:
         """Compile the program for arguments like these, and return it without running it.
 
-        `target` is any TVM target. By default it is the machine that the tensors are on.
+        `target` is any TVM target. By default it is the machine that the tensors are on. `ranges` has
+        the sizes that may differ from those given: `{"x": {1: (20, 250)}}` for axis 1 of argument `x`.
 
         >>> program = eg.jit(lambda x: (x * x).sum()).compile(eg.ones(8))
         >>> len(program.kernels), program(eg.ones(8))
         (1, tensor(8.))
         """
-        return Program(*self.specialize(args, kwargs), target)
+        if not ranges:
+            return Program(*self.specialize(args, kwargs), target)
+        arguments = Arguments(args, kwargs)
+        trace = functools.partial(self.traced_once, arguments)
+        with exact_shapes():
+            traced = traced_for_ranges(self._f, arguments, ranges, trace)
+        return Program(traced, arguments, target)
 
 
 class Operator(Function[Result], Generic[Result, Params]):
     """A `Function` with a name, a precision and perhaps a gradient rule, as `op` returns it."""
+
+    _patience = 3  # it compiles quickly, and one model calls it with a few shapes that never change
 
     if TYPE_CHECKING:  # it takes what its function takes, also as a method
 
@@ -153,6 +194,7 @@ class Operator(Function[Result], Generic[Result, Params]):
         """
         self._gradient = rule
         self._traces.clear()
+        self._families.clear()
         return rule
 
     def _inline(self, *args: Any, **kwargs: Any) -> Result:
@@ -164,6 +206,16 @@ class Operator(Function[Result], Generic[Result, Params]):
                 return super()._inline(*args, **kwargs)
             result: Result = with_custom_gradient(super()._inline, self._gradient, args, kwargs)
             return result
+
+
+def _latest(table: OrderedDict[Hashable, Item], key: Hashable, new: Callable[[], Item]) -> Item:
+    """Find or make an entry, and forget the one that has gone unused the longest."""
+    if key not in table:
+        table[key] = new()
+        if len(table) > _MOST_SIGNATURES:
+            table.popitem(last=False)
+    table.move_to_end(key)
+    return table[key]
 
 
 def _refuse_counting(traces: list[Specialization]) -> None:
@@ -187,9 +239,10 @@ def _as_tensor_if_array(leaf: Any) -> Any:
 def jit(f: Callable[..., Result]) -> Function[Result]:
     """Compile `f`, with every operator, gradient and assignment in it, as one program.
 
-    `f` is traced again for each new combination of shapes, dtypes and arguments that are neither
-    arrays nor floats, and when Python state that it reads has changed. Tensors that it reaches through
-    a closure or a module are read, and written, at each call.
+    `f` is traced again for each new combination of ranks, dtypes and arguments that are neither
+    arrays nor numbers, and when Python state that it reads has changed. Once a size or an int has
+    changed, one program serves a range of its values. Tensors that `f` reaches through a closure or a
+    module are read, and written, at each call.
 
     >>> total = eg.zeros(2)
     >>> @eg.jit

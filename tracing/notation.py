@@ -12,7 +12,7 @@ from ..dsl.ir.operations import Reducer
 from ..dsl.scalar import Scalar
 from ..dsl.views import IndexMap
 from .function import needs_trace
-from .tensor import Tensor, as_tensor, detaching, tensor_of, value_of, viewed
+from .tensor import Tensor, as_tensor, detaching, extents_of, tensor_of, value_of, viewed
 from .trace import current_trace
 
 # A function of any number of indices. The first form tells editors what a lambda's first one is.
@@ -109,10 +109,10 @@ def reindex(x: TensorLike, f: Lambda, shape: ShapeHint = None) -> Tensor:
     [[1.0, 0.0], [0.0, 1.0]]
     """
     x = as_tensor(x)
-    view_shape, subscripts, checks = define_subscripts(x.shape, f, shape)
+    view_shape, subscripts, checks = define_subscripts(extents_of(x), f, shape)
     if trace := current_trace():
         trace.checks += checks
-    return viewed(x, IndexMap(view_shape, subscripts, x.shape))
+    return viewed(x, IndexMap(view_shape, subscripts, extents_of(x)))
 
 
 def detached(x: Tensor) -> Tensor:

@@ -129,7 +129,7 @@ class Program:
     """
 
     def __init__(self, traced: Specialization, arguments: Arguments, target: Any = None) -> None:
-        self._traced, self._arguments, self._signature = traced, arguments, arguments.signature
+        self._traced, self._arguments = traced, arguments
         self.machine = traced.device.machine if target is None else machine_for(target)
         self._autocast = half_type.get()
         self._latest = _Build(traced, self.machine)
@@ -220,7 +220,12 @@ class Program:
                 f"{self._traced.device.machine.name}; it can only be inspected"
             )
         arguments = Arguments(args, kwargs)
-        if arguments.signature != self._signature:
+        sizing, given = self._traced.sizing, self._arguments
+        if not (
+            arguments.form == given.form and sizing.values_for(arguments.numbers)
+            if sizing
+            else arguments.signature == given.signature
+        ):
             raise ArgumentError(
                 "these arguments differ in shape or type from those that the program was compiled for"
             )

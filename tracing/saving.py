@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from dataclasses import asdict
 from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from ..base.origin import Origin
 from ..codegen.backends import backend_for, device_for
 from ..dsl.ir import affine
 from ..dsl.ir.dtypes import BOOL, DType
+from ..dsl.ir.lengths import as_data, from_data
 from ..dsl.ir.primitives import Array
 from ..dsl.ir.values import Check, Input
 from ..dsl.views import IndexMap
@@ -34,12 +35,14 @@ from .autocast import half_type
 from .backing import Backing
 from .calls.arguments import Arguments
 from .calls.entry_point import EntryPoint
+from .calls.ranges import described
+from .calls.sizing import Sizing
 from .calls.specialization import Specialization
 from .running.overlaps import overlapping
 from .running.runner import Runner
 from .tensor import Tensor, viewed
 from .trace import Evaluate, current_trace
-from .trees import flatten, unflatten
+from .trees import flatten, map_leaves, unflatten
 
 FORMAT_VERSION = 2
 _FORMAT = Format("program", "eingrad-program", FORMAT_VERSION)
@@ -51,7 +54,7 @@ def _encoded(tree: Any) -> Any:
         return ["dict", [[_encoded(key), _encoded(item)] for key, item in tree.items()]]
     if isinstance(tree, tuple | list):
         return ["tuple" if isinstance(tree, tuple) else "list", list(map(_encoded, tree))]
-    if tree is Tensor or tree is float:
+    if tree is Tensor or tree is float or tree is int:
         return [tree.__name__, None]
     if tree is None or isinstance(tree, bool | int | float | str):
         return ["constant", tree]
@@ -67,13 +70,18 @@ def _decoded(node: Any) -> Any:
         return {_decoded(key): _decoded(item) for key, item in content}
     if kind in ("tuple", "list"):
         return (tuple if kind == "tuple" else list)(map(_decoded, content))
-    return {"Tensor": Tensor, "float": float}.get(kind, content)
+    return {"Tensor": Tensor, "float": float, "int": int}.get(kind, content)
 
 
-def _call_form(arguments: Arguments) -> Any:
-    """The call, with a class in the place of each value that is given at run time."""
+def _call_form(arguments: Arguments, sizing: Sizing | None) -> Any:
+    """The call, with a class in the place of each value that is given at run time, or is the sizing's."""
+    supplied = (Tensor, int) if sizing else (Tensor,)
     leaves = (
-        kind if kind is float else Tensor if isinstance(kind, tuple) and kind[0] is Tensor else leaf
+        kind
+        if kind is float
+        else kind[0]
+        if isinstance(kind, tuple) and kind[0] in supplied
+        else leaf
         for leaf, kind in zip(arguments.leaves, arguments.kinds, strict=True)
     )
     return _encoded(unflatten(arguments.structure, leaves))
@@ -125,11 +133,11 @@ def save(
         )
 
     def source(evaluate: Evaluate) -> dict[str, Any]:
-        floats = _Watcher(arguments.floats)
+        floats = _Watcher(arguments.supplied)
         value = evaluate(floats)
         return {"argument": floats.seen.pop()} if floats.seen else {"value": value}
 
-    decisive = _Watcher(arguments.floats)
+    decisive = _Watcher(arguments.supplied)
     for evaluate, _ in traced.assumptions:
         evaluate(decisive)
     distinct = {
@@ -141,9 +149,9 @@ def save(
     computation, places = traced.computation, {backing: k for k, backing in enumerate(state)}
     header = {
         "target": backend.requirements(),
-        "call": _call_form(arguments),
+        "call": _call_form(arguments, traced.sizing),
         "arguments": [(backing.shape, backing.dtype) for backing in arguments.backings],
-        "fixed_floats": [(k, arguments.floats[k]) for k in sorted(decisive.seen)],
+        "fixed_floats": [(k, arguments.supplied[k]) for k in sorted(decisive.seen)],
         "classes": _classes(unflatten(arguments.structure, arguments.leaves)),
         "autocast": autocast,
         "floats": list(map(source, traced.floats)),
@@ -151,7 +159,11 @@ def save(
         "accesses": traced.runner.accesses,
         "differentiated": traced.differentiated,
         "unreached": traced.unreached,
-        "outputs": [(value.shape, value.dtype) for value in computation.outputs],
+        "outputs": [
+            (list(map(as_data, value.shape)), value.dtype) for value in computation.outputs
+        ],
+        "sizing": traced.sizing and traced.sizing.as_data(),
+        "room": list(traced.runner.ragged.items()),
         "result": _encoded(unflatten(traced.result_structure, traced.result_leaves)),
         "checks": [
             (check.error.__name__, check.message, _place(check.origin))
@@ -214,13 +226,17 @@ def load(path: PathLike) -> SavedProgram:
 class _SavedRunner(Runner):
     def __init__(self, header: dict[str, Any], executable: Executable, device: Device) -> None:
         flag = Input(shape=(), dtype=BOOL)
-        outputs = [(tuple(shape), DType(dtype)) for shape, dtype in header["outputs"]]
+        outputs = [
+            (tuple(map(from_data, shape)), DType(dtype)) for shape, dtype in header["outputs"]
+        ]
         checks = [
             Check(flag, getattr(errors, kind), text, Origin(**origin, has_source=False))
             for kind, text, origin in header["checks"]
         ]
         super().__init__(device, header["written"], outputs, checks, header.get("accesses", ()))
         self._executable = executable
+        if sizing := header.get("sizing"):
+            self.symbols, self.ragged = len(sizing["sources"]), dict(header["room"])
 
     @property
     def executable(self) -> Executable:
@@ -284,6 +300,7 @@ class SavedProgram:
             for k in range(header["state"])
         ]
         self._entry = _entry_point(header, _SavedRunner(header, device.load(code), device))
+        self._sizing = Sizing.from_data(header["sizing"]) if header.get("sizing") else None
         self._accepted: set[Any] = set()
         # Its callers cannot keep out of each other's state, such as that of its random numbers.
         self._turn = fork_safe_lock() if header["written"] else nullcontext()
@@ -294,12 +311,16 @@ class SavedProgram:
                 "a loaded program has no graph, so it cannot be part of a jit function"
             )
         arguments = Arguments(args, kwargs)
-        if arguments.signature not in self._accepted:
+        if (form := arguments.form if self._sizing else arguments.signature) not in self._accepted:
             self._check(arguments)
-            self._accepted.add(arguments.signature)
+            self._accepted.add(form)
+        if self._sizing:
+            if (sizes := self._sizing.values_for(arguments.numbers)) is None:
+                self._refuse_arguments()
+            arguments.sizes = sizes
         for position, value in self._header["fixed_floats"]:
             # As text, NaN is itself, and -0.0 is not 0.0.
-            if repr(arguments.floats[position]) != repr(value):
+            if repr(arguments.supplied[position]) != repr(value):
                 raise ArgumentError(
                     f"this program's Python looked at a float argument, which must stay {value}"
                 )
@@ -309,24 +330,34 @@ class SavedProgram:
         with self._turn:
             return self._entry(arguments)
 
+    def _refuse_arguments(self) -> NoReturn:
+        arrays = iter(self._header["arguments"])
+        numbers = iter(self._sizing.numbers if self._sizing else ())
+
+        def text(leaf: Any) -> Any:
+            if leaf is Tensor:
+                shape, dtype = next(arrays)
+                return f"{dtype}[{', '.join(str(described(next(numbers, n))) for n in shape)}]"
+            return described(next(numbers)) if leaf is int else "float" if leaf is float else leaf
+
+        args, kwargs = map_leaves(text, _decoded(self._header["call"]))
+        matching = ", with their sizes related as they were then" * bool(self._sizing)
+        raise ArgumentError(
+            f"this program was saved for the arguments {args}{f' and {kwargs}' * bool(kwargs)}{matching}"
+        )
+
     def _check(self, arguments: Arguments) -> None:
         header, device = self._header, self._entry.device
-        given = [[list(backing.shape), backing.dtype] for backing in arguments.backings]
+        forms = [
+            [(len(shape) if self._sizing else list(shape), dtype) for shape, dtype in arrays]
+            for arrays in (header["arguments"], [(x.shape, x.dtype) for x in arguments.backings])
+        ]
         # As text, in which True is not 1.
         if (
-            json.dumps(_call_form(arguments)) != json.dumps(header["call"])
-            or given != header["arguments"]
+            json.dumps(_call_form(arguments, self._sizing)) != json.dumps(header["call"])
+            or forms[0] != forms[1]
         ):
-            described = iter(f"{dtype}{shape}" for shape, dtype in header["arguments"])
-            leaves: list[Any] = []
-            structure = flatten(_decoded(header["call"]), leaves)
-            args, kwargs = unflatten(
-                structure,
-                (next(described) if x is Tensor else "float" if x is float else x for x in leaves),
-            )
-            raise ArgumentError(
-                f"this program was saved for the arguments {args}{f' and {kwargs}' * bool(kwargs)}"
-            )
+            self._refuse_arguments()
         classes = _classes(unflatten(arguments.structure, arguments.leaves))
         if classes != header.get("classes", classes):
             raise ArgumentError(

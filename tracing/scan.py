@@ -8,13 +8,14 @@ from typing import Any
 
 from ..base.errors import ArgumentError, ShapeError
 from ..base.origin import here
-from ..dsl.capture import MAX_NESTING
+from ..dsl.capture import MAX_NESTING, as_extent
 from ..dsl.ir import affine
 from ..dsl.ir.values import Value, new_scope, stage_over
 from ..graph.scans.building import make_scan, placeholder
 from ..graph.scans.nesting import in_best_form
 from .function import needs_trace
 from .notation import reduce
+from .sizes import as_size, as_sizes
 from .tensor import Tensor, as_tensor, tensor_of, value_of
 from .trace import current_trace
 from .trees import flatten, leaves_like, leaves_of, unflatten
@@ -34,9 +35,9 @@ def _filled(tree: Any, values: list[Value]) -> Any:
 
 
 def _length(sequences: list[Value], length: int | None) -> int:
-    lengths = {value.shape[0] if value.shape else None for value in sequences}
-    lengths |= set() if length is None else {length}
-    if len(lengths) != 1 or None in lengths:
+    lengths = [as_size(value.shape[0]) if value.shape else None for value in sequences]
+    lengths += [] if length is None else [length]
+    if not lengths or any(n is None or n != lengths[0] for n in lengths):
         shapes = [value.shape for value in sequences]
         raise ShapeError(
             f"scan needs one length, but got length={length} and xs of shapes {shapes}"
@@ -44,7 +45,7 @@ def _length(sequences: list[Value], length: int | None) -> int:
     count = lengths.pop()
     if not isinstance(count, int) or count < 0:
         raise ArgumentError(f"scan's length must be a whole number from 0 up, not {length!r}")
-    return count
+    return as_extent(count)
 
 
 @needs_trace
@@ -92,8 +93,10 @@ def scan(
         finally:
             trace.steps.pop()
             checks, trace.checks = trace.checks, outer_checks
-    before, after = ([f"{v.dtype}{list(v.shape)}" for v in values] for values in (starts, new))
-    if before != after:
+    if [(v.dtype, as_sizes(v.shape)) for v in starts] != [
+        (v.dtype, as_sizes(v.shape)) for v in new
+    ]:
+        before, after = ([f"{v.dtype}{list(v.shape)}" for v in values] for values in (starts, new))
         raise ShapeError(
             f"scan's carry starts as {before}, but a step returns {after}; make them agree"
         )

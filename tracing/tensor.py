@@ -16,11 +16,12 @@ from ..dsl import capture
 from ..dsl.ir import affine, algebra, primitives
 from ..dsl.ir.dtypes import FLOAT32, DType, as_dtype
 from ..dsl.ir.expr import collector_paused
+from ..dsl.ir.lengths import witness
 from ..dsl.ir.operations import Op
 from ..dsl.ir.primitives import Array
 from ..dsl.ir.values import Shape, Stage, Value
 from ..dsl.scalar import Scalar, as_scalar
-from ..dsl.views import IndexMap, broadcast_indices
+from ..dsl.views import IndexMap, broadcast_indices, repeats
 from ..runtime import dlpack
 from ..runtime.cpu import CPU
 from ..runtime.device import Device, DeviceArray
@@ -28,6 +29,7 @@ from ..runtime.foreign import as_array, is_array, is_on_host
 from ..runtime.registry import as_device, device_of
 from .backing import Backing
 from .floats import RuntimeFloat
+from .sizes import Size, as_sizes
 from .trace import Trace, current_trace, escaped, recording_into, untraced, use_device
 
 if TYPE_CHECKING:
@@ -89,7 +91,8 @@ class Tensor(Methods):
 
     @property
     def shape(self) -> Shape:
-        return self.view_.to_backing.shape if self.view_ else self.backing.shape
+        shape = self.view_.to_backing.shape if self.view_ else self.backing.shape
+        return shape if witness.get() is None else as_sizes(shape)
 
     @property
     def dtype(self) -> DType:
@@ -115,7 +118,7 @@ class Tensor(Methods):
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(extents_of(self))
 
     @property
     def is_traced(self) -> bool:
@@ -184,11 +187,11 @@ class Tensor(Methods):
             _assign_now(self, value)
             return self
         # A node of its own, so that the two handles can be told apart when gradients are asked for.
-        axes = affine.variables(self.shape)
+        axes = affine.variables(shape := extents_of(self))
         subscripts = broadcast_indices(axes, value.shape)
         indices = [affine.integer(k) if isinstance(k, int) else k for k in subscripts]
         body = algebra.cast(algebra.read(value_of(value), indices), self.dtype)
-        stage: Value = Stage(shape=self.shape, dtype=self.dtype, body=body, origin=here())
+        stage: Value = Stage(shape=shape, dtype=self.dtype, body=body, origin=here())
         if self.view_:
             stage = self.view_.to_backing.written_value(trace.read(self.backing), stage)
         trace.write(self.backing, stage)
@@ -290,16 +293,23 @@ class Tensor(Methods):
 
     def __repr__(self) -> str:
         if self.backing.memory is None or current_trace():
-            return f"tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
+            return f"tensor(<traced>, shape={extents_of(self)}, dtype={self.dtype})"
         elements = np.array2string(memory_of(self), separator=", ", prefix="tensor(", precision=4)
         device = "" if self.device == CPU.name else f", device={self.device!r}"
         dtype = "" if self.dtype is FLOAT32 else f", dtype={self.dtype}"
         return f"tensor({elements}{device}{dtype})"
 
 
+def extents_of(x: Tensor) -> Shape:
+    """Its shape as the compiler holds it, with a length for each size that changes."""
+    return x.view_.to_backing.shape if x.view_ else x.backing.shape
+
+
 def _broadcasts_to(shape: Shape, target: Shape) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+    return len(shape) <= len(target) and all(
+        repeats(size) or size == wanted for size, wanted in pairs
+    )
 
 
 def _as_element_of(like: Tensor, value: Any) -> Tensor:
@@ -383,7 +393,8 @@ def tensor_of(value: Value) -> Tensor:
 
 def detaching(x: Tensor) -> View:
     """Make the view of all of `x` that passes no gradient on to it."""
-    whole = IndexMap(x.shape, affine.variables(x.shape), x.shape, detaches=True)
+    shape = extents_of(x)
+    whole = IndexMap(shape, affine.variables(shape), shape, detaches=True)
     return _view_of(x.view_, whole)
 
 
@@ -424,12 +435,13 @@ def tensor(data: Any, dtype: object = None, device: object = None) -> Tensor:
     use_device(device)
     wanted = None if dtype is None else as_dtype(dtype)
     trace = current_trace()
-    if trace and (isinstance(data, Tensor) or type(data) is RuntimeFloat):
+    if trace and (isinstance(data, Tensor) or type(data) in (RuntimeFloat, Size)):
         if isinstance(data, Tensor):
             source = value_of(data)
             shape, body = source.shape, algebra.cast(source.element, wanted or source.dtype)
         else:
-            shape, body = (), algebra.cast(as_scalar(data).expr, wanted or FLOAT32)
+            number = as_scalar(data)
+            shape, body = (), algebra.cast(number.expr, wanted or number.stored().dtype)
         return tensor_of(Stage(shape=shape, dtype=body.dtype, body=body, origin=here()))
     with untraced():
         backing = Backing.of(_copied(data, wanted, None if device is None else as_device(device)))

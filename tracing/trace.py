@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from operator import itemgetter
 from typing import Any
 
 from ..base.errors import DeviceError, TraceError
 from ..base.origin import here
 from ..dsl.capture import capturing
-from ..dsl.ir.values import Check, Input, Value, topological
+from ..dsl.ir.dtypes import INT64
+from ..dsl.ir.lengths import Symbol
+from ..dsl.ir.values import Check, Input, Sizes, Value, topological
 from ..graph.computation import Computation
 from ..runtime.cpu import CPU
 from ..runtime.device import Device
@@ -21,7 +24,7 @@ from .watched import Listener, listener
 
 MAX_TENSORS = 100_000
 
-# From the floats that a call was given to the value that something has in that call.
+# From the floats that a call was given, and then its sizes, to the value that something has in that call.
 Evaluate = Callable[[Sequence[float]], Any]
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -54,7 +57,7 @@ def recording_into(trace: Trace | None) -> Iterator[None]:
 class Trace:
     """Knows which value each tensor from outside holds, while a function runs on symbolic ones."""
 
-    def __init__(self, floats: Sequence[float] = ()) -> None:
+    def __init__(self, floats: Sequence[float] = (), sizes: Mapping[Symbol, int] = {}) -> None:
         self.listener: Listener | None = None
         self.device = CPU  # until it meets a tensor on a GPU, or is asked for one
         self.checks: list[Check] = []
@@ -72,8 +75,13 @@ class Trace:
         self.finishers: dict[Hashable, Callable[[], object]] = {}  # run after the function
         self.draws: dict[Hashable, int] = {}  # how many each random generator has made
         self.steps: list[Value] = []  # the step number of each scan that is being traced
-        self._floats = floats
+        self.symbols = tuple(sizes)
+        self.numbers, self.first_size = [*floats, *sizes.values()], len(floats)
+        self.is_open = True
         self._tensors = self._accesses = 0
+
+    def close(self) -> None:
+        self.is_open = False
 
     def count_tensor(self) -> None:
         self._tensors += 1
@@ -128,7 +136,7 @@ class Trace:
     def assume(self, evaluate: Evaluate) -> Any:
         """Return the outcome for this call's floats. The trace serves only calls that have the same one."""
         self.require_active("float")
-        outcome = evaluate(self._floats)
+        outcome = evaluate(self.numbers)
         self.assumptions.append((evaluate, outcome))
         return outcome
 
@@ -150,9 +158,13 @@ class Trace:
         for x, value in self.initial.items():
             if value in needed and x.device is not self.device:
                 self._require_movable(x, value)
+        supplied = list(floats.values())
+        if self.symbols:
+            inputs.append(Sizes(shape=(len(self.symbols),), dtype=INT64, symbols=self.symbols))
+            supplied += map(itemgetter, range(self.first_size, len(self.numbers)))
         computation = Computation(inputs, outputs, updates, self.checks)
         accesses = [(self.first_write.get(x), self.last_read.get(x)) for x in arrays]
-        return GraphRunner(computation, self.device, accesses), captured, list(floats.values())
+        return GraphRunner(computation, self.device, accesses), captured, supplied
 
     def _require_movable(self, x: Backing, value: Input) -> None:
         # As in PyTorch, a single number on the CPU may be read anywhere.

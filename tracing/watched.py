@@ -49,6 +49,7 @@ class Watched:
 
     __slots__ = ("__dict__", "__weakref__")
     _self_guarded: ClassVar[tuple[str, ...]] = ()
+    _is_plain: ClassVar[bool] = False  # it hides nothing, so a trace for one serves another like it
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         made = super().__new__(cls)

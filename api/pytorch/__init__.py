@@ -41,8 +41,8 @@ def from_torch(
     """Make an `nn.Module` that computes what a PyTorch module does, with copies of its weights.
 
     `module` may also be an exported program, a TorchScript module, or the path of either. It is
-    exported with the example arguments, and again for each new shape. `operators` supplies any that
-    eingrad lacks, by names such as "aten.erfinv".
+    exported with the example arguments, and again once a size has changed, with that size left open.
+    `operators` supplies any that eingrad lacks, by names such as "aten.erfinv".
 
     >>> import torch
     >>> ours = eg.from_torch(torch.nn.Linear(3, 2), torch.ones(1, 3))

@@ -130,18 +130,32 @@ class _Shell(torch.nn.Module):  # type: ignore[misc]
         return self.call(*args, **kwargs)
 
 
-def _export(call: Callable[..., Any], module: Any, arguments: Arguments) -> Any:
+def _export(call: Callable[..., Any], module: Any, arguments: Arguments, shapes: Any = None) -> Any:
     """Under a seed of our own, so that it shows if the module sets one."""
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(_SEED)
-        shell = _Shell(lambda *args, **kwargs: call(*args, **kwargs), module)
-        return exported(lambda: torch.export.export(shell, *arguments, strict=False))
+        # Both go by position, as PyTorch cannot match `dynamic_shapes` to a `**kwargs`.
+        shell = _Shell(lambda args, kwargs: call(*args, **kwargs), module)
+        return exported(
+            lambda: torch.export.export(
+                shell, tuple(arguments), dynamic_shapes=shapes, strict=False
+            )
+        )
 
 
-def capture(make: Callable[[], Any], arguments: Arguments) -> Any:
+def open_axes(arguments: Arguments, axes: Sequence[Sequence[int]]) -> Any:
+    """The `dynamic_shapes` of an export, from the axes of each leaf that may have other sizes."""
+    shapes = torch.export.ShapesCollection()
+    for leaf, own in zip(pytree.tree_leaves(arguments), axes, strict=False):
+        if own:
+            shapes[leaf] = dict.fromkeys(own, torch.export.Dim.AUTO)
+    return shapes if any(axes) else None
+
+
+def capture(make: Callable[[], Any], arguments: Arguments, axes: Sequence[Sequence[int]]) -> Any:
     """The program of a module from `make`. It gives the module's result, paired with some markers."""
     watched = _Watched(make())
-    program = _export(watched, watched.module, arguments)
+    program = _export(watched, watched.module, arguments, open_axes(arguments, axes))
     if watched.was_seeded and any(map(is_random, _all_nodes(program))):
         raise ArgumentError(
             "this module seeds PyTorch's generator, which an imported graph does not draw from; "

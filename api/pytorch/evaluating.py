@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
@@ -12,15 +13,18 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.utils import _pytree as pytree
 
 from ..base.errors import ArgumentError, GradientError
+from ..dsl.capture import as_extent
 from ..dsl.ir.dtypes import as_dtype
 from ..tracing.custom import with_pull_back
 from ..tracing.differentiate import gradients, is_smooth
+from ..tracing.sizes import Size
 from ..tracing.tensor import Tensor, tensor
 from . import markers
 from .aten import DERIVED, OPERATORS, OTHER_OVERLOADS, VALUES_ONLY
 from .decomposing import (
     Blank,
     Call,
+    Open,
     backward_of,
     definition_of,
     forward_of,
@@ -28,6 +32,7 @@ from .decomposing import (
     is_composite,
 )
 from .exporting import FUNCTIONS
+from .symbols import current_value
 
 Operators = Mapping[str, Callable[..., Any]]
 
@@ -80,18 +85,35 @@ def _depends_on_layout(node: Node) -> bool:
     return source is not None and not (source.is_contiguous() and source.storage_offset() == 0)
 
 
-def _call(node: Node, value: Callable[[Node], Any]) -> Call:
+class _OpenSizes(list[int]):
+    """The sizes that change among those of one call of an operator."""
+
+    def stand_in(self, size: Any) -> Any:
+        if type(size) is not Size:
+            return size
+        if current_value(size) < 2:  # PyTorch has no symbol for those
+            return int(size)
+        extents = list(map(as_extent, self))
+        if as_extent(size) not in extents:
+            self.append(size)
+        return Open([*extents, as_extent(size)].index(as_extent(size)), current_value(size))
+
+    def blank(self, x: Any, dtype: Any) -> Blank:
+        return Blank(tuple(map(self.stand_in, x.shape)), dtype)
+
+
+def _call(node: Node, value: Callable[[Node], Any], sizes: _OpenSizes) -> Call:
     """With the dtypes of the export, which `eg.autocast` may have changed on our side."""
 
     def blank(argument: Node) -> Any:
         x = value(argument)
         if not isinstance(x, Tensor | torch.Tensor):
-            return x
-        return Blank(tuple(x.shape), argument.meta["val"].dtype)
+            return float(x) if isinstance(x, float) else sizes.stand_in(x)
+        return sizes.blank(x, argument.meta["val"].dtype)
 
     arguments = map_arg((node.args, node.kwargs), blank)
     arguments = pytree.tree_map_only(torch.device, lambda _: torch.device("cpu"), arguments)
-    return Call(node.target, arguments, repr(arguments))
+    return Call(node.target, arguments, repr(arguments), tuple(map(current_value, sizes)))
 
 
 def _is_static(node: Node) -> bool:
@@ -135,7 +157,7 @@ class Library:
             elif not isinstance(target, torch._ops.OpOverload) or not definition_of(target):
                 found.add(name_of(target))
             elif _is_static(node):
-                call = _call(node, lambda argument: argument.meta["val"])
+                call = _call(node, lambda argument: argument.meta["val"], _OpenSizes())
                 try:
                     parts = None if call in above else _needed(forward_of(call))
                 except ArgumentError:
@@ -178,7 +200,12 @@ class Evaluation:
                         f"eingrad does not compute result {node.args[1]} of {name_of(node.args[0].target)}"
                     )
 
-    def _results_of(self, module: Any, inputs: Sequence[Any], known: dict[Node, Any]) -> Any:
+    def _results_of(
+        self, module: Any, sizes: Sequence[int], tensors: Sequence[Any], known: dict[Node, Any]
+    ) -> Any:
+        for size in () if module.assumptions.hold(sizes) else sizes:
+            int(size)  # the graph is only sure to hold for these values
+        inputs = [*sizes, *tensors]
         values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)) | known
         nodes = _needed(module, values)
         self._library.require(nodes)
@@ -193,12 +220,12 @@ class Evaluation:
         if function and not takes_theirs:
             return function(*arguments[0], **arguments[1])
 
-        call = _call(node, self.values.__getitem__)
+        call = _call(node, self.values.__getitem__, sizes := _OpenSizes())
         xs = _tensors(arguments)
         if function:
             results = function(*arguments[0], **arguments[1])
         else:
-            results = self._results_of(forward_of(call), xs, {})
+            results = self._results_of(forward_of(call), sizes, xs, {})
         if not (
             takes_theirs and any(map(is_smooth, xs)) and any(map(is_smooth, _tensors(results)))
         ):
@@ -206,13 +233,15 @@ class Evaluation:
         kinds = [y.dtype for y in pytree.tree_leaves(node.meta["val"]) if y is not None]
 
         def pull_back(dys: Any, ys: Any, xs: Any, wanted: Sequence[bool]) -> list[Any]:
-            blanks = tuple(Blank(y.shape, dtype) for y, dtype in zip(ys, kinds, strict=True))
-            module, smooth = backward_of(call, tuple(wanted), blanks)
+            own = _OpenSizes(sizes)
+            blanks = tuple(map(own.blank, ys, kinds))
+            whole = replace(call, examples=tuple(map(current_value, own)))
+            module, smooth = backward_of(whole, tuple(wanted), blanks)
             ys = [y if k in smooth else y.detach() for k, y in enumerate(ys)]
             # It starts with the operator itself, which must not draw its random numbers again.
             first = module.graph.find_nodes(op="call_function", target=call.operator)[:1]
             known = dict.fromkeys(first, _with_tensors(results, ys))
-            found = iter(self._results_of(module, [*xs, *dys], known))
+            found = iter(self._results_of(module, own, [*xs, *dys], known))
             return [next(found) if is_wanted else None for is_wanted in wanted]
 
         return _with_tensors(results, with_pull_back(_tensors(results), xs, pull_back))

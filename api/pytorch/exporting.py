@@ -9,7 +9,7 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -17,16 +17,22 @@ from torch.autograd import forward_ad
 
 from ..base.errors import ArgumentError, DeviceError, GradientError
 from ..dsl.ir.dtypes import as_dtype
+from ..dsl.ir.lengths import evaluated
 from ..runtime.cpu import CPU
 from ..runtime.device import DeviceArray
 from ..tracing.backing import Backing
+from ..tracing.calls.arguments import Arguments, numbers_in
+from ..tracing.calls.family import exact_shapes
+from ..tracing.calls.sizing import Sizing, traced_with
 from ..tracing.calls.specialization import Specialization
 from ..tracing.differentiate import gradients
 from ..tracing.function import Function, as_function, jit
 from ..tracing.tensor import Tensor
 from ..tracing.trees import leaves_of, map_leaves
 from .cuda_graphs import is_capturing, joining_capture
+from .symbols import example_of
 
+_WIDEST_RANGE = 1 << 20
 _numbers = itertools.count()
 FUNCTIONS: dict[str, Callable[..., Any]] = {}  # by PyTorch's names for them, for `from_torch`
 
@@ -140,6 +146,28 @@ def _is_float(x: Any) -> bool:
     return isinstance(x, Tensor | torch.Tensor) and x.is_floating_point()
 
 
+def _traced_for(
+    function: Function[Any], arguments: Arguments, theirs: Sequence[Any]
+) -> tuple[Specialization, list[Any]]:
+    """A trace that leaves open the numbers that PyTorch does, and its symbols in PyTorch's terms.
+
+    It is only for the shapes of the results. PyTorch is told of all that it assumes.
+    """
+    groups: dict[str, list[int]] = {}
+    for position, size in enumerate(theirs):
+        if isinstance(size, torch.SymInt) and example_of(size) > 1:
+            groups.setdefault(str(size), []).append(position)
+    numbers = arguments.numbers
+    ranges = [(own, 2, max(_WIDEST_RANGE, 4 * numbers[own[0]])) for own in groups.values()]
+    trace = partial(function.traced_once, arguments)
+    traced = traced_with(Sizing.of(numbers, ranges), numbers, trace, lambda _: None)
+    with exact_shapes():
+        traced = traced or function.trace_for(arguments)
+    sizes = (traced.sizing or Sizing(tuple(numbers), ())).values_for(theirs)
+    assert sizes is not None
+    return traced, sizes
+
+
 class _Order:
     """A function, or one of its derivatives. Each takes positional arguments and gives a list."""
 
@@ -165,7 +193,10 @@ class _Order:
 
     def _traced(self, args: Sequence[Any]) -> tuple[Specialization, Any]:
         # PyTorch leaves out trailing arguments that have their defaults.
-        traced, arguments = self._function.specialize((*args, *self._defaults[len(args) :]), {})
+        arguments = Arguments((*args, *self._defaults[len(args) :]), {})
+        return self._accepted(self._function.trace_for(arguments), arguments), arguments
+
+    def _accepted(self, traced: Specialization, arguments: Arguments) -> Specialization:
         if traced.runner.written or traced.effects:
             raise ArgumentError(
                 f"{self._name.partition('_')[2]} assigns to a tensor or to Python state, or draws "
@@ -173,7 +204,7 @@ class _Order:
                 "tensors, and pass a random mask in"
             )
         self._latest = traced.conditions, arguments.captured
-        return traced, arguments
+        return traced
 
     def _run(self, *args: Any) -> list[Any]:
         if not is_capturing():
@@ -189,15 +220,25 @@ class _Order:
     def _infer(self, *args: Any) -> list[Any]:
         def stand_in(leaf: Any) -> Any:
             if isinstance(leaf, torch.Tensor):
-                shape, dtype = tuple(map(int, leaf.shape)), as_dtype(leaf.dtype)
+                shape, dtype = tuple(map(example_of, leaf.shape)), as_dtype(leaf.dtype)
                 return Tensor(Backing.of(DeviceArray(shape, dtype, None, 0, CPU)))  # never run
             return leaf
 
         like = next((leaf for leaf in leaves_of(args) if isinstance(leaf, torch.Tensor)), None)
-        outputs = self._traced(map_leaves(stand_in, args))[0].computation.outputs
+        args = (*args, *self._defaults[len(args) :])
+        arguments = Arguments(map_leaves(stand_in, args), {})
+        theirs = [
+            n
+            for leaf, kind in zip(leaves_of(args), arguments.kinds, strict=True)
+            for n in (leaf.shape if isinstance(leaf, torch.Tensor) else numbers_in(kind))
+        ]
+        traced, sizes = _traced_for(self._function, arguments, theirs)
+        outputs = self._accepted(traced, arguments).computation.outputs
         return [
             torch.empty(
-                v.shape, dtype=getattr(torch, v.dtype), device=getattr(like, "device", None)
+                [evaluated(n, sizes) for n in v.shape],
+                dtype=getattr(torch, v.dtype),
+                device=getattr(like, "device", None),
             )
             for v in outputs
         ]

@@ -19,6 +19,7 @@ from ..tracing.tensor import Tensor, tensor
 from . import markers
 from .detaching import functional
 from .evaluating import Evaluation, Library, ancestors
+from .symbols import Assumptions
 
 _ASSERTIONS = (torch.ops.aten._assert_scalar.default, torch.ops.aten._assert_async.msg)
 _ENDS = (markers.GRADIENTS, markers.HOOK)  # results only so that the export keeps them
@@ -61,6 +62,15 @@ class Graph:
                 "this module gives an operator a torch.Generator or another opaque object, which "
                 "cannot be imported; draw from the default generator"
             )
+        nodes = zip(
+            graph.find_nodes(op="placeholder"),
+            self._program.graph_signature.input_specs,
+            strict=True,
+        )
+        given = (node.meta.get("val") for node, spec in nodes if spec.kind is InputKind.USER_INPUT)
+        sizes = [size for x in given if isinstance(x, torch.Tensor) for size in x.shape]
+        self.assumptions = Assumptions.about(sizes)
+        self.has_open_sizes = any(isinstance(size, torch.SymInt) for size in sizes)
         _place_hooks(graph)
         self._outputs = [
             None if getattr(x, "target", None) in _ENDS else x for x in graph.output_node().args[0]
@@ -158,7 +168,8 @@ def _require_fit(node: Any, given: Any, sizes: dict[Any, int], ranges: Mapping[A
         bounds = ranges.get(size.node.expr)
         # PyTorch writes a lower bound of 2 where none was asked for, and takes 0 and 1 as well.
         is_inside = bounds is None or (
-            (bounds.lower <= 2 or bounds.lower <= own) and own <= bounds.upper
+            (bounds.lower <= 2 or int(bounds.lower) <= own)
+            and (not bounds.upper.is_Integer or own <= int(bounds.upper))
         )
         return bool(is_inside) and sizes.setdefault(size.node.expr, own) == own
 

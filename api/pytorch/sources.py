@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+import itertools
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -14,9 +15,11 @@ from torch.utils import _pytree as pytree
 
 from ..base.errors import ArgumentError
 from ..dsl.ir.dtypes import as_dtype
+from ..dsl.ir.values import Shape
 from ..nn import Module
 from ..runtime.foreign import is_array
 from ..tracing.function import jit
+from ..tracing.sizes import Size
 from ..tracing.state.snapshot import Snapshot
 from ..tracing.tensor import as_tensor
 from ..tracing.watched import assume
@@ -26,6 +29,7 @@ from .graphs import Graph
 from .recording import is_float
 from .skeletons import in_modes, train_alone, without_backward_hooks
 from .surroundings import surroundings_of
+from .symbols import current_value
 from .torchscript import export_script, gradient_refusal, require_stateless
 
 _MOST_GRAPHS = 32
@@ -116,41 +120,82 @@ def _modes(original: Any, module: Module) -> dict[str, bool]:
     return {name: find(module, name).training for name, _ in original.named_modules()}
 
 
+class _Exports:
+    """The graphs for calls that differ only in their shapes, and the axes that have been seen to change."""
+
+    def __init__(self, shapes: Sequence[Shape]) -> None:
+        self.graphs: deque[Graph] = deque(maxlen=_MOST_GRAPHS)
+        self.may_leave_open = True  # until an export has failed for it
+        self._first = [tuple(map(current_value, shape)) for shape in shapes]
+        self._changed: set[tuple[int, int]] = set()
+
+    def open_axes(self, shapes: Sequence[Shape]) -> list[list[int]]:
+        found: list[list[int]] = [[] for _ in shapes]
+        for k, (shape, first) in enumerate(zip(shapes, self._first, strict=True)):
+            for axis, size in enumerate(shape):
+                if type(size) is Size or size != first[axis]:
+                    self._changed.add((k, axis))
+                if (k, axis) in self._changed and current_value(size) > 1 and self.may_leave_open:
+                    found[k].append(axis)
+        return found
+
+
 class _Live(Source):
-    """A module, which is exported again for each new shape and mode, so its Python decides as it would."""
+    """A module, which is exported again whenever its Python might decide otherwise than it did."""
 
     def __init__(self, original: Any, library: Library) -> None:
         super().__init__()
         self._original, self._library = original, library
-        self._graphs: OrderedDict[Hashable, Graph] = OrderedDict()
+        self._graphs: OrderedDict[Hashable, _Exports] = OrderedDict()
 
     def graph_for(
         self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Graph, list[Any]]:
         inputs, structure = pytree.tree_flatten((args, kwargs))
-        inputs = [float(x) if isinstance(x, float) else x for x in inputs]
+        inputs = [
+            float(x) if isinstance(x, float) else int(x) if type(x) is Size else x for x in inputs
+        ]
         modes = _modes(self._original, module)
-        kinds = (
-            (tuple(x.shape), as_dtype(x.dtype)) if is_array(x) else (type(x), repr(x))
-            for x in inputs
-        )
+        shapes = [tuple(x.shape) if is_array(x) else () for x in inputs]
+        kinds = ((x.ndim, as_dtype(x.dtype)) if is_array(x) else (type(x), repr(x)) for x in inputs)
         key: Any = structure, *modes.values(), *kinds
         if key not in self._graphs:
-            arguments = pytree.tree_unflatten(map(self._stand_in, inputs), structure)
-            self._graphs[key] = self._graph(arguments, modes)
+            self._graphs[key] = _Exports(shapes)
             if len(self._graphs) > _MOST_GRAPHS:
                 self._graphs.popitem(last=False)
-        return self._graphs[key], inputs
+        exports, sizes = self._graphs[key], list(itertools.chain(*shapes))
+        # A graph for one shape would tie a size that changes to its value.
+        is_changing = exports.may_leave_open and Size in map(type, sizes)
+        for graph in exports.graphs:
+            if (graph.has_open_sizes or not is_changing) and graph.assumptions.hold(sizes):
+                return graph, inputs
+        arguments = pytree.tree_unflatten(map(self._stand_in, inputs), structure)
+        if any(axes := exports.open_axes(shapes)):
+            with contextlib.suppress(ArgumentError):  # the plain export will say if all is lost
+                graph = self._graph(arguments, modes, axes)
+                exports.graphs.appendleft(graph)
+                if graph.assumptions.hold(sizes):
+                    return graph, inputs
+            exports.may_leave_open = False
+        exports.graphs.append(graph := self._graph(arguments, modes, ()))
+        graph.assumptions.hold(sizes)
+        return graph, inputs
 
     def _stand_in(self, x: Any) -> Any:
         device = next((p.device for p in self._original.parameters()), None)
         return (
-            torch.zeros(x.shape, dtype=getattr(torch, as_dtype(x.dtype)), device=device)
+            torch.zeros(
+                tuple(map(current_value, x.shape)),
+                dtype=getattr(torch, as_dtype(x.dtype)),
+                device=device,
+            )
             if is_array(x)
             else x
         )
 
-    def _graph(self, arguments: Arguments, modes: Mapping[str, bool]) -> Graph:
+    def _graph(
+        self, arguments: Arguments, modes: Mapping[str, bool], axes: Sequence[Sequence[int]]
+    ) -> Graph:
         raise NotImplementedError
 
 
@@ -160,7 +205,11 @@ class Script(_Live):
         self._saved = exported(original.save_to_buffer)
         exported(lambda: require_stateless(original))
 
-    def _graph(self, arguments: Arguments, modes: Mapping[str, bool]) -> Graph:
+    def _graph(
+        self, arguments: Arguments, modes: Mapping[str, bool], axes: Sequence[Sequence[int]]
+    ) -> Graph:
+        if any(axes):
+            raise ArgumentError("a script is traced for one shape")
         program = exported(lambda: export_script(self._saved, modes, *arguments))
         return Graph(program, self._library, gradient_refusal(self._original))
 
@@ -185,7 +234,9 @@ class Python(_Live):
         assume(self._current_edition)
         return super().call(module, args, kwargs)[0]
 
-    def _graph(self, arguments: Arguments, modes: Mapping[str, bool]) -> Graph:
+    def _graph(
+        self, arguments: Arguments, modes: Mapping[str, bool], axes: Sequence[Sequence[int]]
+    ) -> Graph:
         def make() -> Any:
             return in_modes(self._original, modes)
 
@@ -195,11 +246,11 @@ class Python(_Live):
                 is_float, lambda x: x.clone().requires_grad_().clone(), arguments
             )
         try:
-            program = capture(make, tracked)
+            program = capture(make, tracked, axes)
         except ArgumentError as error:
             if "grad" not in str(error.__cause__) and "differentia" not in str(error.__cause__):
                 raise
-            program = capture(make, arguments)
+            program = capture(make, arguments, axes)
         self._outside = surroundings_of(self._original)
         return Graph(program, self._library, self._refusal)
 

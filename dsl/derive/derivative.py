@@ -22,8 +22,9 @@ from ..ir.algebra import (
     substitute,
 )
 from ..ir.conditions import is_affine, pruned, simplified
-from ..ir.expr import FALSE, TRUE, Expr, Role, in_order, reads, walk
+from ..ir.expr import FALSE, TRUE, Expr, Role, in_order, point_count, reads, walk
 from ..ir.hoisting import Hoister
+from ..ir.lengths import capacity
 from ..ir.operations import Op, Reducer
 from ..ir.solver import Preimage, solve
 from ..ir.values import Computed, Scatter, Stage, Value, filled, identity_of, is_filled, stage_over
@@ -207,14 +208,14 @@ def _other_factors(stage: Stage, origin: Origin) -> Expr:
 
     Terms are grouped into blocks, and those into blocks again, which keeps the work linear.
     """
-    axes, count = stage.axes, stage.work // stage.size
+    axes, count = stage.axes, math.prod(stage.extents)
     position = affine.flat_index(stage.reduce_axes, stage.extents)
     term = _spare(0, count)
     digits = dict(zip(stage.reduce_axes, affine.unflatten(term, stage.extents), strict=True))
     factor = apply(Op.SELECT, stage.where, stage.body, const(1, stage.dtype))
     level = stage_over((*axes, term), substitute(factor, digits), origin=origin)
     result = const(1, stage.dtype)
-    while level.shape[-1] > 1:
+    while capacity(level.shape[-1]) > 1:
         siblings, level = _block_products(level)
         result = apply(Op.MUL, result, read(siblings, (*axes, position)))
         position = affine.floordiv(position, _PRODUCT_BLOCK)
@@ -224,7 +225,7 @@ def _other_factors(stage: Stage, origin: Origin) -> Expr:
 def _block_products(factors: Stage) -> tuple[Stage, Stage]:
     """Along the last axis: the product of each factor's siblings, and that of each whole block."""
     *axes, own = factors.axes
-    offset = _spare(0, min(own.extent, _PRODUCT_BLOCK))
+    offset = _spare(0, min(own.capacity, _PRODUCT_BLOCK))
 
     def product(axis: Expr, block: Expr, keep: Expr) -> Stage:
         member = affine.combine((_PRODUCT_BLOCK, block), (1, offset))
@@ -249,7 +250,7 @@ def _transpose(access: Expr, adjoint: Adjoint, source: Computed, hoister: Hoiste
     preimage = solve(placing, access.args, target.axes)
     if not preimage.free:
         return _placed(access, Adjoint(guard, adjoint.value), placing, summed, preimage, hoister)
-    overlap = math.prod(var.extent for var in (*preimage.free, *summed))
+    overlap = point_count((*preimage.free, *summed))
     if preimage.searched or target.size * overlap > _GATHER_OVERHEAD * source.work:
         zeros = filled(target.shape, 0, adjoint.value.dtype, origin=hoister.origin)
         return Scatter(
@@ -309,7 +310,7 @@ def _gathered(
         if shifted is not None:
             x, stride = shifted.args[0], shifted.args[1].value
             phases.append(_spare(len(summed) + k, stride))
-            positions[k] = _spare(len(summed) + len(positions) + k, x.hi // stride + 1)
+            positions[k] = _spare(len(summed) + len(positions) + k, x.ends[1] // stride + 1)
             split[axis] = affine.combine((stride, positions[k]), (1, phases[-1]), constant=-x.lo)
             phase_indices.append(affine.mod(x, stride))
             position_indices[k] = affine.floordiv(x, stride)

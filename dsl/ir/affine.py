@@ -1,13 +1,18 @@
-"""Index arithmetic in normal form: sums of multiples, `//` and `%` by constants, comparisons."""
+"""Index arithmetic in normal form: sums of multiples, `//` and `%` by constants, comparisons.
+
+A `Length` counts as a constant. A term with one as its coefficient is `MUL(term, SIZE)`.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
+from . import lengths
 from .dtypes import BOOL, INT64
 from .expr import FALSE, TRUE, ZERO, Expr, Role, Variable, in_order, make
+from .lengths import Length, capacity, is_ragged, least
 from .operations import Op
 
 Terms = dict[Expr, int]
@@ -24,6 +29,8 @@ def _wrapped(number: int) -> int:
 
 @lru_cache(maxsize=1024)
 def integer(number: int) -> Expr:
+    if is_ragged(number):
+        return _sized({}, number)
     return make(Op.CONST, (), INT64, _wrapped(int(number)))
 
 
@@ -63,22 +70,83 @@ def coefficient(e: Expr, term: Expr) -> int:
     return split(e)[0].get(term, 0)
 
 
+def parts_of(e: Expr) -> tuple[Terms, int]:
+    """As `split`, but lengths are among the coefficients and the constant, and not among the terms."""
+    return _with_lengths(*split(e))
+
+
+def _with_lengths(terms: Terms, constant: int) -> tuple[Terms, int]:
+    if not any(map(_has_length, terms)):
+        return terms, constant
+    gathered: Terms = {}
+    for term, c in terms.items():
+        if term.op is Op.SIZE:
+            constant += c * term.value
+        else:
+            term, c = (term.args[0], c * term.args[1].value) if _has_length(term) else (term, c)
+            gathered[term] = gathered.get(term, 0) + c
+    return gathered, constant
+
+
+def _has_length(term: Expr) -> bool:
+    return term.op is Op.SIZE or (term.op is Op.MUL and term.args[1].op is Op.SIZE)
+
+
+def as_extent(e: Expr) -> int | None:
+    """The number or the length that `e` is, if it is one."""
+    if e.op is Op.CONST or (e.span and not e.free):
+        terms, constant = parts_of(e)
+        return None if terms else constant
+    return None
+
+
+def as_division(e: Expr) -> tuple[Expr, int] | None:
+    """`(x, divisor)` if `e` is an index `//` or `%` a positive number or length."""
+    if e.op not in (Op.FLOORDIV, Op.MOD) or e.dtype is not INT64:
+        return None
+    divisor = as_extent(e.args[1])
+    is_plain = divisor is not None and least(divisor) > 0 and is_safe(e.args[0])
+    return (e.args[0], divisor) if is_plain and divisor is not None else None
+
+
 def combine(*parts: tuple[int, Expr], constant: int = 0) -> Expr:
     """The sum of `factor * e` over the parts, plus a constant."""
     total: Terms = {}
     for factor, e in parts:
-        terms, offset = split(e)
+        terms, offset = parts_of(e) if type(factor) is Length else split(e)  # type: ignore[comparison-overlap]
         constant += factor * offset
         for term, c in terms.items():
             total[term] = total.get(term, 0) + factor * c
     return linear(total, constant)
 
 
-def linear(terms: Mapping[Expr, int], constant: int = 0) -> Expr:
+def linear(terms: Terms, constant: int = 0) -> Expr:
     """The sum of the terms' multiples and a constant, in normal form."""
-    kept = {term: _wrapped(c) for term, c in terms.items() if _wrapped(c)}
-    if (joined := _join_digits(kept, constant)) is not None:
+    terms, constant = _with_lengths(terms, constant)
+    if (joined := _join_digits(terms, constant)) is not None:
         return joined
+    if Length in map(type, (constant, *terms.values())):
+        return _sized(terms, constant)
+    return _sum(terms, constant)
+
+
+def _sized(terms: Terms, constant: int) -> Expr:
+    """A constant gets a term for each monomial, so that sums of lengths can be reasoned about."""
+
+    def size(length: int) -> Expr:
+        return make(Op.SIZE, (), INT64, length)
+
+    own: Terms = {}
+    for term, factor in terms.items():
+        c, length = lengths.content_of(factor)
+        own[term if length == 1 else make(Op.MUL, (term, size(length)), INT64)] = c
+    monomials = dict(lengths.terms_of(constant))
+    offset = monomials.pop((), 0)
+    return _sum(own | {size(lengths.polynomial({m: 1})): c for m, c in monomials.items()}, offset)
+
+
+def _sum(terms: Terms, constant: int) -> Expr:
+    kept = {term: _wrapped(c) for term, c in terms.items() if _wrapped(c)}
     if not kept:
         return integer(constant)
     args = tuple(in_order(kept))
@@ -92,17 +160,17 @@ def _join_digits(terms: Terms, constant: int) -> Expr | None:
     if len(terms) < 2:
         return None
     for low, c in terms.items():
-        if low.op is not Op.MOD or not is_division(low):
+        if low.op is not Op.MOD or c == 0 or not (division := as_division(low)):
             continue
-        x, radix = low.args[0], low.args[1].value
+        x, radix = division
         quotient = floordiv(x, radix)
         for high, d in terms.items():
             if d != c * radix or high is low:
                 continue
             if high is quotient:
                 whole = x
-            elif high.op is Op.MOD and is_division(high) and high.args[0] is quotient:
-                whole = mod(x, radix * high.args[1].value)
+            elif high.op is Op.MOD and (upper := as_division(high)) and upper[0] is quotient:
+                whole = mod(x, radix * upper[1])
             else:
                 continue
             rest = [(k, term) for term, k in terms.items() if term not in (low, high)]
@@ -111,7 +179,7 @@ def _join_digits(terms: Terms, constant: int) -> Expr | None:
 
 
 def plus(a: Expr, b: Expr | int) -> Expr:
-    return combine((1, a), constant=b) if isinstance(b, int) else combine((1, a), (1, b))
+    return combine((1, a), (1, b)) if isinstance(b, Expr) else combine((1, a), constant=b)
 
 
 def minus(a: Expr, b: Expr) -> Expr:
@@ -122,44 +190,62 @@ def times(e: Expr, factor: int) -> Expr:
     return combine((factor, e))
 
 
+def _divides(divisor: int, number: int) -> bool:
+    return lengths.multiples_and_rest(number, divisor)[1] == 0
+
+
 def _multiples_and_rest(e: Expr, divisor: int) -> tuple[Expr, Expr]:
     """`(q, r)` with `e = divisor * q + r`, where `q` takes every term that it can."""
-    terms, constant = split(e)
-    q = linear({t: c // divisor for t, c in terms.items() if c % divisor == 0}, constant // divisor)
-    return q, linear({t: c for t, c in terms.items() if c % divisor}, constant % divisor)
+    terms, constant = parts_of(e)
+    whole = {t: lengths.quotient(c, divisor) for t, c in terms.items() if _divides(divisor, c)}
+    q, r = lengths.multiples_and_rest(constant, divisor)
+    return linear(whole, q), linear({t: c for t, c in terms.items() if t not in whole}, r)
+
+
+def _only_quotient(e: Expr, divisor: int) -> int | None:
+    """`e // divisor`, if that is the same for all values of the variables."""
+    if not is_ragged(divisor) and e.lo // divisor == e.hi // divisor:
+        return e.lo // divisor
+    if not (e.span or is_ragged(divisor)):
+        return None
+    first, last = (lengths.quotient(end, divisor) for end in e.ends)
+    return first if first == last else None
 
 
 def split_digits(e: Expr, multiple_of_radix: int = 0) -> tuple[int, Expr, Expr] | None:
     """`(radix, high, low)` with `e = radix * high + low` and `0 <= low < radix`, if there is one."""
     radices, radix = [], multiple_of_radix
-    for c in sorted(map(abs, split(e)[0].values()), reverse=True):
-        radix = math.gcd(radix, c)
-        if radix > 1 and radix not in radices:
+    for c in sorted(parts_of(e)[0].values(), key=magnitude, reverse=True):
+        radix = lengths.gcd(radix, c)
+        if radix != 1 and least(radix) > 0 and radix not in radices:
             radices.append(radix)
     for radix in radices:
         high, low = _multiples_and_rest(e, radix)
-        carry = low.lo // radix
-        if carry == low.hi // radix:
+        if (carry := _only_quotient(low, radix)) is not None:
             return radix, plus(high, carry), plus(low, -carry * radix)
     return None
+
+
+def magnitude(number: int) -> int:
+    return max(capacity(number), -least(number))
 
 
 def floordiv(e: Expr, divisor: int) -> Expr:
     """`e // divisor`, for a positive divisor."""
     if divisor == 1:
         return e
-    if not is_safe(e):
+    if not (is_safe(e) and least(divisor) > 0):
         return make(Op.FLOORDIV, (e, integer(divisor)), INT64)
     q, r = _multiples_and_rest(e, divisor)
-    if r.lo // divisor == r.hi // divisor:
-        return plus(q, r.lo // divisor)
+    if (carry := _only_quotient(r, divisor)) is not None:
+        return plus(q, carry)
     if digits := split_digits(r, divisor):
         return plus(q, floordiv(digits[1], divisor // digits[0]))
-    if is_division(r):
-        x, inner = r.args[0], r.args[1].value
+    if division := as_division(r):
+        x, inner = division
         if r.op is Op.FLOORDIV:
             return plus(q, floordiv(x, inner * divisor))
-        if inner % divisor == 0:
+        if _divides(divisor, inner):
             return plus(q, mod(floordiv(x, divisor), inner // divisor))
     return plus(q, make(Op.FLOORDIV, (r, integer(divisor)), INT64))
 
@@ -172,14 +258,14 @@ def mod(e: Expr, divisor: int) -> Expr:
     """`e % divisor`, for a positive divisor."""
     if divisor == 1:
         return ZERO
-    if not is_safe(e):
+    if not (is_safe(e) and least(divisor) > 0):
         return make(Op.MOD, (e, integer(divisor)), INT64)
     _, r = _multiples_and_rest(e, divisor)
-    if r.lo // divisor == r.hi // divisor:
-        return plus(r, -(r.lo // divisor) * divisor)
-    for term, c in split(r)[0].items():
-        if term.op is Op.MOD and is_division(term) and c * term.args[1].value % divisor == 0:
-            return mod(combine((1, r), (-c, term), (c, term.args[0])), divisor)
+    if (carry := _only_quotient(r, divisor)) is not None:
+        return plus(r, -carry * divisor)
+    for term, c in parts_of(r)[0].items():
+        if term.op is Op.MOD and (inner := as_division(term)) and _divides(divisor, c * inner[1]):
+            return mod(combine((1, r), (-c, term), (c, inner[0])), divisor)
     if digits := split_digits(r, divisor):
         radix, high, low = digits
         return combine((radix, mod(high, divisor // radix)), (1, low))
@@ -188,11 +274,11 @@ def mod(e: Expr, divisor: int) -> Expr:
 
 def without_mod(e: Expr) -> Expr:
     """`e` with `x % m` written as `x - m * (x // m)`, which lets the digits of a sum cancel."""
-    terms, constant = split(e)
+    terms, constant = parts_of(e)
     parts = []
     for term, c in terms.items():
-        if term.op is Op.MOD and is_division(term):
-            x, radix = term.args[0], term.args[1].value
+        if term.op is Op.MOD and (division := as_division(term)):
+            x, radix = division
             parts += [(c, without_mod(x)), (-c * radix, without_mod(floordiv(x, radix)))]
         else:
             parts.append((c, term))
@@ -218,8 +304,8 @@ def saturated(e: Expr) -> Expr:
     """`e` with its part from data clamped, so that it can be reasoned about as an index."""
     if is_safe(e):
         return e
-    terms, constant = split(e)
-    index = linear({t: c for t, c in terms.items() if t.op is Op.VAR or is_division(t)}, constant)
+    terms, constant = parts_of(e)
+    index = linear({t: c for t, c in terms.items() if t.op is Op.VAR or as_division(t)}, constant)
     if max(-index.lo, index.hi) >= _SATURATION // 2:
         index = ZERO
     data = larger(smaller(minus(e, index), integer(_SATURATION)), integer(-_SATURATION))

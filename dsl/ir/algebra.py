@@ -12,6 +12,7 @@ import numpy as np
 from . import affine, primitives
 from .dtypes import BOOL, INT64, DType
 from .expr import FALSE, TRUE, Expr, in_order, make, walk
+from .lengths import is_ragged
 from .operations import Op
 
 
@@ -31,6 +32,8 @@ def const(number: float, dtype: DType) -> Expr:
     """`number`, rounded or wrapped to fit `dtype`."""
     if dtype is INT64 and isinstance(number, int):
         return affine.integer(number)
+    if is_ragged(number):
+        return cast(affine.integer(number), dtype)
     source = np.asarray(float(number) if dtype.is_floating_point else number)
     return _from_array(primitives.evaluate(Op.CAST, [source], dtype), dtype)
 
@@ -207,10 +210,12 @@ def _index_rule(op: Op, args: tuple[Expr, ...]) -> Expr | None:
             return affine.minus(a, b)
         case Op.NEG:
             return affine.times(a, -1)
-        case Op.MUL if Op.CONST in (a.op, b.op):
-            return affine.times(b, a.value) if a.op is Op.CONST else affine.times(a, b.value)
-        case Op.FLOORDIV | Op.MOD if b.op is Op.CONST and b.value > 0:
-            return affine.floordiv(a, b.value) if op is Op.FLOORDIV else affine.mod(a, b.value)
+        case Op.MUL if (factor := affine.as_extent(a)) is not None:
+            return affine.times(b, factor)
+        case Op.MUL if (factor := affine.as_extent(b)) is not None:
+            return affine.times(a, factor)
+        case Op.FLOORDIV | Op.MOD if b.lo > 0 and (divisor := affine.as_extent(b)) is not None:
+            return affine.floordiv(a, divisor) if op is Op.FLOORDIV else affine.mod(a, divisor)
         case Op.FLOORDIV if b.op is Op.CONST and b.value < 0 and affine.is_safe(a):
             return affine.floordiv(affine.times(a, -1), -b.value)
         case Op.MOD if b.op is Op.CONST and b.value < 0 and affine.is_safe(a):
@@ -246,7 +251,7 @@ def _comparable_as_indices(a: Expr, b: Expr) -> bool:
 def rebuild(node: Expr, args: tuple[Expr, ...]) -> Expr:
     """`node` with other arguments, in normal form."""
     match node.op:
-        case Op.CONST | Op.VAR | Op.EXTENT:
+        case Op.CONST | Op.VAR | Op.EXTENT | Op.SIZE:
             return node
         case Op.LINEAR:
             return affine.combine(*zip(node.value[0], args, strict=True), constant=node.value[1])

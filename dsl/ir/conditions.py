@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import lru_cache
 
 from . import affine
 from .algebra import all_of, both, conjuncts, either, negation, rewrite, select
 from .expr import FALSE, TRUE, Expr, in_order, reads, walk
+from .lengths import Quotient, terms_of
 from .operations import Op
 
 # A row states that `sum(coefficient * term) + constant >= 0`.
@@ -174,22 +175,43 @@ def _rows_of(conditions: Iterable[Expr]) -> frozenset[_Row]:
         for term in in_order(terms.keys() - seen):
             seen.add(term)
             rows.update((_row({term: 1}, -term.lo), _row({term: -1}, term.hi)))
+            for gap in _gaps(term):
+                add(*gap, equality=False)
             if affine.is_division(term):
                 x, divisor = term.args[0], term.args[1].value
-                tie, offset = affine.split(x)
-                for c, part in (
-                    (divisor, affine.floordiv(x, divisor)),
-                    (1, affine.mod(x, divisor)),
-                ):
-                    part_terms, part_offset = affine.split(part)
-                    offset -= c * part_offset
-                    for inner, d in part_terms.items():
-                        tie[inner] = tie.get(inner, 0) - c * d
-                add(tie, offset, equality=True)
+                parts = (
+                    (1, x),
+                    (-divisor, affine.floordiv(x, divisor)),
+                    (-1, affine.mod(x, divisor)),
+                )
+                add(*_unsimplified(*parts), equality=True)
 
     for condition in conditions:
         add(*affine.split(condition.args[0]), equality=condition.op is Op.ZERO)
     return frozenset(rows)
+
+
+def _unsimplified(*parts: tuple[int, Expr]) -> tuple[affine.Terms, int]:
+    """The sum of multiples, which `affine.combine` would see through."""
+    total, constant = dict[Expr, int](), 0
+    for factor, part in parts:
+        terms, offset = affine.split(part)
+        constant += factor * offset
+        for term, c in terms.items():
+            total[term] = total.get(term, 0) + factor * c
+    return total, constant
+
+
+def _gaps(term: Expr) -> Iterator[tuple[affine.Terms, int]]:
+    """Sums that are never negative, and which tie a term to the lengths that bound it."""
+    if term.op is Op.SIZE:
+        (atom, *others), _ = terms_of(term.value)[0]
+        if isinstance(atom, Quotient) and not others:
+            rest = atom.dividend - atom.divisor * term.value
+            yield from (affine.split(affine.integer(n)) for n in (rest, atom.divisor - 1 - rest))
+    elif term.span:
+        for sign, end in zip((1, -1), term.span, strict=True):
+            yield _unsimplified((sign, term), (-sign, affine.integer(end)))
 
 
 def pruned(condition: Expr, facts: Expr = TRUE) -> Expr:

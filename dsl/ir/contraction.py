@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .expr import Expr, walk
+from .expr import Expr, point_count, walk
 from .operations import Op
 
 _LEAST_REUSE = 4
@@ -40,7 +39,7 @@ def find_contraction(
         if axis in left or axis not in right:
             break
         columns = (axis, *columns)
-    if not (left and columns) or math.prod(axis.extent for axis in rows) < least_rows:
+    if not (left and columns) or point_count(rows) < least_rows:
         return None
     return Contraction(tuple(a for a in axes if a not in rows + columns), rows, columns)
 

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 from ...base.forks import fork_safe_lock
 from .dtypes import BOOL, INT64, DType
+from .lengths import Length, capacity, least, quotient
 from .operations import Op
 
 UNKNOWN_EXTENT = 1 << 36
@@ -46,15 +47,21 @@ class Variable(NamedTuple):
 
 
 class Expr:
-    """An immutable node. `lo` and `hi` bound an integer; `free` holds the variables it uses."""
+    """An immutable node. `lo` and `hi` bound an integer; `free` holds the variables it uses.
 
-    __slots__ = ("__weakref__", "_free", "args", "dtype", "hi", "lo", "op", "order", "value")
+    An index that depends on a `Length` also has a `span`: its two bounds, as lengths.
+    """
+
+    __slots__ = (
+        *("__weakref__", "_free", "args", "dtype", "hi", "lo", "op", "order", "span", "value"),
+    )
     op: Op
     args: tuple[Expr, ...]
     dtype: DType
     value: Any
     lo: int
     hi: int
+    span: tuple[int, int] | None
     order: tuple[int, int, int]
     _free: frozenset[Expr] | None
 
@@ -66,7 +73,17 @@ class Expr:
     @property
     def extent(self) -> int:
         """How many values a loop variable takes. The constant 0 stands for a loop of one."""
-        return int(self.value.extent) if self._free is None else 1
+        return self.value.extent if self._free is None else 1  # type: ignore[no-any-return]
+
+    @property
+    def capacity(self) -> int:
+        """The most that its `extent` can be."""
+        return capacity(self.extent)
+
+    @property
+    def ends(self) -> tuple[int, int]:
+        """Its least and greatest values, in the terms of lengths if it depends on any."""
+        return self.span or (self.lo, self.hi)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return make, (self.op, self.args, self.dtype, self.value)
@@ -104,21 +121,58 @@ def _new(op: Op, args: tuple[Expr, ...], dtype: DType, value: Any) -> Expr:
         free = used if free <= used else free | used
     node._free = free.difference(value[1]) if op is Op.REDUCE else free
     node.lo, node.hi = _bounds(node) if dtype.is_integer else (0, 1)
+    node.span = _span(node) if dtype is INT64 else None
+    if node.span:
+        node.lo, node.hi = max(node.lo, least(node.span[0])), min(node.hi, capacity(node.span[1]))
     # Terms are sorted by structure rather than by age, so that every process builds the same sum.
     if op is Op.VAR:
         node._free = None
         node.order = (0, (value.role << 40) + value.slot, next(_serials))
     else:
-        detail = value if op in (Op.CONST, Op.LINEAR) else None
+        detail = value if op in (Op.CONST, Op.LINEAR, Op.SIZE) else None
         text = f"{op._value_}{detail}{[arg.order[:2] for arg in args]}"
         node.order = (1, zlib.crc32(text.encode()), next(_serials))
     return node
 
 
 def _bounds(node: Expr) -> tuple[int, int]:
-    least, greatest = node.dtype.limits
-    lo, hi = _unwrapped_bounds(node) or (least, greatest)
-    return (lo, hi) if least <= lo and hi <= greatest else (least, greatest)
+    limits = node.dtype.limits
+    lo, hi = _unwrapped_bounds(node) or limits
+    return (lo, hi) if limits[0] <= lo and hi <= limits[1] else limits
+
+
+def _span(node: Expr) -> tuple[int, int] | None:
+    op, args = node.op, node.args
+    if op is Op.VAR:
+        return (0, node.value.extent - 1) if type(node.value.extent) is Length else None
+    if op is Op.SIZE:
+        return node.value, node.value
+    for arg in args:
+        if arg.span:
+            break
+    else:
+        return None
+    if op is Op.MIN:
+        return node.lo, arg.ends[1]
+    if op is Op.MAX:
+        (_, low), (_, high) = sorted((arg.ends for arg in args), key=lambda ends: capacity(ends[1]))
+        return node.lo, high if least(high - low) >= 0 else node.hi
+    if op is Op.MOD and args[1].lo > 0:
+        return 0, args[1].ends[1] - 1
+    if (node.lo, node.hi) == INT64.limits:  # it may wrap around
+        return None
+    if op is Op.LINEAR:
+        lo = hi = node.value[1]
+        for c, term in zip(node.value[0], args, strict=True):
+            lo, hi = lo + c * term.ends[c < 0], hi + c * term.ends[c > 0]
+        return lo, hi
+    if op in (Op.MUL, Op.FLOORDIV) and args[1].ends[0] == args[1].ends[1]:
+        (lo, hi), size = args[0].ends, args[1].ends[0]
+        if op is Op.MUL and least(size) >= 0:
+            return lo * size, hi * size
+        if op is Op.FLOORDIV and least(size) > 0:
+            return quotient(lo, size), quotient(hi, size)
+    return None
 
 
 def _unwrapped_bounds(node: Expr) -> tuple[int, int] | None:
@@ -127,7 +181,9 @@ def _unwrapped_bounds(node: Expr) -> tuple[int, int] | None:
         case Op.CONST:
             return node.value, node.value
         case Op.VAR:
-            return 0, max(node.value.extent - 1, 0)
+            return 0, max(capacity(node.value.extent) - 1, 0)
+        case Op.SIZE:
+            return node.value.lo, node.value.hi
         case Op.LINEAR:
             coefficients, constant = node.value
             ends = [(c * a.lo, c * a.hi) for c, a in zip(coefficients, args, strict=True)]
@@ -185,8 +241,8 @@ def reads(*roots: Expr) -> list[Expr]:
 
 
 def point_count(variables: Iterable[Expr]) -> int:
-    """How many combinations of values the variables have."""
-    return math.prod(var.extent for var in variables)
+    """How many combinations of values the variables have, at most."""
+    return math.prod(var.capacity for var in variables)
 
 
 def in_order(nodes: Iterable[Expr]) -> list[Expr]:

@@ -9,7 +9,7 @@ from typing import Any
 from .algebra import conjuncts
 from .expr import walk
 from .operations import Op
-from .values import Bundle, Computed, Custom, Part, Scan, Scatter, Stage, Value, topological
+from .values import Bundle, Computed, Custom, Part, Scan, Scatter, Sizes, Stage, Value, topological
 
 
 def fingerprint(given: Sequence[Value], computed: Sequence[Value], layout: object = None) -> str:
@@ -38,6 +38,8 @@ def _lines(given: Sequence[Value], computed: Sequence[Value]) -> Iterator[str]:
         yield f"{node.op} {node.dtype} {detail} {[nodes[arg] for arg in node.args]}"
     for value in number:
         yield f"{value.dtype} {value.shape}"
+        if isinstance(value, Sizes):
+            yield f"{[tuple(symbol) for symbol in value.symbols]}"
     for value in computed:
         if isinstance(value, Computed):
             base = number[value.base] if isinstance(value, Scatter) else None

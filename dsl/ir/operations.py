@@ -25,6 +25,7 @@ class Op(_Word):
     VAR = auto()  # a `Variable`
     LINEAR = auto()  # (coefficients, constant): an int64 sum of multiples of its arguments
     READ = auto()  # the tensor; its arguments are the subscripts
+    SIZE = auto()  # a `Length`. A pass replaces it by a read of what each call supplies.
 
     # The primitives. `primitives.py` has their meanings.
     ADD = auto()

@@ -88,6 +88,8 @@ class _Writer:
                 return str(number).removesuffix(".0"), _SIGN if node.value < 0 else _ATOM
             case Op.VAR:
                 return self._names.get(node) or f"i{node.value.slot}", _ATOM
+            case Op.SIZE:
+                return repr(node.value), _SUM
             case Op.READ:
                 return self._tensor_name(node.value) + (f"[{args}]" if args else ""), _ATOM
             case Op.LINEAR:

@@ -6,7 +6,6 @@ is in proportion to the edges `e`. This happens at capture, so that no gradient 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 from . import affine, algebra
 from .conditions import bound_on, pruned
 from .dtypes import BOOL, FLOAT32, FLOAT64
-from .expr import FALSE, TRUE, Expr, reads
+from .expr import FALSE, TRUE, Expr, point_count, reads
 from .operations import Op, Reducer
 from .values import Computed, Scatter, Stage, filled, identity_of, mapped
 
@@ -31,7 +30,7 @@ def fixed_indices(
 ) -> Keys:
     """Find the candidates that `where` sets equal to a lookup. No key uses an index that is fixed."""
     for term in algebra.conjuncts(where):
-        for var in sorted(candidates, key=lambda var: -var.extent) if term.op is Op.ZERO else ():
+        for var in sorted(candidates, key=lambda var: -var.capacity) if term.op is Op.ZERO else ():
             if (bound := bound_on(var, term)) and abs(bound[0]) == 1:
                 key = affine.times(bound[1], -bound[0])
                 if any(e.free for e in reads(key)) and (not is_wanted or is_wanted(var, key)):
@@ -50,7 +49,7 @@ def objection(reducer: Reducer, keys: Keys) -> str:
     """Say why a reduction over these segments is not to be a scatter, if it is not."""
     if reducer is Reducer.PROD:
         return "each segment goes through all terms, as a scattered product has no gradient"
-    if (count := math.prod(var.extent for var in keys)) < LEAST_SEGMENTS:
+    if (count := point_count(keys)) < LEAST_SEGMENTS:
         return f"each segment goes through all terms, which is faster for only {count} of them"
     return ""
 
@@ -115,7 +114,7 @@ def scatter_over(
 def summed_accurately(scatter: Scatter) -> Computed:
     """Have a scatter of long float32 sums into zeros accumulate in float64, as those of a stage do."""
     # One segment may have nearly all the terms, as a hub of a graph does.
-    most_terms = math.prod(var.extent for var in scatter.variables if var not in scatter.indices)
+    most_terms = point_count(var for var in scatter.variables if var not in scatter.indices)
     is_long = scatter.work > _LONGEST_NARROW_SUM * scatter.size or most_terms > _MOST_NARROW_TERMS
     if not (scatter.reducer is Reducer.SUM and scatter.dtype is FLOAT32 and is_long):
         return scatter

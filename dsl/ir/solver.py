@@ -16,6 +16,7 @@ from ...base.integers import ceil_div
 from . import affine
 from .algebra import all_of, inside, replace, substitute
 from .expr import ZERO, Expr, Role, in_order, walk
+from .lengths import is_ragged, quotient
 from .operations import Op
 
 
@@ -39,6 +40,11 @@ def solve(
 @lru_cache(maxsize=1024)  # layers repeat the same reads
 def _solved(*problem: tuple[Expr, ...]) -> Preimage:
     return _Solver(*problem).run()
+
+
+def _is_index_arithmetic(e: Expr) -> bool:
+    is_multiple = e.op is Op.MUL and e.args[1].op is Op.SIZE
+    return e.op is Op.LINEAR or is_multiple or affine.as_division(e) is not None
 
 
 class _Solver:
@@ -84,9 +90,14 @@ class _Solver:
 
     def _linear_part(self, equation: Expr) -> tuple[affine.Terms, Expr] | None:
         """`(coefficients, rhs)` if the equation reads `sum(c * unknown) == rhs`."""
-        terms = {t: c for t, c in affine.split(equation)[0].items() if t in self.unknowns}
+        terms = {t: c for t, c in affine.parts_of(equation)[0].items() if t in self.unknowns}
         rhs = affine.minus(affine.linear(terms), equation)
         return (terms, rhs) if rhs.free.isdisjoint(self.unknowns) else None
+
+    def _plain_part(self, equation: Expr) -> tuple[affine.Terms, Expr] | None:
+        """The same, if no coefficient is a length."""
+        part = self._linear_part(equation)
+        return part if part and not any(map(is_ragged, part[0].values())) else None
 
     def _assign(self, unknown: Expr, value: Expr) -> None:
         self.unknowns.remove(unknown)
@@ -114,7 +125,7 @@ class _Solver:
         return True
 
     def _single_unknown(self, equation: Expr) -> bool:
-        part = self._linear_part(equation)
+        part = self._plain_part(equation)
         if not part or len(part[0]) != 1:
             return False
         ((unknown, c),) = part[0].items()
@@ -127,7 +138,7 @@ class _Solver:
             return False
         lhs, rhs = affine.linear(part[0]), part[1]
         # A reversed digit runs from a negative value up to zero; shifting it leaves no carry.
-        shift = -lhs.lo
+        shift = -lhs.ends[0]
         if not (digits := affine.split_digits(affine.plus(lhs, shift))):
             return False
         radix, high, low = digits
@@ -138,17 +149,16 @@ class _Solver:
 
     def _name_division(self, equation: Expr) -> bool:
         """Replace `x // m` and `x % m` by unknowns `q` and `r`, with `x == m * q + r`."""
-        for node in walk(
-            equation, stop=lambda e: e.op is not Op.LINEAR and not affine.is_division(e)
-        ):
-            if affine.is_division(node) and not node.free.isdisjoint(self.unknowns):
-                x, m = node.args[0], node.args[1].value
+        for node in walk(equation, stop=lambda e: not _is_index_arithmetic(e)):
+            if (division := affine.as_division(node)) and not node.free.isdisjoint(self.unknowns):
+                x, m = division
                 if not self._linear_part(x) or x.hi - x.lo > 1 << 32:
                     continue
-                q = affine.plus(self._unknown(x.hi // m - x.lo // m + 1), x.lo // m)
+                first, last = (quotient(end, m) for end in x.ends)
+                q = affine.plus(self._unknown(last - first + 1), first)
                 r = self._unknown(m)
                 named = {affine.floordiv(x, m): q, affine.mod(x, m): r}
-                named = {old: new for old, new in named.items() if affine.is_division(old)}
+                named = {old: new for old, new in named.items() if affine.as_division(old)}
                 named[node] = q if node.op is Op.FLOORDIV else r
                 self.equations = [replace(e, named) for e in (*self.equations, equation)]
                 self.equations.append(affine.combine((1, x), (-m, q), (-1, r)))
@@ -157,10 +167,10 @@ class _Solver:
 
     def _unit_coefficient(self, equation: Expr) -> bool:
         """Solve for the longest unknown, leaving the short ones to be summed over."""
-        if not (part := self._linear_part(equation)):
+        if not (part := self._plain_part(equation)):
             return False
         terms = part[0]
-        pivot = max(terms, key=lambda u: (u.extent * abs(terms[u]), abs(terms[u])))
+        pivot = max(terms, key=lambda u: (u.capacity * abs(terms[u]), abs(terms[u])))
         if abs(terms[pivot]) != 1:
             return False
         self._assign(pivot, affine.combine((1, pivot), (-terms[pivot], equation)))
@@ -168,10 +178,10 @@ class _Solver:
 
     def _congruence(self, equation: Expr) -> bool:
         """In `a * u + b * w == rhs`, only every `a / gcd(a, b)`-th `w` can work: visit just those."""
-        if not (part := self._linear_part(equation)):
+        if not (part := self._plain_part(equation)):
             return False
         terms, rhs = part
-        u, w, *others = sorted(terms, key=lambda t: -t.extent * abs(terms[t]))
+        u, w, *others = sorted(terms, key=lambda t: -t.capacity * abs(terms[t]))
         for other in others:
             self._release(other)
             rhs = affine.combine((1, rhs), (-terms[other], other))
@@ -180,9 +190,9 @@ class _Solver:
         first = affine.mod(affine.times(rhs, pow(b, -1, a)), a)
         stride = self._unknown(ceil_div(w.extent, a))
         # `rhs - b * first` is a multiple of `a`; for b = 1 the quotient is simply `rhs // a`.
-        quotient = affine.floordiv(rhs if b == 1 else affine.combine((1, rhs), (-b, first)), a)
+        whole = affine.floordiv(rhs if b == 1 else affine.combine((1, rhs), (-b, first)), a)
         self._assign(w, affine.combine((a, stride), (1, first)))
-        self._assign(u, affine.combine((1, quotient), (-b, stride)))
+        self._assign(u, affine.combine((1, whole), (-b, stride)))
         return True
 
     def _enumerate(self, equation: Expr) -> bool:

@@ -21,7 +21,8 @@ from ...base.origin import Origin
 from . import affine, algebra
 from .contraction import Contraction, find_contraction
 from .dtypes import BOOL, DType
-from .expr import FALSE, TRUE, UNKNOWN_EXTENT, Expr, reads
+from .expr import FALSE, TRUE, UNKNOWN_EXTENT, Expr, point_count, reads
+from .lengths import Symbol, capacity, least
 from .operations import Op, Reducer
 
 Shape = tuple[int, ...]
@@ -50,7 +51,7 @@ def recomputing() -> Iterator[None]:
 
 def _require_reachable(extents: Shape) -> None:
     """Subscripts are simplified and clamped on the assumption that no axis is longer."""
-    if (longest := max(extents, default=0)) > UNKNOWN_EXTENT:
+    if (longest := max(map(least, extents), default=0)) > UNKNOWN_EXTENT:
         raise ShapeError(f"an axis may be at most 2**36 long, not {longest:,}; split it in two")
 
 
@@ -71,7 +72,7 @@ class Value:
     may_recompute: bool = field(default_factory=_may_recompute.get)
 
     def __post_init__(self) -> None:
-        if self.size > MAX_ELEMENTS:
+        if math.prod(map(least, self.shape)) > MAX_ELEMENTS:
             raise ShapeError(
                 f"a tensor may have at most 2**48 elements, and one of shape {self.shape} has more"
             )
@@ -79,7 +80,8 @@ class Value:
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        """How many elements it has, at most."""
+        return math.prod(map(capacity, self.shape))
 
     @property
     def nbytes(self) -> int:
@@ -124,6 +126,16 @@ class Input(Value):
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
+class Sizes(Input):
+    """The values of the symbols that a program's lengths are made of."""
+
+    symbols: tuple[Symbol, ...]
+    is_outermost: bool = (
+        True  # if not, the inputs are those of a scan's step, and have their padding
+    )
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
 class Computed(Value):
     """A value that one loop nest computes from expressions."""
 
@@ -149,8 +161,8 @@ class Computed(Value):
 
     @property
     def work(self) -> int:
-        """How many times the body is evaluated."""
-        return math.prod(var.extent for var in self.variables)
+        """How many times the body is evaluated, at most."""
+        return point_count(self.variables)
 
     @cached_property
     def reads(self) -> list[Expr]:
@@ -388,8 +400,8 @@ def identity_of(reducer: Reducer, dtype: DType) -> Expr:
     """The result of a reduction over no terms."""
     if reducer in (Reducer.SUM, Reducer.PROD):
         return algebra.const(int(reducer is Reducer.PROD), dtype)
-    least, greatest = (-math.inf, math.inf) if dtype.is_floating_point else dtype.limits
-    return algebra.const(greatest if reducer is Reducer.MIN else least, dtype)
+    lowest, highest = (-math.inf, math.inf) if dtype.is_floating_point else dtype.limits
+    return algebra.const(highest if reducer is Reducer.MIN else lowest, dtype)
 
 
 def stage_over(

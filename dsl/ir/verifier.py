@@ -13,6 +13,7 @@ from .algebra import conjuncts
 from .dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from .expr import TRUE, Expr, Role, reads, walk
 from .kernel import Kernel
+from .lengths import capacities, capacity
 from .operations import Op, Reducer
 from .values import (
     Bundle,
@@ -139,6 +140,7 @@ FORMS = {
         None, lambda e: _on_indices(e) and len(e.args) == len(e.value[0]), _EVERYWHERE
     ),
     Op.READ: _Form(None, _reads, _GRAPHS),
+    Op.SIZE: _Form(0, _on_indices, _GRAPHS),
     **_forms((Op.NEG, Op.ABS), 1, _on_numbers, _EVERYWHERE),
     **_forms(
         (Op.ADD, Op.SUB, Op.MUL, Op.FLOORDIV, Op.MOD, Op.MAX, Op.MIN), 2, _on_numbers, _EVERYWHERE
@@ -215,8 +217,9 @@ def verify_graph(
             _verify_computed(value, dialect)
         elif isinstance(value, Part):
             assert isinstance(value.bundle, Bundle)
-            layout = value.bundle.layouts[value.position]
-            require((value.shape, value.dtype) == layout, "a part differs from its result", value)
+            shape, dtype = value.bundle.layouts[value.position]
+            is_alike = (capacities(value.shape), value.dtype) == (capacities(shape), dtype)
+            require(is_alike, "a part differs from its result", value)
         elif isinstance(value, Scan):
             _verify_scan(value)
         else:
@@ -254,7 +257,9 @@ def _verify_computed(value: Computed, dialect: Dialect) -> None:
 def _verify_scan(scan: Scan) -> None:
     require(len(scan.params) == len(scan.inputs), "a scan needs an input for each parameter", scan)
     for k, (param, given) in enumerate(zip(scan.params, scan.inputs, strict=True)):
-        steps = (scan.length,) if scan.carries <= k < scan.carries + scan.sequences else ()
+        steps = (
+            (capacity(scan.length),) if scan.carries <= k < scan.carries + scan.sequences else ()
+        )
         fits = (given.size, given.dtype) == (math.prod(steps) * param.size, param.dtype)
         require(fits, "an input does not fit its parameter", given)
     for param, result in zip(scan.params[: scan.carries], scan.results, strict=False):

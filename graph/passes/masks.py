@@ -17,7 +17,7 @@ from functools import cached_property
 from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.conditions import LEAST_BLOCK, as_masked, granule, is_mask
-from ...dsl.ir.expr import TRUE, Expr, Role, in_order, reads, walk
+from ...dsl.ir.expr import TRUE, Expr, Role, in_order, point_count, reads, walk
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import Input, Stage, Value, stage_over, topological
 from ..network import replaced
@@ -47,7 +47,7 @@ class _Use:
         stage = self.stage
         contraction = stage.contraction
         batch = contraction.batch if contraction else ()
-        long = [var for var in self.variables if var.extent >= _LEAST_EXTENT and var not in batch]
+        long = [var for var in self.variables if var.capacity >= _LEAST_EXTENT and var not in batch]
         widest = max(
             (stage.element, *stage.reads),
             key=lambda e: (len(e.free.intersection(long)), e.value.size),
@@ -104,7 +104,7 @@ def _masks_of(stage: Stage, is_partial_write: bool) -> Iterator[tuple[Expr, int]
     if is_partial_write:  # in place, it need not visit what it keeps
         guards |= dict.fromkeys(algebra.conjuncts(stage.body.args[0]), stage.size)
     for term, work in guards.items():
-        is_long = any(var.extent >= _LEAST_EXTENT for var in term.free)
+        is_long = any(var.capacity >= _LEAST_EXTENT for var in term.free)
         if is_long and len(term.free) <= _MOST_VARIABLES and is_mask(term):
             yield term, work
 
@@ -122,7 +122,7 @@ def _normal_form(mask: Expr) -> tuple[Expr, tuple[Expr, ...]]:
         return algebra.substitute(mask, dict(zip(variables, axes, strict=True))), variables
 
     forms = map(numbered, itertools.permutations(in_order(mask.free)))
-    return min(forms, key=lambda form: ([var.extent for var in form[1]], form[0].order[:2]))
+    return min(forms, key=lambda form: ([var.capacity for var in form[1]], form[0].order[:2]))
 
 
 def _with_flag(use: _Use, work: int) -> tuple[Expr, str]:
@@ -133,7 +133,7 @@ def _with_flag(use: _Use, work: int) -> tuple[Expr, str]:
     if all(granule(mask, var) % LEAST_BLOCK == 0 for var in long):
         sizes = " x ".join(str(granule(mask, var)) for var in long)
         return mask, f"its mask is tested once for each block of {sizes}, which may be skipped"
-    if work < _LEAST_REUSE * math.prod(var.extent for var in use.variables):
+    if work < _LEAST_REUSE * point_count(use.variables):
         return mask, "no blocks are skipped, as finding them would cost about as much as the terms"
     largest = max(v.size for v in (stage, *stage.operands))
     if any(not isinstance(e.value, Input) and e.value.size >= largest for e in reads(mask)):
@@ -208,7 +208,7 @@ def _ranges_meet(use: _Use, mask: Expr, blocks: Mapping[Expr, int]) -> Expr:
     """
     sides = [side.free.intersection(blocks) for side in mask.args]
     is_equality = mask.op is Op.EQ and mask.args[0].dtype.is_integer
-    is_large = math.prod(var.extent for var in blocks) >= _LEAST_RANGED
+    is_large = point_count(blocks) >= _LEAST_RANGED
     if not (is_equality and is_large and all(len(side) == 1 for side in sides)):
         return TRUE
     (least, most), (other_least, other_most) = (

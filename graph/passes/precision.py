@@ -109,7 +109,7 @@ def _is_rounding(e: Expr) -> bool:
 
 
 def _needed_exactly(order: Sequence[Value], roots: Sequence[Value]) -> set[Value]:
-    """The values that reach a result, or anything but a multiple or a gradient's sum, before they are rounded."""
+    """The values that reach a result, or anything but a multiple or a gradient's sum, unrounded."""
     exact = set(roots)
     for value in reversed(order):
         if not isinstance(value, Stage):

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
-from ...dsl.ir.expr import walk
+from ...dsl.ir.expr import point_count, walk
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import Computed, Stage, Value, topological
 from ..network import rebuilt
@@ -47,7 +46,11 @@ def recompute_bulky_stages(roots: Sequence[Value]) -> list[Value]:
 
 def is_bulky(stage: Stage, bulky: Container[Value] = ()) -> bool:
     """Whether it is far larger than its ingredients, or follows from stages that are `bulky`."""
-    if stage.sweep or stage.nbytes < _LEAST_BYTES or math.prod(stage.extents) > _LONGEST_REDUCTION:
+    if (
+        stage.sweep
+        or stage.nbytes < _LEAST_BYTES
+        or point_count(stage.reduce_axes) > _LONGEST_REDUCTION
+    ):
         return False
     # Only the first link of a chain may be a reduction, or a whole network could qualify.
     return all(

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...dsl.ir.affine import flat_index, without_mod
+from ...dsl.ir.lengths import capacities
 from ...dsl.ir.operations import Op
 from ...dsl.ir.values import Input, Scan, Scatter, Stage, Value, mapped, topological
 from ..network import rebuilt
@@ -28,8 +29,8 @@ def drop_final_reshapes(plan: Plan) -> Plan:
 def _unreshaped(root: Value) -> Value:
     if isinstance(root, Stage) and not root.reducer and root.body.op is Op.READ:
         source: Value = root.body.value
-        position = without_mod(flat_index(root.body.args, source.shape))
-        if source.size == root.size and position is flat_index(root.axes, root.shape):
+        position = without_mod(flat_index(root.body.args, capacities(source.shape)))
+        if source.size == root.size and position is flat_index(root.axes, capacities(root.shape)):
             return source
     return root
 

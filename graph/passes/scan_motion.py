@@ -13,6 +13,7 @@ from ...dsl.ir import affine, algebra
 from ...dsl.ir.contraction import find_contraction
 from ...dsl.ir.expr import Expr, Role, make
 from ...dsl.ir.kernel import Step
+from ...dsl.ir.lengths import capacity
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import Input, Part, Scan, Stage, Value, mapped, stage_over, topological
 from ..network import rebuilt
@@ -57,7 +58,7 @@ class _Motion:
 
     def parts(self) -> dict[int, Value]:
         totals = {}
-        if self._scan.length > 1 and not self._scan.only_if:
+        if capacity(self._scan.length) > 1 and not self._scan.only_if:
             totals = self._take_totals()
             self._hoist_products()
         operands = dict.fromkeys(v for terms in totals.values() for t in terms for v in t.operands)

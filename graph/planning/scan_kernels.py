@@ -50,7 +50,8 @@ def _scan_kernel(
     if len(body) < len(plan.jobs) or not is_simple or len(set(positions)) < len(parts):
         return None
 
-    holder: dict[Storage, Value] = {plan.storage[param]: param for param in scan.params}
+    params: Any = tuple(plan.computation.inputs)
+    holder: dict[Storage, Value] = {plan.storage[param]: param for param in params}
     overwrites: dict[Value, Value] = {}
     for value in (value for kernel in body for value in kernel.outputs):
         if old := holder.get(plan.storage[value]):
@@ -58,7 +59,8 @@ def _scan_kernel(
         holder[plan.storage[value]] = value
     results = (*plan.computation.updates.values(), *plan.computation.outputs)
     steps = tuple(step for kernel in body for step in kernel.steps)
-    own = replace(scan, results=results)
+    only_if = dict(zip(scan.params, params, strict=True)).get(scan.only_if)
+    own = replace(scan, params=params, results=results, only_if=only_if)
     kernel = ScanKernel(steps, parts, (), own, tuple(positions), tuple(body), overwrites)
     return replace(kernel, splits=find_splits(kernel))
 

@@ -18,6 +18,7 @@ from functools import reduce
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.expr import FALSE, TRUE, Expr, Role, in_order, reads
 from ...dsl.ir.kernel import Step
+from ...dsl.ir.lengths import capacity
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import (
     Computed,
@@ -50,7 +51,7 @@ class NotLinearError(Exception):
 def chunk_size(scan: Scan) -> int:
     """Choose how many steps a chunk should have, by deriving each size and counting its work."""
     carries = scan.params[: scan.carries]
-    sizes = [size for size in CHUNK_SIZES if 2 * size <= scan.length]
+    sizes = [size for size in CHUNK_SIZES if 2 * size <= capacity(scan.length)]
     if not sizes or sum(carry.size for carry in carries) < _LEAST_CARRIED:
         raise NotLinearError("")
 
@@ -72,7 +73,7 @@ def _cost(results: Sequence[Value], carries: int) -> float:
     total = float(sum(result.size for result in results[:carries]))
     for value in topological(results):
         if isinstance(value, Scan):
-            total += value.length * sum(result.size for result in value.results)
+            total += capacity(value.length) * sum(result.size for result in value.results)
         elif isinstance(value, Computed) and value.reducer:
             total += value.work * (_CONTRACTION_COST if Step((value,)).contraction else 1)
     return total

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from ...dsl.ir import algebra
 from ...dsl.ir.expr import Expr, in_order, point_count, reads
+from ...dsl.ir.lengths import capacity
 from ...dsl.ir.operations import Op
 from ...dsl.ir.values import Computed, Input, Scan, Stage, Value, stage_over, topological
 from ..network import rebuilt
@@ -42,8 +43,8 @@ def with_lookups_outside(scan: Scan) -> Scan:
         if node.op is not Op.READ or node.value not in shared or not node.dtype.is_floating_point:
             return None
         keys, size = [access.value for access in reads(*args)], point_count(node.free)
-        is_small = size * _LEAST_SHRINKAGE <= node.value.size and size * scan.length <= (
-            _MOST_GROWTH * max(node.value.size, carried * scan.length)
+        is_small = size * _LEAST_SHRINKAGE <= node.value.size and size * capacity(scan.length) <= (
+            _MOST_GROWTH * max(node.value.size, carried * capacity(scan.length))
         )
         if not (is_small and is_known(keys) and any(key in known for key in keys)):
             return None

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 
 from ...dsl.ir import affine, algebra
+from ...dsl.ir.lengths import capacity
 from ...dsl.ir.values import Input, Part, Scan, Stage, Value, new_scope
 from ..unreached import reached_from
 from .building import RunChunk, make_scan, placeholder, some_steps, view
@@ -46,10 +47,11 @@ def _with_checkpoints(parts: list[Value], scan: Scan, least_steps: int) -> list[
     carries, sliced = scan.params[: scan.carries], scan.params[scan.carries :][: scan.sequences]
     carried = sum(carry.nbytes for carry in carries)
     slices = sum(value.nbytes for value in (*sliced, *scan.results[scan.carries :]))
-    saves = carried * scan.length >= _LEAST_SAVED_BYTES and carried >= _CARRY_OVER_SLICES * slices
-    if not saves or scan.length < least_steps:
+    most = capacity(scan.length)
+    saves = carried * most >= _LEAST_SAVED_BYTES and carried >= _CARRY_OVER_SLICES * slices
+    if not saves or most < least_steps:
         return parts
-    wanted = min(math.isqrt(scan.length), _LONGEST_CHUNK)
+    wanted = min(math.isqrt(most), _LONGEST_CHUNK)
     # One that divides the length saves compiling the last steps apart.
     near = (n for n in range(wanted // 2 + 1, 3 * wanted // 2 + 1) if scan.length % n == 0)
     size = min(near, key=lambda n: abs(n - wanted), default=wanted)
@@ -91,7 +93,7 @@ def _in_chunks(scan: Scan, size: int, run_chunk: RunChunk, remark: str) -> list[
         return some_steps(scan, [*carries, *ends, *shared], rest)
 
     stacks: dict[object, list[Value]] = {}
-    runs = (whole_chunks, last_steps) if rest else (whole_chunks,)
+    runs = (whole_chunks, last_steps) if rest != 0 else (whole_chunks,)
     for run in runs[:: -1 if scan.reverse else 1]:
         parts = run(carries)
         carries, stacks[run] = parts[: scan.carries], parts[scan.carries :]

@@ -53,15 +53,18 @@ class CpuBuilder(Builder):
         padded = (rounded_up(size * dtype.itemsize, CACHE_LINE) + CACHE_LINE) // dtype.itemsize
         return Pointer(self.workspace(dtype, padded * owners), affine.times(owner, padded))
 
-    def on_all_threads(self, task: Expr, body: Block, in_turns: bool = False) -> Block:
-        """`body` for each value of `task`. A thread takes a run of neighbours, for their locality.
+    def on_all_threads(
+        self, task: Expr, body: Block, in_turns: bool = False, count: Expr | None = None
+    ) -> Block:
+        """`body` for each value of `task`, up to `count`.
 
-        Tasks of uneven size are dealt `in_turns`, as neighbours tend to be alike.
+        A thread takes a run of neighbours, for their locality. Tasks of uneven size are dealt `in_turns`,
+        as neighbours tend to be alike.
         """
         if in_turns:
-            own = turns(self, task, self.thread, body)
+            own = turns(self, task, self.thread, body, count)
         else:
-            own = loop(task, body, *share(task.extent, self.thread, self.threads))
+            own = loop(task, body, *share(count or task.extent, self.thread, self.threads))
         if self.threads == 1:
             return own
         return [For(self.thread, ZERO, affine.integer(self.threads), own, parallel=True)]

@@ -11,9 +11,9 @@ from ...dsl.ir.contraction import Contraction, find_contraction, find_routing
 from ...dsl.ir.expr import TRUE, ZERO, Expr
 from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.values import Stage
-from ..loops import Block, let, load, share
+from ..loops import Block, let, live_points, load, share
 from ..nest import Nest, Places, loads, nest_of, part_of
-from ..ranges import Span, nested, tiles
+from ..ranges import Span, nested, split_limits, tiles
 from .builder import CpuBuilder
 from .pairs import in_pairs
 from .product import Product
@@ -58,24 +58,28 @@ def parallel_product(builder: CpuBuilder, kernel: Kernel, places: Places) -> Blo
     parts, time = _partition(builder, product, 1 if is_shared else math.prod(batch_shape))
     if not runs and _splits_depth(builder, product, math.prod(batch_shape), time):
         return _by_depth(builder, nest, roles)
-    task = builder.var(math.prod((*batch_shape, *parts)))
-    if is_shared:
-        row_part, column_part, *batch = affine.unflatten(task, (*parts, *batch_shape))
-    else:
-        *batch, row_part, column_part = affine.unflatten(task, (*batch_shape, *parts))
-    columns = _part(product.n, product.tile_columns, column_part, parts[1])
+    row_part, column_part = map(builder.var, parts)
+    cuts = {part: affine.integer(part.extent) for part in (row_part, column_part)}
+    batch = {var: _batch_stop(nest, var) for var in roles.batch}
+    task, digits, count = live_points(builder, cuts | batch if is_shared else batch | cuts)
+    columns = _part(product.columns, product.tile_columns, column_part, parts[1])
     if runs:
         body = runs.loops(row_part, parts[0], columns)
     else:
-        rows = _part(product.m, product.band, row_part, parts[0])
+        rows = _part(product.rows, product.band, row_part, parts[0])
         body = product_loops(product, rows if parts[0] > 1 else None, columns)
-    return builder.on_all_threads(task, let(dict(zip(roles.batch, batch, strict=True)), body))
+    return builder.on_all_threads(task, let(digits, body), count=count)
 
 
-def _part(axis: Expr, tile: int, part: Expr, parts: int) -> Span:
-    count = ceil_div(axis.extent, tile)
+def _batch_stop(nest: Nest, var: Expr) -> Expr:
+    others = [other for other in nest.axes if other is not var]
+    return affine.larger(split_limits(nest.domain, var, others)[0].stop, ZERO)
+
+
+def _part(whole: Span, tile: int, part: Expr, parts: int) -> Span:
+    count = affine.ceildiv(whole.stop, tile)
     start, stop = (affine.times(end, tile) for end in share(count, part, parts))
-    return Span(start, stop, ceil_div(count, parts) * tile)
+    return Span(start, stop, ceil_div(ceil_div(whole.most, tile), parts) * tile)
 
 
 def _time(rows: int, columns: int) -> int:
@@ -136,11 +140,14 @@ def _by_depth(builder: CpuBuilder, nest: Nest, roles: Contraction) -> Block:
     shares = builder.scratch(nest.body.dtype, size, part, part.extent)
     store = shares.store(affine.flat_index(nest.axes, shape), nest.result)
     product = Product(builder, replace(nest, stores=(store,)), roles)
-    depths = _part(product.k, product.depth_granule, part, part.extent) & Span.of(product.k)
+    whole = product.limited_depths
+    depths = _part(whole, product.depth_granule, part, part.extent) & whole
     body = product_loops(product, depths=depths)
 
     def join(start: Expr, count: int) -> Block:
-        joining = replace(nest, reduce_axes=(part,), body=load(store.buffer, store.address))
+        joining = replace(
+            nest, reduce_axes=(part,), where=TRUE, body=load(store.buffer, store.address)
+        )
         return vector_loops(builder, part_of(builder, joining, nest.axes[0], start, count))
 
     owner, block = builder.var(builder.threads), ceil_div(shape[0], builder.threads)

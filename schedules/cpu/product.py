@@ -15,13 +15,13 @@ from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.conditions import LEAST_BLOCK, bound_on, granule, is_blockwise
 from ...dsl.ir.contraction import Contraction
-from ...dsl.ir.expr import TRUE, Expr, make, walk
+from ...dsl.ir.expr import TRUE, ZERO, Expr, make, walk
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.primitives import COST
 from ...dsl.ir.values import identity_of
 from ..loops import flattened, stride
 from ..nest import Nest, loads
-from ..ranges import Span, span_of
+from ..ranges import Span, span_of, split_limits
 from .builder import CpuBuilder, scattered
 from .packing import Operand
 from .register_tile import Conditions
@@ -54,7 +54,16 @@ class Product:
         )
         self.period = _window_size(nest.reduce_axes)
         nest = nest.substituted(rows | columns | depths)
-        self.nest = replace(nest, axes=(self.m, self.n), reduce_axes=(self.k,))
+        # A tile may run past the limits of its outputs, so those only end loops.
+        self.rows, domain = split_limits(nest.domain, self.m, (self.n,))
+        self.columns, domain = split_limits(domain, self.n, (self.m,))
+        self.limited_depths, where = split_limits(nest.where, self.k, (self.m, self.n))
+        if self.limited_depths.stop.lo < 1:  # a tile takes one step at least
+            self.limited_depths, where = Span.of(self.k), nest.where
+        stopped = set(algebra.conjuncts(nest.domain)) - set(algebra.conjuncts(domain))
+        where = algebra.all_of(set(algebra.conjuncts(where)) - stopped)
+        self.whole = replace(nest, axes=(self.m, self.n), reduce_axes=(self.k,))
+        self.nest = nest = replace(self.whole, where=where, domain=domain)
         # The conditions that change only between blocks. No register tile straddles two of those.
         self.flags = algebra.all_of(
             term
@@ -187,7 +196,9 @@ class Product:
         terms = algebra.conjuncts(self.conditions.bounds)
         limits = (term for term in terms if loads(term) and term.free.isdisjoint(self.nest.axes))
         stop = span_of(self.k, algebra.all_of(limits)).stop
-        return replace(Span.of(self.k), stop=affine.larger(stop, affine.integer(1)))
+        return self.limited_depths & Span(
+            ZERO, affine.larger(stop, affine.integer(1)), self.k.extent
+        )
 
     @property
     def depth_granule(self) -> int:

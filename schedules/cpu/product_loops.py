@@ -41,18 +41,27 @@ def product_loops(
 
     A right operand that `setup` knows is packed there, once.
     """
-    if setup and not all(setup.knows(operand.expr) for operand in product.right):
+    needed = (product.limited_depths.stop, *(operand.expr for operand in product.right))
+    if setup and not all(map(setup.knows, needed)):
         setup = None
     builder, n = product.builder, product.n
     columns = columns or Span.of(n)
+    if not setup or setup.knows(product.columns.stop):
+        columns &= product.columns.rounded_to(product.tile_columns)
     if not (rows or depths or setup) and product.is_thin():
 
         def dots(start: Expr, count: int) -> Block:
-            return vector_loops(builder, part_of(builder, product.nest, n, start, count))
+            return vector_loops(builder, part_of(builder, product.whole, n, start, count))
 
         return tiles(builder, n.extent, product.tile_columns, columns, dots)
-    depths = depths or (Span.of(product.k) if setup else product.depths)
-    return _Loops(product, rows or Span.of(product.m), columns, depths, setup).all()
+    depths = depths or (product.limited_depths if setup else product.depths)
+    return _Loops(
+        product,
+        (rows or Span.of(product.m)) & product.rows.rounded_to(product.band),
+        columns,
+        depths,
+        setup,
+    ).all()
 
 
 @dataclass(frozen=True)
@@ -80,7 +89,7 @@ class _Loops:
     def all(self) -> Block:
         def column_block(columns: Span) -> Block:
             own = partial(self._depth_block, columns)
-            return blocks(self.builder, self.depths, self.sizes.depth, own)
+            return blocks(self.builder, self.depths, self.sizes.depth, own, even_if_empty=True)
 
         return blocks(self.builder, self.columns, self.sizes.width, column_block)
 

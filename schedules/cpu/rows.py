@@ -9,7 +9,7 @@ from ...dsl.ir.dtypes import DType
 from ...dsl.ir.expr import TRUE, ZERO, Expr
 from ...dsl.ir.kernel import Kernel, Step
 from ...dsl.ir.values import Shape
-from ..loops import Block, flattened, let
+from ..loops import Block, let, live_points
 from ..nest import Nest, Placement, Places, box_of, filling, loads
 from ..ranges import nested
 from ..row_kernel import RowKernel
@@ -49,20 +49,23 @@ class _CpuRows(RowKernel[CpuBuilder]):
         self._written = {places[value].pointer.buffer for value in kernel.outputs}
 
     def loops(self) -> Block:
-        body, own = self.task(), list(self.tiles.parallel.values())
+        body, tiles = self.task(), self.tiles
+        own = {var: tiles.stop(axis) for axis, var in tiles.parallel.items()}
         nests = self.finishing_nests(self.tiles.task_boxes)
         finish = [statement for nest in nests for statement in vector_loops(self.builder, nest)]
         if self.tiling.chunks == 1:
             return self._tasks(own, body + finish)
-        return self._tasks([*own, self.tiles.chunk], body) + self._tasks(own, finish)
+        return self._tasks(
+            own | {tiles.chunk: affine.integer(tiles.chunk.extent)}, body
+        ) + self._tasks(own, finish)
 
-    def _tasks(self, variables: list[Expr], body: Block) -> Block:
-        task, digits = flattened(self.builder, variables)
+    def _tasks(self, stops: dict[Expr, Expr], body: Block) -> Block:
+        task, digits, count = live_points(self.builder, stops)
         # Chunks are dealt their tiles in turns already.
         in_turns = self.tiling.chunks == 1 and any(
             is_uneven_along(self.kernel, axis) for axis in self.tiling.parallel
         )
-        return self.builder.on_all_threads(task, let(digits, body), in_turns) if body else []
+        return self.builder.on_all_threads(task, let(digits, body), in_turns, count) if body else []
 
     def scratch(self, dtype: DType, shape: Shape, corner: tuple[Expr, ...]) -> Placement:
         has_conflicts = math.prod(shape[:-1]) > 1 and shape[-1] % _CONFLICTING_PITCH == 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from ...runtime.foreign import as_array, is_array, is_on_host
 from ..autocast import half_type
 from ..backing import Backing
 from ..sameness import ByIdentity
+from ..sizes import Size
 from ..state.objects import is_plain_object
 from ..tensor import Tensor, from_dlpack, memory_of, tensor
 from ..trees import flatten, subtrees_of
@@ -24,12 +26,13 @@ class Arguments:
 
     `backings` and `floats` hold the run-time values in order, and `kinds` says which leaf is which.
     Once a trace is found to fit, `state` has the Python objects that it needs, and `captured` has
-    the tensors that it reads besides the arguments.
+    the tensors that it reads besides the arguments, and `sizes` the values of its symbols.
     """
 
     __slots__ = (
         *(
             "_marks",
+            "_numbers",
             "_subtrees",
             "_tree",
             "arrays",
@@ -39,13 +42,14 @@ class Arguments:
             "floats",
             "kinds",
         ),
-        *("leaves", "objects", "signature", "state", "structure"),
+        *("leaves", "objects", "signature", "sizes", "state", "structure"),
     )
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._tree = args, kwargs
         self._subtrees: list[Any] | None = None
         self._marks: list[Any] = []
+        self._numbers: tuple[int, ...] | None = None
         self.leaves: list[Any] = []
         self.structure = flatten(self._tree, self.leaves)
         self.arrays: list[Any] = []
@@ -57,6 +61,7 @@ class Arguments:
         self.signature = (self.structure, half_type.get(), *self.kinds)
         self.state: Sequence[Any] = ()
         self.captured: Sequence[Backing] = ()
+        self.sizes: Sequence[int] = ()
 
     @property
     def key(self) -> Hashable:
@@ -64,10 +69,36 @@ class Arguments:
         return (self.signature, *self._marks) if self._marks else self.signature
 
     @property
+    def family(self) -> Hashable:
+        """The key without the `numbers`."""
+        return self.form, *self._marks
+
+    @property
+    def form(self) -> Hashable:
+        """The signature without the `numbers`."""
+        kinds = (
+            (len(kind[1]), *kind[2:]) if kind[0] is Tensor else int if kind[0] is int else kind
+            for kind in (kind if type(kind) is tuple else (kind,) for kind in self.kinds)
+        )
+        return (*self.signature[:2], *kinds)
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        """The sizes of the arrays' axes, and the ints, in order."""
+        if self._numbers is None:
+            self._numbers = tuple(chain.from_iterable(map(numbers_in, self.kinds)))
+        return self._numbers
+
+    @property
     def subtrees(self) -> list[Any]:
         if self._subtrees is None:
             self._subtrees = subtrees_of(self._tree, [])
         return self._subtrees
+
+    @property
+    def supplied(self) -> Sequence[float]:
+        """What the run-time values of a trace are worked out from."""
+        return [*self.floats, *self.sizes] if self.sizes else self.floats
 
     @property
     def sources(self) -> list[Any]:
@@ -77,6 +108,8 @@ class Arguments:
     def _kind(self, leaf: Any) -> Any:
         if type(leaf) in _PLAIN:
             return type(leaf), leaf
+        if type(leaf) is Size:  # inside `untraced`, or since its trace ended
+            return int, int(leaf)
         if isinstance(leaf, Tensor):
             backing = _backing_of(leaf)
             if type(leaf) is not Tensor or leaf.backing.is_unreached:
@@ -101,6 +134,12 @@ class Arguments:
         self.arrays.append(leaf)
         self.backings.append(backing)
         return Tensor, backing.shape, backing.dtype, backing.follows_program or backing.device
+
+
+def numbers_in(kind: Any) -> Sequence[int]:
+    if type(kind) is not tuple:
+        return ()
+    return kind[1] if kind[0] is Tensor else kind[1:] if kind[0] is int else ()  # type: ignore[no-any-return]
 
 
 def _is_hashable(x: object) -> bool:

@@ -34,7 +34,8 @@ class EntryPoint:
         return self.runner.device
 
     def _inputs(self, arguments: Arguments) -> tuple[list[Backing], list[float]]:
-        floats = [evaluate(arguments.floats) for evaluate in self.floats]
+        supplied = arguments.supplied
+        floats = [evaluate(supplied) for evaluate in self.floats]
         return [*arguments.backings, *arguments.captured], floats
 
     def input_arrays(self, arguments: Arguments) -> list[DeviceArray]:

@@ -5,14 +5,12 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from itertools import count
 from typing import Any
 
-from ...base.origin import here
+from ...base.origin import Origin, here
 from ..tensor import Tensor
-from ..trees import flatten, unflatten
 from .arguments import Arguments
-from .naming import positional_names
+from .naming import leaves_by_name
 
 _PATIENCE = 16  # traces
 _NO_ARGUMENT = ""
@@ -22,12 +20,12 @@ class RecompileWarning(UserWarning):
     """Warns that a function keeps being compiled again, and names the argument or state at fault.
 
     >>> import warnings
-    >>> double = eg.jit(lambda x: x * 2)
+    >>> averaged = eg.jit(lambda x: x / len(x))
     >>> with warnings.catch_warnings(action="error", category=eg.RecompileWarning):
     ...     for size in range(1, 20):
-    ...         y = double(eg.ones(size))
+    ...         y = averaged(eg.ones(size))
     Traceback (most recent call last):
-    eingrad...RecompileWarning: ... the shape or type of its argument x keeps changing; pad it ...
+    eingrad...RecompileWarning: ... its argument x keeps changing, and this line needs the value ...
     """
 
 
@@ -40,8 +38,12 @@ class Recompiles:
         self._last: dict[str, Hashable] = {}
         self._changes: Counter[str] = Counter()
 
-    def note(self, arguments: Arguments, state: object) -> None:
-        """Call this for each new trace, with the name of the `state` that has changed, if any has."""
+    def note(self, arguments: Arguments, state: object, pinned_at: Origin | None) -> None:
+        """Call this for each new trace, with the name of the `state` that has changed, if any has.
+
+        `pinned_at` is a line that has needed the value of a size.
+        """
+        self._pinned_at = pinned_at
         self._count += 1
         self._state = f" ({state})" if isinstance(state, str) else ""
         if self._count > _PATIENCE:
@@ -57,12 +59,7 @@ class Recompiles:
             warnings.warn_explicit(message, RecompileWarning, origin.file, origin.line)
 
     def _by_name(self, arguments: Arguments) -> Iterator[tuple[str, Hashable]]:
-        args, kwargs = unflatten(arguments.structure, count())
-        names = positional_names(self._f)
-        for k, argument in (*enumerate(args), *kwargs.items()):
-            positions: list[int] = []
-            structure = flatten(argument, positions)
-            name = k if isinstance(k, str) else names[k] if k < len(names) else f"number {k + 1}"
+        for name, structure, positions in leaves_by_name(self._f, arguments.structure):
             yield name, (structure, *(arguments.kinds[position] for position in positions))
 
     def _cause(self, now: dict[str, Any]) -> str:
@@ -73,6 +70,11 @@ class Recompiles:
                 f"attribute{self._state} that keeps changing; pass it as an argument, and use it "
                 "only in tensor code"
             )
+        if self._pinned_at:
+            return (
+                f"its argument {name} keeps changing, and this line needs the value of a size; use "
+                f"x.shape and tensor code there, or pad to a few sizes{self._pinned_at.quote()}"
+            )
         if all(isinstance(kind, tuple) and kind[0] is Tensor for kind in now.get(name, ())[1:]):
-            return f"the shape or type of its argument {name} keeps changing; pad it to a few sizes"
+            return f"the rank or type of its argument {name} keeps changing"
         return f"its argument {name} keeps changing; pass a number that varies as a float or a 0-d tensor"

@@ -19,6 +19,7 @@ from ..trace import Evaluate
 from .arguments import Arguments
 from .conditions import Conditions
 from .entry_point import EntryPoint
+from .sizing import Sizing
 
 
 @dataclass(eq=False)
@@ -36,6 +37,7 @@ class Specialization(EntryPoint):
     # The plain values that it reads and then changes: each one's key and line, and a hash of it.
     counts: Mapping[tuple[Any, Origin | None], int]
     rebound: dict[Value, Value] | None  # the effects as assignments, if they can be that
+    sizing: Sizing | None = None  # if it serves calls of other shapes too
 
     @property
     def computation(self) -> Computation:
@@ -47,8 +49,12 @@ class Specialization(EntryPoint):
         return replace(self, runner=runner, **changes)
 
     def fits(self, arguments: Arguments) -> bool:
+        if self.sizing:
+            if (sizes := self.sizing.bound(arguments.numbers)) is None:
+                return False
+            arguments.sizes = sizes
         for evaluate, outcome in self.assumptions:
-            if not same(evaluate(arguments.floats), outcome):
+            if not same(evaluate(arguments.supplied), outcome):
                 return False
         return self.conditions.hold(arguments)
 
@@ -85,6 +91,6 @@ class Specialization(EntryPoint):
         if self.runner.checks and self.effects.has_writes:
             self.device.synchronize()  # a GPU's fault would otherwise come to light after them
         stored = outputs[len(outputs) - len(self.effects.outputs) :]
-        call = Call(arguments.state, arguments.subtrees, arguments.floats, stored)
+        call = Call(arguments.state, arguments.subtrees, arguments.supplied, stored)
         made = iter(self.effects.apply(call))
         return (next(made) if is_made_anew(leaf) else leaf for leaf in self.result_leaves)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple
 
+from ...base.contexts import set_to
 from ...base.errors import ArgumentError
 from ...base.origin import Origin
 from ...dsl.ir.expr import collector_paused
+from ...dsl.ir.lengths import witness
 from ...dsl.ir.values import Value
 from ...dsl.scalar import Scalar
 from ...graph.unreached import still_unreached
@@ -15,6 +18,7 @@ from ...runtime.foreign import is_array
 from ..backing import Backing
 from ..floats import RuntimeFloat
 from ..running.overlaps import overlapping
+from ..sizes import Size
 from ..state.effects import Effects, Make, is_made_anew, rebound_tensors
 from ..state.paths import Action
 from ..state.slots import ELEMENTS, Change, is_atom
@@ -27,6 +31,7 @@ from .conditions import Conditions, given_in, owner_of
 from .entry_point import EntryPoint
 from .naming import name_arguments
 from .recorder import Recorder, unheard
+from .sizing import Guards
 from .specialization import Specialization
 from .stand_ins import StandIns
 
@@ -68,17 +73,22 @@ def run_at_once(f: Callable[[], Any]) -> Any:
 
 @collector_paused()
 def specialize_call(
-    f: Callable[..., Any], arguments: Arguments, sources: Sequence[Any] | None = None
+    f: Callable[..., Any],
+    arguments: Arguments,
+    sources: Sequence[Any] | None = None,
+    guards: Guards | None = None,
 ) -> Specialization:
     """Trace `f` for this call, and again while some argument turns out to need no stand-in.
 
     `sources` has the functions whose state it depends on; the first takes the arguments.
+    With `guards`, the numbers that their sizing leaves open are symbolic.
     """
     as_is: list[int] = []
     while True:
-        attempt = _Attempt(arguments, as_is, sources or [f])
+        attempt = _Attempt(arguments, as_is, sources or [f], guards)
         try:
-            traced = attempt.run(f)
+            with set_to(witness, guards):
+                traced = attempt.run(f)
         except Exception:
             # A stand-in may be at fault, as when it is looked up in a dict.
             if not (more := attempt.met_otherwise()):
@@ -87,6 +97,9 @@ def specialize_call(
             conditions = traced.conditions
             if not (more := conditions.shared(arguments, conditions.snapshot.latest)):
                 conditions.bind(arguments, conditions.snapshot.latest)
+                traced.sizing, arguments.sizes = (
+                    (guards.sizing, guards.values) if guards else (None, ())
+                )
                 return traced
         as_is = sorted({*as_is, *more})
 
@@ -95,10 +108,16 @@ class _Attempt:
     """One trace of a call, with stand-ins for all its arguments but those at `as_is`."""
 
     def __init__(
-        self, arguments: Arguments, as_is: Collection[int], sources: Sequence[Any]
+        self,
+        arguments: Arguments,
+        as_is: Collection[int],
+        sources: Sequence[Any],
+        guards: Guards | None,
     ) -> None:
-        self._arguments, self._trace = arguments, Trace(arguments.floats)
-        self._stand_ins = StandIns(self._trace, arguments, as_is)
+        sizes = dict(zip(guards.sizing.symbols, guards.values, strict=True)) if guards else {}
+        numbers = guards.sizing.numbers if guards else arguments.numbers
+        self._arguments, self._trace = arguments, Trace(arguments.floats, sizes)
+        self._stand_ins = StandIns(self._trace, arguments, as_is, numbers)
         given = given_in(arguments, self._stand_ins.kept)
         self._trace.listener = self._recorder = Recorder(sources, self._stand_ins, given)
 
@@ -110,7 +129,7 @@ class _Attempt:
 
     def run(self, f: Callable[..., Any]) -> Specialization:
         trace, stand_ins = self._trace, self._stand_ins
-        with recording_into(trace):
+        with closing(trace), recording_into(trace):
             try:
                 name_arguments(f, stand_ins.args, stand_ins.kwargs)
                 trace.last_read.clear()  # making and naming the stand-ins is no use of them
@@ -174,7 +193,7 @@ class _Attempt:
         for number, key in enumerate(walk.nodes):
             places[key] = lambda call, k=number: call.objects[k]  # type: ignore[misc]
         for position, x in self._stand_ins.replaced.items():
-            if type(x) is not RuntimeFloat:
+            if type(x) not in (RuntimeFloat, Size):
                 for key in {id(x), id(owner_of(x))} - {id(None)}:
                     places[key] = lambda call, k=position: call.arguments[k]  # type: ignore[misc]
         return places
@@ -202,6 +221,6 @@ class _Attempt:
 def _is_count(change: Change) -> bool:
     """Say whether it gives a new plain value, or a list of them, in place of another."""
     return all(
-        is_atom(x) or type(x) is RuntimeFloat or (type(x) is list and all(map(is_atom, x)))
+        is_atom(x) or type(x) in (RuntimeFloat, Size) or (type(x) is list and all(map(is_atom, x)))
         for x in (change.old, change.new)
     )

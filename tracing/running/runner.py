@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
 from typing import Any
@@ -17,6 +17,7 @@ from ...base.contexts import set_to
 from ...base.errors import NotFiniteError
 from ...dsl.ir.dtypes import DType
 from ...dsl.ir.interpreter import interpret
+from ...dsl.ir.lengths import capacities
 from ...dsl.ir.values import Check, Shape
 from ...graph.computation import Computation
 from ...runtime.building import executable_for
@@ -26,9 +27,15 @@ from ...schedules import records
 from ..backing import Backing, moving
 from . import nan, overlaps
 from .overlaps import Access
+from .ragged import ragged_among, trimmed, with_room
 
 _follows_program, _is_exported = attrgetter("follows_program"), attrgetter("is_exported")
 _interpreting: ContextVar[bool] = ContextVar("interpreting", default=False)
+
+
+def is_compiled_only() -> bool:
+    """Whether a run is nothing but compiled code, and so has no use for exact shapes."""
+    return not (_interpreting.get() or nan.is_detecting.get())
 
 
 @contextmanager
@@ -52,6 +59,8 @@ class Runner:
     outputs: list[tuple[Shape, DType]]
     checks: Sequence[Check]
     accesses: Sequence[Access]  # for each array among the inputs
+    symbols: int = 0  # how many sizes follow the floats. They become one more input.
+    ragged: Mapping[int, int] = field(default_factory=dict)  # those inputs' room, by position
 
     @property
     def executable(self) -> Executable:
@@ -61,9 +70,11 @@ class Runner:
         """Bring all the inputs to the program's device."""
         device = self.device
         arrays = [a if (a := x.memory) and a.device is device else x.on(device) for x in inputs]
-        if floats:
-            whole = DeviceArray.holding(np.array(floats, np.float64), device)
-            arrays += [whole.part(k, ()) for k in range(len(floats))]
+        if count := len(floats) - self.symbols:
+            whole = DeviceArray.holding(np.array(floats[:count], np.float64), device)
+            arrays += [whole.part(k, ()) for k in range(count)]
+        if self.symbols:
+            arrays.append(DeviceArray.holding(np.array(floats[count:], np.int64), device))
         return arrays
 
     def call(
@@ -74,17 +85,38 @@ class Runner:
         An input may be a copy, so `sources` has the backing or foreign array that each came from.
         """
         if not self.written:
-            return self.run(self.arrays_for(inputs, floats))
+            return self._run_sized(self.arrays_for(inputs, floats), floats)
         written = [sources[k] for k in self.written]
         with moving if any(map(_follows_program, written)) else nullcontext():
             arrays = self.arrays_for(inputs, floats)
             if any(map(_is_exported, written)):
                 for k in overlaps.to_copy(sources, self.written, self.accesses):
                     arrays[k] = arrays[k].copy()
-            outputs = self.run(arrays)
+            outputs = self._run_sized(arrays, floats)
         for backing in written:
             backing.is_unreached = False
         return outputs
+
+    def _run_sized(self, inputs: list[DeviceArray], floats: Sequence[Any]) -> list[DeviceArray]:
+        if not self.symbols:
+            return self.run(inputs)
+        roomy = list(inputs)
+        for k, elements in self.ragged.items():
+            roomy[k] = with_room(inputs[k], elements)
+        outputs, sizes = self._compute(roomy), floats[-self.symbols :]
+        for k in self._ragged_outputs:
+            outputs[k] = trimmed(outputs[k], self.outputs[k][0], sizes)
+        for k in self.ragged.keys() & self.written:
+            inputs[k].copy_from(roomy[k])
+        return outputs
+
+    @cached_property
+    def _ragged_outputs(self) -> Mapping[int, int]:
+        return ragged_among([shape for shape, _ in self.outputs])
+
+    @cached_property
+    def _room(self) -> list[tuple[Shape, DType]]:
+        return [(capacities(shape), dtype) for shape, dtype in self.outputs]
 
     def with_state_copied(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
         """Return the inputs, with copies in place of those that a run would change."""
@@ -95,7 +127,7 @@ class Runner:
 
     def new_outputs(self) -> list[DeviceArray]:
         device = self.device
-        return [DeviceArray.empty(shape, dtype, device, True) for shape, dtype in self.outputs]
+        return [DeviceArray.empty(shape, dtype, device, True) for shape, dtype in self._room]
 
     def run(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
         """Run on arrays that are on the device, and return new outputs."""
@@ -117,7 +149,7 @@ class Runner:
 
     @cached_property
     def _output_bytes(self) -> int:
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.outputs)
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._room)
 
     def _compute(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
         executable = self.executable
@@ -148,6 +180,9 @@ class GraphRunner(Runner):
         written = [k for k, value in enumerate(computation.inputs) if value in computation.updates]
         outputs = [(value.shape, value.dtype) for value in computation.outputs]
         super().__init__(device, written, outputs, computation.checks, accesses)
+        if sizes := computation.sizes:
+            self.symbols = len(sizes.symbols)
+            self.ragged = ragged_among([value.shape for value in computation.inputs])
         self.computation = computation
         self._built: tuple[int, Executable] | None = None
 
@@ -161,6 +196,15 @@ class GraphRunner(Runner):
     @executable.setter
     def executable(self, executable: Executable) -> None:
         self._built = records.changes(), executable
+
+    @property
+    def arena_bytes(self) -> int:
+        """Zero until it has been compiled."""
+        return self._built[1].compiled.launch_list.arena_bytes if self._built else 0
+
+    @cached_property
+    def kernel_count(self) -> int:
+        return len(set(map(id, self.executable.compiled.binaries)))
 
     def _nan_error(self, inputs: Sequence[DeviceArray]) -> NotFiniteError:
         return nan.error_for(self.computation, [array.read() for array in inputs])

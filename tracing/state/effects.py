@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from ...dsl.ir.lengths import SizeNeeded
 from ...dsl.ir.values import Input, Value
 from ..backing import Backing
 from ..floats import RuntimeFloat
 from ..sameness import same
+from ..sizes import Size
 from ..tensor import Tensor, as_tensor, value_of, viewed
 from ..trees import copy_of
 from ..watched import Watched
@@ -132,7 +134,7 @@ class Effects:
 
     def _new(self, x: Any) -> Make:
         kind = type(x)
-        if kind is RuntimeFloat:
+        if kind in (RuntimeFloat, Size):
             evaluate = x.evaluate
             return lambda call: evaluate(call.floats)
         if issubclass(kind, Tensor):
@@ -168,6 +170,8 @@ class Effects:
     def _tensor(self, x: Tensor) -> Make:
         view = x.view_ and x.view_.to_backing
         is_shared = id(x.backing) in self._makers or self._handles[x.backing] > 1
+        if view and view.lengths and (is_shared or not x.is_traced):
+            raise SizeNeeded(view.lengths[0])  # each call makes the same view of its base
         if is_shared and not (view and view.uses_traced_values):
             if id(x.backing) not in self._makers and x.is_traced:
                 self._makers[id(x.backing)] = self._output(Tensor(x.backing))

@@ -38,6 +38,8 @@ def is_plain_object(x: object) -> bool:
 @functools.lru_cache(maxsize=256)
 def _is_plain_class(kind: type) -> bool:
     harmless = {owner for record in _RECORDS for owner in record.__mro__} | {abc.ABC, Generic}
+    if issubclass(kind, Watched):
+        return kind._is_plain
     return kind in _RECORDS or (
         author_of(kind) is Author.USER
         and all(

@@ -18,6 +18,7 @@ from ...base.errors import TraceError
 from ...runtime.foreign import as_array, is_array, is_on_host
 from ..floats import RuntimeFloat
 from ..sameness import are_identical
+from ..sizes import Size
 from ..tensor import Tensor, from_dlpack
 from .authors import Author, author_of
 from .objects import cached_by
@@ -42,7 +43,7 @@ def is_atom(x: object) -> bool:
 
 def is_foreign_array(x: object) -> bool:
     kind = type(x)
-    if issubclass(kind, Tensor | RuntimeFloat | type):
+    if issubclass(kind, Tensor | RuntimeFloat | Size | type):
         return False
     is_convertible = hasattr(kind, "__array__") and author_of(kind) is Author.OTHER
     return is_array(kind) or is_convertible or issubclass(kind, _BUFFERS)

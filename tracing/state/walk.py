@@ -204,7 +204,7 @@ class Walk(StateGraph):
         value = node.value
         if not objects.has_namespace(value):
             return None
-        if issubclass(type(value), Watched):
+        if issubclass(type(value), Watched) and not objects.is_plain_object(value):
             return self.node(object.__getattribute__(value, "__dict__"))
         namespace = self.read(node, Slot(slots.NAMESPACE)).node
         namespace.is_followed = True

@@ -14,6 +14,7 @@ from dataclasses import replace
 from ....base.integers import rounded_up
 from ....dsl.ir import affine, algebra
 from ....dsl.ir.expr import TRUE, Expr, point_count
+from ....dsl.ir.lengths import is_ragged, least
 from ....dsl.ir.operations import Op, Reducer
 from ....dsl.ir.values import Stage, Value, mapped
 from .storage import proper, reordered
@@ -47,6 +48,7 @@ def _odd_variables(product: Stage, factors: Sequence[Expr]) -> set[Expr]:
         var
         for var in lasts
         if var.op is Op.VAR
+        and not is_ragged(var.extent)
         and var.extent % _VECTOR
         and all(
             index is var and size == var.extent
@@ -130,10 +132,14 @@ class Matrices:
         pairs = (
             (access.args[k], access.value.shape[k]) for k in self._longer.get(access.value, ())
         )
-        return [var for var, size in pairs if var.op is Op.VAR and size - _LINE < var.extent < size]
+        return [
+            var
+            for var, size in pairs
+            if var.op is Op.VAR and size - _LINE < least(var.extent) == var.capacity < size
+        ]
 
     def _noted(self, padded: Stage, stage: Stage) -> Expr:
-        self._longer[padded] = {k for k, size in enumerate(stage.shape) if padded.shape[k] > size}
+        self._longer[padded] = {k for k, size in enumerate(stage.shape) if padded.shape[k] != size}
         return algebra.read(padded, stage.axes)
 
     def _zero_padded(self, stage: Stage, axes: Collection[int]) -> Stage:

@@ -7,13 +7,15 @@ from dataclasses import replace
 
 from ....dsl.ir import affine, algebra
 from ....dsl.ir.expr import ZERO, Expr
+from ....dsl.ir.lengths import capacities
 from ....dsl.ir.operations import Op
 from ....dsl.ir.values import Stage, Value, stage_over
 
 
 def stride_in(access: Expr, var: Expr) -> int:
     """How far a read moves in its tensor's memory with each step of `var`, apart from any division."""
-    return abs(affine.coefficient(affine.flat_index(access.args, access.value.shape), var))
+    address = affine.flat_index(access.args, capacities(access.value.shape))
+    return affine.magnitude(affine.parts_of(address)[0].get(var, 0))
 
 
 def by_stride(access: Expr, variables: Sequence[Expr]) -> list[Expr]:

@@ -13,6 +13,7 @@ from dataclasses import replace
 from ....dsl.ir import affine, algebra
 from ....dsl.ir.conditions import is_affine
 from ....dsl.ir.expr import TRUE, Expr, Role, in_order, point_count, reads
+from ....dsl.ir.lengths import capacities
 from ....dsl.ir.operations import Op, Reducer
 from ....dsl.ir.values import Stage
 from .storage import Copies, at_subscripts, by_stride, proper, stride_in
@@ -73,8 +74,8 @@ def as_tall_product(stage: Stage, image: Expr, copies: Copies) -> Layout | None:
 
 
 def _is_contiguous(access: Expr, variables: Sequence[Expr]) -> bool:
-    wanted = affine.strides_of([var.extent for var in variables])
-    address = affine.flat_index(access.args, access.value.shape)
+    wanted = affine.strides_of([var.capacity for var in variables])
+    address = affine.flat_index(access.args, capacities(access.value.shape))
     return wanted == tuple(affine.coefficient(address, var) for var in variables)
 
 
@@ -89,17 +90,15 @@ def _padded(stage: Stage, factor: Expr, image: Expr, copies: Copies) -> tuple[Ex
     solved, places = {}, {}
     for number, index in enumerate(stage.windows(image)):
         terms, _ = affine.split(index)
-        if (
-            index.hi - index.lo + 1
-            == point_count(index.free)
-            == image.value.shape[image.args.index(index)]
-        ):
+        first, last = index.ends
+        visits = math.prod(var.extent for var in index.free)
+        if last - first + 1 == visits == image.value.shape[image.args.index(index)]:
             continue  # it visits each element once, as `size * group + member` does
         unit = next((t for t, c in terms.items() if abs(c) == 1 and t.op is Op.VAR), None)
         if unit is None:
             return None
-        place = affine.variable(number, index.hi - index.lo + 1, Role.SPARE)
-        places[place] = affine.plus(index, -index.lo)
+        place = affine.variable(number, last - first + 1, Role.SPARE)
+        places[place] = affine.plus(index, -first)
         # Each of these is an identity, so it does not matter if two windows solve for one variable.
         solved[unit] = affine.combine((1, unit), (terms[unit], affine.minus(place, places[place])))
     element, source = algebra.substitute_all((factor, image), solved)
@@ -121,14 +120,14 @@ def with_channels_last(stage: Stage, image: Expr, copies: Copies) -> Layout | No
     options = [
         var
         for var in by_stride(image, proper(stage.axes))
-        if var in image.free - sliding and var.extent >= LEAST_CHANNELS
+        if var in image.free - sliding and var.capacity >= LEAST_CHANNELS
     ]
     if not options:
         return None
     channel = options[-1]
     if stride_in(image, channel) != 1:
-        row = max(image.args[-1].free, key=lambda var: var.extent, default=None)
-        is_long = row is None or (row.extent >= _LONG_ROW and stride_in(image, row) == 1)
+        row = max(image.args[-1].free, key=lambda var: var.capacity, default=None)
+        is_long = row is None or (row.capacity >= _LONG_ROW and stride_in(image, row) == 1)
         if is_long or len(windows) < 2 or image.args[-1] not in windows:
             return None
 

@@ -10,6 +10,7 @@ from ....dsl.ir import affine, algebra
 from ....dsl.ir.algebra import cast, const, read
 from ....dsl.ir.dtypes import INT32, INT64
 from ....dsl.ir.expr import TRUE, ZERO, Expr, Role
+from ....dsl.ir.lengths import capacity
 from ....dsl.ir.operations import Op, Reducer
 from ....dsl.ir.values import Scatter, Stage, Value, filled, stage_over
 
@@ -35,15 +36,15 @@ class CountSort:
     """
 
     def __init__(self, keys: Stage, groups: int, height: int) -> None:
-        self.items, self.height = keys.size, height
-        self.tiles = (self.items + min(groups, self.items) * (height - 1)) // height
+        self.items, self.height = keys.shape[0], height
+        self.tiles = (self.items + min(groups, keys.size) * (height - 1)) // height
         # The variables for a stage that has a sorted row for each item.
         self.tile, self.offset = spare(0, self.tiles), spare(1, height)
         self.row = affine.combine((height, self.tile), (1, self.offset))
         self._keys, self._groups = keys, groups
         self._details: dict[str, Any] = {"origin": keys.origin, "order": keys.order}
 
-        (item,), block_size = keys.axes, min(_BLOCK, self.items)
+        (item,), block_size = keys.axes, min(_BLOCK, keys.size)
         blocks, key = ceil_div(self.items, block_size), _index(keys, [item], groups - 1)
         block = affine.floordiv(item, block_size)
         counts = self._scattered((blocks, groups), (block, key), const(1, INT32), "block_counts")
@@ -124,7 +125,7 @@ class CountSort:
     def _earlier(self, counts: Value, name: str = "") -> Stage:
         """Sum what comes before each element along the first axis, in linear time."""
         (own, *rest), length = counts.axes, counts.shape[0]
-        offset = spare(0, min(length, _BLOCK))
+        offset = spare(0, min(capacity(length), _BLOCK))
 
         def member(block: Expr) -> Expr:
             return read(counts, [affine.combine((_BLOCK, block), (1, offset)), *rest])
@@ -134,7 +135,7 @@ class CountSort:
             affine.less(offset, affine.mod(own, _BLOCK)),
         )
         within = self._sum(counts.axes, member(block), [offset], is_earlier, name)
-        if length <= _BLOCK:
+        if capacity(length) <= _BLOCK:
             return within
         each_block = spare(1, ceil_div(length, _BLOCK))
         before = self._earlier(self._sum([each_block, *rest], member(each_block), [offset]))

@@ -6,6 +6,7 @@ contractions. The operand's gradient, a scatter, becomes a contraction over the 
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -18,6 +19,7 @@ from ....dsl.ir.conditions import pruned
 from ....dsl.ir.contraction import find_contraction
 from ....dsl.ir.dtypes import INT32
 from ....dsl.ir.expr import TRUE, ZERO, Expr, point_count, reads, walk
+from ....dsl.ir.lengths import capacity
 from ....dsl.ir.operations import Op, Reducer
 from ....dsl.ir.values import (
     Computed,
@@ -100,11 +102,11 @@ class _Grouping:
 
     def _sort(self, route: Route, rows: Sequence[Expr], user: Value) -> CountSort:
         """Find the sort of these rows. All layers and gradients that choose alike share one."""
-        item = spare(0, point_count(rows))
+        item = spare(0, math.prod(var.extent for var in rows))
         key = algebra.cast(algebra.substitute(route.group, _digits(item, rows)), INT32)
         keys = stage_over([item], key, origin=user.origin, order=max(route.lookups), name="group")
         if keys.content not in self._sorts:
-            most = item.extent // (route.groups * _TILES_PER_GROUP)
+            most = item.capacity // (route.groups * _TILES_PER_GROUP)
             height = max((h for h in self._heights if h <= most), default=self._heights[0])
             sort = self._sorts[keys.content] = CountSort(keys, route.groups + 1, height)
             self._lookups[sort] = route.lookups
@@ -196,8 +198,10 @@ class _Grouping:
             if len(items) != 1 or lookups.isdisjoint(feeds):
                 continue
             (item,) = items
-            rows = sorted(item.free, key=lambda var: -affine.coefficient(item, var))
-            if point_count(rows) == sort.items and item is _item(rows):
+            rows = sorted(
+                item.free, key=lambda var: -affine.magnitude(affine.parts_of(item)[0].get(var, 0))
+            )
+            if math.prod(var.extent for var in rows) == sort.items and item is _item(rows):
                 columns = [var for var in stage.axes if var not in (*rows, ZERO)]
                 (body,) = _in_row(sort, rows, sort.row, [stage.body])
                 twin = _sorted(sort, columns, body, stage)
@@ -350,7 +354,7 @@ def _sorted(
     """Make a stage whose first two axes are the tile, and the row in it."""
     names = {sort.tile: "tile", sort.offset: "row"}
     stage = _like(like, [*names, *columns], body, over, where, names)
-    share = sort.items / (sort.tiles * sort.height)
+    share = capacity(sort.items) / capacity(sort.tiles * sort.height)
     return replace(stage, domain=sort.is_used(stage.axes[0]), share=share)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ....dsl.ir import affine, algebra
 from ....dsl.ir.expr import ZERO, Expr, reads, walk
+from ....dsl.ir.lengths import is_ragged
 from ....dsl.ir.operations import Op
 from ....dsl.ir.values import Computed, Scatter, Shape, Stage, Value
 
@@ -84,12 +85,17 @@ def route_of(subscripts: Sequence[Expr], shape: Shape) -> Route | None:
         rest = subscript
         if not subscript.free.isdisjoint(choosers):
             radix, choice, rest = _split(subscript, choosers)
-            if choice in choices or not choice.free.issubset(choosers) or size % radix:
+            if choice in choices or not choice.free.issubset(choosers) or size % radix != 0:
                 return None
             choices[choice] = size // radix
         own |= rest.free
     # With only one axis, each row has a vector of its own, and there is nothing to reuse.
-    is_routed = choices and len(own) > 1 and own.isdisjoint(choosers)
+    is_routed = (
+        not any(map(is_ragged, choices.values()))
+        and choices
+        and len(own) > 1
+        and own.isdisjoint(choosers)
+    )
     return Route(tuple(subscripts), choices, choosers, frozenset(own)) if is_routed else None
 
 

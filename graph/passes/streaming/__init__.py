@@ -76,7 +76,7 @@ def _is_candidate(region: Region, limits: Limits) -> bool:
     """Whether it is a softmax or is far larger than its operands, and has long rows and enough of them."""
     if not region.readers or not (region.peaks or is_bulky(region.product)):
         return False
-    length = region.frame.column.extent
+    length = region.frame.column.capacity
     rows = region.product.size // length
     least = limits.streamed_band_row if region.is_banded else _shortest_row(region.members, limits)
     return length >= least and rows >= limits.least_rows * _LEAST_TILE_ROWS
@@ -95,7 +95,7 @@ def _require_gain(region: Region, sweeps: Sweeps, limits: Limits) -> None:
     if is_bulky(product):
         # The plain form holds whole rows, and its backward pass computes them again.
         plain += product.work * any(reader.may_recompute for reader in region.readers)
-        is_too_large = region.frame.column.extent * product.dtype.itemsize > limits.row_bytes
+        is_too_large = region.frame.column.capacity * product.dtype.itemsize > limits.row_bytes
     else:
         plain += product.size * _STORING_COST
         is_too_large = product.nbytes >= limits.stored_bytes

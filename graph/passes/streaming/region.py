@@ -11,6 +11,7 @@ from functools import cached_property
 from ....dsl.ir import affine, algebra
 from ....dsl.ir.conditions import implies, pruned, simplified
 from ....dsl.ir.expr import TRUE, Expr, Role, in_order, reads, walk
+from ....dsl.ir.lengths import capacities
 from ....dsl.ir.operations import Op, Reducer
 from ....dsl.ir.solver import solve
 from ....dsl.ir.values import Computed, Stage, Value, topological
@@ -28,7 +29,7 @@ def is_long_product(value: Value, shortest: float) -> bool:
     """Whether it is a contraction that is larger than its operands, with some long axis."""
     return (
         isinstance(value, Stage)
-        and max(value.shape, default=0) >= shortest
+        and max(capacities(value.shape), default=0) >= shortest
         and value.dtype.is_floating_point
         and value.contraction is not None
         and all(operand.size < value.size for operand in value.operands)
@@ -140,13 +141,13 @@ class Region:
         for reader in self.readers[:1]:
             bounds = [t.args[0] for t in algebra.conjuncts(reader.where) if t.op is Op.NONNEGATIVE]
             widths = (affine.plus(a, b) for a, b in itertools.combinations(bounds, 2))
-            length = self.frame.column.extent
+            length = self.frame.column.capacity
             return any(e.op is Op.CONST and e.value * _FEW < length for e in widths)
         return False
 
     def only_picks(self, reader: Stage) -> bool:
         """Whether it reads a few elements, such as the targets' logits, and not whole matrices."""
-        matrix = self.frame.row.extent * self.frame.column.extent
+        matrix = self.frame.row.capacity * self.frame.column.capacity
         return not reader.reducer or reader.work * _FEW < matrix
 
     def expanded(self, reader: Computed) -> list[Expr]:
@@ -211,7 +212,7 @@ class Region:
         if 2 * value.size > self.product.size:  # a slice of it may be a little smaller
             return True
         return (
-            value.size >= self.frame.row.extent * self.frame.column.extent
+            value.size >= self.frame.row.capacity * self.frame.column.capacity
             and algebra.cost(value.body) <= _MOST_REPEATED_COST
             and all(v.size * _FEW <= value.size or self._is_cheap(v) for v in value.operands)
         )

@@ -13,7 +13,7 @@ import numpy as np
 from ....dsl.ir import affine, algebra
 from ....dsl.ir.algebra import apply, multiplied
 from ....dsl.ir.conditions import eliminate, implies, is_affine, pruned
-from ....dsl.ir.expr import TRUE, Expr, Role, in_order, reads, walk
+from ....dsl.ir.expr import TRUE, Expr, Role, in_order, point_count, reads, walk
 from ....dsl.ir.operations import Op, Reducer
 from ....dsl.ir.values import Stage, Sweep, Value, stage_over, topological
 from ...network import Graph
@@ -94,7 +94,7 @@ class Sweeps:
         where = apply(Op.EQ, along, position[side])
         axes = in_order(access.free)
         inner, subscripts, _ = self._region.framed(Reducer.SUM, body, where, axes, [along])
-        if math.prod(var.extent for var in inner.extras) > _MOST_PICKS:
+        if point_count(inner.extras) > _MOST_PICKS:
             raise NotStreamed("many elements are looked up in each of its rows")
         axes = self._axes(inner)
         return algebra.substitute(self._reduced(inner), dict(zip(axes, subscripts, strict=True)))

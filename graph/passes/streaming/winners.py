@@ -35,7 +35,7 @@ def _maximum_for(access: Expr) -> Expr | None:
             continue
         k = affine.variable(0, first.extents[0], Role.SPARE)
         wins, number, otherwise = _term(position, k).args
-        if number is not k or otherwise.op is not Op.CONST or otherwise.value < k.extent:
+        if number is not k or otherwise.op is not Op.CONST or otherwise.value < k.capacity:
             continue
         term = algebra.read(access.value, [algebra.replace(e, {position: k}) for e in indices])
         is_nan = algebra.negation(apply(Op.EQ, term, term))

@@ -1,0 +1,323 @@
+"""Sizes that change: one program serves them, and gives what a program for the exact shapes would."""
+
+import math
+import warnings
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from open_sizes import poisoned
+from support import assert_close, counted
+from tiers import mostly_bulk
+
+import eingrad as eg
+import eingrad.nn.functional as F
+from eingrad import nn
+from eingrad.tracing.trees import leaves_of
+
+RNG = np.random.default_rng(0)
+WIDTH = 8
+W, TABLE, FILTER, EXPERTS = (
+    RNG.standard_normal(shape).astype("float32") / 3
+    for shape in [(WIDTH, WIDTH), (64, WIDTH), (16, 2, 3, 3), (4, 64, 64)]
+)
+# The first is exact, and the second sets the ranges. The rest reach both of their ends.
+SHAPES = [(3, 9), (4, 21), (2, 5), (7, 64), (5, 17), (8, 32)]
+
+
+def attention(x, causal=False):
+    b, t, _ = x.shape
+    q = (x @ W).view(b, t, 2, -1).transpose(1, 2)
+    y = F.scaled_dot_product_attention(q, q.tanh(), q, dropout_p=0.2, is_causal=causal)
+    return y.transpose(1, 2).reshape(b, t, -1)
+
+
+def masked_softmax(x):
+    t = x.shape[1]
+    scores = (x @ x.mT).masked_fill(eg.arange(t)[:, None] < eg.arange(t), -math.inf)
+    return scores.softmax(-1) @ x
+
+
+def next_token_loss(x):
+    targets = x[:, 1:].argmax(-1)
+    return F.cross_entropy((x[:, :-1] @ W).flatten(0, 1), targets.flatten())
+
+
+def recurrence(x, reverse=False):
+    def step(h, own):
+        return (h := (own + h @ W).tanh()), h * eg.rand(h.shape)
+
+    return eg.scan(step, x[:, 0], x.transpose(0, 1), reverse=reverse)
+
+
+def linear_recurrence(x):
+    def step(state, own):
+        state = 0.9 * state + own[:, :, None] * own[:, None]
+        return state, (state * own[:, None]).sum(-1)
+
+    x = x.repeat(1, 1, 4)
+    return eg.scan(step, eg.zeros(x.shape[0], 32, 32), x.transpose(0, 1))[1]
+
+
+def image(x):
+    y = F.conv2d(x.unflatten(2, (2, 4)).transpose(1, 2), FILTER, stride=2, padding=1)
+    y = F.batch_norm(y, None, None, training=True).relu()
+    return F.adaptive_avg_pool2d(F.interpolate(y, scale_factor=2), 1), F.max_pool2d(y, 3, 2, 1)
+
+
+def graph(x):
+    nodes, edges = x[:, 0], x[0]
+    source, target = ((eg.arange(edges.shape[0]) * k) % nodes.shape[0] for k in (3, 5))
+    messages = nodes[source] * edges
+    return eg.compute(
+        lambda n, d: eg.sum(lambda e: messages[e, d], where=lambda e: target[e] == n), nodes.shape
+    )
+
+
+def routed(x):
+    rows = x.flatten(0, 1).repeat(1, 8)
+    chosen, experts = rows[:, :4].argmax(-1), eg.tensor(EXPERTS)
+    return eg.compute(lambda t, o: eg.sum(lambda d: rows[t, d] * experts[chosen[t], o, d]))
+
+
+def written(x):
+    y = x.clone()
+    y[:, 1:] += x[:, :-1]
+    y.flatten(0, 1)[::2] = 0
+    return y
+
+
+FORMS = {
+    "attention": attention,
+    "next token": next_token_loss,
+    "mean": lambda x: (x.mean(1), x.var((0, 1)), x.sum(1) / x.shape[1], x.amax(1)),
+    "positions": lambda x: x + eg.tensor(TABLE)[: x.shape[1]] * eg.arange(x.shape[1])[:, None],
+    "cat": lambda x: eg.cat([x, x[:, :1], x.flip(1)], 1).softmax(1),
+    "scan": recurrence,
+    "image": image,
+    "graph": graph,
+    "draws": lambda x: (
+        F.dropout(x, 0.3) + eg.randn(x.shape[0] * x.shape[1], 1).view(*x.shape[:2], 1)
+    ),
+    "causal": lambda x: attention(x, causal=True),
+    "masked": masked_softmax,
+    "scan back": lambda x: recurrence(x, reverse=True),
+    "linear scan": linear_recurrence,
+    "routed": routed,
+    "writes": written,
+    "last": lambda x: x[:, -1] * x[-1, x.shape[1] // 2],
+    "strides": lambda x: x[:, ::2].sum(1) + x[:, 1::3].sum(1),
+    "pad and roll": lambda x: F.pad(x, (0, 0, 2, 1)).roll(3, 1) * x.shape[1] ** -0.5,
+    "window": lambda x: eg.compute(lambda b, t, d: eg.sum(lambda k: x[b, t + k, d], 3)),
+    "prefixes": lambda x: (x.cumsum(1), x.cos().prod(1)),
+    "sort": lambda x: (x.sort(1).values, x.topk(2, 1).values),
+    "flat": lambda x: x.transpose(0, 1).reshape(-1)[3:].square(),
+    "einsum": lambda x: eg.einsum("bid,bjd,bje->bie", x, x.sin(), x),
+    "chunks": lambda x: [part.sum(1) for part in x.chunk(2, 1)],
+}
+
+
+def with_gradient(form):
+    def f(x):
+        ys = leaves_of(form(x))
+        return ys, eg.gradients(sum(y.sin().sum() for y in ys), [x])
+
+    return f
+
+
+def check(f, calls, device="cpu"):
+    """Returns how many traces the calls after the second have taken."""
+    function, traces = counted(f)
+    for number, arrays in enumerate(calls):
+        if number == 2:
+            traces.clear()
+        eg.manual_seed(number)
+        with poisoned():
+            found = function(*(eg.tensor(x, device=device) for x in arrays))
+        eg.manual_seed(number)
+        with eg.interpreted():
+            expected = eg.jit(f)(*arrays)
+        for a, b in zip(leaves_of(found), leaves_of(expected), strict=True):
+            assert_close(a, b, 1e-4)
+    return len(traces)
+
+
+@pytest.mark.parametrize("name", mostly_bulk(FORMS, 9))
+def test_ordinary_code_takes_one_program(name, normal):
+    calls = [[normal(b, t, WIDTH)] for b, t in SHAPES]
+    assert check(with_gradient(FORMS[name]), calls) == 0
+
+
+def test_sizes_that_must_agree_are_found(normal):
+    def f(x, y, flat):
+        return (x[:, :-1] * y).flatten() + flat
+
+    calls = [[normal(b, t), normal(b, t - 1), normal(b * (t - 1))] for b, t in SHAPES]
+    assert check(f, calls) == 0
+
+
+def test_a_size_may_have_to_be_a_multiple(normal):
+    calls = [[normal(n)] for n in (8, 20, 12, 64, 36)]
+    assert check(lambda x: x.view(-1, 4).softmax(1).flatten() * x, calls) == 0
+
+
+def test_sizes_that_were_equal_may_part(normal):
+    calls = [[normal(a, 3), normal(b, 3)] for a, b in [(4, 4), (6, 6), (5, 7), (7, 2), (3, 3)]]
+    assert check(lambda x, y: (x @ y.T).softmax(1), calls) == 1
+
+
+@pytest.mark.parametrize("size", [0, 1, 300])
+def test_a_size_outside_the_range_gets_another_program(size, normal):
+    calls = [[normal(n, 3)] for n in (4, 6, size)]
+    assert check(lambda x: (x.squeeze(), x.sum(0)), calls) == 1
+
+
+def test_each_side_of_a_branch_has_its_program(normal):
+    def f(x):
+        return x.sum() if x.shape[0] > 10 or x.shape[0] % 4 == 1 else x[: min(x.shape[0], 6)]
+
+    check(f, [[normal(n)] for n in (3, 4, 12, 5, 7, 6, 10, 11, 9, 2, 8)])
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        len,
+        lambda x: len(range(x.shape[0])),
+        lambda x: math.sqrt(x.shape[0]),
+        lambda x: math.ceil(x.shape[0] / 2),
+        lambda x: {3: 1.0, 5: 2.0}.get(x.shape[0], 3.0),
+        lambda x: len(f"{x.shape[0]}"),
+        lambda x: np.prod(x.shape).item(),
+        lambda x: x.shape[0].bit_length() + (x.shape[0] >> 1),
+        lambda x: sum(row for row in x),
+    ],
+)
+def test_a_use_that_pins_a_size_is_right(use, normal, monkeypatch):
+    check(lambda x: x * use(x), [[normal(n)] for n in (3, 4, 5, 12)])
+
+
+@pytest.mark.bulk
+def test_the_warning_names_the_line_that_pins():
+    @eg.jit
+    def f(x):
+        y = x * 2
+        return y / len(x)
+
+    with pytest.warns(eg.RecompileWarning, match=r"(?s)argument x .*return y / len\(x\)"):
+        for n in range(2, 20):
+            f(eg.ones(n))
+
+
+def test_ints_and_results_follow_the_call():
+    state = SimpleNamespace()
+
+    def f(x, n):
+        state.shape = x.shape
+        return eg.arange(n).sum() + x.numel(), x.shape[0] * n, x.shape[0] / n
+
+    function, traces = counted(f)
+    for size, n in [(3, 4), (5, 7), (2, 9), (8, 3)]:
+        total, product, ratio = function(eg.ones(size, 2), n)
+        assert (int(total), product, state.shape) == (sum(range(n)) + 2 * size, size * n, (size, 2))
+        assert type(product) is type(state.shape[0]) is int
+        assert float(ratio) == pytest.approx(size / n)
+    assert len(traces) == 2
+
+
+def test_an_argument_is_written_in_place(normal):
+    f = eg.jit(lambda x: x[:, 1:].mul_(2).sum())
+    for shape in SHAPES:
+        x = eg.tensor(before := normal(*shape))
+        f(x)
+        assert_close(x, before * np.where(np.arange(shape[1]), 2, 1).astype("float32"))
+
+
+def test_errors_are_those_of_the_exact_shapes():
+    f = eg.jit(lambda x, y, k: (x + y)[k])
+    for n in (3, 5, 6):
+        assert f(eg.ones(n), eg.ones(n), eg.tensor([n - 1])).tolist() == [2]
+    with pytest.raises(eg.BoundsError):
+        f(eg.ones(4), eg.ones(4), eg.tensor([4]))  # there is room for it
+    with pytest.raises(eg.ShapeError, match=r"\(4,\) and \(6,\)"):
+        f(eg.ones(4), eg.ones(6), eg.tensor([0]))
+    table = eg.ones(8)
+    g = eg.jit(lambda x: eg.compute(lambda i: x[i] * table[i], x.shape))
+    assert [g(eg.ones(n)).sum().item() for n in (3, 5, 8)] == [3, 5, 8]
+    with pytest.raises(eg.BoundsError, match="is 8 at i = 8"):
+        g(eg.ones(9))
+
+
+def test_an_operator_alone_stops_compiling(normal):
+    @eg.op
+    def centred(x):
+        return x - x.mean(1, keepdim=True)
+
+    with warnings.catch_warnings(action="error"):
+        for n in range(2, 40):
+            x = normal(3, n)
+            assert_close(centred(x), x - x.mean(1, keepdims=True))
+
+
+def test_a_shape_that_keeps_coming_gets_its_own_program(monkeypatch):
+    monkeypatch.setattr("eingrad.tracing.calls.family._COMPILING_COST", 1 << 20)
+    function, traces = counted(lambda x: x * 2)
+    for n in (3, 4, *[5] * 100):
+        function(eg.ones(n))
+    assert len(traces) == 3
+
+
+def test_exact_shapes_keep_their_own_programs():
+    function, traces = counted(lambda x: x * 2)
+    with eg.exact_shapes():
+        for n in (3, 4, 5):
+            function(eg.ones(n))
+    assert len(traces) == 3
+
+
+def test_any_prompt_and_a_fresh_cache_take_no_trace():
+    model = nn.GPT(vocab=11, context=32, width=8, heads=2, layers=1).eval()
+    function, traces = counted(lambda tokens, cache: model(tokens, cache=cache)[0, -1])
+    for number, length in enumerate([5, 9, 3, 17, 12]):
+        if number == 2:
+            traces.clear()
+        tokens, cache = RNG.integers(0, 11, (1, length + 1)), nn.KVCache(32)
+        function(tokens[:, :-1], cache)
+        with eg.interpreted():
+            expected = model(tokens)[0, -1]
+        assert_close(function(tokens[:, -1:], cache), expected)
+    assert not traces
+
+
+def test_a_saved_program_has_a_range(tmp_path, normal):
+    def f(x, y, n):
+        return (x @ W).tanh().mean(1) + y.sum(1, keepdim=True), x[:, :, 0] * n
+
+    ranges = {"x": {0: (1, 6), 1: (1, 40)}, "y": {0: (1, 6), 1: (1, 40)}, "n": {0: (1, 9)}}
+    program = eg.jit(f).compile(normal(3, 7, WIDTH), normal(3, 7), 2, ranges=ranges)
+    program.save(tmp_path / "program")
+    for run in (program, eg.load(tmp_path / "program")):
+        for b, t in [(1, 1), (6, 40), (2, 13)]:
+            arguments = normal(b, t, WIDTH), normal(b, t), b + 1
+            with eg.interpreted():
+                expected = eg.jit(f)(*arguments)
+            for found, wanted in zip(run(*arguments), expected, strict=True):
+                assert_close(found, wanted)
+        for b, other in [(7, 7), (3, 4)]:
+            with pytest.raises(eg.ArgumentError, match=r"1 to 6, 1 to 40, 8|differ in shape"):
+                run(normal(b, 5, WIDTH), normal(other, 5), 2)
+
+
+@pytest.mark.parametrize(
+    ("f", "ranges", "message"),
+    [
+        (lambda x: x / len(x), {"x": {0: (2, 9)}}, r"(?s)needs the value.*len\(x\)"),
+        (lambda x: x[:5], {"x": {0: (2, 9)}}, "something else for a size of 9"),
+        (lambda x: x, {"y": {0: (2, 9)}}, "has 'y'"),
+        (lambda x: x, {"x": {1: (2, 9)}}, "no axis 1"),
+        (lambda x: x, {"x": {0: (5, 9)}}, "size 3 between"),
+    ],
+)
+def test_a_range_that_cannot_be_served_is_refused(f, ranges, message):
+    with pytest.raises(eg.Error, match=message):
+        eg.jit(f).compile(eg.ones(3), ranges=ranges)
