@@ -93,6 +93,18 @@ def binaries(requests: Sequence[Request]) -> list[Binary]:
     return [found[request.key] for request in requests]
 
 
+def cached_binaries(keys: Sequence[str], machine: Machine) -> list[Binary] | None:
+    """Those of these requests, if each is in use or on the disk."""
+    with _in_use_lock:
+        found = {key: binary for key in keys if (binary := _in_use.get(key))}
+    missing = [key for key in dict.fromkeys(keys) if key not in found]
+    fetched = zip(missing, on_all_cores(backend_for(machine).fetch, missing), strict=True)
+    found.update({key: binary for key, binary in fetched if binary})
+    with _in_use_lock:
+        _in_use.update(found)
+    return [found[key] for key in keys] if found.keys() >= set(keys) else None
+
+
 def _prepared(request: Request) -> Binary | None:
     """Fetch it from the disk, or compile and store it. Gives None if its variant is of no use."""
     backend = backend_for(request.machine)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib.resources import files
 from importlib.resources.abc import Traversable
@@ -24,11 +24,11 @@ def _contents(folder: Traversable) -> Iterator[tuple[str, bytes]]:
             yield from _contents(item)
 
 
-def _files_digest() -> str:
+def files_digest(packages: Iterable[str]) -> str:
     """Of every file, be it source, bytecode that was installed in its place, or a header."""
     digest = hashlib.sha256()
     try:
-        for package in (base.__name__, dsl.__name__, schedules.__name__, __package__):
+        for package in packages:
             contents = list(_contents(files(package)))
             if not any(name.startswith("__init__.") for name, _ in contents):
                 raise FileNotFoundError(package)
@@ -39,7 +39,8 @@ def _files_digest() -> str:
     return digest.hexdigest()
 
 
-_FILES_AT_IMPORT = _files_digest()
+_COMPILER = base.__name__, dsl.__name__, schedules.__name__, __package__
+_FILES_AT_IMPORT = files_digest(_COMPILER)
 
 
 @cache
@@ -52,4 +53,6 @@ def compiler_digest() -> str:
     load_compilers()
     llvm = tvm.target.codegen.llvm_version_major()
     versions = tvm.__version__, tvm_ffi.__version__, llvm, np.__version__
-    return hashlib.sha256(repr((_FILES_AT_IMPORT, _files_digest(), versions)).encode()).hexdigest()
+    return hashlib.sha256(
+        repr((_FILES_AT_IMPORT, files_digest(_COMPILER), versions)).encode()
+    ).hexdigest()

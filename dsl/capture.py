@@ -147,7 +147,7 @@ def _hinted_extents(shape: ShapeHint) -> list[int | None] | None:
 
 def as_extent(size: Any) -> int:
     """A size as the compiler holds it: a plain int, or the length that one stands for."""
-    return size.as_extent() if hasattr(size, "as_extent") else int(size)  # type: ignore[no-any-return]
+    return size.as_extent() if hasattr(size, "as_extent") else int(size)
 
 
 def run_lambda(

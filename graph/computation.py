@@ -24,8 +24,8 @@ class Computation:
 
     @property
     def sizes(self) -> Sizes | None:
-        """The last input, if some size changes from call to call."""
-        return last if self.inputs and isinstance(last := self.inputs[-1], Sizes) else None
+        """The input that has them, if some size changes from call to call."""
+        return next((value for value in self.inputs if isinstance(value, Sizes)), None)
 
     @property
     def flags(self) -> set[Value]:

@@ -13,7 +13,7 @@ from ..dsl.ir.values import Shape
 from ..dsl.views import broadcast_indices, repeats
 from ..tracing.autocast import Precision
 from ..tracing.function import Operator, Params, Result, op
-from ..tracing.sizes import Size
+from ..tracing.sizes import is_open
 from ..tracing.tensor import Tensor
 
 Sizes = int | Sequence[int]
@@ -40,7 +40,7 @@ def axes_of(dims: Dims, rank: int) -> tuple[int, ...]:
 
 def as_integer(number: Any, what: str) -> int:
     """Return `number` as an int, or raise an error that calls it `what`."""
-    if type(number) is Size:
+    if is_open(number):
         return number
     if not hasattr(number, "__index__"):
         raise DTypeError(f"{what} must be an integer, not {number!r}")

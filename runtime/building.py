@@ -19,6 +19,7 @@ from ..graph.planning.plan import Plan
 from ..schedules import records
 from ..schedules.machine import Machine
 from ..schedules.records import Variant
+from . import plan_cache
 from .device import Device
 from .executable import CompiledPlan, Executable
 from .launch_list import LaunchList, requests_for
@@ -36,13 +37,21 @@ def plan_for(computation: Computation, machine: Machine, variants: Mapping[str, 
     return make_plan(computation, backend.limits, stock)
 
 
-def compile_plan(plan: Plan, machine: Machine, variants: Mapping[str, Variant]) -> CompiledPlan:
-    """Compile its kernels, each under its entry in `variants` or else by default."""
-    compiled = binaries(requests_for(plan, machine, variants))
+def compile_plan(
+    plan: Plan, machine: Machine, variants: Mapping[str, Variant], key: str | None = None
+) -> CompiledPlan:
+    """Compile its kernels, each under its entry in `variants` or else by default.
+
+    With a `key`, it is kept on disk under that.
+    """
+    compiled = binaries(requests := requests_for(plan, machine, variants))
     launch_list = LaunchList.of(plan, [binary.workspace_bytes for binary in compiled])
     sizes = sorted(launch_list.copied_sizes()) if backend_for(machine).copies_are_kernels else []
-    copiers = binaries([Request(_copy_kernel(size), machine) for size in sizes])
-    return CompiledPlan(launch_list, compiled, dict(zip(sizes, copiers, strict=True)))
+    copies = {size: Request(_copy_kernel(size), machine) for size in sizes}
+    copiers = dict(zip(sizes, binaries(list(copies.values())), strict=True))
+    if key:
+        plan_cache.keep(key, launch_list, requests, copies)
+    return CompiledPlan(launch_list, compiled, copiers)
 
 
 def _copy_kernel(nbytes: int) -> Kernel:
@@ -55,22 +64,25 @@ def build(plan: Plan, device: Device, variants: Mapping[str, Variant]) -> Execut
     return device.load(compile_plan(plan, device.machine, variants))
 
 
+def fingerprint_of(computation: Computation) -> str:
+    replaced = [computation.inputs.index(old) for old in computation.updates]
+    layout = len(computation.outputs), replaced
+    return graph_fingerprint(computation.inputs, computation.roots, layout)
+
+
 def executable_for(computation: Computation, device: Device) -> Executable:
     """Equal graphs share one executable, so tracing the same thing again compiles nothing."""
-    replaced = [computation.inputs.index(old) for old in computation.updates]
-    context = (
-        len(computation.outputs),
-        replaced,
-        device.name,
-        records.changes(),
-        uses_tuning_logs(),
-    )
-    key = graph_fingerprint(computation.inputs, computation.roots, context)
+    fingerprint, machine = fingerprint_of(computation), device.machine
+    key = f"{fingerprint} {device.name} {records.changes()} {uses_tuning_logs()}"
     with _executables_lock:
         executable = _executables.pop(key, None)
     if executable is None:
-        variants = records.winners(device.machine)
-        executable = build(plan_for(computation, device.machine, variants), device, variants)
+        variants = records.winners(machine)
+        stored = plan_cache.plan_key(fingerprint, machine, variants)
+        executable = device.load(
+            plan_cache.find(stored, machine)
+            or compile_plan(plan_for(computation, machine, variants), machine, variants, stored)
+        )
     with _executables_lock:
         _executables[key] = executable
         if len(_executables) > _MOST_EXECUTABLES:

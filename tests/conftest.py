@@ -56,6 +56,12 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
+def compiled_at_once(monkeypatch):
+    """Most tests make one call, and mean to test its kernels."""
+    monkeypatch.setattr("eingrad.tracing.running.first_calls.INTERPRETED_CALLS", 0)
+
+
+@pytest.fixture(autouse=True)
 def sizes_as_asked(pytestconfig):
     with all_sizes_open() if pytestconfig.getoption("--open-sizes") else nullcontext():
         yield

@@ -129,6 +129,7 @@ class Function(Generic[Result]):
             others = family.traces
         else:
             traced, others = trace(), _latest(self._traces, arguments.key, list)
+            traced.runner.starts_interpreted = isinstance(self, Operator)
         _refuse_counting([traced, *others])
         family.note(arguments.numbers, traced)
         if self._recompiles:

@@ -9,12 +9,13 @@ from typing import Any
 
 import networkx as nx
 
-from ..base.errors import ArgumentError, DeviceError
+from ..base.errors import ArgumentError, DeviceError, ShapeError
 from ..base.origin import Origin
 from ..codegen.backend import Binary
 from ..codegen.backends import backend_for, machine_for
 from ..codegen.cache import Request, as_built, compiled
 from ..dsl.ir.kernel import Kernel
+from ..dsl.ir.lengths import SizeNeeded
 from ..dsl.ir.printing import Printer
 from ..dsl.ir.values import Computed
 from ..graph.drawing import draw
@@ -89,7 +90,12 @@ class _Build:
 
     def __init__(self, traced: Specialization, machine: Machine) -> None:
         self._device, self.moment, variants = traced.device, records.changes(), winners(machine)
-        self.plan = plan_for(traced.computation, machine, variants)
+        try:
+            self.plan = plan_for(traced.computation, machine, variants)
+        except SizeNeeded as needed:
+            raise ShapeError(
+                "this program can only be compiled for exact sizes, with no ranges"
+            ) from needed
         self.compiled = compile_plan(self.plan, machine, variants)
         requests = map(as_built, requests_for(self.plan, machine, variants))
         self.kernels = list(map(CompiledKernel, requests, self.compiled.binaries))

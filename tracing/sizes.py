@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from numbers import Real
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..dsl.capture import as_extent
 from ..dsl.ir import affine, lengths
 from ..dsl.ir.dtypes import FLOAT64, INT64, Strength
 from ..dsl.ir.lengths import SizeNeeded, are_equal, evaluated, is_ragged
@@ -16,6 +18,15 @@ from ..dsl.ir.values import Shape
 from ..dsl.scalar import Scalar
 from .floats import RuntimeFloat
 from .trace import Trace, current_trace
+
+
+# The int with which a comparison comes out as it does with a float.
+_ROUNDINGS = {
+    operator.lt: math.ceil,
+    operator.ge: math.ceil,
+    operator.le: math.floor,
+    operator.gt: math.floor,
+}
 
 
 class Size:
@@ -36,7 +47,13 @@ class Size:
         return int
 
     def evaluate(self, numbers: Sequence[float]) -> int:
-        return evaluated(self._length, numbers[self._trace.first_size :])  # type: ignore[no-any-return]
+        first = self._trace.first_size
+        sizes = {symbol.number: numbers[first + symbol.number] for symbol in self._symbols}
+        return int(evaluated(self._length, sizes))
+
+    @property
+    def _symbols(self) -> set[lengths.Symbol]:
+        return lengths.symbols_in(self._length)
 
     def as_extent(self) -> int:
         """Once its trace is over, it is the number that it was then."""
@@ -86,13 +103,13 @@ class Size:
         return self if digits is None else round(int(self), digits)
 
     def __neg__(self) -> Any:
-        return 0 - self
+        return as_size(-self.as_extent())
 
     def __abs__(self) -> Any:
-        return self if self >= 0 else -self
+        return as_size(abs(self.as_extent()))
 
     def __invert__(self) -> Any:
-        return -1 - self
+        return as_size(-1 - self.as_extent())
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
@@ -116,6 +133,8 @@ class Size:
 
         def method(self: Size, other: Any) -> Any:
             operands: tuple[Any, Any]
+            if op in _ROUNDINGS and type(other) is float and not math.isnan(other):
+                other = _ROUNDINGS[op](min(max(other, -(2.0**62)), 2.0**62))
             is_whole = type(other) in (int, bool, Size) or isinstance(other, np.integer)
             if is_whole and on_extents:
                 operands = (
@@ -126,7 +145,7 @@ class Size:
             if isinstance(other, np.ndarray | complex):
                 operands = int(self), other
             elif isinstance(other, Real):
-                operands = self._as_float(), other._as_float() if type(other) is Size else other
+                operands = self._as_float(), other._as_float() if is_open(other) else other
             else:
                 return NotImplemented
             return op(*operands[:: -1 if swapped else 1])
@@ -163,6 +182,11 @@ def _add_operators() -> None:
 _add_operators()
 
 
+def is_open(size: object) -> bool:
+    """Whether it is a `Size`, which `isinstance` cannot tell from an int."""
+    return type(size) is Size
+
+
 def as_size(extent: Any) -> Any:
     """What Python code gets for an extent."""
     if not is_ragged(extent):
@@ -180,7 +204,7 @@ def capacity(size: int) -> int:
     >>> eg.capacity(eg.ones(5).shape[0])
     5
     """
-    return lengths.capacity(size.as_extent()) if type(size) is Size else size
+    return lengths.capacity(as_extent(size)) if is_open(size) else size
 
 
 def as_sizes(shape: Shape) -> Shape:

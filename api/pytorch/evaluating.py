@@ -17,7 +17,7 @@ from ..dsl.capture import as_extent
 from ..dsl.ir.dtypes import as_dtype
 from ..tracing.custom import with_pull_back
 from ..tracing.differentiate import gradients, is_smooth
-from ..tracing.sizes import Size
+from ..tracing.sizes import is_open
 from ..tracing.tensor import Tensor, tensor
 from . import markers
 from .aten import DERIVED, OPERATORS, OTHER_OVERLOADS, VALUES_ONLY
@@ -89,7 +89,7 @@ class _OpenSizes(list[int]):
     """The sizes that change among those of one call of an operator."""
 
     def stand_in(self, size: Any) -> Any:
-        if type(size) is not Size:
+        if not is_open(size):
             return size
         if current_value(size) < 2:  # PyTorch has no symbol for those
             return int(size)

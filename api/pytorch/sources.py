@@ -19,7 +19,7 @@ from ..dsl.ir.values import Shape
 from ..nn import Module
 from ..runtime.foreign import is_array
 from ..tracing.function import jit
-from ..tracing.sizes import Size
+from ..tracing.sizes import is_open
 from ..tracing.state.snapshot import Snapshot
 from ..tracing.tensor import as_tensor
 from ..tracing.watched import assume
@@ -133,7 +133,7 @@ class _Exports:
         found: list[list[int]] = [[] for _ in shapes]
         for k, (shape, first) in enumerate(zip(shapes, self._first, strict=True)):
             for axis, size in enumerate(shape):
-                if type(size) is Size or size != first[axis]:
+                if is_open(size) or size != first[axis]:
                     self._changed.add((k, axis))
                 if (k, axis) in self._changed and current_value(size) > 1 and self.may_leave_open:
                     found[k].append(axis)
@@ -152,9 +152,7 @@ class _Live(Source):
         self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Graph, list[Any]]:
         inputs, structure = pytree.tree_flatten((args, kwargs))
-        inputs = [
-            float(x) if isinstance(x, float) else int(x) if type(x) is Size else x for x in inputs
-        ]
+        inputs = [float(x) if isinstance(x, float) else int(x) if is_open(x) else x for x in inputs]
         modes = _modes(self._original, module)
         shapes = [tuple(x.shape) if is_array(x) else () for x in inputs]
         kinds = ((x.ndim, as_dtype(x.dtype)) if is_array(x) else (type(x), repr(x)) for x in inputs)
@@ -165,7 +163,7 @@ class _Live(Source):
                 self._graphs.popitem(last=False)
         exports, sizes = self._graphs[key], list(itertools.chain(*shapes))
         # A graph for one shape would tie a size that changes to its value.
-        is_changing = exports.may_leave_open and Size in map(type, sizes)
+        is_changing = exports.may_leave_open and any(map(is_open, sizes))
         for graph in exports.graphs:
             if (graph.has_open_sizes or not is_changing) and graph.assumptions.hold(sizes):
                 return graph, inputs

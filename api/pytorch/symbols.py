@@ -13,14 +13,15 @@ from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 
+from ..dsl.capture import as_extent
 from ..dsl.ir.lengths import witness
-from ..tracing.sizes import Size
+from ..tracing.sizes import is_open
 
 
 def current_value(size: int) -> int:
     """As an example to trace with. Nothing that is kept may depend on it."""
     judge = witness.get()
-    return judge.value_of(size.as_extent()) if judge and type(size) is Size else size
+    return judge.value_of(as_extent(size)) if judge and is_open(size) else size
 
 
 def example_of(size: Any) -> int:

@@ -73,7 +73,7 @@ class Expr:
     @property
     def extent(self) -> int:
         """How many values a loop variable takes. The constant 0 stands for a loop of one."""
-        return self.value.extent if self._free is None else 1  # type: ignore[no-any-return]
+        return self.value.extent if self._free is None else 1
 
     @property
     def capacity(self) -> int:

@@ -154,12 +154,12 @@ def _is_extent(x: object) -> bool:
 
 
 def least(extent: Any) -> int:
-    return extent.lo if type(extent) is Length else extent  # type: ignore[no-any-return]
+    return extent.lo if type(extent) is Length else extent
 
 
 def capacity(extent: Any) -> int:
     """The most that it can be. Memory is laid out for this, and costs are judged by it."""
-    return extent.hi if type(extent) is Length else extent  # type: ignore[no-any-return]
+    return extent.hi if type(extent) is Length else extent
 
 
 def capacities(extents: Iterable[int]) -> tuple[int, ...]:

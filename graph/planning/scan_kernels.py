@@ -59,7 +59,7 @@ def _scan_kernel(
         holder[plan.storage[value]] = value
     results = (*plan.computation.updates.values(), *plan.computation.outputs)
     steps = tuple(step for kernel in body for step in kernel.steps)
-    only_if = dict(zip(scan.params, params, strict=True)).get(scan.only_if)
+    only_if = dict[Value | None, Value](zip(scan.params, params, strict=True)).get(scan.only_if)
     own = replace(scan, params=params, results=results, only_if=only_if)
     kernel = ScanKernel(steps, parts, (), own, tuple(positions), tuple(body), overwrites)
     return replace(kernel, splits=find_splits(kernel))

@@ -5,6 +5,7 @@ import runpy
 import unicodedata
 from pathlib import Path
 
+import numpy as np
 import pytest
 import translate
 
@@ -147,3 +148,20 @@ def test_linear_attention_trains_from_the_command_line(tmp_path):
     # No model that sees only the last character gets below about 2.14 on this text.
     assert json.loads((tmp_path / "metrics.jsonl").read_text())["val_loss"] < 2.1
     assert main(["sample", str(tmp_path), "--length", "5", *model]) == 0
+
+
+@pytest.mark.bulk
+def test_distilbert_learns_from_batches_of_any_shape():
+    transformers = pytest.importorskip("transformers")
+    example, rng = runpy.run_path(EXAMPLES / "finetune_distilbert.py"), np.random.default_rng(0)
+    config = transformers.DistilBertConfig(
+        vocab_size=20, n_layers=1, n_heads=2, dim=16, hidden_dim=16
+    )
+    labels = rng.integers(0, 2, 200).tolist()
+    rows = [(rng.integers(1, 10, rng.integers(3, 15)) + 10 * label).tolist() for label in labels]
+    example["our_step"].__globals__["RATE"] = 0.01
+    model = transformers.DistilBertForSequenceClassification(config)
+    first, last = example["train"](
+        example["our_step"], model, example["batches_of"](rows, labels), 60
+    )
+    assert last < first / 4

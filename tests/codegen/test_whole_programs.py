@@ -1,6 +1,8 @@
 """Generated programs give PyTorch's results on every instruction set, on one thread and on two."""
 
 import pytest
+from instruction_sets import compiled_for, machines
+from open_sizes import all_sizes_open
 from programs import Program
 from support import run_python
 from tiers import mostly_bulk
@@ -11,6 +13,19 @@ pytestmark = pytest.mark.filterwarnings("ignore:var.*degrees of freedom")
 @pytest.mark.parametrize("seed", mostly_bulk(range(60), 3))
 def test_a_generated_program_agrees_with_pytorch(seed):
     Program.generated(seed).check()
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        *mostly_bulk(range(100, 124), 4),
+        *(pytest.param(k, marks=pytest.mark.slow) for k in range(124, 600)),
+    ],
+)
+def test_a_generated_program_agrees_with_its_sizes_left_open(seed):
+    options = machines(seed)
+    with all_sizes_open():
+        Program.generated(seed).check(contexts=[compiled_for(options[seed % len(options)])])
 
 
 @pytest.mark.slow

@@ -139,7 +139,7 @@ class Arguments:
 def numbers_in(kind: Any) -> Sequence[int]:
     if type(kind) is not tuple:
         return ()
-    return kind[1] if kind[0] is Tensor else kind[1:] if kind[0] is int else ()  # type: ignore[no-any-return]
+    return kind[1] if kind[0] is Tensor else kind[1:] if kind[0] is int else ()
 
 
 def _is_hashable(x: object) -> bool:

@@ -20,12 +20,12 @@ class RecompileWarning(UserWarning):
     """Warns that a function keeps being compiled again, and names the argument or state at fault.
 
     >>> import warnings
-    >>> averaged = eg.jit(lambda x: x / len(x))
+    >>> scaled = eg.jit(lambda x, name: x * len(name))
     >>> with warnings.catch_warnings(action="error", category=eg.RecompileWarning):
-    ...     for size in range(1, 20):
-    ...         y = averaged(eg.ones(size))
+    ...     for number in range(20):
+    ...         y = scaled(eg.ones(2), f"run {number}")
     Traceback (most recent call last):
-    eingrad...RecompileWarning: ... its argument x keeps changing, and this line needs the value ...
+    eingrad...RecompileWarning: ... its argument name keeps changing; ...
     """
 
 
@@ -76,5 +76,5 @@ class Recompiles:
                 f"x.shape and tensor code there, or pad to a few sizes{self._pinned_at.quote()}"
             )
         if all(isinstance(kind, tuple) and kind[0] is Tensor for kind in now.get(name, ())[1:]):
-            return f"the rank or type of its argument {name} keeps changing"
+            return f"the shape or type of its argument {name} keeps changing"
         return f"its argument {name} keeps changing; pass a number that varies as a float or a 0-d tensor"

@@ -67,6 +67,7 @@ def run_at_once(f: Callable[[], Any]) -> Any:
     with recording_into(trace := Trace()):
         structure, leaves, values = _finished(trace, f())
     runner, arguments.captured, floats = trace.runner((), values)
+    runner.starts_interpreted = True
     unreached = still_unreached(values, trace.unreached)
     return EntryPoint(runner, floats, structure, leaves, unreached=unreached)(arguments)
 

@@ -25,7 +25,7 @@ from ...runtime.device import Device, DeviceArray
 from ...runtime.executable import Executable, Observer
 from ...schedules import records
 from ..backing import Backing, moving
-from . import nan, overlaps
+from . import first_calls, nan, overlaps
 from .overlaps import Access
 from .ragged import ragged_among, trimmed, with_room
 
@@ -174,6 +174,8 @@ class Runner:
 class GraphRunner(Runner):
     """A runner that has the program's graph, which it compiles at the first run, or interprets."""
 
+    starts_interpreted = False  # if it is small
+
     def __init__(
         self, computation: Computation, device: Device, accesses: Sequence[Access]
     ) -> None:
@@ -209,8 +211,13 @@ class GraphRunner(Runner):
     def _nan_error(self, inputs: Sequence[DeviceArray]) -> NotFiniteError:
         return nan.error_for(self.computation, [array.read() for array in inputs])
 
+    def _is_early(self) -> bool:
+        self.starts_interpreted = self.device.is_host and first_calls.is_early(self.computation)
+        return self.starts_interpreted
+
     def _compute(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
-        if not _interpreting.get():
+        is_early = self.starts_interpreted and self._is_early()
+        if not (is_early or _interpreting.get()):
             return super()._compute(inputs)
         computation, outputs = self.computation, self.new_outputs()
         arrays = dict(zip(computation.inputs, inputs, strict=True))

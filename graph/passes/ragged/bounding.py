@@ -99,7 +99,7 @@ def _bounded(value: Computed, new: Mapping[Value, Value], sizes: Sizes) -> Value
         algebra.both(own.where, *bounds(value.reduce_axes)),
         algebra.both(own.domain, *bounds(value.axes)),
     )
-    if own.sweep and max(own.sweep.slots) >= len(own.shape):
+    if own.reducer and own.sweep and max(own.sweep.slots) >= len(own.shape):
         where = algebra.both(where, domain)  # a sweep skips a tile that has no terms
     if own.reducer and all(extent == 1 for extent in own.extents):
         body = algebra.select(where, own.body, identity_of(own.reducer, own.dtype))
@@ -139,7 +139,9 @@ class _Index:
         self.expr = expr
 
     def _with(self, op: Op, other: _Index | int) -> _Index:
-        return _Index(algebra.apply(op, self.expr, getattr(other, "expr", other)))
+        return _Index(
+            algebra.apply(op, self.expr, other.expr if isinstance(other, _Index) else other)
+        )
 
     def __radd__(self, other: _Index | int) -> _Index:
         return self._with(Op.ADD, other)

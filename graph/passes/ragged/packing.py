@@ -96,12 +96,16 @@ def _whole(value: Value) -> Expr:
     return make(Op.READ, value.axes, value.dtype, value)
 
 
+def _packed_input(old: Input) -> Expr:
+    run = range(len(_gapped(old.shape)))
+    if len(_proper(old.shape[: run.stop])) < 2 or not old.size:
+        return _whole(old)
+    return _element(replace(old, shape=_merged(old.shape, run), index_names=()), old, run)
+
+
 def _packed(old: Value, kinds: Sequence[Shape], elements: _Elements) -> Expr:
     if isinstance(old, Input):
-        run = range(len(_gapped(old.shape)))
-        if len(_proper(old.shape[: run.stop])) < 2 or not old.size:
-            return _whole(old)
-        return _element(replace(old, shape=_merged(old.shape, run), index_names=()), old, run)
+        return _packed_input(old)
     if not isinstance(old, Computed):
         return _whole(old.with_operands(lambda operand: _as_stage(operand, elements[operand])))
 

@@ -22,7 +22,7 @@ LOADED = MEMORY.load(INDEX)
 def test_every_operation_has_a_form_and_every_primitive_a_meaning():
     assert set(Op) - FORMS.keys() == {Op.RESULT}
     staged = {op for op, form in FORMS.items() if Dialect.STAGED in form.dialects}
-    leaves_and_casts = {Op.CONST, Op.VAR, Op.LINEAR, Op.READ, Op.CAST, Op.BITCAST}
+    leaves_and_casts = {Op.CONST, Op.VAR, Op.LINEAR, Op.READ, Op.SIZE, Op.CAST, Op.BITCAST}
     assert staged - primitives.MEANING.keys() == leaves_and_casts
 
 
