@@ -33,10 +33,15 @@ class Request:
     machine: Machine
     variant: Variant = DEFAULT
     aliases: tuple[tuple[int, int], ...] = ()  # (output, input) argument numbers that share memory
+    shifted: Kernel | None = None  # what to compile in its place, as `Job` has it
+
+    @property
+    def code(self) -> Kernel:
+        return self.shifted or self.kernel
 
     @cached_property
     def key(self) -> str:
-        parts = (self.kernel.key, self.machine, self.variant, self.aliases, compiler_digest())
+        parts = (self.code.key, self.machine, self.variant, self.aliases, compiler_digest())
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
@@ -132,4 +137,4 @@ def _is_applicable(request: Request) -> bool:
 def compiled(request: Request) -> Binary:
     """Compile afresh, and keep nothing."""
     backend: Backend[Binary] = backend_for(request.machine)
-    return backend.compile(request.kernel, request.variant, dict(request.aliases), request.key)
+    return backend.compile(request.code, request.variant, dict(request.aliases), request.key)

@@ -36,6 +36,7 @@ from .planning.memory import assign_storage
 from .planning.ordering import order_jobs
 from .planning.plan import Limits, Plan, live_results
 from .planning.scan_kernels import compile_scans
+from .planning.shifts import shift_operands
 from .verifier import verify_plan
 
 Pass = Callable[[Plan], Plan]
@@ -94,6 +95,7 @@ PASSES: Sequence[tuple[str, Pass]] = (
     ("compile scans", _compile_scans),
     ("order jobs", order_jobs),
     ("assign storage", assign_storage),
+    ("shift operands", shift_operands),
     ("plan scan bodies", _plan_scan_bodies),
 )
 

@@ -27,7 +27,9 @@ def requests_for(plan: Plan, machine: Machine, variants: Mapping[str, Variant]) 
         aliases = tuple(
             (k, first[storage]) for k, storage in enumerate(memory) if first[storage] < k
         )
-        requests.append(Request(task, machine, variants.get(task.key, DEFAULT), aliases))
+        requests.append(
+            Request(task, machine, variants.get(task.key, DEFAULT), aliases, job.shifted)
+        )
     return requests
 
 
@@ -107,6 +109,8 @@ def _launch_list(plan: Plan, kernels: Iterator[tuple[int, int]]) -> LaunchList:
     workspace = taken = 0
     for job in plan.jobs:
         first = enter(*job.reads, *job.writes)
+        for k, shift in enumerate(job.offsets, first):
+            entries[k] = entries[k][0], entries[k][1] + shift
         taken = rounded_up(taken, plan.limits.alignment) if job.is_beside else 0
         entries.append((arena, plan.arena_bytes + taken))
         task: int | ScanLaunches

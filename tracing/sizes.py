@@ -19,7 +19,6 @@ from ..dsl.scalar import Scalar
 from .floats import RuntimeFloat
 from .trace import Trace, current_trace
 
-
 # The int with which a comparison comes out as it does with a float.
 _ROUNDINGS = {
     operator.lt: math.ceil,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -122,9 +123,15 @@ class Kernel:
 
     def detached(self) -> Kernel:
         """The same kernel on placeholders, which does not drag the rest of its program along."""
-        new: dict[Value, Any] = {v: Input(shape=v.shape, dtype=v.dtype) for v in self.inputs}
+        return self._rebuilt({v: Input(shape=v.shape, dtype=v.dtype) for v in self.inputs}, replace)
+
+    def rewritten(self, rule: algebra.Rule) -> Kernel:
+        """With the rule applied to all its expressions. Its stages are then no longer a plan's."""
+        return self._rebuilt({v: v for v in self.inputs}, lambda stage: stage.rewritten(rule))
+
+    def _rebuilt(self, new: dict[Value, Any], change: Callable[[Computed], Computed]) -> Kernel:
         for stage in self.stages:
-            new[stage] = replace(stage.with_operands(new.__getitem__))
+            new[stage] = change(stage.with_operands(new.__getitem__))
         steps = tuple(Step(tuple(map(new.__getitem__, step.stages))) for step in self.steps)
         return Kernel(steps, tuple(map(new.__getitem__, self.outputs)), self.shared_axes)
 

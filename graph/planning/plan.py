@@ -49,6 +49,15 @@ class Job:
     reads: tuple[Value, ...]
     writes: tuple[Value, ...]
     is_beside: bool = False  # it may run at the same time as the job before it
+    shifted: Kernel | None = (
+        None  # code that does the same, given its reads' addresses plus `offsets`
+    )
+    offsets: Sequence[int] = ()
+
+    @property
+    def code(self) -> Kernel:
+        assert isinstance(self.task, Kernel)
+        return self.shifted or self.task
 
 
 @dataclass(eq=False)

@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 
 import numpy as np
 import pytest
-from support import assert_close
+from support import assert_close, check_against_interpreter
 
 import eingrad as eg
 from eingrad.codegen.sealed import kernel_directory
@@ -61,3 +61,19 @@ def test_a_small_operation_is_compiled_at_its_fifth_call(spelling, normal, monke
         assert len(builds) == (number == 5)
     f(eg.tensor(normal(1 << 21)))
     assert len(builds) == 2
+
+
+@pytest.mark.parametrize("width", [16, 5])
+def test_the_steps_of_an_unrolled_loop_share_their_code(width, normal):
+    @eg.jit
+    def f(x, y, w):
+        h = x[0]
+        for k in range(40):
+            h = (h @ w / 4 + x[k] * y[:, k]).tanh()
+        return h
+
+    arrays = normal(40, 64, width), normal(64, 40, width), normal(width, width)
+    assert len({kernel.binary for kernel in f.compile(*arrays).kernels}) <= (
+        3 if width == 16 else 28
+    )
+    check_against_interpreter(f, *arrays)

@@ -90,7 +90,9 @@ class _Session:
 
     def _requests_of(self, built: Candidate, variants: Mapping[str, Variant]) -> dict[str, Request]:
         requests = requests_for(built.plan, self._machine, variants)
-        return {request.kernel.key: as_built(request) for request in requests}
+        return {
+            request.kernel.key: replace(as_built(request), shifted=None) for request in requests
+        }
 
     def _table(self, timings: Timings) -> list[TunedKernel]:
         rows = []

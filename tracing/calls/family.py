@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -12,7 +12,8 @@ from ...base.contexts import set_to
 from ...base.integers import rounded_up
 from ...base.origin import Origin
 from ...dsl.ir.lengths import capacities
-from .arguments import Arguments
+from ..tensor import Tensor
+from .arguments import Arguments, numbers_in
 from .sizing import Guards, Pin, Sizing, traced_with
 from .specialization import Specialization
 
@@ -37,6 +38,13 @@ def exact_shapes() -> Iterator[None]:
     """
     with set_to(is_exact, True):
         yield
+
+
+def _weights_among(arguments: Arguments) -> set[int]:
+    """The positions of parameters' sizes. Those differ from layer to layer, but never change."""
+    leaves = zip(arguments.leaves, arguments.kinds, strict=True)
+    owners = (leaf for leaf, kind in leaves for _ in numbers_in(kind))
+    return {k for k, x in enumerate(owners) if isinstance(x, Tensor) and x.backing.has_parameter}
 
 
 class Family:
@@ -93,7 +101,9 @@ class Family:
             traced.runner.executable  # noqa: B018 (a pass may need a size too)
             return traced
 
-        return traced_with(self._widest(numbers), numbers, compiled, self._pin)
+        return traced_with(
+            self._widest(numbers, _weights_among(arguments)), numbers, compiled, self._pin
+        )
 
     def _remember(self, numbers: Sequence[int]) -> None:
         self._seen.append(numbers)
@@ -105,7 +115,7 @@ class Family:
     def _pin(self, pin: Pin) -> None:
         self._pins.append(pin)
 
-    def _widest(self, numbers: Sequence[int]) -> Sizing:
+    def _widest(self, numbers: Sequence[int], fixed: Container[int]) -> Sizing:
         """Numbers that have always been equal share a symbol. 0 and 1 stay, as shapes treat them apart."""
         histories: dict[Sequence[int], list[int]] = {}
         for position, history in enumerate(zip(*self._seen, strict=True)):
@@ -113,7 +123,12 @@ class Family:
             is_free = (
                 len(self._pinned.get(position, ())) < 2 and self._largest[position] < _MOST_NUMBER
             )
-            if is_free and len(self._values[position]) > self._patience and numbers[position] > 1:
+            if (
+                is_free
+                and position not in fixed
+                and len(self._values[position]) > self._patience
+                and numbers[position] > 1
+            ):
                 histories.setdefault(history, []).append(position)
         groups = list(histories.values())
         most = self._capacities([group[0] for group in groups])
