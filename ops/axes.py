@@ -40,11 +40,10 @@ def axes_of(dims: Dims, rank: int) -> tuple[int, ...]:
 
 def as_integer(number: Any, what: str) -> int:
     """Return `number` as an int, or raise an error that calls it `what`."""
-    if is_open(number):
-        return number
     if not hasattr(number, "__index__"):
         raise DTypeError(f"{what} must be an integer, not {number!r}")
-    return operator.index(number)
+    size: int = number if is_open(number) else operator.index(number)
+    return size
 
 
 def sizes_of(sizes: Sequence[Any]) -> Shape:

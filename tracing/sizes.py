@@ -130,7 +130,8 @@ class Size:
     ) -> Any:
         """With no `on_extents`, the result is a float."""
 
-        def method(self: Size, other: Any) -> Any:
+        def method(self: Size, given: Any) -> Any:
+            other = given
             operands: tuple[Any, Any]
             if op in _ROUNDINGS and type(other) is float and not math.isnan(other):
                 other = _ROUNDINGS[op](min(max(other, -(2.0**62)), 2.0**62))
@@ -144,7 +145,7 @@ class Size:
             if isinstance(other, np.ndarray | complex):
                 operands = int(self), other
             elif isinstance(other, Real):
-                operands = self._as_float(), other._as_float() if is_open(other) else other
+                operands = self._as_float(), given._as_float() if is_open(given) else given
             else:
                 return NotImplemented
             return op(*operands[:: -1 if swapped else 1])
