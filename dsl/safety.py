@@ -16,7 +16,7 @@ from .ir.dtypes import BOOL
 from .ir.expr import FALSE, TRUE, Expr, in_order, make, walk
 from .ir.hoisting import Hoister
 from .ir.interpreter import evaluate
-from .ir.lengths import SizeNeeded, assumed
+from .ir.lengths import assumed
 from .ir.operations import Op, Reducer
 from .ir.printing import format_expr
 from .ir.segments import fixed_indices
@@ -95,12 +95,6 @@ class Safety:
             elif not any(node.span for node in walk(fault)):
                 self._prove(index, outside, guard, place, origin)
             elif not _stays_inside(index, size):
-                if guard is TRUE:  # the proof for the exact sizes says where it leaves
-                    raise SizeNeeded(
-                        next(
-                            n.value if n.op is Op.SIZE else n.extent for n in walk(fault) if n.span
-                        )
-                    )
                 subscript = format_expr(index, self._hoister.names)
                 self._check(fault, BoundsError, f"subscript {subscript} is outside {place}", origin)
 

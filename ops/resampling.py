@@ -68,6 +68,12 @@ def _resize_axis(
     return compute(element, with_index(x.shape, axis, count))
 
 
+def _scaled(size: int, factor: float) -> int:
+    """In whole numbers where a float's product is exact, so that a size that changes stays open."""
+    numerator, denominator = factor.as_integer_ratio() if math.isfinite(factor) else (0, 1)
+    return size * numerator // denominator if denominator <= 256 else math.floor(size * factor)
+
+
 def _sizes_that_set_the_scale(mode: str, old: int, new: Sequence[int]) -> tuple[int, ...]:
     """List the new sizes for which PyTorch takes the scale from the size, not from `scale_factor`."""
     if mode == "nearest" and len(new) == 2 and sum(new) <= 128:
@@ -106,12 +112,7 @@ def interpolate(
     ]
     old = input.shape[2:]
     new = per_axis(
-        size
-        if size is not None
-        else [
-            n * int(f) if f.is_integer() else math.floor(n * f)
-            for n, f in zip(old, factors, strict=False)
-        ],
+        size if size is not None else [_scaled(n, f) for n, f in zip(old, factors, strict=False)],
         rank,
         "size",
     )

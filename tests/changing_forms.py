@@ -103,6 +103,7 @@ FORMS = {
     "last": lambda x: x[:, -1] * x[-1, x.shape[1] // 2],
     "strides": lambda x: x[:, ::2].sum(1) + x[:, 1::3].sum(1),
     "pad and roll": lambda x: F.pad(x, (0, 0, 2, 1)).roll(3, 1) * x.shape[1] ** -0.5,
+    "reflected": lambda x: F.interpolate(F.pad(x.mT, (1, 1), "reflect"), scale_factor=1.5),
     "window": lambda x: eg.compute(lambda b, t, d: eg.sum(lambda k: x[b, t + k, d], 3)),
     "prefixes": lambda x: (x.cumsum(1), x.cos().prod(1)),
     "sort": lambda x: (x.sort(1).values, x.topk(2, 1).values),

@@ -40,6 +40,7 @@ from .calls.sizing import Sizing
 from .calls.specialization import Specialization
 from .running.overlaps import overlapping
 from .running.runner import Runner
+from .sizes import is_open
 from .tensor import Tensor, viewed
 from .trace import Evaluate, current_trace
 from .trees import flatten, map_leaves, unflatten
@@ -56,6 +57,10 @@ def _encoded(tree: Any) -> Any:
         return ["tuple" if isinstance(tree, tuple) else "list", list(map(_encoded, tree))]
     if tree is Tensor or tree is float or tree is int:
         return [tree.__name__, None]
+    if is_open(tree):
+        raise ArgumentError(
+            "a saved program cannot return a size that has a range; return eg.tensor(size) instead"
+        )
     if tree is None or isinstance(tree, bool | int | float | str):
         return ["constant", tree]
     raise ArgumentError(

@@ -15,7 +15,7 @@ from ..dsl.ir import affine, lengths
 from ..dsl.ir.dtypes import FLOAT64, INT64, Strength
 from ..dsl.ir.lengths import SizeNeeded, are_equal, evaluated, is_ragged
 from ..dsl.ir.values import Shape
-from ..dsl.scalar import Scalar
+from ..dsl.scalar import Scalar, as_scalar
 from .floats import RuntimeFloat
 from .trace import Trace, current_trace
 
@@ -60,7 +60,9 @@ class Size:
         return self._length if trace.is_open else self.evaluate(trace.numbers)
 
     def as_element(self) -> Scalar:
-        return Scalar(affine.integer(self.as_extent()), INT64, Strength.NUMBER)
+        if not lengths.fits_an_index(extent := self.as_extent()):  # Python's ints have no limit
+            return as_scalar(int(self))
+        return Scalar(affine.integer(extent), INT64, Strength.NUMBER)
 
     def __index__(self) -> int:
         if self._trace.is_open:

@@ -20,6 +20,7 @@ from .evaluating import ancestors, is_random
 from .recording import Recorder
 from .skeletons import homes_in, named_state
 from .slots import Slot, changes, names_in, readable, slots_of
+from .symbols import pinned_by_text
 
 PREFIX = "module."  # of the names of parameters and buffers in a captured program
 _SEED = 0x5EED_0F_0A7_0E
@@ -94,7 +95,7 @@ class _Watched:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         before, generators = slots_of(self.module), _host_generators()
-        with Recorder(self._stand_in) as recorder:
+        with Recorder(self._stand_in) as recorder, pinned_by_text():
             results = self.module(*args, **kwargs), recorder.finish()
         self.was_seeded = not recorder.seeds <= {_SEED}
         self.states.append(slots_of(self.module))

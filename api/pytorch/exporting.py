@@ -32,7 +32,7 @@ from ..tracing.trees import leaves_of, map_leaves
 from .cuda_graphs import is_capturing, joining_capture
 from .symbols import example_of
 
-_WIDEST_RANGE = 1 << 20
+_WIDEST_RANGE, _INDEX_BITS = 1 << 20, 54  # the product of all ranges must fit an index
 _numbers = itertools.count()
 FUNCTIONS: dict[str, Callable[..., Any]] = {}  # by PyTorch's names for them, for `from_torch`
 
@@ -157,8 +157,8 @@ def _traced_for(
     for position, size in enumerate(theirs):
         if isinstance(size, torch.SymInt) and example_of(size) > 1:
             groups.setdefault(str(size), []).append(position)
-    numbers = arguments.numbers
-    ranges = [(own, 2, max(_WIDEST_RANGE, 4 * numbers[own[0]])) for own in groups.values()]
+    numbers, widest = arguments.numbers, min(_WIDEST_RANGE, 1 << _INDEX_BITS // max(len(groups), 1))
+    ranges = [(own, 2, max(widest, 4 * numbers[own[0]])) for own in groups.values()]
     trace = partial(function.traced_once, arguments)
     traced = traced_with(Sizing.of(numbers, ranges), numbers, trace, lambda _: None)
     with exact_shapes():

@@ -19,7 +19,7 @@ from ..tracing.tensor import Tensor, tensor
 from . import markers
 from .detaching import functional
 from .evaluating import Evaluation, Library, ancestors
-from .symbols import Assumptions
+from .symbols import Assumptions, does_the_same
 
 _ASSERTIONS = (torch.ops.aten._assert_scalar.default, torch.ops.aten._assert_async.msg)
 _ENDS = (markers.GRADIENTS, markers.HOOK)  # results only so that the export keeps them
@@ -69,6 +69,7 @@ class Graph:
         )
         given = (node.meta.get("val") for node, spec in nodes if spec.kind is InputKind.USER_INPUT)
         sizes = [size for x in given if isinstance(x, torch.Tensor) for size in x.shape]
+        self.sizes = sizes
         self.assumptions = Assumptions.about(sizes)
         self.has_open_sizes = any(isinstance(size, torch.SymInt) for size in sizes)
         _place_hooks(graph)
@@ -83,6 +84,12 @@ class Graph:
         self._forward = ancestors([*results, *assertions])
         library.require(self._forward)
         self._counts_strides = any("as_strided" in str(node.target) for node in graph.nodes)
+
+    def agrees_with(self, exact: Graph) -> bool:
+        """A symbol is no `int`, so Python may have taken another way, of which PyTorch knows nothing."""
+        if exact.has_open_sizes or not self.assumptions.hold(exact.sizes):
+            return True
+        return does_the_same(self._program.graph, exact._program.graph)
 
     def require_layouts(self, inputs: Sequence[Any]) -> None:
         """Before a call, which would copy them into ours."""

@@ -171,8 +171,8 @@ class _Live(Source):
         if any(axes := exports.open_axes(shapes)):
             with contextlib.suppress(ArgumentError):  # the plain export will say if all is lost
                 graph = self._graph(arguments, modes, axes)
-                exports.graphs.appendleft(graph)
-                if graph.assumptions.hold(sizes):
+                if all(map(graph.agrees_with, exports.graphs)) and graph.assumptions.hold(sizes):
+                    exports.graphs.appendleft(graph)
                     return graph, inputs
             exports.may_leave_open = False
         exports.graphs.append(graph := self._graph(arguments, modes, ()))

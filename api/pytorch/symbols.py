@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +18,9 @@ from torch.utils._sympy.printers import PythonPrinter
 from ..dsl.capture import as_extent
 from ..dsl.ir.lengths import witness
 from ..tracing.sizes import is_open
+
+_THEIR_OWN = ("torch", "eingrad", "logging", "sympy")
+_COPIES = (torch.ops.aten.clone.default,)
 
 
 def current_value(size: int) -> int:
@@ -40,6 +45,42 @@ def new_symbols(values: Iterable[int]) -> tuple[Any, list[Any]]:
         for k, value in enumerate(values)
     ]
     return environment, symbols
+
+
+@contextmanager
+def pinned_by_text() -> Iterator[None]:
+    """Inside, a module's text for a size has its digits. PyTorch would name a symbol, and assume nothing."""
+    symbolic = torch.SymInt.__repr__
+
+    def text(size: Any) -> str:
+        library = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
+        return str(symbolic(size) if library in _THEIR_OWN else int(size))
+
+    torch.SymInt.__repr__ = text
+    try:
+        yield
+    finally:
+        torch.SymInt.__repr__ = symbolic
+
+
+def does_the_same(open_graph: Any, exact_graph: Any) -> bool:
+    """Whether two exports have the same arithmetic, apart from the arguments that are sizes in one."""
+
+    def calls(graph: Any) -> list[Any]:
+        nodes = (node for node in graph.nodes if isinstance(node.meta.get("val"), torch.Tensor))
+        return [
+            n
+            for n in nodes
+            if torch.Tag.pointwise in getattr(n.target, "tags", ()) and n.target not in _COPIES
+        ]
+
+    def are_alike(own: Any, other: Any) -> bool:
+        pairs = zip(own.args, other.args, strict=False)
+        numbers = ((a, b) for a, b in pairs if isinstance(a, int | float))
+        return own.target is other.target and all(repr(a) == repr(b) for a, b in numbers)
+
+    own, other = calls(open_graph), calls(exact_graph)
+    return len(own) == len(other) and all(map(are_alike, own, other))
 
 
 @dataclass(frozen=True)

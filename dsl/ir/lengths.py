@@ -317,6 +317,14 @@ def _bounds(terms: Sequence[tuple[Monomial, int]]) -> tuple[int, int]:
     return lo, hi
 
 
+def fits_an_index(extent: int) -> bool:
+    """Whether a kernel can work it out with no part of it wrapping around."""
+    terms = terms_of(extent)
+    most = sum(abs(c) * math.prod(max(-a.lo, a.hi) for a in monomial) for monomial, c in terms)
+    quotients = (a for monomial, _ in terms for a in monomial if isinstance(a, Quotient))
+    return most < 1 << 60 and all(fits_an_index(n) for q in quotients for n in q[:2])
+
+
 def as_data(extent: int) -> Any:
     """In a form that JSON can hold."""
     if not is_ragged(extent):
@@ -348,11 +356,11 @@ def evaluated(extent: Any, sizes: Sequence[Any] | Mapping[int, Any]) -> Any:
         term: Any = c
         for atom in monomial:
             if type(atom) is Symbol:
-                term *= sizes[atom.number]
+                term = term * sizes[atom.number]
             else:
                 assert isinstance(atom, Quotient)
-                term *= evaluated(atom.dividend, sizes) // evaluated(atom.divisor, sizes)
-        total += term
+                term = term * (evaluated(atom.dividend, sizes) // evaluated(atom.divisor, sizes))
+        total = total + term
     return total
 
 

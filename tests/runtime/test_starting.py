@@ -68,12 +68,12 @@ def test_the_steps_of_an_unrolled_loop_share_their_code(width, normal):
     @eg.jit
     def f(x, y, w):
         h = x[0]
-        for k in range(40):
+        for k in range(65):
             h = (h @ w / 4 + x[k] * y[:, k]).tanh()
         return h
 
-    arrays = normal(40, 64, width), normal(64, 40, width), normal(width, width)
+    arrays = normal(65, 64, width), normal(64, 65, width), normal(width, width)
     assert len({kernel.binary for kernel in f.compile(*arrays).kernels}) <= (
-        3 if width == 16 else 28
+        3 if width == 16 else 18
     )
     check_against_interpreter(f, *arrays)

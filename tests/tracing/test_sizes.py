@@ -15,6 +15,7 @@ from tiers import mostly_bulk
 import eingrad as eg
 from eingrad import nn
 from eingrad.schedules.machine import host
+from eingrad.tracing.calls.arguments import Arguments
 
 
 @pytest.mark.parametrize("name", mostly_bulk(FORMS, 9))
@@ -79,6 +80,8 @@ def test_each_side_of_a_branch_has_its_program(normal):
         lambda x: np.prod(x.shape).item(),
         lambda x: x.shape[0].bit_length() + (x.shape[0] >> 1),
         lambda x: sum(row for row in x),
+        lambda x: x.shape[0] * 6364136223846793005 % 1000003,
+        lambda x: (x.shape[0] * 20000) ** 4 / 1e19,
     ],
 )
 def test_a_use_that_pins_a_size_is_right(use, normal):
@@ -132,7 +135,7 @@ def test_errors_are_those_of_the_exact_shapes():
     table = eg.ones(8)
     g = eg.jit(lambda x: eg.compute(lambda i: x[i] * table[i], x.shape))
     assert [g(eg.ones(n)).sum().item() for n in (3, 5, 8)] == [3, 5, 8]
-    with pytest.raises(eg.BoundsError, match="is 8 at i = 8"):
+    with pytest.raises(eg.BoundsError, match="outside axis 0 of table"):
         g(eg.ones(9))
 
 
@@ -201,6 +204,8 @@ def test_a_saved_program_has_a_range(tmp_path, normal):
     [
         (lambda x: x / len(x), {"x": {0: (2, 9)}}, r"(?s)needs the value.*len\(x\)"),
         (lambda x: x[:5], {"x": {0: (2, 9)}}, "something else for a size of 9"),
+        (lambda x: x * (x.shape[0] != 5), {"x": {0: (2, 9)}}, "something else for a size of 5"),
+        (lambda x: x * min(1.0, x.shape[0] / 5), {"x": {0: (2, 9)}}, "compares a float"),
         (lambda x: x, {"y": {0: (2, 9)}}, "has 'y'"),
         (lambda x: x, {"x": {1: (2, 9)}}, "no axis 1"),
         (lambda x: x, {"x": {0: (5, 9)}}, "size 3 between"),
@@ -209,3 +214,18 @@ def test_a_saved_program_has_a_range(tmp_path, normal):
 def test_a_range_that_cannot_be_served_is_refused(f, ranges, message):
     with pytest.raises(eg.Error, match=message):
         eg.jit(f).compile(eg.ones(3), ranges=ranges)
+
+
+def test_a_size_is_not_saved_as_a_constant(tmp_path):
+    program = eg.jit(lambda x: x.shape[0]).compile(eg.ones(3), ranges={"x": {0: (2, 9)}})
+    assert program(eg.ones(7)) == 7
+    with pytest.raises(eg.ArgumentError, match="cannot return a size"):
+        program.save(tmp_path / "program")
+
+
+def test_large_arguments_get_little_room_to_spare(monkeypatch):
+    monkeypatch.setattr("eingrad.tracing.calls.family._ROOM", {2: 1 << 16, 1: 1 << 18})
+    f = eg.jit(lambda x: x * 2)
+    for shape in [(2, 10, 10), (33, 65, 65)]:
+        f(x := eg.ones(shape))
+    assert f.trace_for(Arguments((x,), {})).runner.copied_bytes < 2 * 2 * 4 * x.numel()

@@ -19,7 +19,7 @@ from .specialization import Specialization
 
 _LEAST_CAPACITY, _MOST_NUMBER = 8, 1 << 31
 _MOST_REMEMBERED = 16  # calls, and 64 times as many counts
-# An arena may be so large if each capacity is two to four times the largest size yet, or up to twice.
+# A call may take so much memory if each capacity is two to four times the largest size yet, or up to twice.
 _ROOM = {2: 1 << 30, 1: 4 << 30}
 # In bytes that could have been copied meanwhile: to compile a kernel, and to bind a call's sizes.
 _COMPILING_COST, _BINDING_COST = 256 << 20, 64 << 10
@@ -98,7 +98,8 @@ class Family:
 
         def compiled(guards: Guards) -> Specialization:
             traced = trace(guards)
-            traced.runner.executable  # noqa: B018 (a pass may need a size too)
+            # A pass may need a size too, and the capacities may need too much memory.
+            traced.device.require_room(traced.runner.executable, traced.runner.copied_bytes)
             return traced
 
         return traced_with(
@@ -138,10 +139,10 @@ class Family:
         """Each new capacity costs a compile, so they are as generous as memory allows."""
         largest = [self._largest[position] for position in positions]
         before, traced = self._latest or (self._largest, None)
-        arena = traced.runner.arena_bytes if traced else 0
+        memory = traced.runner.arena_bytes + traced.runner.copied_bytes if traced else 0
         for headroom, room in _ROOM.items():
             wanted = [max(1 << (headroom * n - 1).bit_length(), _LEAST_CAPACITY) for n in largest]
             growth = (n / max(before[k], 1) for n, k in zip(wanted, positions, strict=True))
-            if arena * math.prod(growth) <= room:
+            if memory * math.prod(growth) <= room:
                 return wanted
         return [max(rounded_up(n, 1 << max(n.bit_length() - 3, 0)), 3) for n in largest]

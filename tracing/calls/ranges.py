@@ -6,12 +6,16 @@ from collections.abc import Callable, Mapping
 from itertools import accumulate
 from typing import Any, NoReturn
 
+import numpy as np
+
 from ...base.errors import ArgumentError, ShapeError
-from ...dsl.ir.lengths import capacity, evaluated, least, symbols_in
+from ...dsl.ir.lengths import capacity, content_of, evaluated, least, symbols_in
 from .arguments import Arguments, numbers_in
 from .naming import leaves_by_name
 from .sizing import Guards, Pin, Sizing, traced_with
 from .specialization import Specialization
+
+_MOST_TRIED = 1 << 20  # sizes of a range. A call with any other is still tested.
 
 # By the name of a parameter, and then by axis: the least size and the most. An int has one axis.
 Ranges = Mapping[str, Mapping[int, tuple[int, int]]]
@@ -39,24 +43,36 @@ def traced_for_ranges(
     traced = traced_with(Sizing.of(numbers, wanted), numbers, trace, refuse, narrowings=0)
     if traced is None or traced.sizing is None:
         return trace(None)
+    try:
+        for evaluate, _ in traced.assumptions:
+            evaluate(arguments.floats)
+    except IndexError:
+        raise ShapeError(
+            "this function compares a float that is made from a size with a range; compare the size "
+            "itself, or use tensor code such as eg.minimum"
+        ) from None
     for (length, is_bound), origin in traced.sizing.guards.items():
         if len(symbols := symbols_in(length)) == 1:
             (symbol,) = symbols
-            for end in (symbol.lo, symbol.hi):
-                value = evaluated(length, dict.fromkeys([symbol.number], end))
-                if value < 0 if is_bound else value == 0:
-                    size = end * traced.sizing.sources[symbol.number].unit
-                    raise ShapeError(
-                        f"this line does something else for a size of {size}, which is in a range "
-                        "that was given; narrow that range",
-                        origin,
-                    )
+            sizes = np.arange(symbol.lo, min(symbol.hi, symbol.lo + _MOST_TRIED) + 1)
+            sizes[-1] = symbol.hi
+            values = evaluated(length, {symbol.number: sizes})
+            if (failing := sizes[values < 0 if is_bound else values == 0]).size:
+                size = failing[-1] * traced.sizing.sources[symbol.number].unit
+                raise ShapeError(
+                    f"this line does something else for a size of {size}, which is in a range that "
+                    "was given; narrow that range",
+                    origin,
+                )
     return traced
 
 
 def described(length: int) -> int | str:
     """A size that a program takes, for a message."""
-    return length if least(length) == capacity(length) else f"{least(length)} to {capacity(length)}"
+    if least(length) == capacity(length):
+        return length
+    step = content_of(length)[0]
+    return f"{least(length)} to {capacity(length)}" + f" in steps of {step}" * (step > 1)
 
 
 def _by_position(

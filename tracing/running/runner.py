@@ -204,6 +204,12 @@ class GraphRunner(Runner):
         """Zero until it has been compiled."""
         return self._built[1].compiled.launch_list.arena_bytes if self._built else 0
 
+    @property
+    def copied_bytes(self) -> int:
+        """The room for its results, and for the inputs that are copied because their sizes change."""
+        inputs = self.computation.inputs
+        return self._output_bytes + sum(inputs[k].nbytes for k in self.ragged)
+
     @cached_property
     def kernel_count(self) -> int:
         return len(set(map(id, self.executable.compiled.binaries)))

@@ -60,6 +60,21 @@ def test_a_module_decides_by_its_shapes_as_it_would(wrap):
         assert_close(ours(x), theirs(x))
 
 
+@pytest.mark.parametrize(
+    "factor",
+    [lambda n: 2 if isinstance(n, int) else 3, lambda n: {"9": 3, "7": 2}.get(f"{n}", 1)],
+    ids=["isinstance", "text"],
+)
+def test_a_module_does_not_see_that_a_size_is_a_symbol(factor):
+    class Scaled(torch.nn.Module):
+        def forward(self, x):
+            return x * factor(x.shape[0])
+
+    ours = eg.from_torch(Scaled())
+    for size in (5, 9, 5, 7, 4):
+        assert ours(torch.ones(size)).tolist() == [factor(size)] * size
+
+
 def test_an_exported_operator_keeps_a_dynamic_graph_dynamic():
     def differences(x):
         return eg.compute(
