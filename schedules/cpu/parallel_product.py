@@ -6,9 +6,9 @@ import math
 from dataclasses import replace
 
 from ...base.integers import ceil_div
-from ...dsl.ir import affine
+from ...dsl.ir import affine, algebra
 from ...dsl.ir.contraction import Contraction, find_contraction, find_routing
-from ...dsl.ir.expr import TRUE, ZERO, Expr
+from ...dsl.ir.expr import FALSE, TRUE, ZERO, Expr
 from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.values import Stage
 from ..loops import Block, let, live_points, load, share
@@ -67,6 +67,10 @@ def parallel_product(builder: CpuBuilder, kernel: Kernel, places: Places) -> Blo
         body = runs.loops(row_part, parts[0], columns)
     else:
         rows = _part(product.rows, product.band, row_part, parts[0])
+        if parts[0] > parts[1] == 1 and (few := _has_few_rows(product, parts[0])) is not FALSE:
+            own = _part(product.columns, product.tile_columns, row_part, parts[0])
+            rows = _chosen(few, Span.of(product.m), rows)
+            columns = _chosen(few, own, columns)
         body = product_loops(product, rows if parts[0] > 1 else None, columns)
     return builder.on_all_threads(task, let(digits, body), count=count)
 
@@ -80,6 +84,21 @@ def _part(whole: Span, tile: int, part: Expr, parts: int) -> Span:
     count = affine.ceildiv(whole.stop, tile)
     start, stop = (affine.times(end, tile) for end in share(count, part, parts))
     return Span(start, stop, ceil_div(ceil_div(whole.most, tile), parts) * tile)
+
+
+def _has_few_rows(product: Product, parts: int) -> Expr:
+    """Whether this call's rows are so few that threads had better share out the columns."""
+    columns = product.n.extent
+    if not loads(product.rows.stop) or columns % (parts * product.tile_columns):
+        return FALSE
+    return affine.less(product.rows.stop, affine.integer(columns * _RIGHT_COST // _LEFT_COST))
+
+
+def _chosen(condition: Expr, a: Span, b: Span) -> Span:
+    start, stop = (
+        algebra.select(condition, *ends) for ends in ((a.start, b.start), (a.stop, b.stop))
+    )
+    return Span(start, stop, max(a.most, b.most))
 
 
 def _time(rows: int, columns: int) -> int:

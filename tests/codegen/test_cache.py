@@ -17,6 +17,8 @@ from eingrad.schedules.records import Variant
 SCRIPT = """
 import eingrad as eg
 from eingrad.codegen import cache
+from eingrad.tracing.running import first_calls
+first_calls.INTERPRETED_CALLS = 0
 compiled, count = cache.compiled, []
 cache.compiled = lambda request: count.append(1) or compiled(request)
 print((eg.ones(300, 300) @ eg.ones(300, 300)).exp().isinf().sum().item(), len(count))
@@ -26,10 +28,12 @@ print((eg.ones(300, 300) @ eg.ones(300, 300)).exp().isinf().sum().item(), len(co
 @pytest.mark.parametrize("has_compiler", mostly_bulk([True, False], 2))
 def test_kernels_are_reused_and_damage_is_repaired(has_compiler, tmp_path):
     environment = (
-        os.environ | {"EINGRAD_CACHE_DIR": str(tmp_path)} | ({} if has_compiler else {"PATH": ""})
+        os.environ
+        | {"EINGRAD_CACHE_DIR": str(tmp_path), "EINGRAD_VERIFY": "0"}
+        | ({} if has_compiler else {"PATH": ""})
     )
     assert run_python("-c", SCRIPT, env=environment) == "90000 4\n"
-    files = sorted((tmp_path / "kernels").iterdir())
+    files = sorted(path for path in (tmp_path / "kernels").iterdir() if path.suffix != ".plan")
     assert {path.suffix for path in files} == {".so" if has_compiler else ".ll"}
     assert (tmp_path / "kernels").stat().st_mode & 0o077 == 0
     files[0].write_bytes(files[0].read_bytes()[:200])
@@ -102,17 +106,17 @@ def test_a_home_that_cannot_be_written_only_costs_time(tmp_path):
 
 def test_every_file_of_the_compiler_counts_in_any_form(tmp_path, monkeypatch):
     monkeypatch.setattr(identity, "files", lambda package: tmp_path)
-    assert identity._files_digest() != identity._files_digest()  # with no code to read
+    assert identity.files_digest(["any"]) != identity.files_digest(["any"])  # with no code to read
     (tmp_path / "cuda").mkdir()
     digests = set()
     for content in "ab":
         for name in ("__init__.pyc", "build.py", "cuda/prelude.cuh"):
             (tmp_path / name).write_text(content)
-            digests.add(identity._files_digest())
+            digests.add(identity.files_digest(["any"]))
     assert len(digests) == 6
     (tmp_path / "__pycache__").mkdir()
     (tmp_path / "__pycache__/build.pyc").touch()
-    assert identity._files_digest() in digests
+    assert identity.files_digest(["any"]) in digests
 
 
 def test_another_nvrtc_compiles_again(tmp_path, monkeypatch):

@@ -229,3 +229,10 @@ def test_large_arguments_get_little_room_to_spare(monkeypatch):
     for shape in [(2, 10, 10), (33, 65, 65)]:
         f(x := eg.ones(shape))
     assert f.trace_for(Arguments((x,), {})).runner.copied_bytes < 2 * 2 * 4 * x.numel()
+
+
+@pytest.mark.bulk
+def test_threads_share_a_product_by_rows_or_by_columns_as_its_size_asks(normal):
+    w = normal(600, 128) / 25
+    calls = [[normal(rows, 600)] for rows in (300, 400, 2, 61, 255, 256, 1024)]
+    assert check(with_gradient(lambda x: (x @ w).tanh()), calls) == 0
