@@ -12,3 +12,11 @@ def mostly_bulk(cases, every):
         )
         for k, case in enumerate(cases)
     ]
+
+
+def mostly_slow(cases, every):
+    """Likewise, but only `make test-slow` runs the others."""
+    return [
+        pytest.param(*case.values, marks=[pytest.mark.slow] * bool(case.marks))
+        for case in mostly_bulk(cases, every)
+    ]

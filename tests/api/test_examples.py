@@ -150,7 +150,7 @@ def test_linear_attention_trains_from_the_command_line(tmp_path):
     assert main(["sample", str(tmp_path), "--length", "5", *model]) == 0
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_distilbert_learns_from_batches_of_any_shape():
     transformers = pytest.importorskip("transformers")
     example, rng = runpy.run_path(EXAMPLES / "finetune_distilbert.py"), np.random.default_rng(0)

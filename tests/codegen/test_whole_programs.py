@@ -5,7 +5,7 @@ from instruction_sets import compiled_for, machines
 from open_sizes import all_sizes_open
 from programs import Program
 from support import run_python
-from tiers import mostly_bulk
+from tiers import mostly_bulk, mostly_slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:var.*degrees of freedom")
 
@@ -18,7 +18,7 @@ def test_a_generated_program_agrees_with_pytorch(seed):
 @pytest.mark.parametrize(
     "seed",
     [
-        *mostly_bulk(range(100, 124), 4),
+        *mostly_slow(range(100, 124), 4),
         *(pytest.param(k, marks=pytest.mark.slow) for k in range(124, 600)),
     ],
 )

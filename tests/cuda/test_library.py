@@ -121,7 +121,7 @@ def test_a_saved_program_calls_the_library(normal, tmp_path):
     assert_close(eg.load(tmp_path / "program")(x), program(x))
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_the_real_library_takes_our_descriptors(toolkit):
     """They can be made with no GPU. It refuses an attribute of the wrong size."""
     code = """

@@ -462,14 +462,14 @@ def test_the_command_line_trains_and_samples(tmp_path, capsys):
         assert capsys.readouterr().out == "abcdefg abcdef\n"
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_the_check_reaches_every_family(capsys):
     assert main(["check", "--device", "cuda"]) == 0
     report = capsys.readouterr().out
     assert all(family.name in report for family in FAMILIES) and "agree with the CPU" in report
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_the_operator_benchmark_runs(capsys):
     gpu_operators.main(["lstm", "--tokens", "128", "--alone", "--rounds", "1", "--calls", "1"])
     assert "1.00x eingrad's time" in capsys.readouterr().out

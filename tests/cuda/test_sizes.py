@@ -5,7 +5,7 @@ from changing_forms import FORMS, SHAPES, WIDTH, check, with_gradient
 from open_sizes import all_sizes_open
 from programs import Program
 from support import check_against_interpreter
-from tiers import mostly_bulk
+from tiers import mostly_slow
 
 import eingrad as eg
 import eingrad.nn.functional as F
@@ -15,14 +15,14 @@ _NAMES = list(FORMS)
 
 @pytest.mark.parametrize(
     "name",
-    [*mostly_bulk(_NAMES[:2], 2), *(pytest.param(k, marks=pytest.mark.slow) for k in _NAMES[2:])],
+    [*mostly_slow(_NAMES[:2], 2), *(pytest.param(k, marks=pytest.mark.slow) for k in _NAMES[2:])],
 )
 def test_ordinary_code_takes_one_program(name, gpu, normal):
     calls = [[normal(b, t, WIDTH)] for b, t in SHAPES]
     assert check(with_gradient(FORMS[name]), calls, "cuda") == 0
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_attention_on_tensor_cores(gpu, normal):
     def f(q, w):
         y = F.scaled_dot_product_attention(q, q @ w, q, is_causal=True)

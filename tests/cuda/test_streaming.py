@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 from streamed_forms import Attention, Loss, check_streamed, derivatives, generated, sweeps
-from tiers import mostly_bulk
+from tiers import mostly_bulk, mostly_slow
 
 import eingrad as eg
 import eingrad.nn.functional as F
@@ -28,7 +28,7 @@ def test_a_generated_form(seed, either_order):
 @pytest.mark.parametrize(
     "seed",
     [
-        *mostly_bulk([1, 2, 3, 4, 5, 6], 3),
+        *mostly_slow([1, 2, 3, 4, 5, 6], 3),
         *(pytest.param(k, marks=pytest.mark.slow) for k in range(7, 80)),
     ],
 )

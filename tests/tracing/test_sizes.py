@@ -10,7 +10,7 @@ from changing_forms import FORMS, RNG, SHAPES, WIDTH, W, check, with_gradient
 from open_sizes import all_sizes_open
 from streamed_forms import always_streaming, derivatives, generated
 from support import assert_close, check_against_interpreter, counted
-from tiers import mostly_bulk
+from tiers import mostly_slow
 
 import eingrad as eg
 from eingrad import nn
@@ -18,7 +18,7 @@ from eingrad.schedules.machine import host
 from eingrad.tracing.calls.arguments import Arguments
 
 
-@pytest.mark.parametrize("name", mostly_bulk(FORMS, 9))
+@pytest.mark.parametrize("name", mostly_slow(FORMS, 9))
 def test_ordinary_code_takes_one_program(name, normal):
     calls = [[normal(b, t, WIDTH)] for b, t in SHAPES]
     assert check(with_gradient(FORMS[name]), calls) == 0
@@ -27,7 +27,7 @@ def test_ordinary_code_takes_one_program(name, normal):
 @pytest.mark.parametrize(
     "seed",
     [
-        *mostly_bulk(range(1, 7), 3),
+        *mostly_slow(range(1, 7), 3),
         *(pytest.param(k, marks=pytest.mark.slow) for k in range(7, 80)),
     ],
 )
@@ -88,7 +88,7 @@ def test_a_use_that_pins_a_size_is_right(use, normal):
     check(lambda x: x * use(x), [[normal(n)] for n in (3, 4, 5, 12)])
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_the_warning_names_the_line_that_pins():
     @eg.jit
     def f(x):
@@ -231,7 +231,7 @@ def test_large_arguments_get_little_room_to_spare(monkeypatch):
     assert f.trace_for(Arguments((x,), {})).runner.copied_bytes < 2 * 2 * 4 * x.numel()
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_threads_share_a_product_by_rows_or_by_columns_as_its_size_asks(normal):
     w = normal(600, 128) / 25
     calls = [[normal(rows, 600)] for rows in (300, 400, 2, 61, 255, 256, 1024)]

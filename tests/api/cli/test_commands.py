@@ -116,7 +116,7 @@ def test_matplotlib_is_not_loaded_before_something_is_drawn(text, tiny):
     assert output.endswith("[False] False\n")
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_the_check_reaches_every_family(capsys):
     assert main(["check"]) == 0
     report = capsys.readouterr().out
