@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -85,14 +85,9 @@ def as_built(request: Request) -> Request:
 def binaries(requests: Sequence[Request]) -> list[Binary]:
     """Compile each distinct kernel once, on all cores."""
     requests = list(map(as_built, requests))
-    with _in_use_lock:
-        found = {r.key: binary for r in requests if (binary := _in_use.get(r.key))}
-    missing = {request.key: request for request in requests if request.key not in found}
-    prepared = zip(missing, on_all_cores(_prepared, list(missing.values())), strict=True)
-    found.update({key: binary for key, binary in prepared if binary})
-    with _in_use_lock:
-        _in_use.update(found)
-    if failed := missing.keys() - found.keys():
+    by_key = {request.key: request for request in requests}
+    found = _in_use_or(by_key, lambda key: _prepared(by_key[key]))
+    if failed := by_key.keys() - found.keys():
         _given_up.update(failed)
         return binaries(requests)
     return [found[request.key] for request in requests]
@@ -100,14 +95,20 @@ def binaries(requests: Sequence[Request]) -> list[Binary]:
 
 def cached_binaries(keys: Sequence[str], machine: Machine) -> list[Binary] | None:
     """Those of these requests, if each is in use or on the disk."""
+    found = _in_use_or(dict.fromkeys(keys), backend_for(machine).fetch)
+    return [found[key] for key in keys] if found.keys() >= set(keys) else None
+
+
+def _in_use_or(keys: Collection[str], get: Callable[[str], Binary | None]) -> dict[str, Binary]:
+    """The binaries that are in use, and those that `get`, on all cores, has for the other keys."""
     with _in_use_lock:
         found = {key: binary for key in keys if (binary := _in_use.get(key))}
-    missing = [key for key in dict.fromkeys(keys) if key not in found]
-    fetched = zip(missing, on_all_cores(backend_for(machine).fetch, missing), strict=True)
-    found.update({key: binary for key, binary in fetched if binary})
+    missing = [key for key in keys if key not in found]
+    others = zip(missing, on_all_cores(get, missing), strict=True)
+    found.update({key: binary for key, binary in others if binary})
     with _in_use_lock:
         _in_use.update(found)
-    return [found[key] for key in keys] if found.keys() >= set(keys) else None
+    return found
 
 
 def _prepared(request: Request) -> Binary | None:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from ..base.integers import ceil_div, rounded_up
 from ..dsl.ir import affine, algebra
 from ..dsl.ir.conditions import granule, is_blockwise
-from ..dsl.ir.expr import FALSE, TRUE, ZERO, Expr, reads
+from ..dsl.ir.expr import FALSE, ZERO, Expr, reads
 from ..dsl.ir.kernel import Kernel, Step
-from ..dsl.ir.values import Computed, Stage, topological
+from ..dsl.ir.values import Stage, topological
 from .loops import Block, Builder, let, live_points, loop, share, turns, when
 from .nest import Boxes, Places, with_loads
 from .ranges import Span, is_limit, relaxed, split_limits, tiles
@@ -157,12 +157,8 @@ def mask_block(kernel: Kernel, axis: Axis) -> int:
 
 def is_uneven(kernel: Kernel) -> bool:
     """Whether conditions give some tiles less work than others. A limit only makes them fewer."""
-    terms = (t for stage in kernel.stages for t in algebra.conjuncts(_needed(stage)))
+    terms = (t for stage in kernel.stages for t in algebra.conjuncts(stage.needed))
     return not all(len(term.free) == 1 and is_limit(term, *term.free) for term in terms)
-
-
-def _needed(stage: Computed) -> Expr:
-    return algebra.both(stage.where, stage.domain if isinstance(stage, Stage) else TRUE)
 
 
 def stop_of(kernel: Kernel, axis: Axis, places: Places) -> Expr:

@@ -160,6 +160,11 @@ class Computed(Value):
         return self.body, self.where
 
     @property
+    def needed(self) -> Expr:
+        """The condition under which the body's value matters."""
+        return self.where
+
+    @property
     def work(self) -> int:
         """How many times the body is evaluated, at most."""
         return point_count(self.variables)
@@ -214,6 +219,10 @@ class Stage(Computed):
     @property
     def expressions(self) -> tuple[Expr, ...]:
         return self.body, self.where, self.domain
+
+    @property
+    def needed(self) -> Expr:
+        return algebra.both(self.where, self.domain)
 
     @property
     def content(self) -> Hashable:

@@ -58,8 +58,7 @@ def _demands_of(value: Value) -> Iterator[tuple[Value, Expr]]:
         yield value.base, TRUE
     # Conditions and addresses may become loop bounds, which are evaluated outside any guard.
     yield from ((access.value, TRUE) for access in reads(*value.expressions[1:]))
-    outer = algebra.both(value.where, value.domain if isinstance(value, Stage) else TRUE)
-    for node, guard in guards_of(value.body, outer).items():
+    for node, guard in guards_of(value.body, value.needed).items():
         if node.op is Op.READ:
             yield node.value, _on_own_axes(node, guard)
 

@@ -50,7 +50,7 @@ def bound_lengths(plan: Plan) -> Plan:
 
 def guards_in(value: Computed) -> dict[Expr, Expr]:
     """For each read, a condition that holds wherever it matters what the read gives."""
-    outer = algebra.both(value.where, value.domain if isinstance(value, Stage) else TRUE)
+    outer = value.needed
     bounds = algebra.all_of(t for t in algebra.conjuncts(outer) if is_affine(t) and not reads(t))
     return guards_of(value.body, outer) | dict.fromkeys(reads(*value.expressions[1:]), bounds)
 

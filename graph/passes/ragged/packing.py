@@ -37,9 +37,10 @@ def pack_rows(plan: Plan) -> Plan:
     kinds = {own for kind in kinds if any(map(is_ragged, own := _proper(kind))) and len(own) > 1}
     if not kinds:
         return plan
+    longest_first = sorted(kinds, key=lambda kind: (-len(kind), repr(kind)))
     elements: dict[Value, Expr] = {}
     for value in order:
-        elements[value] = _packed(value, sorted(kinds, key=lambda k: (-len(k), repr(k))), elements)
+        elements[value] = _packed(value, longest_first, elements)
 
     roots = [_without_gaps(root, elements[root]) for root in computation.roots]
     inputs = {old: elements[old].value for old in computation.inputs}
@@ -113,9 +114,9 @@ def _packed(old: Value, kinds: Sequence[Shape], elements: _Elements) -> Expr:
         if node.op is not Op.READ:
             return None
         element, shape = elements[node.value], node.value.shape
-        found = algebra.substitute(element, dict(zip(node.value.axes, args, strict=True)))
         if element.value.shape == shape:
             return algebra.read(element.value, args)
+        found = algebra.substitute(element, dict(zip(node.value.axes, args, strict=True)))
         # A read outside a row gave zero, and would now give an element of the next.
         inside = algebra.inside(args, shape)
         return found if implies(guards[node], inside) else algebra.masked(inside, found)
