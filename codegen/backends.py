@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+from pkgutil import resolve_name
 from typing import Any
 
 from ..base.errors import DeviceError
 from ..base.forks import delaying_forks
 from ..schedules.machine import Machine
 from .backend import Backend, Json
-from .cuda.backend import CudaBackend
-from .llvm.backend import LlvmBackend
 
-# By TVM's name for the kind of target, which is also `Machine.kind`.
-BACKENDS: dict[str, type[Backend[Any]]] = {
-    "llvm": LlvmBackend,
-    "cuda": CudaBackend,
+# By TVM's name for the kind of target, which is also `Machine.kind`. Each is imported at first use.
+BACKENDS = {
+    "llvm": f"{__package__}.llvm.backend:LlvmBackend",
+    "cuda": f"{__package__}.cuda.backend:CudaBackend",
 }
 
 
+@delaying_forks()
+def _backend(kind: str) -> type[Backend[Any]]:
+    backend: type[Backend[Any]] = resolve_name(BACKENDS[kind])
+    return backend
+
+
 def backend_for(machine: Machine) -> Backend[Any]:
-    return BACKENDS[machine.kind](machine)
+    return _backend(machine.kind)(machine)
 
 
 @delaying_forks()
@@ -35,14 +40,15 @@ def machine_for(target: Any) -> Machine:
         raise DeviceError(f"{target!r} is not a TVM target") from error
     if (kind := target.kind.name) not in BACKENDS:
         raise DeviceError(f"only {' and '.join(BACKENDS)} targets are supported, not {kind}")
-    return BACKENDS[kind].machine_for(target)
+    return _backend(kind).machine_for(target)
 
 
 def device_for(requirements: Json) -> str:
     """The name of the device that a saved program with these requirements runs on."""
-    return next(backend.device for backend in BACKENDS.values() if backend.wrote(requirements))
+    return next(
+        backend.device for backend in map(_backend, BACKENDS) if backend.wrote(requirements)
+    )
 
 
-def load_compilers() -> None:
-    for backend in BACKENDS.values():
-        backend.load_compiler()
+def load_compiler(kind: str) -> None:
+    _backend(kind).load_compiler()

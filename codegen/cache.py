@@ -41,7 +41,8 @@ class Request:
 
     @cached_property
     def key(self) -> str:
-        parts = (self.code.key, self.machine, self.variant, self.aliases, compiler_digest())
+        compiler = compiler_digest(self.machine.kind)
+        parts = self.code.key, self.machine, self.variant, self.aliases, compiler
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 

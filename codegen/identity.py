@@ -13,7 +13,7 @@ import numpy as np
 
 from .. import base, dsl, schedules
 from ..base.forks import delaying_forks
-from .backends import load_compilers
+from .backends import load_compiler
 
 
 def _contents(folder: Traversable) -> Iterator[tuple[str, bytes]]:
@@ -45,12 +45,12 @@ _FILES_AT_IMPORT = files_digest(_COMPILER)
 
 @cache
 @delaying_forks()
-def compiler_digest() -> str:
+def compiler_digest(kind: str) -> str:
     """Digest the files twice over, as eingrad may be upgraded between its import and its first kernel."""
     import tvm
     import tvm_ffi
 
-    load_compilers()
+    load_compiler(kind)
     llvm = tvm.target.codegen.llvm_version_major()
     versions = tvm.__version__, tvm_ffi.__version__, llvm, np.__version__
     return hashlib.sha256(

@@ -27,7 +27,7 @@ def plan_key(fingerprint: str, machine: Machine, variants: Mapping[str, Variant]
         backend_for(machine).limits,
         sorted(variants.items(), key=lambda item: item[0]),
     )
-    parts = fingerprint, machine, limits, records, compiler_digest(), _PLANNER
+    parts = fingerprint, machine, limits, records, compiler_digest(machine.kind), _PLANNER
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 

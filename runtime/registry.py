@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..base.errors import DeviceError
+from ..base.forks import delaying_forks
 from .cpu import CPU
-from .cuda.device import cuda_device
 from .device import Device
 from .foreign import DLPACK_CUDA, DLPACK_HOST_TYPES
 
@@ -19,9 +19,16 @@ class _Kind(NamedTuple):
     open: Callable[[int], Device]  # from an index
 
 
+@delaying_forks()
+def _cuda_device(index: int) -> Device:
+    from .cuda.device import cuda_device  # a tenth of the time to import eingrad
+
+    return cuda_device(index)
+
+
 _KINDS = (
     _Kind("cpu()", DLPACK_HOST_TYPES, lambda _: CPU),
-    _Kind("cuda(?::([0-9]{1,3}))?", (DLPACK_CUDA,), cuda_device),
+    _Kind("cuda(?::([0-9]{1,3}))?", (DLPACK_CUDA,), _cuda_device),
 )
 
 

@@ -24,7 +24,8 @@ from ..sealed import unsealed
 
 LIBRARY, LLVM_IR = ".so", ".ll"
 # A kernel calls into TVM, which it finds as it is loaded. Apple's linker must be told to allow that.
-_LINKER_OPTIONS = {"darwin": ["-undefined", "dynamic_lookup"]}
+# The C library is found in the same way, and to read it would take GNU's linker half of its time.
+_LINKER_OPTIONS = {"darwin": ["-undefined", "dynamic_lookup"], "linux": ["-nostdlib", "-lgcc"]}
 
 
 @dataclass(eq=False)

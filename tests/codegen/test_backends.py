@@ -92,7 +92,7 @@ class AbacusBackend(Backend):
 
 
 def test_a_third_back_end_plans_compiles_lists_and_saves(monkeypatch, tmp_path):
-    monkeypatch.setitem(BACKENDS, "c", AbacusBackend)
+    monkeypatch.setitem(BACKENDS, "c", f"{__name__}:AbacusBackend")
     f = eg.jit(lambda x: x - x.sum(1, keepdim=True))
     program = f.compile(eg.ones(20, 30), target="c")
     assert program.machine == Abacus() and program.source() == "[(20, 1)] then [(20, 30)]"

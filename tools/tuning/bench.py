@@ -12,7 +12,7 @@ from itertools import compress
 import numpy as np
 
 from ...codegen.backend import Binary
-from ...codegen.backends import load_compilers
+from ...codegen.backends import load_compiler
 from ...codegen.cache import Request, compiled
 from ...dsl.ir.dtypes import DType
 from ...dsl.ir.primitives import Array
@@ -29,7 +29,7 @@ _RANDOM_BLOCK = 65521  # a prime, so that repeating the block lines up with no a
 
 class Bench:
     def __init__(self) -> None:
-        load_compilers()  # now, while the other worker starts too
+        load_compiler(host().kind)  # now, while the other worker starts too
         self._built: dict[Variant, Binary] = {}
 
     def open(self, request: Request, device: str, given: Mapping[int, Array]) -> float:

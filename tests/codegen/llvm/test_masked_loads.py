@@ -71,7 +71,7 @@ def test_kernels_that_the_first_release_left_in_the_cache_are_not_used(tmp_path,
     monkeypatch.setenv("EINGRAD_CACHE_DIR", str(tmp_path))
     x = np.ones(3, "f")
     with monkeypatch.context() as then:
-        then.setattr(cache, "compiler_digest", lambda: first_release)
+        then.setattr(cache, "compiler_digest", lambda _: first_release)
         wrong = eg.jit(lambda x: x * 71.5).compile(x).kernels[0].request
         compiled = cache.compiled
         with monkeypatch.context() as miscompiling:
