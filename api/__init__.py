@@ -165,6 +165,7 @@ from .tracing import child_streams as _child_streams  # noqa: F401
 from .tracing.autocast import autocast as autocast
 from .tracing.calls.family import exact_shapes as exact_shapes
 from .tracing.calls.recompiles import RecompileWarning as RecompileWarning
+from .tracing.checks import require as require
 from .tracing.differentiate import (
     grad as grad,
     gradients as gradients,
