@@ -4,6 +4,7 @@ from . import _platform as _platform  # isort: skip  (first, as the rest would f
 from . import _interrupts as _interrupts  # isort: skip  (before the slow imports)
 from .ops import methods as _methods  # noqa: F401  # isort: skip  (it gives `Tensor` its methods)
 from . import nn as nn, optim as optim
+from .base.device_names import device as device
 from .base.errors import (
     ArgumentError as ArgumentError,
     BoundsError as BoundsError,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeAlias, over
 
 import numpy as np
 
+from ..base import device_names
 from ..base.errors import DTypeError, ShapeError, TraceError
 from ..base.origin import here
 from ..dsl import capture
@@ -41,6 +43,7 @@ else:
 _Selector: TypeAlias = "int | slice | list[Any] | range | EllipsisType | Shaped | None"
 
 _MOST_PARENTS = 32  # outside a trace, where a loop of `x = x[1:]` would keep them all
+_named = functools.cache(device_names.device)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,10 +102,10 @@ class Tensor(Methods):
         return self.backing.dtype
 
     @property
-    def device(self) -> str:
+    def device(self) -> device_names.device:
         """The name of the device that it is on, such as "cpu", "cuda" or "cuda:1"."""
         trace = self.backing.trace or (self.backing.follows_program and current_trace())
-        return (trace.device if trace else self.backing.device).name
+        return _named((trace.device if trace else self.backing.device).name)
 
     @property
     def is_cuda(self) -> bool:
