@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from operator_records import RECORDS, Call as C, N, P, Record, U
+from operator_records import RECORDS, Call as C, Drawn, N, P, Record, U, dominant
 
 
 class Sizes:
@@ -126,6 +126,14 @@ def attention(**options):
         return C(N(*shape), N(*shape), N(*shape), **options)
 
     return call
+
+
+def above_one(*shape):
+    return Drawn(shape, lambda x: 1.2 + x * x)
+
+
+def increasing(length):
+    return np.linspace(-3, 3, length, dtype="f")
 
 
 def few_rows(s):
@@ -272,6 +280,101 @@ timed("losses", "binary_cross_entropy_with_logits", alike(N, U))
 timed("losses", "kl_div", alike(N, U, reduction="sum"))
 timed("losses", "cross_entropy nll_loss", with_shape(matrix, lambda s, r, c: C(N(r, c), s.ids(c, r))), with_shape(image, lambda s, n, c, *hw: C(N(n, c, *hw), s.ids(c, n, *hw))))
 timed("losses", "masked_cross_entropy", with_shape(matrix, lambda s, r, c: C(N(r, c), s.ids(c, r), s.ids(2, r))))
+
+timed("further math", "tan atan sinh cosh asinh exp2 sinc erfc erfcx ndtr", alike(N))
+timed("further math", "asin acos atanh erfinv logit entr ndtri", alike(U))
+timed("further math", "log2 log10 lgamma digamma", alike(P))
+timed("further math", "acosh", alike(above_one))
+timed("further math", "mvlgamma", lambda s: C(above_one(*s.matrix()), 2))
+timed("further math", "hypot logaddexp2 xlogy xlog1py float_power", alike(P, P))
+timed("arithmetic", "deg2rad rad2deg frac nan_to_num", alike(N))
+timed("arithmetic", "copysign fmax fmin true_divide fmod clamp_min clamp_max", alike(N, P))
+timed("arithmetic", "addcmul addcdiv", alike(N, N, P))
+timed("tests and integers", "signbit isposinf isneginf count_nonzero", alike(N))
+timed("tests and integers", "isclose", alike(N, N))
+timed("tests and integers", "heaviside", with_shape(matrix, lambda s, *n: C(s.ids(3, *n) - 1, s.ids(9, *n))))
+timed("tests and integers", "unravel_index", lambda s: C(s.ids(999, s.points), (10, 100)))
+timed("activations", "celu hardshrink softshrink tanhshrink", alike(N))
+timed("activations", "threshold", on_matrix(0.2, -3.0))
+timed("activations", "dropout1d alpha_dropout", on_image(1, 0.2, True))
+timed("activations", "dropout3d", on_image(3, 0.2))
+timed("softmax", "softmin", on_matrix(1))
+timed("reductions", "var_mean std_mean nansum nanmean", *ALONG_EACH)
+timed("reductions", "aminmax", on_matrix(dim=1))
+timed("reductions", "sum_to_size", with_shape(matrix, lambda s, r, c: C(N(r, c), (1, c))))
+timed("reductions", "vector_norm matrix_norm vector_or_matrix_norm trace trapezoid", alike(N))
+timed("reductions", "dist pairwise_distance cosine_similarity vecdot", alike(N, N))
+timed("reductions", "renorm", on_matrix(2, 0, 1.0))
+timed("cumulative", "cummax cummin logcumsumexp", *ALONG_EACH)
+timed("cumulative", "cumulative_trapezoid diff", alike(N))
+timed("cumulative", "vander", lambda s: C(U(s.points // 8), N=8))
+timed("sort", "msort", alike(N))
+timed("sort", "median nanmedian", on_matrix(1))
+timed("sort", "quantile nanquantile", on_matrix(0.3, 1))
+timed("searching", "searchsorted", lambda s: C(increasing(s.between(100, 50000)), N(s.points)))
+timed("searching", "bucketize", lambda s: C(N(*s.matrix()), increasing(s.between(8, 300))))
+timed("searching", "isin", lambda s: C(s.ids(5000, s.points), s.ids(5000, 500)))
+timed("searching", "histc", lambda s: C(s.rng.random(s.points, "f"), 128, 0, 1))
+timed("searching", "nonzero_static", with_shape(matrix, lambda s, r, c: C(s.mask(r, c), size=r * c // 2)))
+timed("searching", "tril_indices triu_indices", lambda s: C(*s.matrix()))
+timed("indexing", "masked_scatter", with_shape(matrix, lambda s, r, c: C(N(r, c), s.mask(r, c), N(r, c))), with_shape(matrix, lambda s, r, c: C(N(r, c), s.mask(r, 1), N(r, c))))
+timed("indexing", "index_add", with_shape(matrix, lambda s, r, c: C(N(r, c), 0, s.ids(r, r), N(r, c))))
+timed("indexing", "index_copy", with_shape(matrix, lambda s, r, c: C(N(r, c), 0, s.rng.permutation(r), N(r, c))))
+timed("indexing", "index_fill", with_shape(matrix, lambda s, r, c: C(N(r, c), 0, s.ids(r, r // 2), 2.0)))
+timed("indexing", "index_put", with_shape(matrix, lambda s, r, c: C(N(r, c), (s.ids(r, r),), N(r, c), True)))
+timed("indexing", "index_reduce", with_shape(matrix, lambda s, r, c: C(N(r, c), 0, s.ids(r, r), N(r, c), "amax")))
+timed("indexing", "scatter_reduce", *(with_shape(matrix, lambda s, r, c, how=how: C(N(r, c), 0, s.ids(r, r, c), N(r, c), how)) for how in ("mean", "amax", "prod")))
+timed("indexing", "put", with_shape(matrix, lambda s, r, c: C(N(r, c), s.ids(r * c, r), N(r), True)))
+timed("indexing", "take", with_shape(matrix, lambda s, r, c: C(N(r, c), s.ids(r * c, r, c))))
+timed("indexing", "take_along_dim", with_shape(matrix, lambda s, r, c: C(N(r, c), s.ids(c, r, c // 2), 1)))
+timed("transposes", "rot90", alike(N))
+timed("transposes", "movedim", lambda s: C(N(*s.cube()), 0, 2))
+timed("copies", "ravel atleast_1d atleast_2d atleast_3d fliplr flipud diagonal diag", alike(N))
+timed("copies", "broadcast_tensors reshape_as block_diag", alike(N, N))
+timed("copies", "broadcast_to", with_shape(matrix, lambda s, r, c: C(N(c), (r, c))))
+timed("copies", "meshgrid", with_shape(matrix, lambda s, r, c: C(N(r), N(c), indexing="ij")))
+timed("copies", "cartesian_prod kron", with_shape(matrix, lambda s, r, c: C(N(r), N(c))))
+timed("copies", "diagflat diag_embed", lambda s: C(N(math.isqrt(s.points))))
+timed("copies", "select", lambda s: C(N(*s.cube()), 1, 2))
+timed("copies", "sliding_windows", on_matrix(1, 8, 4))
+timed("copies", "split_with_sizes", with_shape(matrix, lambda s, r, c: C(N(r, c), [7, c - 7], 1)))
+timed("copies", "tensor_split hsplit vsplit dsplit", lambda s: C(N(*s.cube()), [3]))
+timed("copies", "hstack vstack dstack column_stack", with_shape(matrix, lambda s, r, c: C([N(r // 3 + 1, c) for _ in range(3)])))
+timed("copies", "new_zeros new_ones", lambda s: C(N(1), s.matrix()))
+timed("copies", "new_full", lambda s: C(N(1), s.matrix(), 7.0))
+timed("copies", "scalar_tensor", lambda s: C(3))
+timed("copies", "logspace", lambda s: C(-1, 3, s.points))
+timed("copies", "select_scatter", with_shape(matrix, lambda s, r, c: C(N(r, c), N(r), 1, 2)))
+timed("copies", "slice_scatter", with_shape(matrix, lambda s, r, c: C(N(r, c), N(r, 8), 1, 2, 10)))
+timed("copies", "diagonal_scatter", with_shape(matrix, lambda s, r, c: C(N(r, c), N(min(r, c)))))
+timed("copies", "channel_shuffle", on_image(2, 4))
+timed("copies", "unfold", on_image(2, 3, 1, 1, 2))
+timed("copies", "fold", with_shape(image, lambda s, n, c, h, w: C(N(n, c // 4 * 9, h * w), (h, w), 3, 1, 1)))
+timed("resampling", "affine_grid", with_shape(image, lambda s, *n: C(N(n[0], 2, 3), n, False)))
+for rank in 1, 2, 3:
+    timed("pooling", f"max_unpool{rank}d", with_shape(lambda s, rank=rank: s.image(rank), lambda s, *n: C(N(*n), np.broadcast_to(2 * np.arange(math.prod(n[2:])).reshape(n[2:]), n).copy(), 2)))
+timed("products of few rows", "mv inner", with_shape(matrix, lambda s, r, c: C(N(r, c), N(c))))
+timed("products of few rows", "vdot", lambda s: C(N(s.points), N(s.points)))
+timed("products of few rows", "addmv", with_shape(matrix, lambda s, r, c: C(N(r), N(r, c), N(c))))
+timed("products of few rows", "addr", with_shape(matrix, lambda s, r, c: C(N(r, c), N(r), N(c))))
+timed("products of few rows", "cross", lambda s: C(N(*s.rows(3)), N(*s.rows(3)), 1))
+timed("products", "addbmm", with_shape(cube, lambda s, b, m, k: C(N(m, m), N(b, m, k), N(b, k, m))))
+timed("products", "tensordot", with_shape(product, lambda s, m, n, k: C(N(m, k // 8, 8), N(k // 8, 8, n))))
+timed("products", "bilinear", with_shape(cube, lambda s, o, i, j: C(N(64, i), N(64, j), N(o, i, j))))
+timed("products", "multi_dot", with_shape(product, lambda s, m, n, k: C([N(m, k), N(k, n), N(n, 16)])))
+timed("products", "cov corrcoef pdist", with_shape(product, lambda s, m, n, k: C(N(m, k))))
+timed("products", "cdist", with_shape(product, lambda s, m, n, k: C(N(m, k // 4), N(n, k // 4))))
+timed("linear systems", "solve_triangular", with_shape(product, lambda s, m, n, k: C(dominant(m, m), N(m, n), upper=False)))
+timed("linear systems", "solve", with_shape(product, lambda s, m, n, k: C(dominant(m // 4, m // 4), N(m // 4, n))))
+timed("linear systems", "inv slogdet logdet", lambda s: C(dominant(*s.rows(*[s.between(3, 32)] * 2))))
+timed("linear systems", "cholesky", with_shape(product, lambda s, m, n, k: C(Drawn((m, m), lambda x: x @ x.T / m + np.eye(m)))))
+timed("linear systems", "matrix_power", with_shape(product, lambda s, m, n, k: C(dominant(m, m), 5)))
+timed("losses", "soft_margin_loss hinge_embedding_loss multilabel_soft_margin_loss poisson_nll_loss", alike(N, U))
+timed("losses", "margin_ranking_loss triplet_margin_loss gaussian_nll_loss", alike(N, N, P))
+timed("losses", "cosine_embedding_loss", with_shape(matrix, lambda s, r, c: C(N(r, c), N(r, c), 2 * s.ids(2, r) - 1)))
+timed("losses", "multi_margin_loss", with_shape(matrix, lambda s, r, c: C(N(r, c), s.ids(c, r))))
+timed("losses", "multilabel_margin_loss", lambda s: C(N(*(n := s.rows(32))), s.ids(33, *n) - 1))
+timed("losses", "ctc_loss", lambda s: C(N(t := s.scaled((30, 60), (200, 600)), 16, 40), s.ids(39, 16, t // 5) + 1, np.full(16, t), np.full(16, t // 5)))
 
 # Every other layer is one call of an operator above.
 layer("recurrent layers", "RNN GRU LSTM", lambda s: (C(w := s.scaled((16, 64), (96, 400)), w), C(N(s.scaled((8, 30), (30, 100)), s.between(4, 48), w))))

@@ -5,16 +5,22 @@ from __future__ import annotations
 import math
 
 from ..base.errors import ArgumentError, ShapeError
-from ..ops import normal_, uniform_
+from ..ops import cholesky, eye, normal_, randn, solve_triangular, trunc_normal_, uniform_
+from ..tracing.function import op
+from ..tracing.random import Generator
 from ..tracing.tensor import Tensor
 
 __all__ = [
     "calculate_gain",
     "constant_",
+    "dirac_",
+    "eye_",
     "kaiming_normal_",
     "kaiming_uniform_",
     "normal_",
     "ones_",
+    "orthogonal_",
+    "trunc_normal_",
     "uniform_",
     "xavier_normal_",
     "xavier_uniform_",
@@ -37,6 +43,36 @@ def zeros_(tensor: Tensor) -> Tensor:
 def ones_(tensor: Tensor) -> Tensor:
     """Fill a tensor with ones."""
     return tensor.assign(1)
+
+
+def eye_(tensor: Tensor) -> Tensor:
+    """Fill a matrix with ones on its diagonal, and zeros elsewhere."""
+    if tensor.ndim != 2:
+        raise ShapeError(f"eye_ fills a matrix, not shape {tensor.shape}")
+    return tensor.assign(eye(*tensor.shape, device=tensor.device))
+
+
+def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
+    """Fill a convolution's weights so that it passes on as many of each group's channels as it can."""
+    if tensor.ndim not in (3, 4, 5) or groups < 1 or tensor.shape[0] % groups:
+        raise ShapeError(f"shape {tensor.shape} is not that of a convolution with {groups} groups")
+    outputs, inputs, *window = tensor.shape
+    centre = tensor.assign(0)[:, :, *(size // 2 for size in window)]
+    centre.assign(eye(outputs // groups, inputs, device=tensor.device).repeat(groups, 1))
+    return tensor
+
+
+@op
+def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
+    """Fill with `gain` times a random matrix of orthonormal rows, or if those are too many, columns."""
+    if tensor.ndim < 2:
+        raise ShapeError(f"a tensor of shape {tensor.shape} has no rows and columns")
+    rows, columns = tensor.shape[0], math.prod(tensor.shape[1:])
+    x = randn(min(rows, columns), max(rows, columns), generator=generator, dtype="float64")
+    # Gram-Schmidt by a Cholesky factor loses digits to a poor condition, which a second pass restores.
+    for _ in range(2):
+        x = solve_triangular(cholesky(x @ x.t()), x, upper=False)
+    return tensor.assign(gain * (x.t() if rows > columns else x).reshape(tensor.shape))
 
 
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:

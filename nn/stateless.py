@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
@@ -94,6 +95,18 @@ class Softplus(Applies, function=ops.softplus):
     """Computes `log(1 + exp(beta * x)) / beta`, a smooth ReLU."""
 class Softsign(Applies, function=ops.softsign):
     """Computes `x / (1 + abs(x))`."""
+class CELU(Applies, function=ops.celu, in_place=True):
+    """Replaces each negative `x` with `alpha * (exp(x / alpha) - 1)`."""
+class Threshold(Applies, function=ops.threshold, in_place=True):
+    """Replaces elements that are not above `threshold` with `value`."""
+class Hardshrink(Applies, function=ops.hardshrink):
+    """Zeroes elements that are within `lambd` of zero."""
+class Softshrink(Applies, function=ops.softshrink):
+    """Moves each element towards zero by `lambd`, but not past it."""
+class Tanhshrink(Applies, function=ops.tanhshrink):
+    """Computes `x - tanh(x)`."""
+class Softmin(Applies, function=ops.softmin):
+    """Computes `softmax(-x)` along `dim`."""
 class Softmax(Applies, function=ops.softmax):
     """Turns scores into probabilities that sum to 1 along `dim`."""
 class LogSoftmax(Applies, function=ops.log_softmax):
@@ -130,6 +143,16 @@ class PixelShuffle(Applies, function=ops.pixel_shuffle):
     """Turns groups of channels into squares of pixels."""
 class PixelUnshuffle(Applies, function=ops.pixel_unshuffle):
     """Turns squares of pixels into groups of channels."""
+class ChannelShuffle(Applies, function=ops.channel_shuffle):
+    """Deals the channels of the groups in turn."""
+class Unfold(Applies, function=ops.unfold):
+    """Copies each patch of an image into a column."""
+class Fold(Applies, function=ops.fold):
+    """Adds each column to its patch of an image."""
+class CosineSimilarity(Applies, function=ops.cosine_similarity, tensors=2):
+    """Finds the cosines of the angles between the vectors along `dim`."""
+class PairwiseDistance(Applies, function=ops.pairwise_distance, tensors=2):
+    """Finds the distances between the vectors along the last axis."""
 class LocalResponseNorm(Applies, function=ops.local_response_norm):
     """Scales each element down by the squares of its neighbouring channels."""
 
@@ -151,6 +174,28 @@ class NLLLoss(Applies, function=ops.nll_loss, tensors=2):
     """Takes the negated log-probability of each target class."""
 class CrossEntropyLoss(Applies, function=ops.cross_entropy, tensors=2):
     """Measures the cross-entropy of logits, against classes or their probabilities."""
+class CTCLoss(Applies, function=ops.ctc_loss, tensors=4):
+    """Measures the negative log-likelihood of label sequences, over all their alignments."""
+class PoissonNLLLoss(Applies, function=ops.poisson_nll_loss, tensors=2):
+    """Measures the negative log-likelihood of counts."""
+class GaussianNLLLoss(Applies, function=ops.gaussian_nll_loss, tensors=3):
+    """Measures the negative log-likelihood under normal distributions."""
+class SoftMarginLoss(Applies, function=ops.soft_margin_loss, tensors=2):
+    """Measures the logistic loss, against targets of 1 and -1."""
+class MultiLabelSoftMarginLoss(Applies, function=ops.multilabel_soft_margin_loss, tensors=2):
+    """Measures the binary cross-entropy of logits, on average over the classes."""
+class MarginRankingLoss(Applies, function=ops.margin_ranking_loss, tensors=3):
+    """Measures how far pairs of scores are from being in order by `margin`."""
+class HingeEmbeddingLoss(Applies, function=ops.hinge_embedding_loss, tensors=2):
+    """Measures the distances of like pairs, and how far those of others are below `margin`."""
+class CosineEmbeddingLoss(Applies, function=ops.cosine_embedding_loss, tensors=3):
+    """Measures how far the cosines of like pairs are below 1, and those of others above `margin`."""
+class TripletMarginLoss(Applies, function=ops.triplet_margin_loss, tensors=3):
+    """Measures how far a negative is from being `margin` further from the anchor than a positive."""
+class MultiMarginLoss(Applies, function=ops.multi_margin_loss, tensors=2):
+    """Measures how far the target class is from leading each other by `margin`."""
+class MultiLabelMarginLoss(Applies, function=ops.multilabel_margin_loss, tensors=2):
+    """Measures how far each target class is from leading each other class by 1."""
 # fmt: on
 
 
@@ -169,6 +214,16 @@ class Flatten(Module):
 
     def forward(self, input: Tensor) -> Tensor:
         return ops.flatten(input, self.start_dim, self.end_dim)
+
+
+class Unflatten(Module):
+    """Splits axis `dim` into axes of the given sizes."""
+
+    def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
+        self.dim, self.unflattened_size = dim, unflattened_size
+
+    def forward(self, input: Tensor) -> Tensor:
+        return ops.unflatten(input, self.dim, self.unflattened_size)
 
 
 class Dropout(Module):
@@ -191,6 +246,24 @@ class Dropout2d(Dropout):
     """In training, zeroes each whole channel with probability `p`, and scales up the rest."""
 
     _drop = staticmethod(ops.dropout2d)
+
+
+class Dropout1d(Dropout):
+    """In training, zeroes each channel of a sequence with probability `p`, and scales up the rest."""
+
+    _drop = staticmethod(ops.dropout1d)
+
+
+class Dropout3d(Dropout):
+    """In training, zeroes each channel of a volume with probability `p`, and scales up the rest."""
+
+    _drop = staticmethod(ops.dropout3d)
+
+
+class AlphaDropout(Dropout):
+    """In training, drops elements so that a mean of 0 and a variance of 1 are kept, as after `SELU`."""
+
+    _drop = staticmethod(functools.partial(ops.alpha_dropout, training=True))
 
 
 class _Pad(Module):

@@ -1,11 +1,16 @@
 """Every built-in operator, written in the same index notation as a user's."""
 
 from .activations import (
+    alpha_dropout as alpha_dropout,
+    celu as celu,
     dropout as dropout,
+    dropout1d as dropout1d,
     dropout2d as dropout2d,
+    dropout3d as dropout3d,
     elu as elu,
     gelu as gelu,
     glu as glu,
+    hardshrink as hardshrink,
     hardsigmoid as hardsigmoid,
     hardswish as hardswish,
     hardtanh as hardtanh,
@@ -17,8 +22,61 @@ from .activations import (
     relu6 as relu6,
     selu as selu,
     silu as silu,
+    softmin as softmin,
     softplus as softplus,
+    softshrink as softshrink,
     softsign as softsign,
+    tanhshrink as tanhshrink,
+    threshold as threshold,
+)
+from .allocation import (
+    empty as empty,
+    empty_like as empty_like,
+    from_numpy as from_numpy,
+    is_tensor as is_tensor,
+    logspace as logspace,
+    new_empty as new_empty,
+    new_full as new_full,
+    new_ones as new_ones,
+    new_tensor as new_tensor,
+    new_zeros as new_zeros,
+    scalar_tensor as scalar_tensor,
+)
+from .arithmetic import (
+    addcdiv as addcdiv,
+    addcmul as addcmul,
+    allclose as allclose,
+    clamp_max as clamp_max,
+    clamp_min as clamp_min,
+    copysign as copysign,
+    equal as equal,
+    float_power as float_power,
+    fmax as fmax,
+    fmin as fmin,
+    fmod as fmod,
+    frac as frac,
+    heaviside as heaviside,
+    isclose as isclose,
+    isneginf as isneginf,
+    isposinf as isposinf,
+    nan_to_num as nan_to_num,
+    signbit as signbit,
+    true_divide as true_divide,
+)
+from .assembling import (
+    block_diag as block_diag,
+    cartesian_prod as cartesian_prod,
+    column_stack as column_stack,
+    diag as diag,
+    diag_embed as diag_embed,
+    diagflat as diagflat,
+    dstack as dstack,
+    fill_diagonal_ as fill_diagonal_,
+    fliplr as fliplr,
+    flipud as flipud,
+    hstack as hstack,
+    rot90 as rot90,
+    vstack as vstack,
 )
 from .attention import scaled_dot_product_attention as scaled_dot_product_attention
 from .convolution import (
@@ -52,7 +110,55 @@ from .creation import (
     zeros as zeros,
     zeros_like as zeros_like,
 )
-from .cumulative import cumprod as cumprod, cumsum as cumsum
+from .ctc import (
+    ctc_loss as ctc_loss,
+)
+from .cumulative import (
+    cummax as cummax,
+    cummin as cummin,
+    cumprod as cumprod,
+    cumsum as cumsum,
+    logcumsumexp as logcumsumexp,
+)
+from .differences import (
+    cumulative_trapezoid as cumulative_trapezoid,
+    diff as diff,
+    trapezoid as trapezoid,
+)
+from .distances import (
+    cdist as cdist,
+    cosine_similarity as cosine_similarity,
+    dist as dist,
+    matrix_norm as matrix_norm,
+    pairwise_distance as pairwise_distance,
+    pdist as pdist,
+    renorm as renorm,
+    vector_norm as vector_norm,
+    vector_or_matrix_norm as vector_or_matrix_norm,
+)
+from .elementary import (
+    acos as acos,
+    acosh as acosh,
+    asin as asin,
+    asinh as asinh,
+    atan as atan,
+    atanh as atanh,
+    cosh as cosh,
+    deg2rad as deg2rad,
+    entr as entr,
+    exp2 as exp2,
+    hypot as hypot,
+    log2 as log2,
+    log10 as log10,
+    logaddexp2 as logaddexp2,
+    logit as logit,
+    rad2deg as rad2deg,
+    sinc as sinc,
+    sinh as sinh,
+    tan as tan,
+    xlog1py as xlog1py,
+    xlogy as xlogy,
+)
 from .embedding import (
     embedding as embedding,
     embedding_bag as embedding_bag,
@@ -74,13 +180,25 @@ from .losses import (
     binary_cross_entropy as binary_cross_entropy,
     binary_cross_entropy_with_logits as binary_cross_entropy_with_logits,
     cross_entropy as cross_entropy,
+    gaussian_nll_loss as gaussian_nll_loss,
     huber_loss as huber_loss,
     kl_div as kl_div,
     l1_loss as l1_loss,
     masked_cross_entropy as masked_cross_entropy,
     mse_loss as mse_loss,
     nll_loss as nll_loss,
+    poisson_nll_loss as poisson_nll_loss,
     smooth_l1_loss as smooth_l1_loss,
+)
+from .margins import (
+    cosine_embedding_loss as cosine_embedding_loss,
+    hinge_embedding_loss as hinge_embedding_loss,
+    margin_ranking_loss as margin_ranking_loss,
+    multi_margin_loss as multi_margin_loss,
+    multilabel_margin_loss as multilabel_margin_loss,
+    multilabel_soft_margin_loss as multilabel_soft_margin_loss,
+    soft_margin_loss as soft_margin_loss,
+    triplet_margin_loss as triplet_margin_loss,
 )
 from .normalization import (
     batch_norm as batch_norm,
@@ -99,6 +217,14 @@ from .padding import (
     repeat_interleave as repeat_interleave,
     roll as roll,
     tile as tile,
+)
+from .patches import (
+    channel_shuffle as channel_shuffle,
+    fold as fold,
+    max_unpool1d as max_unpool1d,
+    max_unpool2d as max_unpool2d,
+    max_unpool3d as max_unpool3d,
+    unfold as unfold,
 )
 from .pointwise import (
     abs as abs,
@@ -177,6 +303,22 @@ from .pooling import (
     max_pool2d as max_pool2d,
     max_pool3d as max_pool3d,
 )
+from .products import (
+    addbmm as addbmm,
+    addmv as addmv,
+    addr as addr,
+    bilinear as bilinear,
+    cross as cross,
+    inner as inner,
+    kron as kron,
+    multi_dot as multi_dot,
+    mv as mv,
+    tensordot as tensordot,
+    trace as trace,
+    vander as vander,
+    vdot as vdot,
+    vecdot as vecdot,
+)
 from .reductions import (
     all as all,
     amax as amax,
@@ -197,10 +339,44 @@ from .reductions import (
     var as var,
 )
 from .resampling import (
+    affine_grid as affine_grid,
     grid_sample as grid_sample,
     interpolate as interpolate,
     pixel_shuffle as pixel_shuffle,
     pixel_unshuffle as pixel_unshuffle,
+)
+from .sampling import (
+    bernoulli as bernoulli,
+    bernoulli_ as bernoulli_,
+    cauchy_ as cauchy_,
+    exponential_ as exponential_,
+    geometric_ as geometric_,
+    gumbel_softmax as gumbel_softmax,
+    log_normal_ as log_normal_,
+    multinomial as multinomial,
+    normal as normal,
+    randint_like as randint_like,
+    randperm as randperm,
+    trunc_normal_ as trunc_normal_,
+)
+from .searching import (
+    argwhere as argwhere,
+    bincount as bincount,
+    bucketize as bucketize,
+    count_nonzero as count_nonzero,
+    histc as histc,
+    isin as isin,
+    masked_select as masked_select,
+    nonzero as nonzero,
+    nonzero_static as nonzero_static,
+    searchsorted as searchsorted,
+    take as take,
+    take_along_dim as take_along_dim,
+    tril_indices as tril_indices,
+    triu_indices as triu_indices,
+    unique as unique,
+    unique_consecutive as unique_consecutive,
+    unravel_index as unravel_index,
 )
 from .selection import (
     gather as gather,
@@ -235,4 +411,71 @@ from .shapes import (
     view as view,
     view_as as view_as,
 )
+from .solving import (
+    cholesky as cholesky,
+    inv as inv,
+    logdet as logdet,
+    matrix_power as matrix_power,
+    slogdet as slogdet,
+    solve as solve,
+    solve_triangular as solve_triangular,
+)
 from .sorting import argsort as argsort, sort as sort, topk as topk
+from .special import (
+    digamma as digamma,
+    erfc as erfc,
+    erfcx as erfcx,
+    erfinv as erfinv,
+    lgamma as lgamma,
+    mvlgamma as mvlgamma,
+    ndtr as ndtr,
+    ndtri as ndtri,
+)
+from .statistics import (
+    aminmax as aminmax,
+    corrcoef as corrcoef,
+    cov as cov,
+    median as median,
+    msort as msort,
+    nanmean as nanmean,
+    nanmedian as nanmedian,
+    nanquantile as nanquantile,
+    nansum as nansum,
+    quantile as quantile,
+    std_mean as std_mean,
+    sum_to_size as sum_to_size,
+    var_mean as var_mean,
+)
+from .updates import (
+    diagonal_scatter as diagonal_scatter,
+    index_add as index_add,
+    index_copy as index_copy,
+    index_fill as index_fill,
+    index_put as index_put,
+    index_reduce as index_reduce,
+    masked_scatter as masked_scatter,
+    put as put,
+    scatter_reduce as scatter_reduce,
+    select_scatter as select_scatter,
+    slice_scatter as slice_scatter,
+)
+from .views import (
+    atleast_1d as atleast_1d,
+    atleast_2d as atleast_2d,
+    atleast_3d as atleast_3d,
+    broadcast_shapes as broadcast_shapes,
+    broadcast_tensors as broadcast_tensors,
+    broadcast_to as broadcast_to,
+    diagonal as diagonal,
+    dsplit as dsplit,
+    hsplit as hsplit,
+    meshgrid as meshgrid,
+    movedim as movedim,
+    ravel as ravel,
+    reshape_as as reshape_as,
+    select as select,
+    sliding_windows as sliding_windows,
+    split_with_sizes as split_with_sizes,
+    tensor_split as tensor_split,
+    vsplit as vsplit,
+)

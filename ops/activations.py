@@ -13,6 +13,8 @@ from .creation import ones, rand
 from .pointwise import elementwise, erf, exp, expm1, log1p, sigmoid, tanh, where
 from .signatures import Operand
 
+_SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+
 
 @elementwise
 def relu(input: Operand) -> Scalar:
@@ -95,7 +97,7 @@ def elu(input: Operand, alpha: float = 1.0) -> Scalar:
 @elementwise
 def selu(input: Operand) -> Scalar:
     """Apply `elu` with the constants that keep the mean at 0 and the variance at 1."""
-    return 1.0507009873554805 * elu(input, 1.6732632423543772)
+    return _SELU_SCALE * elu(input, _SELU_ALPHA)
 
 
 @elementwise
@@ -151,3 +153,73 @@ def glu(input: TensorLike, dim: int = -1) -> Tensor:
         raise ShapeError(f"glu halves axis {dim}, but the shape is {input.shape}")
     value, gate = input.chunk(2, dim)
     return value * sigmoid(gate)
+
+
+@elementwise
+def celu(input: Operand, alpha: float = 1.0) -> Scalar:
+    """Replace each negative element with `alpha * (exp(input / alpha) - 1)`."""
+    return where(input > 0, input, alpha * expm1(input / alpha))
+
+
+@elementwise
+def threshold(input: Operand, threshold: Operand, value: Operand) -> Scalar:
+    """Replace each element that is not above `threshold` with `value`."""
+    x = as_scalar(input)
+    return where(x <= as_scalar(threshold).to(x.dtype), as_scalar(value).to(x.dtype), x)
+
+
+@elementwise
+def hardshrink(input: Operand, lambd: float = 0.5) -> Scalar:
+    """Zero each element that is within `lambd` of zero."""
+    return where(abs(input) <= lambd, 0, input)
+
+
+@elementwise
+def softshrink(input: Operand, lambd: float = 0.5) -> Scalar:
+    """Move each element towards zero by `lambd`, but not past it."""
+    if isinstance(lambd, int | float) and lambd < 0:
+        raise ArgumentError(f"lambd cannot be {lambd}")
+    return where(abs(input) <= lambd, 0, where(input > 0, input - lambd, input + lambd))
+
+
+@elementwise
+def tanhshrink(input: Operand) -> Scalar:
+    """Compute `input - tanh(input)`."""
+    return input - tanh(input)
+
+
+@op(autocast="float32")
+def softmin(input: TensorLike, dim: int, dtype: object = None) -> Tensor:
+    """Compute `softmax(-input)`."""
+    return (-input).softmax(dim, dtype)
+
+
+def _drop_channels(x: Tensor, p: float, training: bool, rank: int) -> Tensor:
+    if x.ndim - rank not in (1, 2):
+        raise ShapeError(f"shape {x.shape} is not that of channels with {rank} axes, or of a batch")
+    return x * dropout(ones(*x.shape[:-rank], *[1] * rank, dtype=x.dtype), p, training)
+
+
+@op
+def dropout1d(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
+    """Zero each whole channel of a sequence with probability `p`, and scale up the rest."""
+    return _drop_channels(input, p, training, 1)
+
+
+@op
+def dropout3d(input: TensorLike, p: float = 0.5, training: bool = True) -> Tensor:
+    """Zero each whole channel of a volume with probability `p`, and scale up the rest."""
+    return _drop_channels(input, p, training, 3)
+
+
+@op
+def alpha_dropout(input: TensorLike, p: float = 0.5, training: bool = False) -> Tensor:
+    """Set elements to `selu`'s least value with probability `p`, and keep a mean of 0 and a variance of 1."""
+    require_probability(p)
+    if not training or p == 0:
+        return input
+    least = -_SELU_SCALE * _SELU_ALPHA
+    scale = ((1 - p) * (1 + p * least**2)) ** -0.5 if p < 1 else 0.0
+    return compute(
+        lambda *i: (where(rand() >= p, input[i], least) - p * least) * scale, input.shape
+    )

@@ -27,7 +27,7 @@ def _result_dtype(dtype: object, default: DType, device: object) -> DType:
     return default if dtype is None else as_dtype(dtype)
 
 
-def _gpu_of(x: Any) -> object:
+def gpu_of(x: Any) -> object:
     return x.device if getattr(x, "is_cuda", False) else None
 
 
@@ -58,9 +58,7 @@ def full_like(
     input: TensorLike, fill_value: Any, *, dtype: object = None, device: object = None
 ) -> Tensor:
     """Make a tensor of `fill_value` with the shape, dtype and device of `input`."""
-    return full(
-        input.shape, fill_value, dtype=dtype or input.dtype, device=device or _gpu_of(input)
-    )
+    return full(input.shape, fill_value, dtype=dtype or input.dtype, device=device or gpu_of(input))
 
 
 def zeros_like(input: TensorLike, *, dtype: object = None, device: object = None) -> Tensor:
@@ -207,12 +205,12 @@ def randn(
 
 def rand_like(input: TensorLike, *, dtype: object = None, device: object = None) -> Tensor:
     """Draw uniform numbers, in a tensor with the shape, dtype and device of `input`."""
-    return rand(input.shape, dtype=dtype or input.dtype, device=device or _gpu_of(input))
+    return rand(input.shape, dtype=dtype or input.dtype, device=device or gpu_of(input))
 
 
 def randn_like(input: TensorLike, *, dtype: object = None, device: object = None) -> Tensor:
     """Draw standard normal numbers, in a tensor with the shape, dtype and device of `input`."""
-    return randn(input.shape, dtype=dtype or input.dtype, device=device or _gpu_of(input))
+    return randn(input.shape, dtype=dtype or input.dtype, device=device or gpu_of(input))
 
 
 @op

@@ -1,6 +1,8 @@
-"""Running sums and products."""
+"""Running sums, products and extremes."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 from ..base.integers import ceil_div
 from ..dsl.scalar import Scalar
@@ -9,9 +11,19 @@ from ..tracing.notation import TensorLike, compute, reduce
 from ..tracing.sizes import capacity
 from ..tracing.tensor import Tensor
 from .axes import axis_of
-from .pointwise import where
+from .pointwise import add, isnan, logaddexp, maximum, minimum, mul, where
+from .reductions import require_floats
+from .selection import take_along
+from .signatures import Extremes
 
 _BLOCK = 16
+_JOINS: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
+    "sum": add,
+    "prod": mul,
+    "max": maximum,
+    "min": minimum,
+    "logsumexp": logaddexp,
+}
 
 
 def _reduce_prefixes(kind: str, x: Tensor, axis: int) -> Tensor:
@@ -38,9 +50,7 @@ def _reduce_prefixes(kind: str, x: Tensor, axis: int) -> Tensor:
         if before is None:
             return local[i]
         earlier = before[*i[:axis], i[axis] - 1, *i[axis + 2 :]]
-        return where(
-            i[axis] > 0, earlier + local[i] if kind == "sum" else earlier * local[i], local[i]
-        )
+        return where(i[axis] > 0, _JOINS[kind](earlier, local[i]), local[i])
 
     return compute(element, local.shape).flatten(axis, axis + 1).narrow(axis, 0, length).clone()
 
@@ -65,3 +75,32 @@ def cumsum(input: TensorLike, dim: int, *, dtype: object = None) -> Tensor:
 def cumprod(input: TensorLike, dim: int, *, dtype: object = None) -> Tensor:
     """Compute the running products along `dim`."""
     return _cumulative("prod", input, dim, dtype)
+
+
+@op
+def logcumsumexp(input: TensorLike, dim: int) -> Tensor:
+    """Compute `log(cumsum(exp(input)))` along `dim`, without overflow."""
+    require_floats(input, "logcumsumexp")
+    return _cumulative("logsumexp", input, dim, None)
+
+
+def _running_extremes(kind: str, x: Tensor, dim: int) -> Extremes:
+    axis, plain = axis_of(dim, x.ndim), x.detach()
+    best = _cumulative(kind, plain, dim, None)
+    records = compute(
+        lambda *i: where((plain[i] == best[i]) | isnan(plain[i]), i[axis] if i else 0, 0), x.shape
+    )
+    positions = _cumulative("max", records, dim, None)
+    return Extremes(take_along(x, positions, axis), positions)
+
+
+@op
+def cummax(input: TensorLike, dim: int) -> Extremes:
+    """Find the largest element so far along `dim`, and where it last occurred."""
+    return _running_extremes("max", input, dim)
+
+
+@op
+def cummin(input: TensorLike, dim: int) -> Extremes:
+    """Find the smallest element so far along `dim`, and where it last occurred."""
+    return _running_extremes("min", input, dim)

@@ -196,7 +196,7 @@ def outer(input: TensorLike, vec2: TensorLike) -> Tensor:
     return einsum("i,j->ij", input, vec2)
 
 
-def _scaled_sum(addend: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor:
+def scaled_sum(addend: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor:
     addend = addend.expand(product.shape)
     if not product.dtype.is_floating_point:
         if beta % 1 or alpha % 1:
@@ -213,7 +213,7 @@ def addmm(
     input: TensorLike, mat1: TensorLike, mat2: TensorLike, *, beta: float = 1, alpha: float = 1
 ) -> Tensor:
     """Compute `beta * input + alpha * mm(mat1, mat2)`."""
-    return _scaled_sum(input, mm(mat1, mat2), beta, alpha)
+    return scaled_sum(input, mm(mat1, mat2), beta, alpha)
 
 
 @op(autocast="half")
@@ -221,4 +221,4 @@ def baddbmm(
     input: TensorLike, batch1: TensorLike, batch2: TensorLike, *, beta: float = 1, alpha: float = 1
 ) -> Tensor:
     """Compute `beta * input + alpha * bmm(batch1, batch2)`."""
-    return _scaled_sum(input, bmm(batch1, batch2), beta, alpha)
+    return scaled_sum(input, bmm(batch1, batch2), beta, alpha)

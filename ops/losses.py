@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from ..base.errors import ArgumentError, ShapeError
 from ..dsl.ir.dtypes import DType, promote
 from ..dsl.scalar import Scalar, as_scalar
+from ..tracing.checks import require
 from ..tracing.function import op
 from ..tracing.notation import TensorLike, compute
 from ..tracing.tensor import Tensor
@@ -259,3 +261,44 @@ def _classification_loss(
             positions,
         ).sum()
     return reduced(compute(loss, positions), reduction, count).to(input.dtype)
+
+
+@op(autocast="float32")
+def poisson_nll_loss(
+    input: TensorLike,
+    target: TensorLike,
+    log_input: bool = True,
+    full: bool = False,
+    *,
+    eps: float = 1e-8,
+    reduction: str = "mean",
+) -> Tensor:
+    """Measure the negative log-likelihood of counts. `full` adds Stirling's `log(target!)`."""
+
+    def loss(x: Operand, y: Operand) -> Scalar:
+        value = exp(x) - y * x if log_input else x - y * log(x + eps)
+        stirling = y * log(y) - y + 0.5 * log(2 * math.pi * y)
+        return value + where(y <= 1, 0, stirling) if full else value
+
+    return reduced(elementwise(loss)(input, target), reduction)
+
+
+@op(autocast="float32")
+def gaussian_nll_loss(
+    input: TensorLike,
+    target: TensorLike,
+    var: TensorLike | float,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Tensor:
+    """Measure the negative log-likelihood under normal distributions, of variances of at least `eps`."""
+    spread = var if isinstance(var, Tensor) else input.new_full(input.shape, var)
+    spread = spread[..., None] if spread.shape == input.shape[:-1] != input.shape else spread
+    if spread.ndim != input.ndim:
+        raise ShapeError(f"variances of shape {spread.shape} do not fit shape {input.shape}")
+    require(~(spread < 0), "a variance cannot be negative")
+    # PyTorch raises it to `eps` behind autograd's back.
+    spread = where(spread < eps, spread - spread.detach() + eps, spread).expand_as(input)
+    losses = (log(spread) + (input - target) ** 2 / spread) / 2
+    return reduced(losses + math.log(2 * math.pi) / 2 if full else losses, reduction)

@@ -366,17 +366,18 @@ def norm(input: TensorLike, p: float | str = 2, dim: Dims = None, keepdim: bool 
     if isinstance(p, str) and p != "fro":
         raise ArgumentError(f"p must be a number or 'fro', not {p!r}")
     power = 2.0 if p == "fro" else float(p)
+    return along(input, dim, keepdim, lambda reducer: p_norm(reducer, power))
 
-    def element(reducer: Reducer) -> Scalar:
-        if math.isinf(power):
-            return reducer("max" if power > 0 else "min", abs)
-        if power in (0, 1):
-            return reducer("sum", abs if power else lambda x: (x != 0).to(input.dtype))
-        # The slope of a power may be infinite at zero, so its value there is given as a constant.
-        at_zero = 0.0 if power > 0 else math.inf
-        total = reducer(
-            "sum", lambda x: x * x if power == 2 else where(x == 0, at_zero, abs(x) ** power)
-        )
-        return where(total == at_zero, 0, total ** (1 / power))
 
-    return along(input, dim, keepdim, element)
+def p_norm(reducer: Reducer, power: float) -> Scalar:
+    """Compute the norm of what a reducer runs over."""
+    if math.isinf(power):
+        return reducer("max" if power > 0 else "min", abs)
+    if power in (0, 1):
+        return reducer("sum", abs if power else lambda x: (x != 0).to(x.dtype))
+    # The slope of a power may be infinite at zero, so its value there is given as a constant.
+    at_zero = 0.0 if power > 0 else math.inf
+    total = reducer(
+        "sum", lambda x: x * x if power == 2 else where(x == 0, at_zero, abs(x) ** power)
+    )
+    return where(total == at_zero, 0, total ** (1 / power))

@@ -224,3 +224,24 @@ def pixel_unshuffle(input: TensorLike, downscale_factor: int) -> Tensor:
         lambda *b, c, h, w: input[*b, c // (r * r), h * r + c // r % r, w * r + c % r],
         (*batch, channels * r * r, height // r, width // r),
     )
+
+
+@op(autocast="float32")
+def affine_grid(
+    theta: TensorLike, size: Sequence[int], align_corners: bool | None = None
+) -> Tensor:
+    """Make the grid with which `grid_sample` applies a batch of affine maps to images of this size."""
+    rank = len(size) - 2
+    if rank not in (2, 3) or theta.shape != (size[0], rank, rank + 1):
+        raise ShapeError(f"maps of shape {theta.shape} do not fit images of size {tuple(size)}")
+
+    def coordinate(k: Scalar, length: int) -> Scalar:
+        span = max(length - 1, 1) if align_corners else length
+        return (2 * k - (length - 1)).to(theta.dtype.working) / span
+
+    def element(n: Scalar, *place: Scalar, axis: Scalar) -> Scalar:
+        point = map(coordinate, place[::-1], size[::-1])
+        terms = (theta[n, axis, k] * x for k, x in enumerate(point))
+        return sum(terms, theta[n, axis, rank]).to(theta.dtype)
+
+    return compute(element, (size[0], *size[2:], rank))

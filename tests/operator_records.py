@@ -66,15 +66,15 @@ RECORDS = {}
 
 
 def _find(library, name):
-    for place in (library.nn.functional, library, library.Tensor):
+    for place in (library.nn.functional, library, library.Tensor, library.linalg, library.special):
         if hasattr(place, name):
             return getattr(place, name)
     raise AttributeError(name)
 
 
-def record(names, *calls, theirs=None):
+def record(names, *calls, ours=None, theirs=None):
     for name in names.split():
-        RECORDS[name] = Record(_find(eg, name), theirs or _find(torch, name), calls)
+        RECORDS[name] = Record(ours or _find(eg, name), theirs or _find(torch, name), calls)
 
 
 def method(name, f, *calls):
@@ -284,6 +284,160 @@ for name, *args in [("zeros", 2, 3), ("ones", (2, 0)), ("full", (2,), 7), ("aran
     record(name, C(*args), C(*args, dtype=torch.float64))
 record("zeros_like ones_like", C(IDS), C(MASK, dtype=torch.float16))
 record("full_like", C(IDS, 2.5))
+
+# The less used operators. Between edits only their first calls and their refusals run, interpreted.
+_MUCH_USED = set(RECORDS)
+record("tan atan sinh cosh asinh exp2 sinc deg2rad rad2deg erfc frac", C(N("n", 19)), C(N()), C(np.float32([0, -0.1, 0.1, 30, -30])))
+record("asin acos atanh erfinv logit", C(U("n", 19)), C(np.float32([1e-3, 0.5, 0.999])))
+record("log2 log10 lgamma digamma", C(P("n", 19)), C(np.float32([1, 2, 8, 1000, 1e-30])), C(IDS + 1))
+RECORDS["lgamma"].calls += C(np.float32([-0.5, -2.3, -7.9])),
+# Below about 10, PyTorch's slope has only nine digits, so the call that also runs in float64 is above.
+RECORDS["digamma"].calls = C(Drawn(("n", 19), lambda x: 30 + x)), *RECORDS["lgamma"].calls
+RECORDS["logit"].calls += C(N(19), 0.1),
+record("acosh", C(Drawn(("n", 19), lambda x: 1.2 + x * x)), C(np.float32([1e9, 1e15])))
+record("mvlgamma", C(Drawn(("n", 5), lambda x: 1.2 + x * x), 2), Bad(P(3), 0))
+record("erfcx", C(N("n", 19)), C(np.float32([0, 5, 50])))
+record("ndtr", C(N("n", 19)))
+record("entr ndtri", C(U("n", 19)))
+record("hypot logaddexp2 copysign fmax fmin", PAIR, CLASHING)
+record("xlogy xlog1py true_divide fmod", C(wide("n", 5), P(5)), CLASHING)
+RECORDS["fmod"].calls += C(IDS - 3, -2), C(wide(9), -1.5)
+record("float_power", C(IDS, 2), C(IDS, IDS))
+record("clamp_min clamp_max", C(N("n", 7), 0.1), C(N(3, 7), N(7)))
+record("addcmul addcdiv", C(N("n", 5), N(5), P(5), value=0.3))
+record("signbit isposinf isneginf", C(SPECIAL[[0, 1, 2, 4, 5]]), C(IDS - 2))
+record("heaviside", C(IDS - 2, IDS))
+record("nan_to_num", C(SPECIAL, 2.0, 3.0, -4.0), C(SPECIAL), C(IDS))
+record("isclose", C(SPECIAL, SPECIAL + np.float32(1e-6)), C(SPECIAL, SPECIAL, equal_nan=True), C(IDS, IDS + 1, 0.3))
+record("celu hardshrink softshrink", C(N("n", 19)), C(N(19), 0.3))
+record("tanhshrink", C(wide("n", 19)))
+record("threshold", C(N("n", 19), 0.2, -3.0))
+record("softmin", C(N("n", 9), 1))
+record("dropout1d", C(N("n", 3, 2), 0.5, False), C(N(3, 2), 1.0), Bad(N(3), 0.5))
+record("dropout3d alpha_dropout", C(N("n", 3, 2, 2, 2), 0.5, False), C(N(2, 3, 2, 2, 2), 1.0, True), Bad(N(2, 3, 2, 2, 2), 1.5))
+
+record("broadcast_to", C(N("n", 1), (2, -1, 3)), Bad(N(2), (3,)))
+record("broadcast_tensors", PAIR, CLASHING)
+record("meshgrid", C(N("n"), N(4), indexing="ij"), C([N(2), N(3), N()], indexing="xy"), Bad(N(2), indexing="ji"))
+record("select", C(N("n", 4), 1, -1), Bad(N(3), 0, 3))
+record("diagonal", C(N("n", 4, 5), 1, 2, 1), C(N(3, 4), -1), Bad(N(3, 3), 0, 1, 1))
+record("sliding_windows", C(N("n", 9), 1, 4, 2), Bad(N(3), 0, 4, 1), ours=eg.Tensor.unfold, theirs=torch.Tensor.unfold)
+record("movedim", C(N("n", 3, 4), (0, 2), (1, 0)), Bad(N(2, 3), (0, 0), (0, 1)))
+record("ravel atleast_1d atleast_2d atleast_3d fliplr flipud", C(N("n", 3)))
+record("reshape_as", C(N("n", 6), N("n", 2, 3)))
+record("split_with_sizes", C(N("n", 5), [2, 3], 1))
+record("tensor_split", C(N("n", 7), 3, 1), C(N(7), [2, 5, 9]), Bad(N(3), 0))
+record("hsplit vsplit dsplit", C(N(4, 6, 2), 2), C(N(4, 6, 2), [1]), Bad(N(3, 3, 3), 2))
+record("hstack vstack dstack column_stack", C([N("n", 3), N("n", 3)]), C([N(3), N(3)]))
+record("block_diag", C(N("n", 2), N(3), N(2, 3)))
+record("cartesian_prod", C(N("n"), N(2)))
+record("diag diagflat diag_embed", C(N("n")), C(N(3, 4), 1), C(N(3), -2))
+record("rot90", C(N("n", 3)), *(C(N(2, 3, 4), k, (2, 0)) for k in (0, 2, -1)))
+record("new_zeros new_ones", C(IDS, (2, 3)), C(MASK, 2, dtype=torch.float16))
+record("new_full", C(IDS, (2, 3), 7))
+record("scalar_tensor", C(3))
+record("logspace", C(-1, 2, 7), C(0, 4, 5, 2, dtype=torch.int64))
+record("tril_indices triu_indices", C(4, 5), C(5, 3, -1), C(3, 3, 7))
+
+record("select_scatter", C(N("n", 4), N("n"), 1, 2))
+record("slice_scatter", C(N("n", 7), N("n", 2), 1, 1, 6, 3))
+record("diagonal_scatter", C(N(4, 5), N(3), 2))
+record("masked_scatter", C(N(5, 7), MASK, N(40)), C(N(2, 5, 3), MASK[:, :1], N(10, 3)), C(N(7), MASK, N(35)), Bad(N(5, 7), MASK, N(3)))
+record("index_add", C(N("n", 5), 1, IDS[0], N("n", 3), alpha=2), C(N(5, 4), 0, IDS[1], N(3, 4)), Bad(N(2), 0, IDS[0], N(3)), Bad(N(5), 0, IDS[0], N(2)))
+record("index_copy", C(N("n", 5), 1, IDS[1], N("n", 3)), Bad(N(2), 0, IDS[1], N(3)))
+record("index_fill", C(N("n", 5), 1, IDS[0], 2.0))
+record("index_put", C(N(5, 5, 2), (IDS[0], IDS[1]), N(3, 2), True), C(N(5, 2), (IDS[1],), N(2)), C(N(5, 7), (MASK,), N(), True))
+record("put", C(N(2, 3), IDS, N(2, 3), True), C(N(2, 3), IDS[1], N(3)))
+record("scatter_reduce", *(C(N(2, 5), 1, IDS, N(2, 3), how, include_self=s) for how in ("amax", "amin", "sum", "mean", "prod") for s in (False, True)),
+       C(IDS, 1, IDS % 3, -IDS, "mean"), C(IDS, 1, IDS % 3, IDS - 1, "amin"), Bad(N(2, 5), 1, IDS, N(2, 3), "max3"), Bad(N(2, 3), 1, IDS, N(2, 3), "amax"))
+record("index_reduce", *(C(N(5, 4), 0, IDS[0], N(3, 4), how, include_self=False) for how in ("mean", "amax", "prod")))
+record("take", C(N(2, 3), IDS - 2), Bad(N(3), IDS))
+record("take_along_dim", C(N(1, 5), IDS, 1), C(N(2, 3), IDS))
+record("count_nonzero", C(MASK, 1), C(SPECIAL))
+record("unravel_index", C(IDS, (2, 3)))
+record("nonzero_static", C(MASK, size=40), C(SPECIAL, size=2), C(IDS, size=7, fill_value=9))
+SORTED = np.float32([[-1, 0, 0, 0.5, 2], [-2, -1, 1, 1, 1]])
+record("searchsorted", C(SORTED, N(2, "n")), *(C(SORTED[0], SPECIAL, right=r) for r in (False, True)), C(SORTED[1], 1.0, side="right", out_int32=True),
+       C(SORTED[0, ::-1].copy(), N(9), sorter=np.arange(5)[::-1].copy()), C(SORTED[0, :0], N(3)), Bad(SORTED, N(3, 2)))
+record("bucketize", C(N("n", 9), SORTED[0]), C(SPECIAL, SORTED[1], right=True))
+record("isin", C(IDS, LABELS), C(SPECIAL, SPECIAL[2:], invert=True), C(IDS, 2), C(IDS, IDS[:0]))
+record("histc", C(IDS.astype("f"), 5), C(SPECIAL, 4, -1, 1), Bad(SPECIAL))
+
+record("aminmax", C(N("n", 5), dim=1), C(N(3, 4)))
+record("var_mean std_mean", C(N("n", 5), 1), C(N(6, 5), 0, correction=0, keepdim=True))
+record("nansum nanmean", C(N("n", 5), 1), C(SPECIAL[:4]))
+record("sum_to_size", C(N("n", 4, 5), (4, 1)), Bad(N(3), (2,)))
+record("msort", C(N(7, "n")))
+record("median nanmedian", C(N("n", 6), 1), C(N(3, 5)), C(TIES[1]), C(TIES[:1, :4], 1, True), Bad(N(2, 0), 1))
+record("quantile nanquantile", C(N(3, 9), 0.3, 1), C(N(4, 5), U(3)), *(C(N(9, 2), 0.3, 0, True, interpolation=i) for i in ("lower", "higher", "midpoint", "nearest")), Bad(N(3), 1.5))
+record("cov corrcoef", C(N(3, 9)), Bad(N(2, 2, 2)))
+record("cummax cummin", C(N("n", 19), 1), C(N(300, 2), 0), C(TIES[:, :3], 1), C(IDS, 1))
+record("logcumsumexp", C(wide("n", 19), 1), C(N(300, 2), 0))
+record("diff", C(N("n", 7), 2), C(N(3, 2), 1, 0, N(1, 2), N(2, 2)), C(MASK))
+record("trapezoid cumulative_trapezoid", C(N("n", 7), N(7)), C(N(5, 3), dx=0.5, dim=0))
+
+record("mv", C(N("n", 5), N(5)), Bad(N(5), N(5)))
+record("vdot inner", C(N("n"), N("n")), CLASHING)
+record("vecdot", C(N("n", 5), N(5)))
+record("addmv", C(N("n"), N("n", 5), N(5), beta=0.5, alpha=2))
+record("addr", C(N(4), N("n"), N(4), beta=0.5, alpha=2))
+record("addbmm", C(N(6), N("n", 4, 5), N("n", 5, 6), alpha=2))
+record("tensordot", C(N("n", 3, 4), N(3, 4, 2)), C(N(3, 4, 5), N(5, 2, 3), ([0, 2], [2, 0])), Bad(N(3, 4), N(4, 3)))
+record("kron", C(N("n", 3), N(2, 2, 2)))
+record("cross", C(N("n", 3), N(1, 3), 1), Bad(N(4), N(4), 0))
+record("trace", C(N("n", 4)), Bad(N(3)))
+record("bilinear", C(N("n", 3), N("n", 4), N(5, 3, 4), N(5)), Bad(N(2, 3), N(2, 4), N(5, 4, 3)))
+record("multi_dot", C([N("n", 9), N(9, 2), N(2, 7), N(7)]), Bad([N(3, 3)]))
+record("vander", C(N("n", 4), N=3), theirs=torch.linalg.vander)
+record("vector_norm matrix_norm", C(N("n", 4, 5), 1, (2, 1)), C(N(3, 4)), C(N(3, 4), -math.inf, keepdim=True))
+record("vector_or_matrix_norm", C(N("n", 4), None, 1), C(N(3, 4), 1), C(N(4), 3), ours=eg.linalg.norm, theirs=torch.linalg.norm)
+record("renorm", C(N("n", 5), 2, 0, 2.0), Bad(N(3), 2, 0, 1.0))
+record("dist pairwise_distance", C(N("n", 5), N(5)), C(N(3, 5), N(3, 5), 3))
+record("cdist", C(N(2, "n", 5), N(4, 5)), *(C(N(3, 5), N(4, 5), p) for p in (1, 3, math.inf)), C(SORTED, SORTED), Bad(N(3, 5), N(3, 4)))
+record("pdist", C(N(6, 5)), C(N(4, 5), 1))
+record("cosine_similarity", C(N("n", 1, 5), N(4, 5), -1), C(N(4), N(3, 4)), C(np.zeros((1, 3), "f"), N(1, 3)))
+
+
+def dominant(*shape):
+    """Matrices whose diagonals keep them far from singular."""
+    return Drawn(shape, lambda x: x / max(x.shape[-1], 1) ** 0.5 / 4 + np.eye(x.shape[-1]))
+
+
+def shuffled(*shape):
+    """Likewise, but they need pivoting."""
+    return Drawn(shape, lambda x: np.roll(dominant().transform(x), 1, -2))
+
+
+record("solve_triangular", C(dominant(2, "n", "n"), N("n", 3), upper=True), C(dominant(70, 70), N(2, 70, 5), upper=False), C(dominant(40, 40), N(3, 40), upper=True, left=False, unitriangular=True),
+       Bad(N(3, 4), N(3, 2), upper=True), Bad(N(3, 3), N(4, 2), upper=True))
+record("cholesky", C(Drawn((2, "n", "n"), lambda x: x @ x.mT / 20 + np.eye(x.shape[-1]))), C(Drawn((70, 70), lambda x: x @ x.T / 70 + np.eye(70)), upper=True), Bad(-np.eye(2, dtype="f")),
+       theirs=torch.linalg.cholesky)
+record("solve", C(shuffled(2, "n", "n"), N("n", 3)), C(shuffled(40, 40), N(40)), C(shuffled(4, 4), N(2, 4), left=False), Bad(np.ones((2, 2), "f"), N(2)), theirs=torch.linalg.solve)
+record("inv slogdet", C(shuffled(2, "n", "n")), C(shuffled(4, 4)), Bad(N(2, 3)))
+record("logdet", C(dominant(2, "n", "n")))
+record("matrix_power", C(dominant("n", "n"), 5), C(dominant(2, 3, 3), -2), C(N(3, 3), 0))
+
+record("unfold", C(N(2, 3, 7, 8), (2, 3), 2, 1, (2, 1)), C(N(3, 4, 4), 2), Bad(N(1, 1, 2, 2), 3))
+record("fold", C(N(2, 12, 24), (7, 8), (2, 3), 2, 1, (2, 1)), C(N(4, 9), 4, 2), Bad(N(1, 4, 8), 4, 2))
+record("channel_shuffle", C(N(2, 6, 5), 2), Bad(N(2, 5, 3), 2))
+record("affine_grid", *(C(N(2, 2, 3), (2, 1, 4, 5), a) for a in (False, True)), C(N(1, 3, 4), (1, 1, 2, 3, 4), False), Bad(N(2, 3, 3), (2, 1, 4, 5), False))
+for rank in 1, 2, 3:
+    record(f"max_unpool{rank}d", C(N(1, 2, 3, *[1] * (rank - 1)), np.array([[0, 2, 5], [1, 3, 4]]).reshape(1, 2, 3, *[1] * (rank - 1)), 2))
+
+SIGNS = np.array([1, -1, -1, 1, 1, -1])
+record("soft_margin_loss hinge_embedding_loss", C(N(6), SIGNS), C(N(6), SIGNS, reduction="none"))
+record("margin_ranking_loss", C(N(6), N(6), SIGNS, 0.3), Bad(N(2, 6), N(6), SIGNS))
+record("cosine_embedding_loss", C(N(6, 4), N(6, 4), SIGNS, -0.3), Bad(N(6), N(6), SIGNS))
+record("triplet_margin_loss", C(N(6, 4), N(6, 4), N(6, 4)), C(N(6, 4), N(6, 4), N(6, 4), 0.5, 1, swap=True, reduction="none"))
+record("multilabel_soft_margin_loss poisson_nll_loss", C(N("n", 4), U("n", 4), reduction="sum"))
+RECORDS["poisson_nll_loss"].calls += C(P(9), P(9), False, True),
+record("multi_margin_loss", C(N(3, 5), IDS[1]), C(N(3, 5), IDS[1], 2, 0.5, reduction="none"), Bad(N(3, 3), IDS[1]))
+record("multilabel_margin_loss", C(N(2, 3), np.array([[2, -1, 0], [1, 0, -1]])))
+record("gaussian_nll_loss", C(N("n", 4), N("n", 4), P("n", 4), reduction="sum"), C(N(3, 4), N(3, 4), P(3), True, 0.5), Bad(N(3), N(3), -np.ones(3, "f")))
+SPOKEN = np.array([[1, 1, 2], [3, 2, 0], [1, 2, 3]])
+record("ctc_loss", C(N(8, 3, 4), SPOKEN, np.array([8, 5, 6]), np.array([3, 2, 0])), C(N(8, 3, 4), SPOKEN[:, :2].flatten(), (8, 2, 6), (1, 3, 2), reduction="none", zero_infinity=True),
+       C(N(6, 4), SPOKEN[0], np.array(6), np.array(3), 3, "sum"), Bad(N(8, 3, 4), SPOKEN, (9, 8, 8), (3, 2, 3)), Bad(N(8, 3, 4), SPOKEN, (8, 8, 8), (4, 2, 3)))
+LESS_USED = RECORDS.keys() - _MUCH_USED
 # fmt: on
 
 

@@ -26,6 +26,12 @@ REORDERED = {
     "nn.functional.embedding": lambda w, ids, **kwargs: F.embedding(ids, w, **kwargs),
     "nn.functional.embedding_bag": lambda w, ids, **kwargs: F.embedding_bag(ids, w, **kwargs),
 }
+NAMESPACES = {
+    "": (eg, eg.Tensor),
+    "nn.functional": (F,),
+    "linalg": (eg.linalg,),
+    "special": (eg.special,),
+}
 SORTS = {"sort": 1, "msort": 1, "topk": 1, "argsort": 0}  # how many results are not positions
 TO_INTEGERS = ("byte", "char", "short", "int", "long")
 
@@ -76,8 +82,9 @@ class Module(torch.nn.Module):
 def counterpart(info):
     """Our function or method of the same name, if there is one."""
     place, _, name = info.name.rpartition(".")
-    places = {"": (eg, eg.Tensor), "nn.functional": (F,)}.get(place, ())
-    for found in (getattr(place, name, None) for place in places):
+    if not place and not hasattr(torch, name) and not hasattr(torch.Tensor, name):
+        name += "_"  # PyTorch has only the method that works in place
+    for found in (getattr(place, name, None) for place in NAMESPACES.get(place, ())):
         if isinstance(found, property):
             return found.fget
         if callable(found):

@@ -9,9 +9,8 @@ from typing import Any
 
 from .. import ops
 from ..base.errors import ArgumentError
-from ..ops.axes import broadcast_shapes, with_index
-from ..ops.losses import reduced
 from ..ops.recurrent import Weights, layers
+from ..ops.views import along
 from ..tracing.notation import reindex
 from ..tracing.tensor import Tensor
 
@@ -19,14 +18,19 @@ _Function = Callable[..., Any]
 _REDUCTIONS = ("none", "mean", "sum")
 
 _SAME = """
-    abs addmm all any arange argmax argmin atan2 baddbmm bitwise_and bitwise_left_shift bitwise_not bitwise_or
-    bitwise_right_shift bitwise_xor bmm cat ceil clamp clone cos cumprod cumsum detach div dot eq erf exp
-    expand expm1 flip floor floor_divide full full_like ge gelu glu gt hardsigmoid hardswish hardtanh
-    index_select isinf isnan le leaky_relu lerp linear log log1p log_softmax logical_and logical_not
-    logical_or logical_xor logsumexp lt masked_fill matmul max maximum min minimum mish mm mul ne neg pad
-    permute pixel_shuffle pixel_unshuffle pow prelu prod rand rand_like randn randn_like reciprocal relu
-    remainder repeat roll round rsqrt scaled_dot_product_attention scatter_add sigmoid sign silu sin softmax
-    softplus split sqrt squeeze stack t tanh topk transpose tril triu trunc unbind unsqueeze view where
+    abs acos acosh addmm addmv all any arange argmax argmin asin asinh atan atan2 atanh baddbmm bernoulli
+    bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor bmm bucketize cat
+    ceil clamp clone copysign cos cosh cosine_similarity cummax cummin cumprod cumsum detach diagonal
+    diagonal_scatter digamma div dot empty eq erf erfc erfinv exp exp2 expand expm1 flip floor floor_divide
+    fmax fmin fmod full full_like ge gelu glu gt hardsigmoid hardswish hardtanh histc hypot index_fill
+    index_put index_reduce index_select isin isinf isnan le leaky_relu lerp lgamma linear log log10 log1p
+    log2 log_softmax logcumsumexp logical_and logical_not logical_or logical_xor logsumexp lt masked_fill
+    masked_scatter matmul max maximum median min minimum mish mm mul multinomial nanmedian ne neg
+    nonzero_static pad pdist permute pixel_shuffle pixel_unshuffle pow prelu prod put rand rand_like randn
+    randn_like randperm reciprocal relu remainder repeat roll round rsqrt scalar_tensor
+    scaled_dot_product_attention scatter_add scatter_reduce searchsorted select select_scatter sigmoid sign
+    signbit silu sin sinh slice_scatter softmax softplus split sqrt squeeze stack t take tan tanh topk
+    transpose tril tril_indices triu triu_indices trunc unbind unsqueeze view where
 """
 OPERATORS: dict[str, Callable[..., Any]] = {name: getattr(ops, name) for name in _SAME.split()}
 # These share a name with one that we have, but not its meaning.
@@ -48,8 +52,6 @@ OTHER_OVERLOADS = {
         *(f"{name}.generator" for name in ("rand", "randn", "rand_like", "randn_like")),
     )
 }
-# Ours for their values, with PyTorch's formula for their gradients.
-VALUES_ONLY = {"sinh", "cosh", "asin", "acos", "atan", "tan", "fmod"}
 # Their decompositions hide no branch and have no kink, so a derived gradient is exact.
 _DERIVED = """
     _chunk_cat _unsafe_index _unsafe_index_put _unsafe_view addcmul addr affine_grid_generator
@@ -77,31 +79,8 @@ def _over(reduction: Callable[..., Any]) -> Callable[..., Any]:
     )
 
 
-def _along(dim: int, x: Tensor, key: Any) -> tuple[Any, ...]:
-    return (*[slice(None)] * (dim % x.ndim), key)
-
-
 def _keys(indices: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(slice(None) if index is None else index for index in indices)
-
-
-def _logarithm(base: int, x: Tensor) -> Any:
-    """In float64, so that it is a whole number at the powers of its base."""
-    return (ops.log(x.double()) / math.log(base)).to((x * 1.0).dtype)
-
-
-def _unfold(x: Tensor, dim: int, size: int, step: int) -> Any:
-    if not x.ndim:
-        return x.expand(size)
-    axis = dim % x.ndim
-    shape = with_index(x.shape, axis, (x.shape[axis] - size) // step + 1)
-    return reindex(x, lambda *i, k: with_index(i, axis, step * i[axis] + k), (*shape, size))
-
-
-def _written(x: Tensor, key: Any, value: Any) -> Tensor:
-    result: Tensor = x.clone()
-    result[key] = value
-    return result
 
 
 OPERATORS |= {
@@ -110,40 +89,21 @@ OPERATORS |= {
 OPERATORS |= {
     "add": lambda a, b, alpha=None: ops.add(a, b, alpha=alpha),
     "sub": lambda a, b, alpha=None: ops.sub(a, b, alpha=alpha),
-    "var_mean": lambda x, dim=None, *, correction=None, keepdim=False: (
-        ops.var(x, dim or None, keepdim=keepdim, correction=correction),
-        ops.mean(x, dim or None, keepdim),
-    ),
-    "unfold": _unfold,
+    "var_mean": _over(ops.var_mean),
+    "unfold": ops.sliding_windows,
     "_convolution": lambda *args: OPERATORS["convolution"](*args[:9]),
-    "sinh": lambda x: (ops.expm1(x) - ops.expm1(-x)) / 2,
-    "cosh": lambda x: (ops.exp(x) + ops.exp(-x)) / 2,
-    "asin": lambda x: ops.atan2(x, ops.sqrt((1 - x) * (1 + x))),
-    "acos": lambda x: ops.atan2(ops.sqrt((1 - x) * (1 + x)), x),
     "alias": lambda x: x,
     "lift_fresh_copy": ops.clone,
     "_to_copy": lambda x, dtype=None: ops.to(x, dtype=dtype),
     "copy": lambda x, source, non_blocking=False: ops.zeros_like(x).assign(source),
     "fill": lambda x, value: ops.zeros_like(x).assign(value),
-    "scalar_tensor": lambda value, dtype=None: ops.full((), value, dtype=dtype or "float32"),
-    "empty": ops.zeros,
     "empty_strided": lambda size, stride, dtype=None: ops.zeros(size, dtype=dtype),
     "empty_permuted": lambda size, layout, dtype=None: ops.zeros(size, dtype=dtype),
-    "log2": partial(_logarithm, 2),
-    "log10": partial(_logarithm, 10),
-    "tan": lambda x: ops.sin(x) / ops.cos(x),
-    "atan": lambda x: ops.atan2(x, 1.0),
-    "fmod": lambda x, y: ops.sign(x) * ops.remainder(ops.abs(x), abs(y)),
     "einsum": lambda equation, operands, path=None: ops.einsum(equation, *operands),
     "split_with_sizes": ops.split,
     "slice": lambda x, dim=0, start=None, end=None, step=1: x[
-        _along(dim, x, slice(start, end, step))
+        along(dim, x, slice(start, end, step))
     ],
-    "select": lambda x, dim, index: x[_along(dim, x, index)],
-    "slice_scatter": lambda x, source, dim=0, start=None, end=None, step=1: _written(
-        x, _along(dim, x, slice(start, end, step)), source
-    ),
-    "select_scatter": lambda x, source, dim, index: _written(x, _along(dim, x, index), source),
     "index": lambda x, indices: x[_keys(indices)],
     "gather": lambda x, dim, index, sparse_grad=False: ops.gather(x, dim, index),
     "scatter": ops.scatter,
@@ -153,9 +113,7 @@ OPERATORS |= {
     "_log_softmax": lambda x, dim, half_to_float: ops.log_softmax(
         x.float() if half_to_float else x, dim
     ),
-    "linalg_vector_norm": lambda x, p=2, dim=None, keepdim=False, dtype=None: ops.norm(
-        ops.to(x, dtype=dtype), p, dim, keepdim
-    ),
+    "linalg_vector_norm": ops.vector_norm,
     "layer_norm": lambda x, shape, weight=None, bias=None, eps=1e-5, cudnn=True: ops.layer_norm(
         x, shape, weight, bias, eps
     ),
@@ -163,16 +121,15 @@ OPERATORS |= {
         x, groups, weight, bias, eps
     ),
     "rms_norm": ops.rms_norm,
-    "addmv": lambda x, m, v, beta=1, alpha=1: ops.addmm(
-        x.unsqueeze(-1), m, v.unsqueeze(-1), beta=beta, alpha=alpha
-    ).squeeze(-1),
     "view_copy": ops.view,
     "permute_copy": ops.permute,
     "narrow_copy": ops.narrow,
     "unbind_copy": ops.unbind,
     "_efficientzerotensor": ops.zeros,
-    "take": lambda x, index: x.flatten()[index],
-    "exp2": lambda x: 2.0**x,
+    "linalg_solve_triangular": ops.solve_triangular,
+    "linalg_cholesky": lambda x, upper=False: ops.cholesky(x, upper),
+    "cdist": lambda a, b, p=2.0, compute_mode=None: ops.cdist(a, b, p),
+    "_cdist_forward": lambda a, b, p, compute_mode: ops.cdist(a, b, p),
     "hardshrink_backward": lambda dy, x, limit: ops.where(abs(x) <= limit, 0, dy),
     "softshrink_backward": lambda dy, x, limit: ops.where(abs(x) <= limit, 0, dy),
     "sym_size": lambda x, dim: x.shape[dim],
@@ -200,21 +157,6 @@ def _as_strided(
         lambda *i: sum(map(math.prod, zip(i, stride, strict=True))) + (offset or 0),
         size,
     )
-
-
-@_implements("diagonal")
-def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    axes = dim1 % x.ndim, dim2 % x.ndim
-    x = x.permute(*(axis for axis in range(x.ndim) if axis not in axes), *axes)
-    x = x[..., max(-offset, 0) :, max(offset, 0) :]
-    return reindex(x, lambda *b, k: (*b, k, k), (*x.shape[:-2], min(x.shape[-2:])))
-
-
-@_implements("diagonal_scatter")
-def _diagonal_scatter(x: Tensor, source: Tensor, *place: int) -> Tensor:
-    result: Tensor = x.clone()
-    _diagonal(result, *place).assign(source)
-    return result
 
 
 @_implements("cross_entropy_loss")
@@ -245,58 +187,17 @@ def _multi_margin_loss(
     weight: Tensor | None = None,
     reduction: int = 1,
 ) -> Any:
-    rows, labels = x.reshape(target.numel(), x.shape[-1] if x.ndim else 1), target.reshape(-1, 1)
-    gaps = ops.relu(margin - rows.gather(1, labels) + rows) ** p
-    gaps = gaps if weight is None else gaps * weight.view(-1)[labels]
-    losses = ops.where(ops.arange(rows.shape[1]) == labels, 0, gaps).mean(1)
-    return reduced(losses.view(target.shape), _REDUCTIONS[reduction])
+    return ops.multi_margin_loss(x, target, p, margin, weight, reduction=_REDUCTIONS[reduction])
 
 
 @_implements("multilabel_margin_loss")
 def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int = 1) -> Any:
-    """A row's labels end at its first negative one."""
-    shape = math.prod(x.shape[:-1]), math.prod(x.shape[-1:])
-    rows, labels = x.reshape(shape), target.reshape(shape)
-    is_label = ((labels < 0).cumsum(1) == 0)[..., None]
-    is_other = ~(is_label & (labels[..., None] == ops.arange(shape[1]))).any(1, True)
-    gaps = ops.relu(1 - rows.gather(1, labels.clamp(min=0))[..., None] + rows[:, None])
-    losses = ops.where(is_label & is_other, gaps, 0).sum((1, 2)) / shape[1]
-    return reduced(losses.view(x.shape[:-1]), _REDUCTIONS[reduction])
+    return ops.multilabel_margin_loss(x, target, reduction=_REDUCTIONS[reduction])
 
 
-@_implements("index_fill")
-def _index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
-    source = x if x.ndim else x.view(1)
-    return _written(source, _along(dim, source, index.view(-1)), value).view(x.shape)
-
-
-@_implements("bernoulli")
-def _bernoulli(x: Tensor, p: Any = None, generator: None = None) -> Any:
-    return (ops.rand(x.shape) < (x if p is None else p)).to(x.dtype)
-
-
-@_implements("cosine_similarity")
-def _cosine_similarity(a: Tensor, b: Tensor, dim: int = 1, eps: float = 1e-8) -> Any:
-    def unit(x: Tensor) -> Any:
-        x = x.expand(broadcast_shapes(a.shape, b.shape)) * 1.0
-        length = ops.norm(x, 2, dim, True)
-        # PyTorch raises it to `eps` behind autograd's back.
-        return x / ops.where(length < eps, length - length.detach() + eps, length)
-
-    return (unit(a) * unit(b)).sum(dim)
-
-
-@_implements("index_put")
-def _index_put(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Any:
-    if not accumulate:
-        return _written(x, indices[0] if len(indices) == 1 else _keys(indices), values)
-    if len(indices) == 1 and indices[0].dtype == "bool" and values.numel() == 1:
-        mask = indices[0].view(*indices[0].shape, *[1] * (x.ndim - indices[0].ndim))
-        return ops.where(mask, x + values.view(()), x)
-    places = ops.arange(x.numel()).view(x.shape)[_keys(indices)]
-    return ops.scatter_add(
-        x.flatten(), 0, places.flatten(), values.expand_as(places).flatten()
-    ).view(x.shape)
+@_implements("ctc_loss")
+def _ctc_loss(*args: Any) -> Any:
+    return ops.ctc_loss(*args[:5], *(_REDUCTIONS[k] for k in args[5:6]), *args[6:])
 
 
 @_implements("elu")

@@ -20,7 +20,7 @@ from ..tracing.differentiate import gradients, is_smooth
 from ..tracing.sizes import is_open
 from ..tracing.tensor import Tensor, tensor
 from . import markers
-from .aten import DERIVED, OPERATORS, OTHER_OVERLOADS, VALUES_ONLY
+from .aten import DERIVED, OPERATORS, OTHER_OVERLOADS
 from .decomposing import (
     Blank,
     Call,
@@ -139,10 +139,8 @@ class Library:
             return False
         if target.namespace != "aten":
             return target.namespace != "eingrad" and has_own_gradient(target)
-        name = target.overloadpacket.__name__
-        if self.function(target):
-            return name in VALUES_ONLY and name_of(target) not in self._supplied
-        return not (target.is_view or name in DERIVED)
+        is_derived = target.is_view or target.overloadpacket.__name__ in DERIVED
+        return not (self.function(target) or is_derived)
 
     def _lacking(self, nodes: Iterable[Node], above: tuple[Call, ...] = ()) -> set[str]:
         found: set[str] = set()
@@ -216,16 +214,13 @@ class Evaluation:
         function = self._library.function(node.target)
         kwargs = {k: v for k, v in node.kwargs.items() if k not in _STORAGE_OPTIONS}
         arguments = map_aggregate((node.args, kwargs), self._argument)
-        takes_theirs = self._library.takes_their_gradient(node.target)
-        if function and not takes_theirs:
+        if function:
             return function(*arguments[0], **arguments[1])
 
         call = _call(node, self.values.__getitem__, sizes := _OpenSizes())
         xs = _tensors(arguments)
-        if function:
-            results = function(*arguments[0], **arguments[1])
-        else:
-            results = self._results_of(forward_of(call), sizes, xs, {})
+        results = self._results_of(forward_of(call), sizes, xs, {})
+        takes_theirs = self._library.takes_their_gradient(node.target)
         if not (
             takes_theirs and any(map(is_smooth, xs)) and any(map(is_smooth, _tensors(results)))
         ):

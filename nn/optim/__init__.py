@@ -5,6 +5,7 @@ from .accumulation import GradientAccumulator as GradientAccumulator
 from .adam import Adam as Adam, AdamW as AdamW
 from .clipping import clip_grad_norm as clip_grad_norm, grad_norm as grad_norm
 from .lamb import LAMB as LAMB, lamb_update as lamb_update
+from .muon import Muon as Muon
 from .optimizer import Optimizer as Optimizer
 from .rates import warmup_cosine as warmup_cosine
 from .scaling import GradScaler as GradScaler

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from operator_records import RECORDS, Bad, Large, bound
+from operator_records import LESS_USED, RECORDS, Bad, Large, bound
 from support import assert_close, check_against_torch
 from sweep_cases import CASES
 
@@ -16,15 +16,23 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 REFUSALS = (RuntimeError, ValueError, IndexError, TypeError, AssertionError, NotImplementedError)
 
 
+def slow_if(condition):
+    return [pytest.mark.slow] * bool(condition)
+
+
+NAMES = [pytest.param(name, marks=slow_if(name in LESS_USED)) for name in RECORDS]
+
+
 def cases():
     for name, record in RECORDS.items():
+        is_rare = name in LESS_USED
         for k, call in enumerate(record.calls):
             if not isinstance(call, Bad):
-                yield pytest.param(
-                    name, k, True, marks=[pytest.mark.slow] * bool(k), id=f"{name}-{k}-compiled"
-                )
-            if k and not isinstance(call, Bad | Large):
-                yield pytest.param(name, k, False, id=f"{name}-{k}-interpreted")
+                marks = slow_if(k or is_rare)
+                yield pytest.param(name, k, True, marks=marks, id=f"{name}-{k}-compiled")
+            if (k or is_rare) and not isinstance(call, Bad | Large):
+                marks = slow_if(k and is_rare)
+                yield pytest.param(name, k, False, marks=marks, id=f"{name}-{k}-interpreted")
 
 
 @pytest.mark.parametrize(("name", "k", "compiled"), list(cases()))
@@ -48,7 +56,7 @@ def accepts(f, arrays):
     return True
 
 
-@pytest.mark.parametrize("name", RECORDS)
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_empty_and_awkward_sizes_in_float64(name, compiled):
     checked = 0
@@ -61,7 +69,7 @@ def test_empty_and_awkward_sizes_in_float64(name, compiled):
     assert checked >= 2
 
 
-@pytest.mark.parametrize("name", RECORDS)
+@pytest.mark.parametrize("name", NAMES)
 def test_half_types_stay_half_and_close_to_float32(name, interpreted):
     for dtype in (torch.float16, torch.bfloat16):
         ours, theirs, arrays = bound(RECORDS[name], RECORDS[name].calls[0], dtype=dtype)
@@ -98,7 +106,13 @@ def test_every_operator_has_a_record():
     on_handles = "store index index_assign copy_ fill_ zero_ size contiguous to type_as"  # see test_tensor.py
     synonyms = "view_as expand_as reversed_axes matrix_transpose"
     in_conformance = "sinusoidal_positions"
+    draws = """randint_like randperm bernoulli bernoulli_ multinomial normal exponential_ geometric_
+        cauchy_ log_normal_ trunc_normal_ gumbel_softmax"""  # see test_sampling.py
+    sized_by_data = """nonzero argwhere masked_select bincount unique
+        unique_consecutive"""  # see test_searching.py
+    outside_jit = """allclose equal broadcast_shapes from_numpy is_tensor empty empty_like new_empty
+        new_tensor fill_diagonal_"""  # see test_names.py
     operators = {name for name, value in vars(ops).items() if callable(value)}
     assert operators - RECORDS.keys() == set(
-        f"{random} {on_handles} {synonyms} {in_conformance}".split()
+        f"{random} {on_handles} {synonyms} {in_conformance} {draws} {sized_by_data} {outside_jit}".split()
     )

@@ -304,7 +304,7 @@ def test_what_cannot_be_followed_refuses_the_gradient_alone():
         (Apply(hook_on_input), "or an input"),
         (Apply(function(lambda _, x: x + 1, reentrant)), r"calls backward\(\)"),
         (Apply(function(lambda _, x: x + 1, lambda _, dy: dy.numpy())), "Custom.backward"),
-        (Apply(function(lambda _, x: x + 1, lambda _, dy: dy.erfinv())), "aten.erfinv"),
+        (Apply(function(lambda _, x: x + 1, lambda _, dy: dy.i0())), "aten.i0"),
     ):
         only_forward_works(module, cause)
 

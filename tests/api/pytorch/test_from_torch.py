@@ -1,4 +1,5 @@
 import copy
+import math
 import os
 
 import pytest
@@ -269,13 +270,13 @@ def test_dropout_draws_anew_and_inputs_can_be_written():
 
 
 def test_all_missing_operators_are_listed_and_can_be_supplied():
-    module, x = Apply(lambda x: torch.lgamma(x) + torch.asinh(x) + x.acosh()), torch.rand(3) + 2
-    with pytest.raises(eg.ArgumentError, match=r"aten\.acosh, aten\.asinh, aten\.lgamma"):
+    module, x = Apply(lambda x: x.i0() + x.nextafter(x) + x.polygamma(2)), torch.rand(3) + 2
+    with pytest.raises(eg.ArgumentError, match=r"aten\.i0, aten\.nextafter, aten\.polygamma"):
         eg.from_torch(module, x)
-    module = Apply(lambda x: torch.asinh(x) + x.acosh())
+    module = Apply(lambda x: x.i0() + torch.special.spherical_bessel_j0(x.detach()))
     operators = {
-        "aten.asinh": lambda x: eg.compute(lambda *i: eg.log(x[i] + eg.sqrt(x[i] ** 2 + 1))),
-        torch.ops.aten.acosh.default: lambda x: (x + (x * x - 1).sqrt()).log(),
+        "aten.i0": lambda x: sum((x / 2) ** (2 * k) / math.factorial(k) ** 2 for k in range(12)),
+        torch.ops.aten.special_spherical_bessel_j0.default: lambda x: x.sin() / x,
     }
     check(eg.from_torch(module, x, operators=operators), module, x)
 

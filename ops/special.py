@@ -1,0 +1,165 @@
+"""The error function's relatives, and the gamma function's."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from ..base.errors import ArgumentError
+from ..dsl.ir.dtypes import FLOAT64
+from ..dsl.scalar import Scalar, as_scalar
+from .elementary import tan
+from .formulas import in_floats, magnitude, polynomial, with_gradient_of, with_sign_of
+from .pointwise import (
+    detach,
+    elementwise,
+    erf,
+    exp,
+    isinf,
+    log,
+    log1p,
+    round,
+    sin,
+    sqrt,
+    where,
+)
+from .signatures import Operand
+
+_ROOT_PI, _ROOT_2 = math.sqrt(math.pi), math.sqrt(2)
+_MIDDLE = 3.75  # `(x - _MIDDLE) / (x + _MIDDLE)` maps the positive numbers to a polynomial's range
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # the even ones, from B2
+_ASYMPTOTIC = 10  # from here on, Stirling's series with those has all of float64's digits
+
+
+def _exact_erfcx(x: float) -> float:
+    if x < 1.5:
+        return math.exp(x * x) * math.erfc(x)
+    fraction = x  # Laplace's continued fraction
+    for k in range(200, 0, -1):
+        fraction = x + k / 2 / fraction
+    return 1 / (_ROOT_PI * fraction)
+
+
+@functools.cache
+def _erfcx_fit(degree: int) -> list[float]:
+    """The coefficients of `(1 + 2 * x) * erfcx(x)`, which stays between 1 and 1.3."""
+    nodes = np.polynomial.chebyshev.chebpts1(8 * degree)
+    values = [(1 + 2 * x) * _exact_erfcx(x) for x in _MIDDLE * (1 + nodes) / (1 - nodes)]
+    series = np.polynomial.chebyshev.chebfit(nodes, values, degree)
+    return [float(c) for c in np.polynomial.chebyshev.cheb2poly(series)]
+
+
+def _positive_erfcx(x: Scalar) -> Scalar:
+    fit = _erfcx_fit(23 if x.dtype is FLOAT64 else 11)
+    return polynomial(1 - 2 * _MIDDLE / (x + _MIDDLE), fit) / 2 / (x + 0.5)
+
+
+def _exp_of_square(x: Scalar, sign: int) -> Scalar:
+    """`exp(sign * x * x)`, which would magnify the square's rounding, so that is split off."""
+    x = where(x > 30, 30, x)  # far beyond every type's range
+    coarse = detach(round(x * 64) / 64)
+    return exp(sign * coarse * coarse) * exp(sign * (x - coarse) * (x + coarse))
+
+
+@elementwise
+@in_floats
+def erfcx(input: Operand) -> Scalar:
+    """Compute `exp(input**2) * erfc(input)`, without overflow."""
+    x = magnitude(input)
+    scaled = _positive_erfcx(x)
+    return where(input < 0, 2 * where(x > 9, exp(x * x), _exp_of_square(x, 1)) - scaled, scaled)
+
+
+@elementwise
+@in_floats
+def erfc(input: Operand) -> Scalar:
+    """Compute `1 - erf(input)`, accurately where that is small."""
+    tail = _exp_of_square(input, -1) * _positive_erfcx(input)
+    return where(input < 0.5, 1 - erf(input), tail)
+
+
+@elementwise
+@in_floats
+def ndtr(input: Operand) -> Scalar:
+    """Find the chance that a standard normal draw is below each element."""
+    return erfc(-input / _ROOT_2) / 2
+
+
+def _positive_erfinv(x: Scalar, log_rest: Scalar) -> Scalar:
+    """Solve `log(erfc(y)) = log_rest`, which is `log(1 - x)`, by Newton's method."""
+    is_central = x < 0.5
+    series = _ROOT_PI / 2 * x * polynomial(math.pi * x * x, (1, 1 / 12, 7 / 480))
+    # Winitzki's approximation. Like the series, it has about three digits.
+    logarithm, a = log_rest + log1p(x), 0.147
+    middle = 2 / (math.pi * a) + logarithm / 2
+    y = detach(where(is_central, series, sqrt(sqrt(middle * middle - logarithm / a) - middle)))
+    for _ in range(3 if x.dtype is FLOAT64 else 2):
+        scaled = _positive_erfcx(y)
+        reached = where(is_central, log1p(-erf(y)), log(scaled) - y * y)
+        y = y + (reached - log_rest) * scaled * (_ROOT_PI / 2)
+    return where(isinf(log_rest), -log_rest, y)
+
+
+@elementwise
+@in_floats
+def erfinv(input: Operand) -> Scalar:
+    """Invert the error function."""
+    x = magnitude(input)
+    return with_sign_of(input, _positive_erfinv(x, log1p(-x)))
+
+
+@elementwise
+@in_floats
+def ndtri(input: Operand) -> Scalar:
+    """Invert `ndtr`: find the quantiles of the standard normal distribution."""
+    rest = 2 * where(input < 0.5, input, 1 - input)
+    return with_sign_of(input - 0.5, _ROOT_2 * _positive_erfinv(1 - rest, log(rest)))
+
+
+def _positive_lgamma(x: Scalar) -> Scalar:
+    is_small = x < _ASYMPTOTIC
+    z = where(is_small, x + _ASYMPTOTIC, x)
+    terms = [b / ((2 * k + 2) * (2 * k + 1)) for k, b in enumerate(_BERNOULLI)]
+    stirling = (z - 0.5) * (log(z) - 1) + (math.log(2 * math.pi) - 1) / 2
+    stirling += polynomial((1 / z) ** 2, terms) / z
+    rising = math.prod((x + k for k in range(2, _ASYMPTOTIC)), start=x + 1)
+    y = where(is_small, stirling - log(rising) - log(x), stirling)
+    return where((x == 1) | (x == 2), with_gradient_of(0.0, y), y)
+
+
+@elementwise
+@in_floats
+def lgamma(input: Operand) -> Scalar:
+    """Take the logarithm of the gamma function's absolute value."""
+    x = input.to(FLOAT64)  # large terms cancel
+    y = _positive_lgamma(where(x < 0, 1 - x, x))
+    reflected = math.log(math.pi) - log(abs(sin(math.pi * (x - round(x))))) - y
+    return where(isinf(x), x * x, where(x < 0, reflected, y))
+
+
+@elementwise
+def mvlgamma(input: Operand, p: int) -> Scalar:
+    """Take the logarithm of the multivariate gamma function of dimension `p`."""
+    if p < 1:
+        raise ArgumentError(f"p must be at least 1, not {p}")
+    constant = as_scalar(p * (p - 1) / 4 * math.log(math.pi))
+    return sum((lgamma(as_scalar(input) - k / 2) for k in range(p)), constant)
+
+
+@elementwise
+@in_floats
+def digamma(input: Operand) -> Scalar:
+    """Take the derivative of `lgamma`."""
+    given = input.to(FLOAT64)  # large terms cancel
+    x = where(given < 0, 1 - given, given)
+    is_small = x < _ASYMPTOTIC
+    z = where(is_small, x + _ASYMPTOTIC, x)
+    terms = [0.0, *(b / (2 * k + 2) for k, b in enumerate(_BERNOULLI))]
+    y = log(z) - 0.5 / z - polynomial((1 / z) ** 2, terms)
+    y -= where(is_small, sum(1 / (x + k) for k in range(1, _ASYMPTOTIC)) + 1 / x, 0)
+    angle = math.pi * (given - round(given))
+    # The poles' slopes are PyTorch's, which leaves whole turns in the angle, and so finds finite ones.
+    cotangent = with_gradient_of(1 / tan(angle), (1 / tan(math.pi * input)).to(FLOAT64))
+    return where(given < 0, y - math.pi * cotangent + where(angle == 0, math.nan, 0), y)
