@@ -3,7 +3,7 @@
 from . import _platform as _platform  # isort: skip  (first, as the rest would fail obscurely)
 from . import _interrupts as _interrupts  # isort: skip  (before the slow imports)
 from .ops import methods as _methods  # noqa: F401  # isort: skip  (it gives `Tensor` its methods)
-from . import nn as nn, optim as optim
+from . import amp as amp, autograd as autograd, nn as nn, optim as optim
 from .base.errors import (
     ArgumentError as ArgumentError,
     BoundsError as BoundsError,
@@ -173,9 +173,18 @@ from .tracing.differentiate import (
 )
 from .tracing.floats import runtime_float as runtime_float
 from .tracing.function import jit as jit, op as op
+from .tracing.grad_mode import (
+    enable_grad as enable_grad,
+    inference_mode as inference_mode,
+    is_grad_enabled as is_grad_enabled,
+    no_grad as no_grad,
+    set_grad_enabled as set_grad_enabled,
+)
 from .tracing.notation import compute as compute, reindex as reindex, scatter_max as scatter_max
+from .tracing.printing import print as print
 from .tracing.program import Program as Program
 from .tracing.random import Generator as Generator, manual_seed as manual_seed
+from .tracing.recomputation import checkpoint as checkpoint
 from .tracing.running.nan import detect_nan as detect_nan
 from .tracing.running.runner import interpreted as interpreted
 from .tracing.saving import load as load
@@ -198,6 +207,6 @@ float16, bfloat16, float32, float64 = DType.float16, DType.bfloat16, DType.float
 
 # `name as name` above tells type checkers that a name is public. They would take an `__all__` that
 # is computed for an empty one, so it is set where they do not look.
-globals()["__all__"] = ["nn", "optim"] + [
+globals()["__all__"] = ["amp", "autograd", "nn", "optim"] + [
     name for name, value in globals().items() if callable(value) or isinstance(value, DType)
 ]

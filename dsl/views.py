@@ -44,13 +44,13 @@ class IndexMap:
             [*inner.subscripts, inner._position],
             dict(zip(inner.axes, self.subscripts, strict=True)),
         )
-        if self._is_reshape and inner.is_affine:
+        if self.is_reshape and inner.is_affine:
             position = inner._position_of_element(self._position)
         detaches = self.detaches or inner.detaches
         return IndexMap(self.shape, tuple(subscripts), inner.source_shape, detaches, position)
 
     @cached_property
-    def _is_reshape(self) -> bool:
+    def is_reshape(self) -> bool:
         number = affine.flat_index(self.axes, self.shape)
         is_whole = math.prod(self.shape) == math.prod(self.source_shape) != 0
         return is_whole and self.subscripts == affine.unflatten(number, self.source_shape)
@@ -58,7 +58,7 @@ class IndexMap:
     @cached_property
     def _position(self) -> Expr:
         """In the source. The algebra cannot always join the digits of a reshape again."""
-        if self._is_reshape:
+        if self.is_reshape:
             return affine.flat_index(self.axes, self.shape)
         position = self.known_position or affine.flat_index(self.subscripts, self.source_shape)
         return affine.without_mod(position)
@@ -120,8 +120,13 @@ class IndexMap:
         preimages = (solve(self.axes, *problem) for problem in problems)
         return next((preimage for preimage in preimages if not preimage.free), None)
 
+    @property
+    def has_distinct_elements(self) -> bool:
+        """Whether that can be proved."""
+        return 0 in self.shape or self._inverse is not None
+
     def _require_distinct_elements(self) -> None:
-        if 0 in self.shape or self._inverse:
+        if self.has_distinct_elements:
             return
         if self.uses_traced_values:
             raise ArgumentError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ..base.errors import GradientError
@@ -16,15 +16,23 @@ from .scans.gradient import scan_gradients
 
 @recomputing()
 def gradients(
-    outputs: Sequence[Value], cotangents: Sequence[Value], targets: Sequence[Value]
+    outputs: Sequence[Value],
+    cotangents: Sequence[Value],
+    targets: Sequence[Value],
+    ends: Container[Value] = (),
+    hooks: Mapping[Value, Callable[[Value], Value]] = {},
 ) -> list[Value]:
-    """The gradient of `sum(output * cotangent)`, over all the outputs, for each target."""
-    graph = graph_of(outputs)
+    """The gradient of `sum(output * cotangent)`, over all the outputs, for each target.
+
+    Nothing passes on from the `ends`. A value's hook gets its gradient, and gives the one to go on with.
+    """
+    graph = graph_of(outputs, stop=ends.__contains__)
     active = set(targets)
     for value in graph:
-        if not active.isdisjoint(_smooth_operands(value)):
+        if value not in ends and not active.isdisjoint(_smooth_operands(value)):
             active.add(value)
-    active -= idle_maxima(graph, set(outputs), active, targets)
+    if active.isdisjoint(hooks):  # a hook may change a gradient that would have cancelled
+        active -= idle_maxima(graph, set(outputs), active, targets)
 
     shares: dict[Value, list[Cotangent]] = defaultdict(list)
     for output, cotangent in zip(outputs, cotangents, strict=True):
@@ -38,7 +46,11 @@ def gradients(
         found: Iterator[tuple[Value, Cotangent]] = iter(())
         if value in shares:
             summed = total(value, shares.pop(value))
+            if value in hooks:
+                summed = Cotangent(hooks[value](summed.value))
             totals[value] = summed.value
+            if value in ends:
+                continue
             if isinstance(value, Part):
                 parts[value.bundle][value.position] = summed.value
             elif isinstance(value, Computed):

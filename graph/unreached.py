@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from functools import cache, reduce
+from operator import or_
 
 from ..dsl.ir import algebra
 from ..dsl.ir.expr import Expr, reads, walk
@@ -14,16 +16,28 @@ def reached_from(outputs: Sequence[Value], stop: Collection[Value] = ()) -> set[
     """All that the outputs read with no `detach` on the way, even if the derivative is zero."""
     reached = set(outputs)
     for value in reversed(topological(outputs)):
-        is_smooth = value.dtype.is_floating_point or isinstance(value, Bundle)
-        if value not in reached or value in stop or not is_smooth:
-            continue
-        if isinstance(value, Computed):
-            nodes = walk(value.body, stop=lambda e: e.op is Op.DETACH)
-            reached.update(node.value for node in nodes if node.op is Op.READ)
-            reached.update([value.base] if isinstance(value, Scatter) else [])
-        else:
-            reached.update(value.operands)
+        if value in reached and value not in stop:
+            reached.update(_passed_to(value))
     return reached
+
+
+def reached_by_each(outputs: Sequence[Value], sources: Sequence[Value]) -> list[int]:
+    """For each output, which of the sources it reaches so, as the bits of a number."""
+    bits = {source: 1 << k for k, source in enumerate(sources) if source.dtype.is_floating_point}
+    passed_to = cache(_passed_to)
+    for value in topological(outputs, stop=lambda value: not passed_to(value)):
+        bits[value] = reduce(or_, map(bits.__getitem__, passed_to(value)), bits.get(value, 0))
+    return [bits[output] for output in outputs]
+
+
+def _passed_to(value: Value) -> Sequence[Value]:
+    if not (value.dtype.is_floating_point or isinstance(value, Bundle)):
+        return ()
+    if not isinstance(value, Computed):
+        return value.operands
+    nodes = walk(value.body, stop=lambda e: e.op is Op.DETACH)
+    base = [value.base] if isinstance(value, Scatter) else []
+    return [*base, *(node.value for node in nodes if node.op is Op.READ)]
 
 
 def _is_limit(e: Expr) -> bool:

@@ -1,10 +1,17 @@
 """Modules, with PyTorch's names, arguments and parameter layouts."""
 
-from . import functional as functional, init as init, metrics as metrics
+from . import functional as functional, init as init, metrics as metrics, utils as utils
 from .attention import (
     KVCache as KVCache,
     MultiheadAttention as MultiheadAttention,
     PositionalEncoding as PositionalEncoding,
+)
+from .containers import (
+    ModuleDict as ModuleDict,
+    ModuleList as ModuleList,
+    ParameterDict as ParameterDict,
+    ParameterList as ParameterList,
+    Sequential as Sequential,
 )
 from .convolution import (
     Conv1d as Conv1d,
@@ -25,13 +32,7 @@ from .layers import (
     PReLU as PReLU,
 )
 from .loop import TrainingLoop as TrainingLoop
-from .module import (
-    Module as Module,
-    ModuleDict as ModuleDict,
-    ModuleList as ModuleList,
-    Parameter as Parameter,
-    Sequential as Sequential,
-)
+from .module import Buffer as Buffer, Module as Module, Parameter as Parameter
 from .normalization import (
     ILN as ILN,
     AdaILN as AdaILN,
@@ -123,6 +124,6 @@ from .transformer import (
 )
 
 # Type checkers go by `name as name`, and would take an `__all__` that is computed for an empty one.
-globals()["__all__"] = ["functional", "init", "metrics"] + [
+globals()["__all__"] = ["functional", "init", "metrics", "utils"] + [
     name for name, value in globals().items() if callable(value)
 ]

@@ -11,9 +11,10 @@ from ..base.errors import ArgumentError, ShapeError
 from ..tracing.tensor import Tensor, as_tensor
 from . import gpt2_config, gpt2_weights, pretrained
 from .attention import KVCache, join_heads, split_heads
+from .containers import ModuleList
 from .gpt2_config import not_a_gpt2
 from .layers import Embedding, Linear
-from .module import Module, ModuleList
+from .module import Module
 from .normalization import LayerNorm
 from .stateless import Dropout
 

@@ -1,4 +1,4 @@
-"""`Module`, `Parameter` and the containers."""
+"""`Module`, `Parameter` and `Buffer`."""
 
 from __future__ import annotations
 
@@ -6,13 +6,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
-from ..base.errors import ArgumentError, BoundsError, DTypeError, ShapeError, TraceError
+from ..base.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from ..dsl.ir.dtypes import DType, as_dtype
 from ..runtime.registry import as_device, names_device
+from ..tracing.autograd.methods import RemovableHandle, added_hook
 from ..tracing.backing import Backing
+from ..tracing.grad_mode import no_grad
+from ..tracing.tape import Leaf
 from ..tracing.tensor import Tensor, as_tensor, detaching, tensor
 from ..tracing.trace import current_trace
 from ..tracing.watched import Watched, will_write
+from .hooks import Hook, call_with_hooks
 
 Output = TypeVar("Output", covariant=True)
 
@@ -24,15 +28,17 @@ class Parameter(Tensor):
     """
 
     __slots__ = ("requires_grad",)
+    can_freeze = True
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         if current_trace():
             raise TraceError("a Parameter cannot be made inside jit; build the model outside it")
         data = as_tensor(data)
         # As in PyTorch, two parameters in one memory each have their own gradient.
-        is_alone = not (data.backing.has_parameter or data.view_)
+        is_alone = not (data.backing.has_parameter or data.backing.vertex or data.view_)
         super().__init__(data.backing, None if is_alone else detaching(data))
         self.backing.has_parameter, self.requires_grad = True, requires_grad
+        (self.view_ or self.backing).vertex = Leaf() if self.dtype.is_floating_point else None
 
     def __setattr__(self, name: str, value: Any) -> None:
         will_write(self, name)
@@ -47,10 +53,6 @@ class Parameter(Tensor):
         like.backing, like.view_, like.requires_grad = backing, None, self.requires_grad
         return like
 
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        self.requires_grad = requires_grad
-        return self
-
     def __reduce__(self) -> Any:
         return type(self), (Tensor(self.backing, self.view_), self.requires_grad)
 
@@ -59,6 +61,23 @@ class UninitializedParameter(Parameter):
     """Holds the place of a parameter whose shape is not known until its module is first called."""
 
     __slots__ = ()
+
+
+class Buffer(Tensor):
+    """State that is not trained. As an attribute of a module, it does what `register_buffer` does.
+
+    >>> module = nn.Module()
+    >>> module.steps = nn.Buffer(eg.tensor(0))
+    >>> list(module.state_dict())
+    ['steps']
+    """
+
+    __slots__ = ("persistent",)
+
+    def __init__(self, data: Any, *, persistent: bool = True) -> None:
+        data = as_tensor(data)
+        super().__init__(data.backing, data.view_)
+        self.persistent = persistent
 
 
 class IncompatibleKeys(NamedTuple):
@@ -81,6 +100,7 @@ class Module(Watched):
 
     training: bool
     _buffers: tuple[tuple[str, bool], ...] = ()  # names, and whether each is saved
+    call_hooks: tuple[Hook, ...] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Here rather than in __init__, so that a subclass need not call that.
@@ -92,7 +112,31 @@ class Module(Watched):
         raise NotImplementedError(f"{type(self).__name__} defines no forward method")
 
     def __call__(self: _HasForward[Output], *args: Any, **kwargs: Any) -> Output:
+        if hooks := self.call_hooks:  # type: ignore[attr-defined]
+            return call_with_hooks(self, hooks, args, kwargs)  # type: ignore[no-any-return]
         return self.forward(*args, **kwargs)
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, args)` before each call. What it returns, unless None, replaces `args`."""
+        return added_hook(self, "call_hooks", Hook("before", hook, with_kwargs), prepend)
+
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, args, output)` after each call. Likewise, it may replace the output."""
+        return added_hook(self, "call_hooks", Hook("after", hook, with_kwargs), prepend)
+
+    def register_full_backward_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, grad_input, grad_output)` once the gradients of a call's arguments are known."""
+        return added_hook(self, "call_hooks", Hook("backward", hook), prepend)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forget the `grad` of each parameter, or fill it with zeros."""
+        zero_grads(self.parameters(), set_to_none)
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = object.__getattribute__(self, "__dict__").get(name)
@@ -101,7 +145,10 @@ class Module(Watched):
                 f"{name} is a parameter, and a {type(value).__name__} in its place would not be "
                 f"trained or saved; use {name}.assign(value) or nn.Parameter(value), or `del` it first"
             )
-        super().__setattr__(name, value)
+        if isinstance(value, Buffer):
+            self.register_buffer(name, Tensor(value.backing, value.view_), value.persistent)
+        else:
+            super().__setattr__(name, value)
 
     def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
         """Add state that is not trained. A persistent buffer is part of `state_dict`."""
@@ -201,11 +248,15 @@ class Module(Watched):
         for x in (*self.parameters(), *self.buffers()):
             kind = floats if floats and x.dtype.is_floating_point else x.dtype
             if kind is not x.dtype or (place and place is not x.backing.device):
-                changes.append((x, tensor(x, kind, place).backing))
+                with no_grad():
+                    grad = None if x.grad is None else tensor(x.grad, kind, place)
+                    changes.append((x, tensor(x, kind, place), grad))
         if changes and current_trace():
             raise TraceError("a module cannot be moved or converted inside jit; do so outside it")
-        for x, backing in changes:  # only now, in case memory ran out
-            x.backing, x.view_, backing.has_parameter = backing, None, x.backing.has_parameter
+        for x, new, grad in changes:  # only now, in case memory ran out
+            new.backing.has_parameter = x.backing.has_parameter
+            new.backing.vertex = (x.view_ or x.backing).leaf
+            x.backing, x.view_, x.grad = new.backing, None, grad
         return self
 
     def cuda(self) -> Self:
@@ -216,6 +267,9 @@ class Module(Watched):
 
     def bfloat16(self) -> Self:
         return self.to(DType.bfloat16)
+
+    def float(self) -> Self:
+        return self.to(DType.float32)
 
     def double(self) -> Self:
         return self.to(DType.float64)
@@ -249,6 +303,14 @@ def in_mode(model: Module, training: bool) -> Iterator[None]:
             module.training = mode
 
 
+def zero_grads(params: Iterable[Tensor], set_to_none: bool) -> None:
+    for param in params:
+        if set_to_none:
+            param.grad = None
+        elif param.grad is not None:
+            param.grad.zero_()
+
+
 def _joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
@@ -276,7 +338,8 @@ def require_same_keys(own: Mapping[str, Any], given: Mapping[str, Any]) -> None:
 def assign_all(own: Mapping[str, Tensor], given: Mapping[str, Any]) -> None:
     """Copy each given array into the tensor of its name: all of them, or, on an error, none."""
     # Copies first, in case the two hold the same tensors under different names.
-    new = {name: tensor(given[name], device="cpu") for name in own if name in given}
+    with no_grad():
+        new = {name: tensor(given[name], device="cpu") for name in own if name in given}
     for name, value in new.items():
         if value.shape != own[name].shape:
             raise ShapeError(
@@ -284,92 +347,3 @@ def assign_all(own: Mapping[str, Tensor], given: Mapping[str, Any]) -> None:
             )
     for name, value in new.items():
         own[name].assign(value)
-
-
-class ModuleList(Module):
-    """Holds modules by position, so that their parameters belong to its owner."""
-
-    def __init__(self, modules: Iterable[Module] = ()) -> None:
-        self.extend(modules)
-
-    def append(self, module: Module) -> Self:
-        if not isinstance(module, Module):
-            raise ArgumentError(
-                f"a {type(self).__name__} holds modules, not a {type(module).__name__}"
-            )
-        setattr(self, str(len(self)), module)
-        return self
-
-    def extend(self, modules: Iterable[Module]) -> Self:
-        for module in list(modules):
-            self.append(module)
-        return self
-
-    def __iter__(self) -> Iterator[Module]:
-        return self.children()
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self.children())
-
-    def _name_at(self, position: int) -> str:
-        names = [name for name, _ in self.named_children()]
-        if not -len(names) <= position < len(names):
-            raise BoundsError(f"there is no module {position} among {len(names)}")
-        return names[position]
-
-    def __getitem__(self, position: int | slice) -> Any:
-        if isinstance(position, slice):
-            return (Sequential if isinstance(self, Sequential) else ModuleList)().extend(
-                list(self)[position]
-            )
-        return getattr(self, self._name_at(position))
-
-    def __setitem__(self, position: int, module: Module) -> None:
-        setattr(self, self._name_at(position), module)
-
-
-class Sequential(ModuleList):
-    """Applies its modules in order. They may also be given as one dict, by name."""
-
-    def __init__(self, *modules: Any) -> None:
-        if len(modules) == 1 and isinstance(modules[0], Mapping):
-            for name, module in modules[0].items():
-                self.add_module(name, module)
-        else:
-            super().__init__(modules)
-
-    def forward(self, input: Any) -> Any:
-        for module in self:
-            input = module(input)
-        return input
-
-
-class ModuleDict(Module):
-    """Holds modules by name, so that their parameters belong to its owner."""
-
-    def __init__(self, modules: Mapping[str, Module] | None = None) -> None:
-        for name, module in (modules or {}).items():
-            self[name] = module
-
-    def __getitem__(self, name: str) -> Any:
-        return dict(self.named_children())[name]
-
-    def __setitem__(self, name: str, module: Module) -> None:
-        if hasattr(type(self), name):
-            raise ArgumentError(f"{name!r} cannot be a key, as it is an attribute of ModuleDict")
-        self.add_module(name, module)
-
-    def __iter__(self) -> Iterator[str]:
-        return self.keys()
-
-    def __len__(self) -> int:
-        return len(list(self.keys()))
-
-    def keys(self) -> Iterator[str]:
-        return (name for name, _ in self.named_children())
-
-    def values(self) -> Iterator[Module]:
-        return self.children()
-
-    def items(self) -> Iterator[tuple[str, Module]]:
-        return self.named_children()

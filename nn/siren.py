@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from .. import ops
 from ..base.errors import ArgumentError
 from ..tracing.tensor import Tensor
+from .containers import ModuleList
 from .layers import Linear
-from .module import Module, ModuleList
+from .module import Module
 
 
 class Siren(Module):

@@ -12,8 +12,9 @@ from ..base.errors import ArgumentError
 from ..tracing.tensor import Tensor, as_tensor
 from . import init
 from .attention import KVCache, MultiheadAttention
+from .containers import ModuleList
 from .layers import Linear
-from .module import Module, ModuleList
+from .module import Module
 from .normalization import LayerNorm
 from .stateless import Dropout
 

@@ -16,7 +16,7 @@ from ..dsl.ir.values import Shape
 from ..dsl.scalar import Scalar, as_scalar
 from ..runtime.foreign import is_array
 from ..tracing.function import op
-from ..tracing.notation import compute, reindex, scatter_max
+from ..tracing.notation import compute, reindex_by, scatter_max
 from ..tracing.tensor import Tensor, as_tensor, tensor
 from ..tracing.trace import current_trace
 from .axes import as_integer, at, broadcast_shapes
@@ -115,13 +115,16 @@ def _apply_slices(x: Tensor, key: Any) -> tuple[Tensor, _Lookups]:
                 f"index {entry} is out of range for axis {len(sources)} of shape {x.shape}"
             )
 
-    def source(*i: Scalar) -> list[Any]:
-        return [
-            _wrap_negative(start, size) if axis is None else start + step * i[axis]
-            for (start, step, axis), size in zip(sources, x.shape, strict=True)
-        ]
+    return reindex_by(x, _sliced, shape, tuple(sources), x.shape), lookups
 
-    return reindex(x, source, shape), lookups
+
+def _sliced(
+    i: Sequence[Scalar], sources: Sequence[tuple[Any, int, int | None]], shape: Shape
+) -> list[Any]:
+    return [
+        _wrap_negative(start, size) if axis is None else start + step * i[axis]
+        for (start, step, axis), size in zip(sources, shape, strict=True)
+    ]
 
 
 def _result_layout(x: Tensor, lookups: _Lookups) -> tuple[Shape, int, int]:

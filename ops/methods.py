@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from ..dsl.ir.dtypes import DType
+from ..tracing.autograd.methods import Differentiable
 from ..tracing.tensor import Tensor
 from . import (
     activations,
@@ -62,7 +63,7 @@ def _conversion(dtype: DType) -> Callable[[Tensor], Tensor]:
     return convert
 
 
-class Methods:
+class Methods(Differentiable):
     """The methods and operators that `Tensor` gets from `ops`."""
 
     __add__, __radd__, __iadd__ = _binary(pointwise.add)
@@ -160,11 +161,6 @@ class Methods:
         return pointwise.ne(self, other)
 
     @property
-    def data(self) -> Tensor:
-        """The view through which no gradient passes, as from `detach()`."""
-        return pointwise.detach(self)
-
-    @property
     def T(self) -> Tensor:
         """The view with the axes in reverse order."""
         return shapes.reversed_axes(self)
@@ -175,6 +171,6 @@ class Methods:
         return shapes.matrix_transpose(self)
 
 
-for _name, _method in vars(Methods).items():
+for _name, _method in (vars(Differentiable) | vars(Methods)).items():
     if callable(_method) or isinstance(_method, property):
         setattr(Tensor, _name, _method)

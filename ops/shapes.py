@@ -16,7 +16,7 @@ from ..dsl.ir.values import Shape
 from ..dsl.scalar import Scalar
 from ..dsl.views import broadcast_indices, repeats
 from ..tracing.function import op
-from ..tracing.notation import TensorLike, compute, reindex
+from ..tracing.notation import TensorLike, compute, reindex_by
 from ..tracing.tensor import Tensor, as_tensor
 from ..tracing.trace import current_trace
 from .axes import (
@@ -61,15 +61,15 @@ def view(input: TensorLike, *shape: Sizes) -> Tensor:
     """
     x = as_tensor(input)
     target = _infer_missing_size(sizes_of(shape), x.shape)
+    return reindex_by(x, _reshaped, target, target, x.shape)
 
-    def source(*i: Scalar) -> list[Any]:
-        position = sum(index * stride for index, stride in zip(i, strides_of(target), strict=True))
-        return [
-            position // max(stride, 1) % max(n, 1)
-            for stride, n in zip(strides_of(x.shape), x.shape, strict=True)
-        ]
 
-    return reindex(x, source, target)
+def _reshaped(i: Sequence[Scalar], target: Shape, source: Shape) -> list[Any]:
+    position = sum(index * stride for index, stride in zip(i, strides_of(target), strict=True))
+    return [
+        position // max(stride, 1) % max(n, 1)
+        for stride, n in zip(strides_of(source), source, strict=True)
+    ]
 
 
 def reshape(input: TensorLike, *shape: Sizes) -> Tensor:
@@ -108,11 +108,11 @@ def permute(input: TensorLike, *dims: Sizes) -> Tensor:
     order = [axis_of(dim, input.ndim) for dim in sizes_of(dims)]
     if sorted(order) != list(range(input.ndim)):
         raise ArgumentError(f"{sizes_of(dims)} is not an order of the {input.ndim} axes")
-    return reindex(
-        input,
-        lambda *i: [i[order.index(axis)] for axis in range(len(order))],
-        [input.shape[axis] for axis in order],
-    )
+    return reindex_by(input, _permuted, [input.shape[axis] for axis in order], *order)
+
+
+def _permuted(i: Sequence[Scalar], *order: int) -> list[Scalar]:
+    return [i[order.index(axis)] for axis in range(len(order))]
 
 
 def transpose(input: TensorLike, dim0: int, dim1: int) -> Tensor:
@@ -147,9 +147,7 @@ def squeeze(input: TensorLike, dim: Dims = None) -> Tensor:
 def unsqueeze(input: TensorLike, dim: int) -> Tensor:
     """View the tensor with a new axis of size 1 at `dim`."""
     axis = axis_of(dim, input.ndim + 1)
-    return reindex(
-        input, lambda *i: without(i, axis), (*input.shape[:axis], 1, *input.shape[axis:])
-    )
+    return reindex_by(input, without, (*input.shape[:axis], 1, *input.shape[axis:]), axis)
 
 
 def expand(input: TensorLike, *sizes: Sizes) -> Tensor:
@@ -162,7 +160,7 @@ def expand(input: TensorLike, *sizes: Sizes) -> Tensor:
         for old, n in zip(own, shape, strict=True)
     ):
         raise ShapeError(f"a tensor of shape {input.shape} cannot be expanded to {wanted}")
-    return reindex(input, lambda *i: broadcast_indices(i, input.shape), shape)
+    return reindex_by(input, broadcast_indices, shape, tuple(input.shape))
 
 
 def expand_as(input: TensorLike, other: TensorLike) -> Tensor:
@@ -186,11 +184,11 @@ def narrow(input: TensorLike, dim: int, start: int | Tensor, length: int) -> Ten
         raise BoundsError(
             f"{length} elements from {start} on do not fit in axis {dim} of shape {input.shape}"
         )
-    return reindex(
-        input,
-        lambda *i: with_index(i, axis, i[axis] + first),
-        with_index(input.shape, axis, length),
-    )
+    return reindex_by(input, _shifted, with_index(input.shape, axis, length), axis, first)
+
+
+def _shifted(i: Sequence[Scalar], axis: int, first: Any) -> Sequence[Scalar]:
+    return with_index(i, axis, i[axis] + first)
 
 
 def split(

@@ -9,7 +9,6 @@ from typing import Any
 from ..base.errors import GradientError
 from ..base.origin import here, inside_operator
 from ..dsl.ir.values import Custom, Input, Value, new_scope, topological
-from .sizes import as_sizes
 from .tensor import Tensor, tensor, tensor_of, value_of
 from .trace import current_trace
 from .trees import converted, flatten, leaves_of, unflatten
@@ -26,6 +25,7 @@ def with_pull_back(
     """`ys`, with a gradient that goes to `xs` alone. To ask for one of `hidden` through it is an error."""
     trace, origin, count = current_trace(), here(), len(xs)
     assert trace is not None
+    trace.has_rules = True
 
     def rule(
         arguments: Sequence[Value],
@@ -97,7 +97,7 @@ def with_custom_gradient(
         dy, y = (_with_tensors(result_structure, results, tensors) for tensors in (dys, ys))
         found = leaves_of(rule(dy, y, *args, **kwargs))
         shapes = [getattr(g, "shape", g) for g in found]
-        wanted = [as_sizes(argument.shape) for argument in arguments]
+        wanted = [x.shape for x in xs]
         if len(found) != len(wanted) or any(
             s not in (None, w) for s, w in zip(shapes, wanted, strict=True)
         ):

@@ -10,17 +10,19 @@ from typing import Any
 
 from ..base.errors import ArgumentError, DTypeError, GradientError, ShapeError, TraceError
 from ..base.origin import here
-from ..dsl.ir.values import Value, filled, topological
+from ..dsl.ir.values import Shape, Value, filled, topological
 from ..graph import autodiff
 from ..graph.computation import Computation
 from ..graph.unreached import reached_from, still_unreached
 from ..runtime.foreign import is_array
-from .backing import Backing
+from .backing import Backing, View
 from .calls.arguments import Arguments
 from .calls.naming import name_arguments
 from .calls.specializer import specialize_call
 from .function import Function, Result, jit
+from .grad_mode import enable_grad, is_grad_enabled
 from .sizes import as_sizes
+from .tape import Leaf
 from .tensor import (
     Tensor,
     as_tensor,
@@ -31,13 +33,14 @@ from .tensor import (
     uninitialised,
     value_of,
 )
-from .trace import current_trace
+from .trace import Trace, current_trace
 from .trees import leaves_like, leaves_of, like, map_leaves, unflatten
+from .watched import listener
 
 _PullBack = Callable[[Any], tuple[Any, ...]]
 
 
-def _require_float(x: Any, role: str) -> Tensor:
+def require_float(x: Any, role: str) -> Tensor:
     if not isinstance(x, Tensor):
         raise DTypeError(f"{role} must be a tensor, not a {type(x).__name__}")
     if not x.dtype.is_floating_point:
@@ -63,41 +66,86 @@ def gradients(y: Any, xs: Tensor | Iterable[Tensor], dy: Any = None) -> list[Ten
     """
     if (trace := current_trace()) is None:
         raise TraceError(
-            "eg.gradients works inside a function under @eg.jit; elsewhere use eg.grad(f)"
+            "eg.gradients works inside a function under @eg.jit; elsewhere use backward() or eg.grad(f)"
         )
-    outputs = [
-        value_of(_require_float(leaf, "the value to differentiate")) for leaf in leaves_of(y)
-    ]
-    xs = [xs] if isinstance(xs, Tensor) else list(xs)
-    used = set(topological(outputs))
-    targets = [_version_in(used, _require_float(x, "what a gradient is taken for")) for x in xs]
-    trace.differentiated.update(x.backing for x in xs)
-    if dy is None:
-        for output in outputs:
-            if math.prod(as_sizes(output.shape)) != 1:
-                raise ShapeError(
-                    f"a gradient needs one number, not shape {output.shape}; "
-                    "reduce it, as with .sum(), or pass dy="
+    is_off = not is_grad_enabled()
+    with enable_grad():
+        outputs, cotangents = seeded(y, dy)
+        xs = [xs] if isinstance(xs, Tensor) else list(xs)
+        used = set(topological(outputs))
+        targets = [version_in(used, require_float(x, "what a gradient is taken for")) for x in xs]
+        trace.differentiated.update(x.backing for x in xs)
+        found = autodiff.gradients(outputs, cotangents, targets, hooks=hooks_of(trace))
+        if constants := [pair for pair in zip(targets, found, strict=True) if not pair[1].operands]:
+            reached = reached_from(outputs)
+            trace.unreached.update(zeros for target, zeros in constants if target not in reached)
+        if is_off and trace.unreached.issuperset(found):
+            raise GradientError("under no_grad(), every gradient is zero; use eg.enable_grad()")
+        return [
+            tensor_of(g) if g in trace.unreached else after_hooks(_leaf_hooks(x), tensor_of(g))
+            for x, g in zip(xs, found, strict=True)
+        ]
+
+
+def seeded(y: Any, dy: Any) -> tuple[list[Value], list[Value]]:
+    """Return the values to differentiate, and their cotangents."""
+    outputs = [value_of(require_float(leaf, "the value to differentiate")) for leaf in leaves_of(y)]
+    given = [None] * len(outputs) if dy is None else leaves_like(y, dy, "dy")
+    cotangents: list[Value] = []
+    for output, seed in zip(outputs, given, strict=True):
+        require_fitting(as_sizes(output.shape), seed := seed if seed is None else as_tensor(seed))
+        origin = replace(here(), backward=True)
+        cotangents.append(
+            filled(output.shape, 1, output.dtype, origin=origin)
+            if seed is None
+            else value_of(tensor(seed, output.dtype))
+        )
+    return outputs, cotangents
+
+
+def require_fitting(shape: Shape, cotangent: Tensor | None) -> None:
+    if cotangent is None and math.prod(shape) != 1:
+        raise ShapeError(
+            f"a gradient needs one number, not shape {shape}; reduce it, as with .sum(), or pass "
+            "a cotangent of that shape"
+        )
+    if cotangent is not None and cotangent.shape != shape:
+        raise ShapeError(f"a cotangent has shape {cotangent.shape}, but its value has {shape}")
+
+
+def after_hooks(hooks: Iterable[Callable[[Tensor], Any]], gradient: Tensor) -> Tensor:
+    for hook in hooks:
+        if (new := hook(gradient)) is not None:
+            if not isinstance(new, Tensor) or (new.shape, new.dtype) != (
+                gradient.shape,
+                gradient.dtype,
+            ):
+                raise GradientError(
+                    f"a hook must return None, or a {gradient.dtype} tensor of shape {gradient.shape}"
                 )
-        cotangents: list[Value] = [
-            filled(v.shape, 1, v.dtype, origin=replace(here(), backward=True)) for v in outputs
-        ]
-    else:
-        cotangents = [value_of(as_tensor(leaf)) for leaf in leaves_like(y, dy, "dy")]
-        shapes = [[as_sizes(value.shape) for value in values] for values in (cotangents, outputs)]
-        if shapes[0] != shapes[1]:
-            raise ShapeError(
-                f"the cotangents have shapes {shapes[0]}, but the values have {shapes[1]}"
-            )
-        cotangents = [
-            value_of(tensor(tensor_of(c), v.dtype))
-            for c, v in zip(cotangents, outputs, strict=True)
-        ]
-    found = autodiff.gradients(outputs, cotangents, targets)
-    if constants := [pair for pair in zip(targets, found, strict=True) if not pair[1].operands]:
-        reached = reached_from(outputs)
-        trace.unreached.update(zeros for target, zeros in constants if target not in reached)
-    return list(map(tensor_of, found))
+            gradient = new
+    return gradient
+
+
+def hooks_of(trace: Trace) -> dict[Value, Callable[[Value], Value]]:
+    def run(hooks: Iterable[Callable[[Tensor], Any]], gradient: Value) -> Value:
+        return value_of(after_hooks(hooks, tensor_of(gradient)))
+
+    return {
+        value: functools.partial(run, v.hooks) for value, v in trace.retained.items() if v.hooks
+    }
+
+
+def _leaf_hooks(x: Tensor) -> Sequence[Callable[[Tensor], Any]]:
+    return leaf.hooks if (leaf := watched_leaf(x.view_ or x.backing)) else ()
+
+
+def watched_leaf(holder: Backing | View) -> Leaf | None:
+    """Return its leaf. A trace then serves only calls at which it has one too, or none too."""
+    is_state = not isinstance(holder, Backing) or holder.memory is not None
+    if is_state and (listening := listener.get()):
+        listening.read_field(holder, "leaf")
+    return holder.leaf
 
 
 def unreached_among(grads: Sequence[Any]) -> list[int]:
@@ -119,7 +167,7 @@ def with_unreached(grads: Sequence[Tensor], positions: Collection[int]) -> list[
     return list(grads)
 
 
-def _version_in(used: set[Value], x: Tensor) -> Value:
+def version_in(used: set[Value], x: Tensor) -> Value:
     """Find the tensor's latest value among those that were used, as it may have been assigned to since."""
     trace, current = current_trace(), value_of(x)
     assert trace is not None
@@ -134,7 +182,7 @@ def _independent(tree: Any) -> Any:
     """Make copies that nothing else has read, so that only paths through the argument count."""
 
     def copy(leaf: Any) -> Tensor:
-        result = _require_float(tensor(leaf), "an argument to differentiate for")
+        result = require_float(tensor(leaf), "an argument to differentiate for")
         if isinstance(leaf, Tensor):
             value_of(result).name = value_of(leaf).name
         return result
@@ -198,6 +246,7 @@ def value_and_grad(
     return jit(functools.update_wrapper(with_gradient, f, updated=()))
 
 
+@enable_grad
 def _value_and_gradient(
     f: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
@@ -212,7 +261,7 @@ def _value_and_gradient(
     result = _called(f, [chosen.get(k, arg) for k, arg in enumerate(args)], kwargs)
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise ArgumentError("with has_aux=True, the function must return a pair (value, aux)")
-    value = _require_float(result[0] if has_aux else result, "the value to differentiate")
+    value = require_float(result[0] if has_aux else result, "the value to differentiate")
     others = [arg for k, arg in enumerate(args) if k not in chosen], kwargs
     _require_one_route([args[k] for k in positions], targets, others, value)
     found = like(targets, gradients(value, leaves_of(targets)))
@@ -243,6 +292,7 @@ def _gradient(
     return (found, result[1]) if has_aux else found
 
 
+@enable_grad
 def vjp(f: Callable[..., Result], *primals: Any) -> tuple[Result, _PullBack]:
     """Return `f(*primals)`, and a function from its cotangent to a tuple of the primals' cotangents.
 
@@ -258,6 +308,7 @@ def vjp(f: Callable[..., Result], *primals: Any) -> tuple[Result, _PullBack]:
     _require_one_route(primals, targets, (), result)
     outputs = map_leaves(lambda y: tensor_of(value_of(y)) if is_smooth(y) else None, result)
 
+    @enable_grad
     def pull_back(cotangent: Any) -> tuple[Any, ...]:
         pairs = [(y, dy) for y, dy in _paired(outputs, cotangent) if y is not None]
         found = gradients([y for y, _ in pairs], leaves_of(targets), [dy for _, dy in pairs])
@@ -310,10 +361,7 @@ def _vjp_at_once(f: Callable[..., Any], primals: tuple[Any, ...]) -> tuple[Any, 
         cotangents = (dy for y, dy in _paired(result, cotangent) if is_smooth(y))
         for seed, dy in zip(seeds, cotangents, strict=True):
             dy = tensor(dy, seed.dtype, whole.device)
-            if dy.shape != seed.shape:
-                raise ShapeError(
-                    f"a cotangent has shape {dy.shape}, but its value has {seed.shape}"
-                )
+            require_fitting(seed.shape, dy)
             if seed.backing.array in inputs:
                 given[inputs.index(seed.backing.array)] = dy.backing.array
         found = (Tensor(Backing.of(array)) for array in backward.run(given))

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from typing import Any, Concatenate, TypeAlias, cast
 
 from ..dsl import capture
 from ..dsl.capture import ShapeHint
 from ..dsl.define import Definition, define, define_scatter, define_subscripts
+from ..dsl.ir.lengths import witness
 from ..dsl.ir.operations import Reducer
+from ..dsl.ir.values import Shape
 from ..dsl.scalar import Scalar
 from ..dsl.views import IndexMap
 from .function import needs_trace
+from .routes import MOST_MAPS
 from .tensor import Tensor, as_tensor, detaching, extents_of, tensor_of, value_of, viewed
 from .trace import current_trace
 
@@ -113,6 +117,33 @@ def reindex(x: TensorLike, f: Lambda, shape: ShapeHint = None) -> Tensor:
     if trace := current_trace():
         trace.checks += checks
     return viewed(x, IndexMap(view_shape, subscripts, extents_of(x)))
+
+
+def reindex_by(
+    x: TensorLike, rule: Callable[..., Any], shape: Sequence[Any], *settings: Hashable
+) -> Tensor:
+    """Make the view whose element at indices `i` is `x[rule(i, *settings)]`.
+
+    `rule` must depend on nothing else. The map is then worked out only once, which takes far longer than
+    the rest of a view.
+    """
+    if witness.get() or capture.current() or not _is_plain((*shape, settings)):
+        return reindex(x, lambda *i: rule(i, *settings), shape)
+    x = as_tensor(x)
+    return viewed(x, _map_by(extents_of(x), rule, tuple(shape), settings))
+
+
+def _is_plain(x: object) -> bool:
+    return all(map(_is_plain, x)) if type(x) is tuple else x is None or type(x) is int
+
+
+@lru_cache(MOST_MAPS)
+def _map_by(
+    source: Shape, rule: Callable[..., Any], shape: Shape, settings: tuple[Any, ...]
+) -> IndexMap:
+    view_shape, subscripts, checks = define_subscripts(source, lambda *i: rule(i, *settings), shape)
+    assert not checks
+    return IndexMap(view_shape, subscripts, source)
 
 
 def detached(x: Tensor) -> Tensor:

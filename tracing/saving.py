@@ -38,9 +38,11 @@ from .calls.entry_point import EntryPoint
 from .calls.ranges import described
 from .calls.sizing import Sizing
 from .calls.specialization import Specialization
+from .calls.taping import Taping
 from .running.overlaps import overlapping
 from .running.runner import Runner
 from .sizes import is_open
+from .tape import refusing
 from .tensor import Tensor, viewed
 from .trace import Evaluate, current_trace
 from .trees import flatten, map_leaves, unflatten
@@ -255,7 +257,10 @@ def _entry_point(header: dict[str, Any], runner: Runner) -> EntryPoint:
     leaves: list[Any] = []
     structure = flatten(_decoded(header["result"]), leaves)
     marks = {key: header.get(key, ()) for key in ("differentiated", "unreached")}
-    return EntryPoint(runner, list(map(source, header["floats"])), structure, leaves, **marks)
+    reason = "it comes from a loaded program, which has no graph to differentiate"
+    taping = Taping(None, 0, runner.device, refusal=refusing(reason))
+    floats = list(map(source, header["floats"]))
+    return EntryPoint(runner, floats, structure, leaves, taping=taping, **marks)
 
 
 def _require_separate(arguments: Arguments, touched: Sequence[int]) -> None:

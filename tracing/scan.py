@@ -15,6 +15,7 @@ from ..graph.scans.building import make_scan, placeholder
 from ..graph.scans.nesting import in_best_form
 from .function import needs_trace
 from .notation import reduce
+from .printing import Loop, with_tensors
 from .sizes import as_size, as_sizes
 from .tensor import Tensor, as_tensor, tensor_of, value_of
 from .trace import current_trace
@@ -81,6 +82,7 @@ def scan(
 
         number, *slices = sliced
         outer_checks, trace.checks = trace.checks, []
+        outer_printed, trace.printed = trace.printed, []
         trace.steps.append(number)
         try:
             result = f(_filled(init, list(carries)), _filled(xs, list(slices)))
@@ -93,6 +95,8 @@ def scan(
         finally:
             trace.steps.pop()
             checks, trace.checks = trace.checks, outer_checks
+            printed, trace.printed = trace.printed, outer_printed
+        shown = [value_of(x) for x in leaves_of(printed) if isinstance(x, Tensor)]
     if [(v.dtype, as_sizes(v.shape)) for v in starts] != [
         (v.dtype, as_sizes(v.shape)) for v in new
     ]:
@@ -103,12 +107,17 @@ def scan(
 
     flags = [check.flag for check in checks]
     parts = in_best_form(
-        make_scan(carries, sliced, [*new, *outputs, *flags], count, reverse, origin)
+        make_scan(carries, sliced, [*new, *outputs, *shown, *flags], count, reverse, origin)
     )
     for check, stacked in zip(
         checks if count else (), parts[len(parts) - len(flags) :], strict=False
     ):
         trace.checks.append(replace(check, flag=value_of(_any(tensor_of(stacked)))))
+    if printed:
+        stacks = map(tensor_of, parts[len(new) + len(outputs) :])
+        trace.printed.append(
+            Loop(with_tensors(lambda _: next(stacks), printed), as_size(count), reverse)
+        )
     return _filled(init, parts), _filled(result[1], parts[len(new) :])
 
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from types import EllipsisType
-from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, overload
 
 import numpy as np
 
@@ -27,9 +26,12 @@ from ..runtime.cpu import CPU
 from ..runtime.device import Device, DeviceArray
 from ..runtime.foreign import as_array, is_array, is_on_host
 from ..runtime.registry import as_device, device_of
-from .backing import Backing
+from . import routes
+from .backing import Backing, View, vertex_of
 from .floats import RuntimeFloat
+from .grad_mode import no_grad, no_grad_block
 from .sizes import Size, as_sizes
+from .tape import Copy, Vertex, result_of
 from .trace import Trace, current_trace, escaped, recording_into, untraced, use_device
 
 if TYPE_CHECKING:
@@ -39,21 +41,6 @@ else:
 
 # What indexes whole tensors. A key with a `Scalar` in it reads an element instead.
 _Selector: TypeAlias = "int | slice | list[Any] | range | EllipsisType | Shaped | None"
-
-_MOST_PARENTS = 32  # outside a trace, where a loop of `x = x[1:]` would keep them all
-
-
-@dataclass(frozen=True, eq=False)
-class View:
-    """How a tensor's indices map to those of its backing.
-
-    In a trace a view reads its `parent`, and not the backing, so that a gradient can be taken for that.
-    """
-
-    to_backing: IndexMap
-    parent: View | None = None
-    to_parent: IndexMap | None = None
-    depth: int = 0
 
 
 class Shaped(Protocol):
@@ -78,7 +65,7 @@ class Tensor(Methods):
 
     __slots__ = ("__weakref__", "backing", "view_")
     __array_priority__ = 1000  # so that `numpy_array + tensor` comes to us
-    is_frozen = False  # no gradient passes to it
+    can_freeze = is_frozen = False  # no gradient passes to one that is frozen
 
     def __init__(self, backing: Backing, view: View | None = None) -> None:
         if not isinstance(backing, Backing):
@@ -184,29 +171,19 @@ class Tensor(Methods):
                 f"cannot assign a tensor of shape {value.shape} to one of shape {self.shape}"
             )
         if (trace := current_trace()) is None:
+            history = routes.after_write(self.backing, self.view_, _copy_of(value), value.shape)
             _assign_now(self, value)
+            if history:
+                history[0].vertex = history[1]
             return self
         # A node of its own, so that the two handles can be told apart when gradients are asked for.
         axes = affine.variables(shape := extents_of(self))
         subscripts = broadcast_indices(axes, value.shape)
         indices = [affine.integer(k) if isinstance(k, int) else k for k in subscripts]
         body = algebra.cast(algebra.read(value_of(value), indices), self.dtype)
-        stage: Value = Stage(shape=shape, dtype=self.dtype, body=body, origin=here())
-        if self.view_:
-            stage = self.view_.to_backing.written_value(trace.read(self.backing), stage)
-        trace.write(self.backing, stage)
+        new = Stage(shape=shape, dtype=self.dtype, body=body, origin=here())
+        routes.write(trace, self.backing, self.view_, new)
         return self
-
-    def backward(self, *_: object, **__: object) -> NoReturn:
-        """Raise, and say how to take gradients with `eg.gradients` instead."""
-        raise TraceError(
-            "eingrad keeps no tape, so there is no backward(); put the step in a jit function:\n"
-            "    @eg.jit\n"
-            "    def step(x, y):\n"
-            "        loss = loss_function(model(x), y)\n"
-            "        opt.step(eg.gradients(loss, opt.params))\n"
-            "        return loss"
-        )
 
     def as_element(self) -> Scalar:
         """Return a 0-d tensor as a number in index notation.
@@ -329,6 +306,8 @@ def _assign_now(target: Tensor, value: Tensor) -> None:
     _require_elements(target)
     backing, device = target.backing, target.backing.device
     backing.is_unreached = False
+    if backing.saved:
+        backing.take_back(target.numel() * target.dtype.itemsize)
     if not device.is_host and (target.view_ or value.backing.device is device):
         source = value if value.backing.device is device else tensor(value, device=device)
 
@@ -372,30 +351,21 @@ def value_of(x: Tensor) -> Value:
     """Return the node of the current trace that the tensor points at."""
     if (trace := current_trace()) is None:
         raise TraceError("an index was used outside the eg.compute or reduction that made it")
-    value, chain, view = trace.read(x.backing), [], route_of(x)
-    while view:
-        chain.append(view)
-        view = view.parent
-    for view in reversed(chain):
-        if view not in trace.views or trace.views[view][0] is not value:
-            trace.earlier.setdefault(view, []).extend(trace.views.get(view, ())[1:])
-            trace.views[view] = value, (view.to_parent or view.to_backing).read_value(value)
-        value = trace.views[view][1]
-    return value
+    return routes.read(trace, x.backing, route_of(x))
 
 
 def tensor_of(value: Value) -> Tensor:
     """Make a tensor that points at a node of the current trace."""
     if trace := current_trace():
         trace.count_tensor()
+        if block := no_grad_block.get():
+            trace.constants[block, value] = value
     return Tensor(Backing(value.shape, value.dtype, trace=trace, value=value))
 
 
 def detaching(x: Tensor) -> View:
     """Make the view of all of `x` that passes no gradient on to it."""
-    shape = extents_of(x)
-    whole = IndexMap(shape, affine.variables(shape), shape, detaches=True)
-    return _view_of(x.view_, whole)
+    return routes.view_of(x.view_, routes.detaching_map(extents_of(x)))
 
 
 def route_of(x: Tensor) -> View | None:
@@ -409,21 +379,17 @@ def route_of(x: Tensor) -> View | None:
     return view
 
 
-def _view_of(parent: View | None, index_map: IndexMap) -> View:
-    if parent is None:
-        return View(index_map)
-    to_backing = index_map.after(parent.to_backing)
-    if parent.depth >= _MOST_PARENTS and not current_trace():
-        return View(to_backing)
-    return View(to_backing, parent, index_map, parent.depth + 1)
-
-
 def viewed(x: Tensor, index_map: IndexMap) -> Tensor:
     """Make the view of `x` through the map."""
-    return Tensor(x.backing, _view_of(route_of(x), index_map))
+    is_constant = no_grad_block.get() and x.dtype.is_floating_point
+    return Tensor(
+        x.backing, routes.view_of(detaching(x) if is_constant else route_of(x), index_map)
+    )
 
 
-def tensor(data: Any, dtype: object = None, device: object = None) -> Tensor:
+def tensor(
+    data: Any, dtype: object = None, device: object = None, requires_grad: bool = False
+) -> Tensor:
     """Make a tensor with a copy of `data`: a number, nested lists, or an array of any DLPack library.
 
     Unless `dtype` or `device` says otherwise, Python's floats become float32, and an array keeps its
@@ -432,6 +398,10 @@ def tensor(data: Any, dtype: object = None, device: object = None) -> Tensor:
     >>> eg.tensor([1.0, 2.5]), eg.tensor([1, 2], dtype="int8")
     (tensor([1. , 2.5]), tensor([1, 2], dtype=int8))
     """
+    if requires_grad:
+        with no_grad():
+            copy = tensor(data, dtype, device)
+        return copy.requires_grad_()
     use_device(device)
     wanted = None if dtype is None else as_dtype(dtype)
     trace = current_trace()
@@ -446,10 +416,22 @@ def tensor(data: Any, dtype: object = None, device: object = None) -> Tensor:
     with untraced():
         backing = Backing.of(_copied(data, wanted, None if device is None else as_device(device)))
     if trace is None:
+        if isinstance(data, Tensor) and backing.dtype.is_floating_point:
+            backing.vertex = _copy_of(data)
         return Tensor(backing)
     # In a trace the data is a constant: assigning to the result must not change the next call's.
     backing.follows_program = backing.device is CPU
     return tensor_of(trace.read(backing))
+
+
+def history_of(x: Tensor) -> Vertex | None:
+    """Return the tensor's vertex on the tape, if it requires a gradient."""
+    return None if x.is_frozen else vertex_of(x.backing, x.view_)
+
+
+def _copy_of(x: Tensor) -> Vertex | None:
+    source = None if no_grad_block.get() else history_of(x)
+    return source and result_of(Copy(source, x.dtype, x.backing.device))
 
 
 def _copied(source: Any, dtype: DType | None, device: Device | None) -> DeviceArray:

@@ -18,8 +18,9 @@ from ..graph.computation import Computation
 from ..runtime.cpu import CPU
 from ..runtime.device import Device
 from ..runtime.registry import as_device
-from .backing import Backing
+from .backing import Backing, View
 from .running.runner import GraphRunner
+from .tape import Vertex
 from .watched import Listener, listener
 
 MAX_TENSORS = 100_000
@@ -74,6 +75,18 @@ class Trace:
         self.views: dict[Any, tuple[Value, Value]] = {}  # a view -> (its source's value, its own)
         self.finishers: dict[Hashable, Callable[[], object]] = {}  # run after the function
         self.draws: dict[Hashable, int] = {}  # how many each random generator has made
+        # Values that were read from a tensor with a vertex, each with the holder of that.
+        self.tracked: dict[Value, Backing | View] = {}
+        self.constants: dict[tuple[object, Value], Value] = {}  # what each `no_grad` block sees
+        self.retained: dict[Value, Vertex] = {}  # the hooks and the `grad` of what is no leaf
+        self.ends: set[Value] = set()  # the inputs at which a `backward()` ended
+        self.written_leaves: set[object] = set()  # whose `grad` was set
+        self.tracked_arguments: set[Backing] = set()  # stand-ins for what requires a gradient
+        self.wanted_as_is: set[Backing] = set()  # those of them that will not do
+        self.refusal: str | None = None  # why no gradient may pass through its results, outside
+        self.has_rules = False  # of the user's for gradients, which may run after it is over
+        self.writes: list[Any] = []  # to Python's state, that no walk would find
+        self.printed: list[Any] = []
         self.steps: list[Value] = []  # the step number of each scan that is being traced
         self.symbols = tuple(sizes)
         self.numbers, self.first_size = [*floats, *sizes.values()], len(floats)
@@ -82,6 +95,16 @@ class Trace:
 
     def close(self) -> None:
         self.is_open = False
+
+    @contextmanager
+    def resumed(self, other: Trace) -> Iterator[Trace]:
+        """Take another's place for a while, as a rule can only use its floats and sizes in this one."""
+        before = vars(self).copy()
+        vars(self).update(vars(other), float_inputs=dict(self.float_inputs), has_rules=True)
+        try:
+            yield self
+        finally:
+            vars(self).update(before)
 
     def count_tensor(self) -> None:
         self._tensors += 1
@@ -111,6 +134,12 @@ class Trace:
                 self.unreached.add(first)
         self.last_read[backing] = self._accesses = self._accesses + 1
         return self.latest[backing]
+
+    def stand_in_for(self, value: Any) -> Backing:
+        """Make an input of some other graph an argument of this one."""
+        backing = Backing(value.shape, value.dtype, self.device)
+        self.latest[backing] = self.initial[backing] = value
+        return backing
 
     def run_on(self, device: Device) -> None:
         if self.device not in (CPU, device):
@@ -161,7 +190,7 @@ class Trace:
         supplied = list(floats.values())
         if self.symbols:
             inputs.append(Sizes(shape=(len(self.symbols),), dtype=INT64, symbols=self.symbols))
-            supplied += map(itemgetter, range(self.first_size, len(self.numbers)))
+            supplied += map(itemgetter, range(self.first_size, self.first_size + len(self.symbols)))
         computation = Computation(inputs, outputs, updates, self.checks)
         accesses = [(self.first_write.get(x), self.last_read.get(x)) for x in arrays]
         return GraphRunner(computation, self.device, accesses), captured, supplied

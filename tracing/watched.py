@@ -16,6 +16,9 @@ class Listener(Protocol):
     def read(self, x: Watched, name: str, module: object) -> None:
         """By code in the module of that name."""
 
+    def read_field(self, x: object, name: str) -> None:
+        """Of a backing or a view."""
+
     def will_write(self, x: object, name: str) -> None: ...
 
     def expect(self, read: Callable[[], object], value: object) -> None: ...

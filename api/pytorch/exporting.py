@@ -75,7 +75,9 @@ class _NoHiddenWeights(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         result = f(*args, **(kwargs or {}))
         is_ours = str(sys._getframe(1).f_globals.get("__name__")).startswith("eingrad.")
         is_read = isinstance(result, torch.Tensor) and (is_ours or f.__name__ != "detach")
-        if is_read and any(getattr(x, "requires_grad", 0) for x in leaves_of((args, kwargs))):
+        if is_read and any(
+            isinstance(x, torch.Tensor) and x.requires_grad for x in leaves_of((args, kwargs))
+        ):
             raise GradientError(
                 "an exported operator reads a tensor that needs a gradient and is not one of its "
                 "arguments; pass it as one, or .detach() it"

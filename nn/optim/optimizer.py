@@ -7,6 +7,7 @@ import itertools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from numbers import Real
 from typing import Any
 
@@ -15,10 +16,11 @@ from ...runtime.foreign import is_array
 from ...tracing.differentiate import unreached_among
 from ...tracing.floats import runtime_float
 from ...tracing.function import op
+from ...tracing.grad_mode import enable_grad, no_grad
 from ...tracing.tensor import Tensor, as_tensor, tensor
 from ...tracing.trace import current_trace
 from ...tracing.watched import Watched, assume
-from ..module import UninitializedParameter
+from ..module import UninitializedParameter, zero_grads
 from .state import assume_same_objects, fitted, nested
 
 # What a group may hold besides its optimizer's settings. All but the first two are schedulers'.
@@ -31,7 +33,7 @@ def require_outside_jit(action: str) -> None:
 
 
 class Optimizer(Watched):
-    """Updates parameters by the gradients that `step` is given.
+    """Updates parameters by their `grad`, or by the gradients that `step` is given.
 
     Subclasses name their per-parameter state in `slots`, and define `update`.
     `params` is a list of tensors, or of dicts with a "params" entry and settings of their own.
@@ -120,9 +122,29 @@ class Optimizer(Watched):
         for group in self.param_groups:
             group["lr"] = rate
 
-    def step(self, grads: Iterable[Any]) -> None:
-        """Update each of `params` by its gradient; one with None, or that the loss does not use, stays."""
-        _step(self, list(grads))
+    def step(
+        self,
+        grads: Iterable[Any] | Callable[[], Any] | None = None,
+        closure: Callable[[], Any] | None = None,
+    ) -> Any:
+        """Update each of `params` by its `grad`, or by its entry in `grads`.
+
+        One with None, or that the loss does not use, stays. A `closure` is called first, and what it
+        returns is returned.
+        """
+        if callable(grads):
+            grads, closure = None, grads
+        loss = closure and enable_grad(closure)()
+        given = [param.grad for param in self.params] if grads is None else list(grads)
+        # In a trace, a gradient can be taken through the update.
+        with nullcontext() if current_trace() else no_grad():
+            _step(self, given)
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forget the `grad` of each parameter, or fill it with zeros."""
+        assume_same_objects(self._all_params)
+        zero_grads(self._all_params(), set_to_none)
 
     def update(
         self, param: Tensor, grad: Tensor, state: Mapping[str, Tensor], settings: Mapping[str, Any]
@@ -217,7 +239,7 @@ def _in_order(params: Any) -> list[Any]:
 
 
 def _trained(group: Mapping[str, Any]) -> list[Tensor]:
-    return [param for param in group["params"] if getattr(param, "requires_grad", True)]
+    return [param for param in group["params"] if not param.is_frozen]
 
 
 def _copied(value: Any) -> Any:

@@ -11,11 +11,13 @@ import numpy as np
 from ...runtime.cpu import on_cpu
 from ...runtime.foreign import as_array, is_array, is_on_host
 from ..autocast import half_type
-from ..backing import Backing
+from ..backing import Backing, View
+from ..grad_mode import no_grad_block
 from ..sameness import ByIdentity
 from ..sizes import Size
 from ..state.objects import is_plain_object
-from ..tensor import Tensor, from_dlpack, memory_of, tensor
+from ..tape import Vertex
+from ..tensor import Tensor, from_dlpack, history_of, memory_of, tensor
 from ..trees import flatten, subtrees_of
 
 _PLAIN = frozenset({int, bool, str, type(None)})
@@ -26,7 +28,8 @@ class Arguments:
 
     `backings` and `floats` hold the run-time values in order, and `kinds` says which leaf is which.
     Once a trace is found to fit, `state` has the Python objects that it needs, and `captured` has
-    the tensors that it reads besides the arguments, and `sizes` the values of its symbols.
+    the tensors that it reads besides the arguments, `roots` those views of them that may have a
+    vertex of their own, and `sizes` the values of its symbols.
     """
 
     __slots__ = (
@@ -41,6 +44,9 @@ class Arguments:
             "backings",
             "floats",
             "kinds",
+            "earlier",
+            "roots",
+            "vertices",
         ),
         *("leaves", "objects", "signature", "sizes", "state", "structure"),
     )
@@ -48,12 +54,13 @@ class Arguments:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._tree = args, kwargs
         self._subtrees: list[Any] | None = None
-        self._marks: list[Any] = []
+        self._marks: list[Any] = ["no_grad"] if no_grad_block.get() else []
         self._numbers: tuple[int, ...] | None = None
         self.leaves: list[Any] = []
         self.structure = flatten(self._tree, self.leaves)
         self.arrays: list[Any] = []
         self.backings: list[Backing] = []
+        self.vertices: dict[int, Vertex] = {}  # of the arrays that require a gradient
         self.borrowed: list[Any] = []  # the arrays that their device must give back after the run
         self.floats: list[float] = []
         self.objects: list[Any] = []  # the leaves that may have state inside
@@ -61,6 +68,8 @@ class Arguments:
         self.signature = (self.structure, half_type.get(), *self.kinds)
         self.state: Sequence[Any] = ()
         self.captured: Sequence[Backing] = ()
+        self.earlier: Sequence[float] = ()  # for a backward pass, the floats of the forward one
+        self.roots: Sequence[View] = ()
         self.sizes: Sequence[int] = ()
 
     @property
@@ -98,7 +107,8 @@ class Arguments:
     @property
     def supplied(self) -> Sequence[float]:
         """What the run-time values of a trace are worked out from."""
-        return [*self.floats, *self.sizes] if self.sizes else self.floats
+        has_more = self.sizes or self.earlier
+        return [*self.floats, *self.sizes, *self.earlier] if has_more else self.floats
 
     @property
     def sources(self) -> list[Any]:
@@ -111,11 +121,12 @@ class Arguments:
         if type(leaf) is Size:  # inside `untraced`, or since its trace ended
             return int, int(leaf)
         if isinstance(leaf, Tensor):
-            backing = _backing_of(leaf)
-            if type(leaf) is not Tensor or leaf.backing.is_unreached:
-                self._marks.append(
-                    (len(self.backings), type(leaf), leaf.is_frozen, leaf.backing.is_unreached)
-                )
+            backing = backing_of(leaf)
+            if vertex := history_of(leaf):
+                self.vertices[len(self.backings)] = vertex
+            if vertex or type(leaf) is not Tensor or leaf.backing.is_unreached:
+                flags = leaf.is_frozen, leaf.backing.is_unreached, vertex is None
+                self._marks.append((len(self.backings), type(leaf), *flags))
         elif isinstance(leaf, float | np.floating):
             self.floats.append(float(leaf))
             return float
@@ -124,7 +135,7 @@ class Arguments:
                 backing = Backing.of(on_cpu(as_array(leaf)))
                 backing.follows_program = True
             else:
-                backing = _backing_of(from_dlpack(leaf))
+                backing = backing_of(from_dlpack(leaf))
                 self.borrowed.append(leaf)
         else:
             self.objects.append(leaf)
@@ -150,7 +161,7 @@ def _is_hashable(x: object) -> bool:
     return True
 
 
-def _backing_of(x: Tensor) -> Backing:
+def backing_of(x: Tensor) -> Backing:
     """Return its own backing, or for a view, one that has just its elements."""
     if x.view_ is None and x.backing.memory is not None:
         return x.backing

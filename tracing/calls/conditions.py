@@ -43,6 +43,7 @@ class Conditions:
     touchy_arguments: Collection[int]
     touchy_state: Collection[int]
     captured: Sequence[int]
+    roots: Sequence[int]
     _derived: tuple[Binding | None, list[Backing], set[int]] = field(
         default_factory=lambda: (None, [], set()), init=False
     )
@@ -71,6 +72,8 @@ class Conditions:
 
     def bind(self, arguments: Arguments, binding: Binding) -> None:
         arguments.state, arguments.captured = binding.objects, self._derive(binding)[1]
+        if self.roots:
+            arguments.roots = [binding.objects[k] for k in self.roots]
 
     def _derive(self, binding: Binding) -> tuple[Any, list[Backing], set[int]]:
         if (derived := self._derived)[0] is not binding:

@@ -10,11 +10,13 @@ from typing import Any
 from ...base.errors import ArgumentError
 from ...runtime.device import Device, DeviceArray
 from ..backing import Backing
+from ..grad_mode import no_grad
 from ..running.runner import Runner
 from ..tensor import Tensor
 from ..trace import Evaluate
 from ..trees import unflatten
 from .arguments import Arguments
+from .taping import Taping
 
 
 @dataclass(eq=False)
@@ -28,6 +30,7 @@ class EntryPoint:
     _: KW_ONLY
     differentiated: Sequence[int] = ()  # the inputs that a gradient is taken for
     unreached: Sequence[int] = ()  # the outputs that are gradients of what the loss did not use
+    taping: Taping
 
     @property
     def device(self) -> Device:
@@ -43,7 +46,11 @@ class EntryPoint:
         return self.runner.arrays_for(*self._inputs(arguments))
 
     def __call__(self, arguments: Arguments) -> Any:
-        outputs = list(map(Backing.of, self._run(arguments)))
+        inputs, floats = self._inputs(arguments)
+        finish = self.taping.begin(arguments, floats)
+        outputs = list(map(Backing.of, self._run(arguments, inputs, floats)))
+        if finish:
+            finish(outputs)
         for k in self.unreached:
             outputs[k].is_unreached = True
         results, leaves = iter(outputs), self._finish(arguments, outputs)
@@ -51,10 +58,11 @@ class EntryPoint:
             self.result_structure, [Tensor(next(results)) if x is Tensor else x for x in leaves]
         )
 
-    def _run(self, arguments: Arguments) -> list[DeviceArray]:
+    def _run(
+        self, arguments: Arguments, inputs: list[Backing], floats: list[float]
+    ) -> list[DeviceArray]:
         """Kernels write whole arrays, so a view that is assigned to goes in as a copy."""
-        runner, (inputs, floats) = self.runner, self._inputs(arguments)
-        sources, views = inputs, {}
+        runner, sources, views = self.runner, inputs, {}
         if runner.written:
             sources, views = arguments.sources, _assigned_views(arguments.arrays, runner.written)
         for k in views:
@@ -63,7 +71,8 @@ class EntryPoint:
         for foreign in arguments.borrowed:
             runner.device.give_back(foreign)
         for k, view in views.items():
-            view.assign(Tensor(inputs[k]))
+            with no_grad():
+                view.assign(Tensor(inputs[k]))
         return outputs
 
     def _finish(self, arguments: Arguments, outputs: list[Backing]) -> Iterable[Any]:

@@ -18,7 +18,7 @@ from ..state.authors import author_of_module
 from ..state.effects import new_tensors
 from ..state.objects import cached_by, is_users_cache
 from ..state.paths import USE, Action, Step, attribute
-from ..state.slots import APPENDED, Change, changes_in, contents_of, is_atom
+from ..state.slots import APPENDED, FIELD, Change, Slot, changes_in, contents_of, is_atom
 from ..state.snapshot import Snapshot
 from ..state.sources import Sources
 from ..state.walk import Walk
@@ -45,7 +45,7 @@ class Recorder:
         self.is_one_off = False  # whether the trace sets something up, and must not be used again
         self._stand_ins, self._given = stand_ins, given
         self._walk, self._sources = Walk(), Sources(sources[0])
-        self._looks: list[Callable[[Walk], None]] = []
+        self._looks: list[Callable[[Walk], object]] = []
         self._heard: set[Any] = set()
         self._made: dict[int, object] = {}
         self._read_later: dict[Callable[[], object], Origin] = {}
@@ -57,7 +57,7 @@ class Recorder:
         keys = [key for x, _ in self._containers if isinstance(x, dict) for key in x]
         self._look(lambda walk: _follow_call(walk, sources, stand_ins, given, keys))
 
-    def _look(self, look: Callable[[Walk], None]) -> None:
+    def _look(self, look: Callable[[Walk], object]) -> None:
         self._looks.append(look)
         with unheard():
             look(self._walk)
@@ -80,6 +80,10 @@ class Recorder:
         else:
             author = author_of_module(module)
             self._look(lambda walk: walk.look_at(x, name, author))
+
+    def read_field(self, x: object, name: str) -> None:
+        if self._is_news(id(x), name):
+            self._look(lambda walk: walk.read(walk.node(x), Slot(FIELD, name)))
 
     def will_write(self, x: object, name: str) -> None:
         if id(x) not in self._made and self._is_news(id(x), name):

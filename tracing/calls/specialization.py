@@ -46,7 +46,8 @@ class Specialization(EntryPoint):
     def computing(self, computation: Computation, **changes: Any) -> Specialization:
         """Return a copy that runs another computation of the same inputs."""
         runner = GraphRunner(computation, self.device, self.runner.accesses)
-        return replace(self, runner=runner, **changes)
+        taping = replace(self.taping, computation=computation, pull_backs={})
+        return replace(self, runner=runner, taping=taping, **changes)
 
     def fits(self, arguments: Arguments) -> bool:
         if self.sizing:
@@ -74,7 +75,7 @@ class Specialization(EntryPoint):
         computation = self.computation
         if self.rebound is None or self.rebound.keys() & computation.updates.keys():
             raise ArgumentError(
-                "this program changes Python state, which a saved one does not have; if only its "
+                "this program prints, or changes Python state, which a saved one does not have; if only its "
                 "first call does, compile it after that, and else keep the state in tensors and "
                 "write those with .assign(value)"
             )

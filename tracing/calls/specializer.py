@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from ...base.contexts import set_to
-from ...base.errors import ArgumentError
+from ...base.errors import ArgumentError, TraceError
 from ...base.origin import Origin
 from ...dsl.ir.expr import collector_paused
 from ...dsl.ir.lengths import witness
@@ -15,14 +15,18 @@ from ...dsl.ir.values import Value
 from ...dsl.scalar import Scalar
 from ...graph.unreached import still_unreached
 from ...runtime.foreign import is_array
-from ..backing import Backing
+from ..backing import Backing, View
 from ..floats import RuntimeFloat
+from ..grad_mode import no_grad_block
+from ..printing import PRINTING, emit
 from ..running.overlaps import overlapping
+from ..running.runner import GraphRunner
 from ..sizes import Size
 from ..state.effects import Effects, Make, is_made_anew, rebound_tensors
 from ..state.paths import Action
 from ..state.slots import ELEMENTS, Change, is_atom
 from ..state.walk import Walk
+from ..tape import refusing
 from ..tensor import Tensor, tensor, value_of
 from ..trace import Trace, escaped, recording_into
 from ..trees import flatten, is_special_dict
@@ -34,6 +38,7 @@ from .recorder import Recorder, unheard
 from .sizing import Guards
 from .specialization import Specialization
 from .stand_ins import StandIns
+from .taping import Taping
 
 _Changes = Sequence[tuple[Change, Origin | None]]  # each with the line that may have made it
 
@@ -65,11 +70,62 @@ def run_at_once(f: Callable[[], Any]) -> Any:
     """
     arguments = Arguments((), {})
     with recording_into(trace := Trace()):
-        structure, leaves, values = _finished(trace, f())
-    runner, arguments.captured, floats = trace.runner((), values)
-    runner.starts_interpreted = True
+        entry, arguments.captured = entry_point_of(trace, f())
+    arguments.roots = [view for view, _ in _roots(trace, lambda view: view.vertex is not None)]
+    entry.runner.starts_interpreted = True  # type: ignore[attr-defined]
+    result, printed = entry(arguments)
+    emit(printed)
+    return result
+
+
+def entry_point_of(
+    trace: Trace,
+    result: Any,
+    arguments: Callable[[Sequence[Value]], Sequence[Backing]] = lambda _: (),
+) -> tuple[EntryPoint, list[Backing]]:
+    """End a trace that is not watched. Return its program, and the tensors that it has captured.
+
+    The program returns the result and what was printed. `arguments` picks those that it needs.
+    """
+    structure, leaves, values = _finished(trace, (result, trace.printed))
+    given = arguments([*values, *(check.flag for check in trace.checks)])
+    runner, captured, floats = trace.runner(given, values)
+    roots = _roots(trace, lambda view: view.vertex is not None)
+    taping = _taping(trace, runner, [*given, *captured], [value for _, value in roots])
     unreached = still_unreached(values, trace.unreached)
-    return EntryPoint(runner, floats, structure, leaves, unreached=unreached)(arguments)
+    entry = EntryPoint(runner, floats, structure, leaves, unreached=unreached, taping=taping)
+    return entry, captured
+
+
+def _roots(trace: Trace, is_outside: Callable[[View], bool]) -> list[tuple[View, Value]]:
+    """List each value that was read through a root from outside the trace."""
+    return [
+        (view, value)
+        for view, (_, latest) in trace.views.items()
+        if view.is_root and is_outside(view)
+        for value in (*trace.earlier[view], latest)
+    ]
+
+
+def _taping(
+    trace: Trace, runner: GraphRunner, inputs: Sequence[Backing], roots: Sequence[Value]
+) -> Taping:
+    refusal = trace.refusal
+    if not trace.differentiated.isdisjoint(trace.first_write):
+        refusal = "it comes from a compiled step, which has since changed the weights"
+    elif trace.retained and not trace.differentiated:
+        refusal = (
+            "a hook was registered inside jit, and only runs if backward() is called there too"
+        )
+    return Taping(
+        runner.computation,
+        len(inputs),
+        runner.device,
+        roots,
+        [k for k, x in enumerate(inputs) if trace.initial[x] in trace.ends],
+        refusing(refusal) if refusal else None,
+        trace if trace.has_rules else None,
+    )
 
 
 @collector_paused()
@@ -126,19 +182,33 @@ class _Attempt:
         """Find the arguments that the function has reached by another route too."""
         met = {*map(id, self._trace.initial), *self._recorder.identities()}
         real = {k: self._arguments.subtrees[k] for k in self._stand_ins.replaced}
-        return [k for k, x in real.items() if id(owner_of(x)) in met or id(x) in met]
+        stand_ins, wanted = self._stand_ins.replaced, self._trace.wanted_as_is
+        return [
+            k
+            for k, x in real.items()
+            if id(owner_of(x)) in met
+            or id(x) in met
+            or (isinstance(x, Tensor) and stand_ins[k].backing in wanted)
+        ]
 
     def run(self, f: Callable[..., Any]) -> Specialization:
         trace, stand_ins = self._trace, self._stand_ins
-        with closing(trace), recording_into(trace):
+        mode = no_grad_block.get()
+        with closing(trace), recording_into(trace), set_to(no_grad_block, mode):
             try:
                 name_arguments(f, stand_ins.args, stand_ins.kwargs)
                 trace.last_read.clear()  # making and naming the stand-ins is no use of them
                 result = _finished(trace, f(*stand_ins.args, **stand_ins.kwargs), is_special_dict)
             finally:
                 changes = self._recorder.undo()
+            if no_grad_block.get() is not mode:
+                raise TraceError("inside jit, use set_grad_enabled only in a `with` statement")
+            own = [
+                *trace.writes,
+                *[Change(None, PRINTING, None, trace.printed)] * bool(trace.printed),
+            ]
             with unheard():
-                return self._concluded(result, changes)
+                return self._concluded(result, [*changes, *((change, None) for change in own)])
 
     def _concluded(self, result: _Result, changes: _Changes) -> Specialization:
         trace, given, walk = self._trace, self._stand_ins.backings, self._recorder.walk_again()
@@ -146,7 +216,8 @@ class _Attempt:
         places = self._places(walk) if changes or returned else {}
         effects = Effects([change for change, _ in changes], returned, places)
         runner, captured, floats = trace.runner(given, [*result.values, *effects.outputs])
-        conditions = self._conditions(walk, captured, changes)
+        roots = _roots(trace, lambda view: id(view) in walk.nodes)
+        conditions = self._conditions(walk, captured, [view for view, _ in roots], changes)
         self._require_no_shared_arrays(walk, changes)
         read = [(change, origin) for change, origin in changes if walk.depends_on(change)]
         return Specialization(
@@ -159,7 +230,10 @@ class _Attempt:
             effects,
             is_reusable=effects.is_repeatable and not self._recorder.is_one_off,
             counts={(c.slot.key, line): hash(repr(c.old)) for c, line in read if _is_count(c)},
-            rebound=rebound_tensors([change for change, _ in read], walk, trace.initial),
+            rebound=None
+            if trace.printed
+            else rebound_tensors([c for c, _ in read], walk, trace.initial),
+            taping=_taping(trace, runner, given + captured, [value for _, value in roots]),
             differentiated=[k for k, x in enumerate(given + captured) if x in trace.differentiated],
             unreached=still_unreached(runner.computation.outputs, trace.unreached),
         )
@@ -199,7 +273,9 @@ class _Attempt:
                     places[key] = lambda call, k=position: call.arguments[k]  # type: ignore[misc]
         return places
 
-    def _conditions(self, walk: Walk, captured: list[Backing], changes: _Changes) -> Conditions:
+    def _conditions(
+        self, walk: Walk, captured: list[Backing], roots: list[View], changes: _Changes
+    ) -> Conditions:
         trace, recorder = self._trace, self._recorder
         touchy = {*trace.first_write, *trace.differentiated}
         real = [backing for backing in {*captured, *touchy} if backing.memory is not None]
@@ -216,6 +292,7 @@ class _Attempt:
             ],
             [*snapshot.keys, *(snapshot.numbers[key] for key in ids & snapshot.numbers.keys())],
             [snapshot.numbers[id(backing)] for backing in captured],
+            [snapshot.numbers[id(view)] for view in roots],
         )
 
 

@@ -37,6 +37,7 @@ class StandIns:
         self.backings = list(map(_without_memory, arguments.backings, arguments.arrays, shapes))
         for backing in self.backings:
             trace.read(backing)  # each is an input, even if the function does not use it
+        trace.tracked_arguments = {self.backings[k] for k in arguments.vertices}
         self.subtrees: list[Any] = []
         self.replaced: dict[int, Any] = {}  # by position
         self.kept: list[int] = []
@@ -93,5 +94,7 @@ def _without_memory(real: Backing, argument: Any, shape: Shape) -> Backing:
         memory=None,
         is_exported=False,
         has_parameter=False,
+        vertex=None,
+        saved=None,
         is_unreached=is_unreached,
     )

@@ -30,6 +30,7 @@ from .overlaps import Access
 from .ragged import ragged_among, trimmed, with_room
 
 _follows_program, _is_exported = attrgetter("follows_program"), attrgetter("is_exported")
+_is_saved = attrgetter("saved")
 _interpreting: ContextVar[bool] = ContextVar("interpreting", default=False)
 
 
@@ -87,6 +88,8 @@ class Runner:
         if not self.written:
             return self._run_sized(self.arrays_for(inputs, floats), floats)
         written = [sources[k] for k in self.written]
+        for backing in filter(_is_saved, written):
+            backing.take_back()
         with moving if any(map(_follows_program, written)) else nullcontext():
             arrays = self.arrays_for(inputs, floats)
             if any(map(_is_exported, written)):

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...base.origin import Origin
-from ..backing import Backing
-from ..tensor import Tensor, View
+from ..backing import Backing, View
+from ..tensor import Tensor
 from . import slots
 from .slots import Change, Slot, is_atom
 
@@ -39,10 +39,10 @@ class Edge:
 def _fields_of(value: Any) -> tuple[str, ...]:
     """Of our own objects: those that any use depends on."""
     if issubclass(type(value), Tensor):
-        return ("backing", "view_", "requires_grad")[: 2 + hasattr(value, "requires_grad")]
+        return ("backing", "view_", "requires_grad")[: 2 + value.can_freeze]
     if type(value) is Backing:
         return ("is_unreached",) * value.is_unreached
-    return ("parent",) * (type(value) is View)
+    return ("parent", "is_root") * (type(value) is View)
 
 
 class StateGraph:

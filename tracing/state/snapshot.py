@@ -12,9 +12,9 @@ from itertools import compress, count, repeat
 from operator import call, is_, is_not
 from typing import Any
 
-from ..backing import Backing
+from ..backing import Backing, View
 from ..sameness import are_identical, same
-from ..tensor import Tensor, View
+from ..tensor import Tensor
 from . import slots
 from .graph import Node
 from .objects import is_plain_object

@@ -1,0 +1,78 @@
+"""`eg.checkpoint`: the same gradients, in less memory."""
+
+import pytest
+from support import assert_close
+
+import eingrad as eg
+from eingrad import nn
+from eingrad.graph.pipeline import make_plan
+from eingrad.runtime.launch_list import LaunchList
+
+WAYS = pytest.mark.parametrize("wrap", [lambda f: f, eg.jit], ids=["stepwise", "jit"])
+
+
+def gradients_of(blocks, x, wrapped):
+    for block in blocks:
+        x = wrapped(block)(x)
+    return eg.autograd.grad(x.square().mean(), list(blocks.parameters()))
+
+
+def encoder(width, layers):
+    return nn.ModuleList(
+        nn.TransformerEncoderLayer(width, 2, 4 * width, 0.2, "gelu") for _ in range(layers)
+    )
+
+
+@pytest.mark.bulk
+def test_ten_blocks_need_less_than_half_the_memory():
+    blocks, x = encoder(64, 10), eg.zeros(128, 8, 64)
+
+    def memory(wrapped):
+        traced, _ = eg.jit(lambda: gradients_of(blocks, x, wrapped)).specialize((), {})
+        plan = make_plan(traced.computation)
+        return LaunchList.of(plan, [0] * len(plan.kernels)).arena_bytes
+
+    assert memory(eg.checkpoint) < memory(lambda f: f) / 2
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@WAYS
+def test_gradients_are_the_same_with_dropout(wrap, is_compiled, request):
+    if not is_compiled:
+        request.getfixturevalue("interpreted")
+    blocks, x, found = encoder(8, 2).double(), eg.randn(5, 2, 8).double(), []
+    for wrapped in (lambda f: f, eg.checkpoint, lambda f: eg.checkpoint(eg.checkpoint(f))):
+        eg.manual_seed(1)
+        found.append([*wrap(gradients_of)(blocks, x, wrapped), eg.rand(2)])
+    for plain, once, twice in zip(*found, strict=True):
+        assert_close(once, plain)
+        assert_close(twice, plain)
+
+
+@WAYS
+def test_state_scans_and_second_order(wrap, interpreted):
+    def results(wrapped):
+        eg.manual_seed(2)
+        norm, w = nn.BatchNorm1d(3).double(), nn.Parameter(eg.randn(3, 3).double())
+        x, kept = eg.randn(4, 3).double().requires_grad_(), {}
+
+        def cell(h, row):
+            return nn.functional.dropout((h @ w + row).tanh(), 0.3)
+
+        def block(x, view):
+            kept["inner"] = inner = norm(x * view)
+            last, _ = eg.scan(lambda h, row: (wrapped(cell)(h, row), None), x[0], inner)
+            return {"last": last, "x": x, "count": 3, "best": inner.argmax()}
+
+        @wrap
+        def step():
+            out = wrapped(block)(x, x[1])
+            loss = out["last"].sum() * out["count"] + out["x"].sum() + kept["inner"].exp().sum()
+            (slope,) = eg.autograd.grad(loss, x, create_graph=True)
+            slope.square().sum().backward()
+
+        step()
+        return x.grad, w.grad, norm.running_mean
+
+    for actual, expected in zip(results(eg.checkpoint), results(lambda f: f), strict=True):
+        assert_close(actual, expected)

@@ -1,0 +1,1 @@
+"""`backward()`, inside `jit` and outside."""
