@@ -19,7 +19,7 @@ from .passes.masked_terms import skip_zero_terms, zero_masked_factors
 from .passes.masks import summarise_masks
 from .passes.precision import round_streamed_products
 from .passes.ragged import bound_lengths, pack_rows
-from .passes.recompute import recompute_bulky_stages
+from .passes.recompute import recompute_bulky_stages, recompute_cheap_stages
 from .passes.results import copy_shared_values, drop_final_reshapes
 from .passes.routing.grouping import group_routed_operands
 from .passes.scan_motion import move_out_of_scans
@@ -79,6 +79,7 @@ PASSES: Sequence[tuple[str, Pass]] = (
     ("merge equal values again", on_roots(merge_equal_values)),
     ("reduce once", on_roots(reduce_once)),
     ("inline arithmetic", on_roots(inline_arithmetic)),
+    ("recompute cheap stages", on_roots(recompute_cheap_stages)),
     ("group routed operands", group_routed_operands),
     ("inline conditions", on_roots(inline_conditions)),
     ("summarise masks", summarise_masks),

@@ -17,7 +17,7 @@ from ..dsl.scalar import Scalar, as_scalar
 from ..runtime.foreign import is_array
 from ..tracing.function import op
 from ..tracing.notation import compute, reindex_by, scatter_max
-from ..tracing.tensor import Tensor, as_tensor, tensor
+from ..tracing.tensor import Tensor, as_tensor, portable, tensor
 from ..tracing.trace import current_trace
 from .axes import as_integer, at, broadcast_shapes
 from .creation import full
@@ -34,10 +34,11 @@ def _key_entries(key: Any) -> list[Any]:
     for entry in key if isinstance(key, tuple) else (key,):
         if isinstance(entry, list | range) or is_array(entry):
             indices = as_tensor(entry) if is_array(entry) or len(entry) else tensor([], INT64)
+            indices = indices if indices is entry else portable(indices)
             if indices.dtype is BOOL:
                 mask = indices.numpy() if isinstance(entry, Tensor) else np.asarray(entry)
                 entries += [
-                    _MaskAxis(tensor(p), n)
+                    _MaskAxis(portable(tensor(p)), n)
                     for p, n in zip(np.nonzero(mask), mask.shape, strict=True)
                 ]
             elif indices.dtype.is_integer:

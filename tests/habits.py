@@ -6,6 +6,14 @@ is called three times. Each step returns what there is to compare.
 
 from itertools import pairwise
 
+import numpy as np
+import pytest
+import torch
+from support import assert_close
+
+import eingrad as eg
+from eingrad.tracing.trees import leaves_of
+
 HABITS = {}
 
 
@@ -15,7 +23,7 @@ def habit(f):
 
 
 def network(T, new, *widths):
-    layers = [T.nn.Linear(a, b).double() for a, b in pairwise(widths)]
+    layers = [T.nn.Linear(a, b).double().to(new().device) for a, b in pairwise(widths)]
     with T.no_grad():
         for layer in layers:
             layer.weight.copy_(new(*layer.weight.shape))
@@ -123,7 +131,7 @@ def writing_in_place(T, new):
     w, x = new(3, 4).requires_grad_(), new(3, 4)
 
     def step():
-        out = T.zeros(3, 4, dtype=T.float64)
+        out = T.zeros_like(x)
         out[0] = w[1].exp()
         out[1:, 1:3] = w[0, :2].sin()
         out[[2, 0], 3] = w[2, 2]
@@ -295,7 +303,7 @@ def truncated_in_time(T, new):
 
 @habit
 def batch_statistics(T, new):
-    norm, w, x = T.nn.BatchNorm1d(3).double(), new(3).requires_grad_(), new(6, 3)
+    norm, w, x = T.nn.BatchNorm1d(3).double().to(new().device), new(3).requires_grad_(), new(6, 3)
 
     def step():
         (norm.train()(x * w).sin().sum() + norm(x + w).exp().sum()).backward()
@@ -319,3 +327,26 @@ def scaled_loss(T, new):
         return state(model), norm, scaler.scale(norm)
 
     return step
+
+
+def results_of(name, library, wrap=lambda f: f, device="cpu"):
+    rng = np.random.default_rng(0)
+
+    def new(*shape):
+        return library.tensor(rng.standard_normal(shape), device=device)
+
+    step = wrap(HABITS[name](library, new))
+    return leaves_of([step() for _ in range(3)])
+
+
+def check(name, wrap, device="cpu"):
+    found = results_of(name, eg, wrap, device)
+    for ours, theirs in zip(found, results_of(name, torch), strict=True):
+        if isinstance(theirs, torch.Tensor):
+            assert ours.device == device
+            assert_close(ours, theirs.detach())
+        else:
+            assert ours is theirs
+
+
+WAYS = pytest.mark.parametrize("wrap", [lambda f: f, eg.jit], ids=["stepwise", "jit"])

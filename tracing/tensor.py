@@ -266,7 +266,8 @@ class Tensor(Methods):
         return self.backing.device.dlpack_id
 
     def __reduce__(self) -> Any:
-        return tensor, (self.numpy(), None, self.device)
+        is_leaf = bool((self.view_ or self.backing).leaf) and not self.backing.has_parameter
+        return tensor, (self.numpy(), None, self.device, is_leaf)
 
     def __repr__(self) -> str:
         if self.backing.memory is None or current_trace():

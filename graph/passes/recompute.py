@@ -1,22 +1,24 @@
-"""Has the backward pass recompute what is far larger than its ingredients, such as attention scores."""
+"""Has the backward pass compute again what is not worth keeping for it."""
 
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
+from ...dsl.ir import algebra
 from ...dsl.ir.expr import point_count, walk
 from ...dsl.ir.operations import Op, Reducer
-from ...dsl.ir.values import Computed, Stage, Value, topological
+from ...dsl.ir.values import Computed, Input, Stage, Value, topological
 from ..network import rebuilt
 
 _EXPANSION = 8  # how many times larger than each ingredient
 _LEAST_BYTES = 1 << 18  # anything smaller stays in cache anyway
 _LONGEST_REDUCTION = 256
+_LEAST_UNCACHED_BYTES, _MOST_COST = 1 << 20, 8
 
 
 def recompute_bulky_stages(roots: Sequence[Value]) -> list[Value]:
-    """Give the values that `may_recompute` their own copy of each bulky stage that they read."""
+    """Give the values that `may_recompute` their own copy of what is far larger than its ingredients."""
     bulky: set[Value] = set()
     copies: dict[Value, Value] = {}
 
@@ -42,6 +44,50 @@ def recompute_bulky_stages(roots: Sequence[Value]) -> list[Value]:
         return value
 
     return rebuilt(roots, visit)
+
+
+def recompute_cheap_stages(roots: Sequence[Value]) -> list[Value]:
+    """Likewise for a little arithmetic on what is kept anyway, such as a norm's result or a ReLU's."""
+    values = topological(roots)
+    first_use: dict[Value, int] = {}  # by the backward pass
+    in_forward, kept = set(), set(roots)
+    for reader in values:
+        for operand in reader.operands:
+            if not reader.may_recompute:
+                in_forward.add(operand)
+            elif isinstance(reader, Computed) and not operand.may_recompute:
+                first_use[operand] = min(reader.order, first_use.get(operand, reader.order))
+            else:
+                kept.add(operand)
+
+    def stays(value: Value) -> bool:
+        return isinstance(value, Input) or (value in first_use and value not in chosen)
+
+    chosen: set[Value] = set()
+    for stage in values:
+        if stage in first_use and stage in in_forward and stage not in kept and _is_cheap(stage):
+            large = (x for x in stage.operands if x.size * _EXPANSION > stage.size)
+            chosen.update([stage] * all(map(stays, large)))
+    copies: dict[Value, Value] = {}
+
+    def visit(old: Value, new: Value) -> Value:
+        if old in chosen:
+            assert isinstance(new, Stage)
+            copies[new] = replace(
+                new, is_recomputation=True, may_recompute=True, order=first_use[old]
+            )
+        return new.with_operands(lambda x: copies.get(x, x)) if new.may_recompute else new
+
+    return rebuilt(roots, visit) if chosen else list(roots)
+
+
+def _is_cheap(value: Value) -> bool:
+    return (
+        isinstance(value, Stage)
+        and not (value.reducer or value.sweep or value.is_recomputation)
+        and value.nbytes >= _LEAST_UNCACHED_BYTES
+        and algebra.cost(value.body) <= _MOST_COST
+    )
 
 
 def is_bulky(stage: Stage, bulky: Container[Value] = ()) -> bool:

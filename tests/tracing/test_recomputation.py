@@ -1,14 +1,13 @@
 """`eg.checkpoint`: the same gradients, in less memory."""
 
 import pytest
+from habits import WAYS
 from support import assert_close
 
 import eingrad as eg
 from eingrad import nn
 from eingrad.graph.pipeline import make_plan
 from eingrad.runtime.launch_list import LaunchList
-
-WAYS = pytest.mark.parametrize("wrap", [lambda f: f, eg.jit], ids=["stepwise", "jit"])
 
 
 def gradients_of(blocks, x, wrapped):
@@ -76,3 +75,32 @@ def test_state_scans_and_second_order(wrap, interpreted):
 
     for actual, expected in zip(results(eg.checkpoint), results(lambda f: f), strict=True):
         assert_close(actual, expected)
+
+
+@pytest.mark.bulk
+def test_cheap_results_are_not_kept_for_the_backward_pass(monkeypatch, normal):
+    layers = nn.ModuleList(m for _ in range(6) for m in (nn.LayerNorm(64), nn.Linear(64, 64)))
+    x = eg.tensor(normal(4096, 64))
+
+    def compiled():
+        return eg.jit(lambda: gradients_of(layers, x, lambda f: f)).compile()
+
+    by_default = compiled()
+    monkeypatch.setattr("eingrad.graph.passes.recompute._MOST_COST", -1)
+    keeping = compiled()
+    assert by_default.memory_bytes < 0.75 * keeping.memory_bytes
+    for actual, expected in zip(by_default(), keeping(), strict=True):
+        assert_close(actual, expected)
+
+
+def test_running_out_of_memory_names_the_lines_of_the_largest_tensors():
+    def spread(x):
+        first = (x[:, None] * x).exp().cumsum(0)
+        second = (x[:1000, None] + x).sin()
+        return first, second
+
+    with pytest.raises(eg.OutOfMemoryError) as caught:
+        eg.jit(spread)(eg.ones(400_000))
+    start, listed = spread.__code__.co_firstlineno, caught.value.message.splitlines()[2:]
+    assert "[400000, 400000]" in listed[0] and listed[0].endswith(f"line {start + 1}")
+    assert any("sin" in text and text.endswith(f"line {start + 2}") for text in listed)

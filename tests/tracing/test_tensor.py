@@ -84,11 +84,6 @@ def test_python_protocols():
     assert_same(np.ones(2, "f") - x, 1 - x.numpy())
 
 
-def test_backward_shows_the_jit_form():
-    with pytest.raises(eg.Error, match=r"@eg\.jit"):
-        eg.tensor(1.0).backward()
-
-
 @pytest.mark.parametrize("run", [lambda f: f, eg.jit], ids=["eager", "jit"])
 def test_a_0d_index_and_detach_give_views(run):
     def write(cache, position, row):

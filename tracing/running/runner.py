@@ -14,18 +14,19 @@ from typing import Any
 import numpy as np
 
 from ...base.contexts import set_to
-from ...base.errors import NotFiniteError
+from ...base.errors import NotFiniteError, OutOfMemoryError
 from ...dsl.ir.dtypes import DType
 from ...dsl.ir.interpreter import interpret
 from ...dsl.ir.lengths import capacities
 from ...dsl.ir.values import Check, Shape
 from ...graph.computation import Computation
-from ...runtime.building import executable_for
+from ...runtime.building import executable_for, plan_for
 from ...runtime.device import Device, DeviceArray
 from ...runtime.executable import Executable, Observer
 from ...schedules import records
 from ..backing import Backing, moving
 from . import first_calls, nan, overlaps
+from .memory_report import largest_tensors
 from .overlaps import Access
 from .ragged import ragged_among, trimmed, with_room
 
@@ -227,7 +228,14 @@ class GraphRunner(Runner):
     def _compute(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
         is_early = self.starts_interpreted and self._is_early()
         if not (is_early or _interpreting.get()):
-            return super()._compute(inputs)
+            try:
+                return super()._compute(inputs)
+            except OutOfMemoryError as error:
+                plan = plan_for(self.computation, self.device.machine, {})
+                advice = "eg.checkpoint keeps fewer of them for the backward pass"
+                is_training = any(value.may_recompute for value in plan.storage)
+                lines = [error.message, largest_tensors(plan), *[advice] * is_training]
+                raise OutOfMemoryError("\n".join(lines), error.origin) from None
         computation, outputs = self.computation, self.new_outputs()
         arrays = dict(zip(computation.inputs, inputs, strict=True))
         given = {value: array.read() for value, array in arrays.items()}

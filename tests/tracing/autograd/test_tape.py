@@ -6,6 +6,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from habits import WAYS
 from support import assert_close, assert_same
 
 import eingrad as eg
@@ -14,7 +15,6 @@ from eingrad import nn, optim
 from eingrad.graph.pipeline import make_plan
 
 pytestmark = pytest.mark.usefixtures("interpreted")
-WAYS = pytest.mark.parametrize("wrap", [lambda f: f, eg.jit], ids=["stepwise", "jit"])
 
 
 def leaf(*shape):
