@@ -5,7 +5,16 @@ import math as _math
 from . import _platform as _platform  # isort: skip  (first, as the rest would fail obscurely)
 from . import _interrupts as _interrupts  # isort: skip  (before the slow imports)
 from .ops import methods as _methods  # noqa: F401  # isort: skip  (it gives `Tensor` its methods)
-from . import _einops as _einops, linalg as linalg, nn as nn, optim as optim, special as special
+from . import (
+    _einops as _einops,
+    amp as amp,
+    autograd as autograd,
+    cuda as cuda,
+    linalg as linalg,
+    nn as nn,
+    optim as optim,
+    special as special,
+)
 from .base.device_names import device as device
 from .base.errors import (
     ArgumentError as ArgumentError,
@@ -326,9 +335,18 @@ from .tracing.differentiate import (
 )
 from .tracing.floats import runtime_float as runtime_float
 from .tracing.function import jit as jit, op as op
+from .tracing.grad_mode import (
+    enable_grad as enable_grad,
+    inference_mode as inference_mode,
+    is_grad_enabled as is_grad_enabled,
+    no_grad as no_grad,
+    set_grad_enabled as set_grad_enabled,
+)
 from .tracing.notation import compute as compute, reindex as reindex, scatter_max as scatter_max
+from .tracing.printing import print as print
 from .tracing.program import Program as Program
 from .tracing.random import Generator as Generator, manual_seed as manual_seed
+from .tracing.recomputation import checkpoint as checkpoint
 from .tracing.running.nan import detect_nan as detect_nan
 from .tracing.running.runner import interpreted as interpreted
 from .tracing.saving import load as load
@@ -377,7 +395,7 @@ inverse = linalg.inv
 # `name as name` above tells type checkers that a name is public. They would take an `__all__` that
 # is computed for an empty one, so it is set where they do not look.
 # `int` and `float` stay out, so that `from eingrad import *` leaves Python's own alone.
-globals()["__all__"] = ["linalg", "nn", "optim", "special"] + [
+globals()["__all__"] = ["amp", "autograd", "cuda", "linalg", "nn", "optim", "special"] + [
     name
     for name, value in globals().items()
     if (callable(value) or isinstance(value, DType)) and name not in ("int", "float")

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from ..dsl.ir.dtypes import DType
+from ..tracing.autograd.methods import Differentiable
 from ..tracing.tensor import Tensor
 from . import (
     activations,
@@ -76,7 +77,7 @@ def _conversion(dtype: DType) -> Callable[[Tensor], Tensor]:
     return convert
 
 
-class Methods:
+class Methods(Differentiable):
     """The methods and operators that `Tensor` gets from `ops`."""
 
     __add__, __radd__, __iadd__ = _binary(pointwise.add)
@@ -306,11 +307,6 @@ class Methods:
         return pointwise.ne(self, other)
 
     @property
-    def data(self) -> Tensor:
-        """The view through which no gradient passes, as from `detach()`."""
-        return pointwise.detach(self)
-
-    @property
     def T(self) -> Tensor:
         """The view with the axes in reverse order."""
         return shapes.reversed_axes(self)
@@ -323,6 +319,6 @@ class Methods:
     H, mH = T, mT  # every tensor is real, and so its own conjugate
 
 
-for _name, _method in vars(Methods).items():
+for _name, _method in (vars(Differentiable) | vars(Methods)).items():
     if callable(_method) or isinstance(_method, property):
         setattr(Tensor, _name, _method)
