@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..base.errors import ArgumentError, ShapeError
-from ..dsl.ir.dtypes import FLOAT32, FLOAT64, INT64
+from ..dsl.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from ..dsl.scalar import Scalar, as_scalar
 from ..tracing.checks import require
 from ..tracing.function import op
@@ -16,14 +17,18 @@ from ..tracing.random import Generator, default_generator
 from ..tracing.tensor import Tensor
 from ..tracing.trace import use_device
 from .axes import at, broadcast_shapes
-from .creation import gpu_of, randint, randn
+from .creation import full, gpu_of, randint, randn
 from .cumulative import cumsum
 from .elementary import tan
 from .pointwise import ceil, clamp, exp, log, log1p
 from .reductions import require_floats
-from .searching import searchsorted
+from .searching import first_true, searchsorted
+from .selection import take_along
 from .sorting import argsort, topk
-from .special import ndtr, ndtri
+from .special import ndtr, normal_quantile
+
+_MOST_SORTED = 4096  # a cipher on so few bits mixes less well than a sort by random keys
+_ROUNDS = 12
 
 
 def _random_word(generator: Generator | None) -> Scalar:
@@ -51,12 +56,34 @@ def randint_like(
     return randint(low, high, input.shape, generator=generator, dtype=kind, device=place)
 
 
+def _scrambled(n: int, generator: Generator | None) -> Tensor:
+    """Put the numbers below a power of two through a cipher with a random key, and keep those below `n`."""
+    bits = next(bits for bits in itertools.count() if n <= 1 << bits)
+    keys = compute(lambda _: (generator or default_generator).bits(), _ROUNDS + 1)
+
+    def enciphered(k: Scalar) -> Scalar:
+        # Feistel's rounds only make even permutations, and a shift by an odd number is an odd one.
+        x = (k.to(INT32) + keys[_ROUNDS]) & (1 << bits) - 1
+        low = bits // 2
+        for turn in range(_ROUNDS):
+            half = x & (1 << low) - 1
+            mixed = (half ^ keys[turn]) * 0x2C1B3C6D
+            mixed = (mixed ^ mixed >> 15) * 0x297A2D39 >> 16
+            x = half << bits - low | (x >> low ^ mixed) & (1 << bits - low) - 1
+        return x
+
+    numbers = compute(enciphered, 1 << bits)
+    return take_along(numbers, first_true(numbers < n, n), 0)
+
+
 @op
 def randperm(
     n: int, *, generator: Generator | None = None, dtype: object = INT64, device: object = None
 ) -> Tensor:
     """Draw an order of the numbers from 0 up to but not including `n`."""
     use_device(device)
+    if _MOST_SORTED < n <= 1 << 30:
+        return _scrambled(n, generator).to(dtype or INT64)
     return argsort(compute(lambda _: _random_word(generator), n)).to(dtype or INT64)
 
 
@@ -202,9 +229,11 @@ def trunc_normal_(
     # Chances near 0 have more digits than those near 1, so an interval above the mean is mirrored.
     scale = -std if a > mean else std
 
+    first, last = (ndtr(full((), (end - mean) / scale, dtype=FLOAT64)) for end in (a, b))
+
     def quantile(u: Scalar) -> Scalar:
-        first, last = (ndtr(as_scalar((end - mean) / scale).to(FLOAT64)) for end in (a, b))
-        return clamp(mean + scale * ndtri(first + u * (last - first)), a, b)
+        chance = first[()] + u * (last[()] - first[()])
+        return clamp(mean + scale * normal_quantile(chance, tensor.dtype.working), a, b)
 
     _fill_by_quantile(tensor, generator, quantile)
     return tensor

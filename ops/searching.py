@@ -68,7 +68,7 @@ def count_nonzero(input: TensorLike, dim: Any = None) -> Tensor:
     return (input != 0).sum(dim)
 
 
-def _first_true(flags: Tensor, size: int) -> Tensor:
+def first_true(flags: Tensor, size: int) -> Tensor:
     """The positions of the first `size` true elements of a vector, and then -1."""
     counts = cumsum(flags, 0)
     if not size:
@@ -102,7 +102,7 @@ def nonzero_static(input: TensorLike, *, size: int, fill_value: int = -1) -> Ten
     """List the subscripts of the first `size` nonzero elements, and then rows of `fill_value`."""
     if not input.ndim:
         return zeros(size, 0, dtype=INT64)
-    found = _first_true(input.flatten() != 0, size)
+    found = first_true(input.flatten() != 0, size)
     return where(found[:, None] < 0, fill_value, stack(unravel_index(found, input.shape), 1))
 
 
@@ -140,7 +140,7 @@ def argwhere(input: TensorLike, *, size: int | None = None) -> Tensor:
 
 @op
 def _selected(x: Tensor, mask: Tensor, size: int) -> Tensor:
-    return _read_or_zero(x.flatten(), _first_true(mask.flatten(), size))
+    return _read_or_zero(x.flatten(), first_true(mask.flatten(), size))
 
 
 def masked_select(input: TensorLike, mask: TensorLike, *, size: int | None = None) -> Tensor:

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from ..base.errors import ArgumentError
-from ..dsl.ir.dtypes import FLOAT64
+from ..dsl.ir.dtypes import FLOAT64, DType
 from ..dsl.scalar import Scalar, as_scalar
 from .elementary import tan
 from .formulas import in_floats, magnitude, polynomial, with_gradient_of, with_sign_of
@@ -110,12 +110,18 @@ def erfinv(input: Operand) -> Scalar:
     return with_sign_of(input, _positive_erfinv(x, log1p(-x)))
 
 
+def normal_quantile(p: Scalar, dtype: DType) -> Scalar:
+    """`ndtri` to the digits of `dtype`. Those of a wider `p` still count near 0 and 1."""
+    rest = 2 * where(p < 0.5, p, 1 - p)
+    y = _positive_erfinv((1 - rest).to(dtype), log(rest).to(dtype))
+    return with_sign_of(p - 0.5, _ROOT_2 * y)
+
+
 @elementwise
 @in_floats
 def ndtri(input: Operand) -> Scalar:
     """Invert `ndtr`: find the quantiles of the standard normal distribution."""
-    rest = 2 * where(input < 0.5, input, 1 - input)
-    return with_sign_of(input - 0.5, _ROOT_2 * _positive_erfinv(1 - rest, log(rest)))
+    return normal_quantile(input, input.dtype)
 
 
 def _positive_lgamma(x: Scalar) -> Scalar:

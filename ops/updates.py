@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..base.errors import ArgumentError, DTypeError, ShapeError
 from ..dsl.capture import position
-from ..dsl.ir.dtypes import BOOL, INT32
+from ..dsl.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType
 from ..dsl.scalar import Scalar, as_scalar
 from ..tracing import notation
 from ..tracing.function import op
@@ -20,7 +20,7 @@ from .axes import axis_of, with_index
 from .creation import arange, ones_like, zeros, zeros_like
 from .cumulative import cumsum
 from .linalg import require_one_dtype
-from .pointwise import maximum, minimum, where
+from .pointwise import log, maximum, minimum, where
 from .selection import gather, scatter_add, take_along
 from .sorting import sort
 from .views import along, broadcast_tensors, diagonal, with_rank
@@ -166,7 +166,25 @@ def put(
     return flat.view(input.shape)
 
 
-def _scatter_products(x: Tensor, axis: int, index: Tensor, src: Tensor) -> Tensor:
+def _products_by_logarithms(x: Tensor, axis: int, index: Tensor, src: Tensor) -> Tensor:
+    """The product of what goes to each place. Float64 has digits to spare for float32's logarithms."""
+
+    def total(dtype: DType, term: Callable[[Scalar], Scalar]) -> Tensor:
+        return notation.scatter_add(
+            zeros(x.shape, dtype=dtype),
+            lambda *i: (with_index(i, axis, index[i]), term(src[i]).to(dtype)),
+            index.shape,
+        )
+
+    size = total(FLOAT64, lambda value: where(value == 0, 0, log(abs(value).to(FLOAT64)))).exp()
+    is_negative = total(INT32, lambda value: value < 0) % 2 == 1
+    zero_count = total(INT32, lambda value: value == 0)
+    # A single zero stays a factor, so that it gets the product of the others as its gradient.
+    zero = total(x.dtype, lambda value: where(value == 0, value, 0)) * (zero_count == 1)
+    return (where(is_negative, -size, size) * where(zero_count == 0, 1, zero)).to(x.dtype)
+
+
+def _products_by_sorting(x: Tensor, axis: int, index: Tensor, src: Tensor) -> Tensor:
     """The product of what goes to each place, or 0. Sorted factors multiply in doubling runs."""
     places = gather(compute(lambda *_: position(), x.shape), axis, index).flatten()
     places, order = sort(places)
@@ -266,7 +284,8 @@ def scatter_reduce(
         used = src._index(tuple(map(slice, index.shape)))
         result = _scatter_extremes(x, axis, index, used, is_kept, reduce == "amax")
     elif reduce == "prod":
-        products = _scatter_products(x, axis, index, src)
+        multiply = _products_by_logarithms if x.dtype is FLOAT32 else _products_by_sorting
+        products = multiply(x, axis, index, src)
         result = where(counts == 0, x, x * products if include_self else products)
     else:
         result = scatter_add(where(is_kept, x, zeros_like(x)), axis, index, src)

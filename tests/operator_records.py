@@ -349,6 +349,7 @@ record("index_fill", C(N("n", 5), 1, IDS[0], 2.0))
 record("index_put", C(N(5, 5, 2), (IDS[0], IDS[1]), N(3, 2), True), C(N(5, 2), (IDS[1],), N(2)), C(N(5, 7), (MASK,), N(), True))
 record("put", C(N(2, 3), IDS, N(2, 3), True), C(N(2, 3), IDS[1], N(3)))
 record("scatter_reduce", *(C(N(2, 5), 1, IDS, N(2, 3), how, include_self=s) for how in ("amax", "amin", "sum", "mean", "prod") for s in (False, True)),
+       C(N(2, 5), 1, IDS, np.float32([[0, 2, -3], [0, 0, 5]]), "prod"), C(N(1, 3), 1, IDS[:1] * 0, np.float32([[0, 2, 0]]), "prod"), C(IDS, 1, IDS % 3, IDS - 3, "prod"),
        C(IDS, 1, IDS % 3, -IDS, "mean"), C(IDS, 1, IDS % 3, IDS - 1, "amin"), Bad(N(2, 5), 1, IDS, N(2, 3), "max3"), Bad(N(2, 3), 1, IDS, N(2, 3), "amax"))
 record("index_reduce", *(C(N(5, 4), 0, IDS[0], N(3, 4), how, include_self=False) for how in ("mean", "amax", "prod")))
 record("take", C(N(2, 3), IDS - 2), Bad(N(3), IDS))

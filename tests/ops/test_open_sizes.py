@@ -11,6 +11,10 @@ def ids_for(x):
     return eg.arange(x.shape[0]) // 2
 
 
+def gram(x):
+    return x @ x.T / 50 + eg.eye(x.shape[0])
+
+
 OPEN = {
     "masked_scatter": lambda x: x.masked_scatter(x > 0, x * 2),
     "index_add": lambda x: x.index_add(0, ids_for(x), x),
@@ -24,9 +28,8 @@ OPEN = {
     "unfold": lambda x: x.unfold(0, 3, 2) + x.new_zeros(x.shape[0], 1, 1)[:1],
     "cdist": lambda x: eg.cdist(x, x) + F.cosine_similarity(x[:, None], x, -1),
     "median": lambda x: x.median(0).values + x.cummax(0).values,
-    "solve_triangular": lambda x: eg.linalg.solve_triangular(
-        x @ x.T / 50, x, upper=False, unitriangular=True
-    ),
+    "solve_triangular": lambda x: eg.linalg.solve_triangular(gram(x), x, upper=False),
+    "factors": lambda x: eg.linalg.solve(gram(x), x) + eg.linalg.cholesky(gram(x)) @ x,
     "ctc_loss": lambda x: F.ctc_loss(
         x[:, None], eg.tensor([[1, 2]]), eg.tensor(x.shape[0])[None], [2]
     ),

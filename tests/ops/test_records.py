@@ -48,6 +48,23 @@ def test_values_dtypes_and_gradients(name, k, compiled):
         )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(LESS_USED))
+def test_backward_outside_jit(name, interpreted):
+    ours, theirs, arrays = bound(RECORDS[name], RECORDS[name].calls[0])
+    found = []
+    for f, lib in (theirs, torch), (ours, eg):
+        inputs = [lib.tensor(x.numpy()).requires_grad_(x.is_floating_point()) for x in arrays]
+        results = f(*inputs)
+        results = results if isinstance(results, tuple | list) else [results]
+        if smooth := [y for y in results if y.requires_grad]:
+            sum(y.square().sum() for y in smooth).backward()
+        found.append([x.grad for x in inputs])
+    for expected, actual in zip(*found, strict=True):
+        if expected is not None:
+            assert_close(actual, expected)
+
+
 def accepts(f, arrays):
     try:
         f(*arrays)

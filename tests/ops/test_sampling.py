@@ -78,6 +78,17 @@ def test_draws_without_replacement_are_distinct_and_follow_their_generator():
     assert all(sorted(order) == list(range(9)) != order for order in draws())
 
 
+@pytest.mark.parametrize("n", [5000, 8192])
+def test_a_long_permutation_shows_no_pattern(n):
+    orders = np.array([eg.randperm(n).numpy() for _ in range(4)])
+    assert (np.sort(orders) == np.arange(n)).all()
+    # Each number is compared with its place, with its neighbour, and with the same place's in another draw.
+    for other in (np.arange(n) + 0 * orders, np.roll(orders, 1, 1), np.roll(orders, 1, 0)):
+        for digit in (lambda x: x % 8, lambda x: x * 8 // n):
+            pairs = np.bincount((8 * digit(orders) + digit(other)).ravel(), minlength=64)
+            assert stats.chisquare(pairs, ddof=14).pvalue > UNLIKELY
+
+
 def test_a_hard_choice_has_the_soft_ones_gradient():
     def slope(hard):
         eg.manual_seed(0)
