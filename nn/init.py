@@ -6,7 +6,7 @@ import math
 
 from ..base.errors import ArgumentError, ShapeError
 from ..ops import cholesky, eye, normal_, randn, solve_triangular, trunc_normal_, uniform_
-from ..tracing.function import op
+from ..ops.sampling import filling
 from ..tracing.random import Generator
 from ..tracing.tensor import Tensor
 
@@ -62,7 +62,7 @@ def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
     return tensor
 
 
-@op
+@filling
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
     """Fill with `gain` times a random matrix of orthonormal rows, or if those are too many, columns."""
     if tensor.ndim < 2:

@@ -64,7 +64,8 @@ def _log_likelihoods(scores: Tensor, states: Tensor, frames: Tensor, lengths: Te
     reached, _ = scan(advance, start, (emitted, arange(scores.shape[0])))
 
     def ending(n: Scalar, s: Scalar) -> Scalar:
-        return where(is_inside([s], [count]), reached[n, s], -math.inf)
+        chance: Scalar = reached[n, s]
+        return where(is_inside([s], [count]), chance, -math.inf)
 
     return compute(
         lambda n: _log_of_sum(ending(n, 2 * lengths[n]), ending(n, 2 * lengths[n] - 1)),

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from ..base.errors import ArgumentError, ShapeError
 from ..dsl.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
@@ -24,6 +26,7 @@ from .pointwise import ceil, clamp, exp, log, log1p
 from .reductions import require_floats
 from .searching import first_true, searchsorted
 from .selection import take_along
+from .signatures import Params
 from .sorting import argsort, topk
 from .special import ndtr, normal_quantile
 
@@ -164,11 +167,23 @@ def normal(
     return draws.to(kind)
 
 
+def filling(f: Callable[Params, Tensor]) -> Callable[Params, Tensor]:
+    """Make an operator that writes its first argument, and returns that very object."""
+    compiled, first = op(f), next(iter(inspect.signature(f).parameters))
+
+    @functools.wraps(f)
+    def function(*args: Params.args, **kwargs: Params.kwargs) -> Tensor:
+        compiled(*args, **kwargs)
+        return cast(Tensor, args[0] if args else kwargs[first])
+
+    return function
+
+
 def _fill_by_quantile(x: Tensor, generator: Generator | None, f: Callable[[Scalar], Any]) -> None:
     x.assign(compute(lambda *_: f(_fine_uniform(generator)), x.shape))
 
 
-@op
+@filling
 def exponential_(
     input: Tensor, lambd: float = 1.0, *, generator: Generator | None = None
 ) -> Tensor:
@@ -180,7 +195,7 @@ def exponential_(
     return input
 
 
-@op
+@filling
 def geometric_(input: Tensor, p: float, *, generator: Generator | None = None) -> Tensor:
     """Fill the tensor with the numbers of trials up to a first success, which has probability `p`."""
     if not 0 < p < 1:
@@ -189,7 +204,7 @@ def geometric_(input: Tensor, p: float, *, generator: Generator | None = None) -
     return input
 
 
-@op
+@filling
 def cauchy_(
     input: Tensor, median: float = 0.0, sigma: float = 1.0, *, generator: Generator | None = None
 ) -> Tensor:
@@ -201,7 +216,7 @@ def cauchy_(
     return input
 
 
-@op
+@filling
 def log_normal_(
     input: Tensor, mean: float = 1.0, std: float = 2.0, *, generator: Generator | None = None
 ) -> Tensor:
@@ -213,7 +228,7 @@ def log_normal_(
     return input.assign(exp(mean + std * noise))
 
 
-@op
+@filling
 def trunc_normal_(
     tensor: Tensor,
     mean: float = 0.0,

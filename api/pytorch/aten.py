@@ -195,11 +195,6 @@ def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int = 1) -> An
     return ops.multilabel_margin_loss(x, target, reduction=_REDUCTIONS[reduction])
 
 
-@_implements("ctc_loss")
-def _ctc_loss(*args: Any) -> Any:
-    return ops.ctc_loss(*args[:5], *(_REDUCTIONS[k] for k in args[5:6]), *args[6:])
-
-
 @_implements("elu")
 def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
     return scale * ops.where(x > 0, x, ops.elu(x * input_scale, alpha))

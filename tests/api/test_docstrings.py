@@ -32,6 +32,8 @@ def test_example(name, interpreted, tmp_path, monkeypatch):
     ("ours", "theirs"),
     [
         (eg, torch),
+        (eg.linalg, torch.linalg),
+        (eg.special, torch.special),
         (eg.nn, torch.nn),
         (eg.nn.functional, torch.nn.functional),
         (eg.nn.init, torch.nn.init),

@@ -89,6 +89,12 @@ def test_a_long_permutation_shows_no_pattern(n):
             assert stats.chisquare(pairs, ddof=14).pvalue > UNLIKELY
 
 
+def test_a_fill_returns_the_parameter_itself():
+    weight = eg.nn.Parameter(eg.zeros(2, 2))
+    assert init.trunc_normal_(tensor=weight) is init.orthogonal_(weight) is weight
+    assert weight.requires_grad and weight.is_leaf
+
+
 def test_a_hard_choice_has_the_soft_ones_gradient():
     def slope(hard):
         eg.manual_seed(0)
