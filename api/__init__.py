@@ -3,7 +3,7 @@
 from . import _platform as _platform  # isort: skip  (first, as the rest would fail obscurely)
 from . import _interrupts as _interrupts  # isort: skip  (before the slow imports)
 from .ops import methods as _methods  # noqa: F401  # isort: skip  (it gives `Tensor` its methods)
-from . import nn as nn, optim as optim
+from . import func as func, nn as nn, optim as optim
 from .base.errors import (
     ArgumentError as ArgumentError,
     BoundsError as BoundsError,
@@ -198,6 +198,6 @@ float16, bfloat16, float32, float64 = DType.float16, DType.bfloat16, DType.float
 
 # `name as name` above tells type checkers that a name is public. They would take an `__all__` that
 # is computed for an empty one, so it is set where they do not look.
-globals()["__all__"] = ["nn", "optim"] + [
+globals()["__all__"] = ["func", "nn", "optim"] + [
     name for name, value in globals().items() if callable(value) or isinstance(value, DType)
 ]

@@ -22,7 +22,7 @@ def gradients(
     graph = graph_of(outputs)
     active = set(targets)
     for value in graph:
-        if not active.isdisjoint(_smooth_operands(value)):
+        if not active.isdisjoint(smooth_operands(value)):
             active.add(value)
     active -= idle_maxima(graph, set(outputs), active, targets)
 
@@ -48,14 +48,14 @@ def gradients(
             found = _pull_back_bundle(value, own_parts, parts.pop(value), active.__contains__)
         for operand, share in found:
             shares[operand].append(share)
-    return [totals.get(target) or _zeros_like(target) for target in targets]
+    return [totals.get(target) or zeros_like(target) for target in targets]
 
 
-def _zeros_like(value: Value) -> Value:
+def zeros_like(value: Value) -> Value:
     return filled(value.shape, 0, value.dtype, origin=replace(value.origin, backward=True))
 
 
-def _smooth_operands(value: Value) -> Sequence[Value]:
+def smooth_operands(value: Value) -> Sequence[Value]:
     if isinstance(value, Computed):
         return gradient_operands(value)
     return value.operands if isinstance(value, Bundle) or value.dtype.is_floating_point else ()
@@ -73,16 +73,16 @@ def _pull_back_bundle(
     else:
         assert isinstance(bundle, Custom)
         arguments = bundle.inputs[: bundle.arguments]
-        _require_no_hidden_inputs(bundle, active)
+        require_no_hidden_inputs(bundle, active)
         outputs = [parts.get(k, part) for k, part in enumerate(bundle.parts())]
-        given = [cotangents.get(k) or _zeros_like(output) for k, output in enumerate(outputs)]
+        given = [cotangents.get(k) or zeros_like(output) for k, output in enumerate(outputs)]
         results = bundle.rule(arguments, outputs, given, list(map(active, arguments)))
     for operand, gradient in zip(bundle.inputs, results, strict=False):
         if gradient is not None and active(operand):
             yield operand, Cotangent(gradient)
 
 
-def _require_no_hidden_inputs(custom: Custom, active: Callable[[Value], bool]) -> None:
+def require_no_hidden_inputs(custom: Custom, active: Callable[[Value], bool]) -> None:
     """A custom gradient covers the arguments only. Anything else would silently get none."""
     if any(map(active, custom.inputs[custom.arguments :][: custom.hidden])):
         raise GradientError(

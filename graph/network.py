@@ -58,6 +58,15 @@ def replaced(roots: Sequence[Value], new: Mapping[Value, Value]) -> list[Value]:
     return list(map(renewed, roots))
 
 
+def replayed(roots: Sequence[Value], given: Mapping[Value, Value]) -> dict[Value, Value]:
+    """Compute the roots once more, from other inputs, and map each value on the way to its new node."""
+    new = dict(given)
+    for value in topological(roots):
+        if value not in new:
+            new[value] = value.with_operands(new.__getitem__).renewed()
+    return new
+
+
 def in_source_order(graph: Graph) -> list[Value]:
     """Operands first, and otherwise in the order in which the values were written."""
     return list(nx.lexicographical_topological_sort(graph, key=lambda value: value.order))

@@ -13,6 +13,7 @@ from ..base.origin import here
 from ..dsl.ir.values import Value, filled, topological
 from ..graph import autodiff
 from ..graph.computation import Computation
+from ..graph.network import replayed
 from ..graph.unreached import reached_from, still_unreached
 from ..runtime.foreign import is_array
 from .backing import Backing
@@ -252,10 +253,7 @@ def vjp(f: Callable[..., Result], *primals: Any) -> tuple[Result, _PullBack]:
     """
     if current_trace() is None:
         return _vjp_at_once(f, primals)
-    copies = _independent(primals)
-    targets = _pinned(copies)
-    result = _called(f, copies, {})
-    _require_one_route(primals, targets, (), result)
+    result, targets = called_on_copies(f, primals)
     outputs = map_leaves(lambda y: tensor_of(value_of(y)) if is_smooth(y) else None, result)
 
     def pull_back(cotangent: Any) -> tuple[Any, ...]:
@@ -264,6 +262,15 @@ def vjp(f: Callable[..., Result], *primals: Any) -> tuple[Result, _PullBack]:
         return tuple(like(targets, found))
 
     return result, pull_back
+
+
+def called_on_copies(f: Callable[..., Any], primals: Any, others: Any = ()) -> tuple[Any, Any]:
+    """Return `f(*primals)`, and the copies to differentiate it for. It also reads `others`."""
+    copies = _independent(primals)
+    targets = _pinned(copies)
+    result = _called(f, copies, {})
+    _require_one_route(primals, targets, others, result)
+    return result, targets
 
 
 def is_smooth(x: object) -> bool:
@@ -306,7 +313,7 @@ def _vjp_at_once(f: Callable[..., Any], primals: tuple[Any, ...]) -> tuple[Any, 
     result = forward(arguments)
 
     def pull_back(cotangent: Any) -> tuple[Any, ...]:
-        given = list(snapshot)
+        given = [Tensor(Backing.of(array)) for array in snapshot]
         cotangents = (dy for y, dy in _paired(result, cotangent) if is_smooth(y))
         for seed, dy in zip(seeds, cotangents, strict=True):
             dy = tensor(dy, seed.dtype, whole.device)
@@ -315,8 +322,14 @@ def _vjp_at_once(f: Callable[..., Any], primals: tuple[Any, ...]) -> tuple[Any, 
                     f"a cotangent has shape {dy.shape}, but its value has {seed.shape}"
                 )
             if seed.backing.array in inputs:
-                given[inputs.index(seed.backing.array)] = dy.backing.array
-        found = (Tensor(Backing.of(array)) for array in backward.run(given))
+                given[inputs.index(seed.backing.array)] = dy
+        if current_trace():  # as under vmap
+            sources = dict(zip(computation.inputs, map(value_of, given), strict=True))
+            again = replayed(results[count:], sources)
+            found = [tensor_of(again[value]) for value in results[count:]]
+        else:
+            arrays = backward.run([x.backing.array for x in given])
+            found = [Tensor(Backing.of(array)) for array in arrays]
         return tuple(unflatten(backward_structure, found))
 
     return result, pull_back

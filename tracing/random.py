@@ -83,6 +83,11 @@ class Generator:
         """
         position, trace = capture.position(), current_trace()
         assert trace is not None
+        if not trace.may_draw:
+            raise TraceError(
+                "a function under vmap or jacfwd draws random numbers; pass randomness='different' "
+                "to give each instance its own, or randomness='same' to share them"
+            )
         number = trace.draws.get(self, 0)
         trace.draws[self] = number + 1
         trace.finishers[self] = self._advance

@@ -13,7 +13,7 @@ from ..base.origin import here
 from ..dsl.capture import capturing
 from ..dsl.ir.dtypes import INT64
 from ..dsl.ir.lengths import Symbol
-from ..dsl.ir.values import Check, Input, Sizes, Value, topological
+from ..dsl.ir.values import Check, Input, Scope, Sizes, Value, topological
 from ..graph.computation import Computation
 from ..runtime.cpu import CPU
 from ..runtime.device import Device
@@ -36,8 +36,8 @@ def current_trace() -> Trace | None:
 
 def escaped(what: str) -> TraceError:
     return TraceError(
-        f"this {what} was made inside a jit function, an operator or a scan step, and is used outside "
-        "it; return it instead, or store it in a tensor made outside with .assign(value)"
+        f"this {what} was made inside a jit function, an operator, a scan step or vmap, and is used "
+        "outside it; return it instead, or store it in a tensor made outside with .assign(value)"
     )
 
 
@@ -75,6 +75,8 @@ class Trace:
         self.finishers: dict[Hashable, Callable[[], object]] = {}  # run after the function
         self.draws: dict[Hashable, int] = {}  # how many each random generator has made
         self.steps: list[Value] = []  # the step number of each scan that is being traced
+        self.instance: Scope | None = None  # of the innermost vmap that is being traced
+        self.may_draw = True  # not inside a vmap that has not been told how to
         self.symbols = tuple(sizes)
         self.numbers, self.first_size = [*floats, *sizes.values()], len(floats)
         self.is_open = True
@@ -122,6 +124,11 @@ class Trace:
 
     def write(self, backing: Backing, value: Value) -> None:
         old = self.read(backing)
+        if self.instance and (backing.trace is None or not old.is_inside(self.instance)):
+            raise TraceError(
+                "a function under vmap cannot assign to a tensor that all its instances share; "
+                "return the value, or pass the tensor as an argument with a row for each"
+            )
         if self.steps and (backing.trace is None or not old.is_inside(self.steps[-1].scope)):
             raise TraceError(
                 "a scan step cannot assign to a tensor from outside it; make that tensor part of the carry"

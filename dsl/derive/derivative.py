@@ -61,14 +61,14 @@ def pull_back(
     if isinstance(value, Scatter):
         support = substitute(cotangent.support, dict(zip(value.axes, value.indices, strict=True)))
         remaining = both(value.where, support)
-        term, base = _scatter_adjoints(value, cotangent, wanted(value.base), origin)
+        term, base = scatter_adjoints(value, cotangent, wanted(value.base), origin)
         seed = Adjoint(both(remaining, term.guard), term.value)
         if wanted(value.base):
             yield value.base, replace(cotangent, value=base)
     else:
         assert isinstance(value, Stage)
         remaining = both(value.where, cotangent.support)
-        seed = _term_adjoint(value, cotangent, hoister)
+        seed = term_adjoint(value, cotangent, hoister)
         if not value.reducer and value.dtype is value.dtype.working:
             stored = value.element
     for access, adjoint in adjoints_of_reads(value.body, seed, wanted, stored).items():
@@ -129,7 +129,7 @@ def _support(access: Expr, guard: Expr, remaining: Expr) -> Expr:
     return pruned(all_of(term for term in terms if term.free.isdisjoint(preimage.free)))
 
 
-def _term_adjoint(stage: Stage, cotangent: Cotangent, hoister: Hoister) -> Adjoint:
+def term_adjoint(stage: Stage, cotangent: Cotangent, hoister: Hoister) -> Adjoint:
     """The adjoint of one term of the stage's reduction."""
     guard = both(stage.where, cotangent.support)
     g = element_at(cotangent.value, stage.axes)
@@ -150,7 +150,7 @@ def _term_adjoint(stage: Stage, cotangent: Cotangent, hoister: Hoister) -> Adjoi
     return Adjoint(guard, g)
 
 
-def _scatter_adjoints(
+def scatter_adjoints(
     scatter: Scatter, cotangent: Cotangent, is_base_wanted: bool, origin: Origin
 ) -> tuple[Adjoint, Value]:
     """Find the adjoint of one term of a scatter, and the gradient of its base."""

@@ -1,12 +1,13 @@
-"""Reverse-mode differentiation of one expression, down to its reads."""
+"""Differentiates one expression: in reverse, down to its reads, or forward, up from them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ..ir.algebra import apply, both, cast, const, either, masked, negation, read, select
+from ..ir.conditions import as_masked
 from ..ir.expr import FALSE, Expr, walk
 from ..ir.operations import Op
 from ..ir.values import Value
@@ -130,26 +131,71 @@ def adjoints_of_reads(
         elif _passes_gradient(node) and any(arg in active for arg in node.args):
             active[node] = None
 
-    results = {e: stored} if stored else {}
-    if stored and e.op is Op.SELECT:
-        results = dict.fromkeys(_used_only_as_branch(e), stored)
+    results = _stored_nodes(e, stored)
     adjoints = {e: seed} if e in active else {}
     for node in reversed(active):
         if node.op is Op.READ or node not in adjoints:
             continue
-        guard, g = adjoints.pop(node)
+        adjoint = adjoints.pop(node)
         for position, arg in enumerate(node.args):
             if arg not in active:
                 continue
-            if node.op is Op.SELECT:
-                taken = node.args[0] if position == 1 else negation(node.args[0])
-                share = Adjoint(both(guard, taken), g)
-            else:
-                rule = _RULES[node.op][position]
-                share = Adjoint(guard, rule(g, results.get(node, node), *node.args))
+            share = _times_partial(adjoint, node, position, results)
             if share.guard is not FALSE:
                 adjoints[arg] = adjoints[arg] + share if arg in adjoints else share
     return adjoints
+
+
+def tangent_of(
+    e: Expr, of_reads: Mapping[Expr, Adjoint], stored: Expr | None = None
+) -> Adjoint | None:
+    """How `e` moves when some of its reads do, if at all. `stored` is a read that gives `e` itself."""
+    tangents, results = dict(of_reads), _stored_nodes(e, stored)
+    for node in filter(_passes_gradient, walk(e, stop=lambda node: not _passes_gradient(node))):
+        shares = [
+            _with_mask_as_guard(_times_partial(tangents[arg], node, position, results))
+            for position, arg in enumerate(node.args)
+            if arg in tangents
+        ]
+        if not shares:
+            continue
+        first, last = shares[0], shares[-1]
+        if len(shares) == 1:
+            guard, value = first
+        elif node.op is Op.SELECT:
+            guard = either(first.guard, last.guard)
+            value = select(node.args[0], first.value, last.value)
+        else:
+            guard, value = first + last
+        if guard is not FALSE:
+            tangents[node] = Adjoint(guard, cast(value, node.dtype.working))
+    return tangents.get(e)
+
+
+def _times_partial(
+    factor: Adjoint, node: Expr, position: int, results: Mapping[Expr, Expr]
+) -> Adjoint:
+    """Multiply by the node's derivative for one of its arguments, which is the same in both modes."""
+    if node.op is Op.SELECT:
+        taken = node.args[0] if position == 1 else negation(node.args[0])
+        return Adjoint(both(factor.guard, taken), factor.value)
+    rule = _RULES[node.op][position]
+    return Adjoint(factor.guard, rule(factor.value, results.get(node, node), *node.args))
+
+
+def _with_mask_as_guard(share: Adjoint) -> Adjoint:
+    """Going forward, the infinite slope comes after the mask, as in `sqrt(max(x, 0))`."""
+    choice = as_masked(share.value)
+    if choice and choice[2].value == 0:
+        return Adjoint(both(share.guard, choice[0]), choice[1])
+    return share
+
+
+def _stored_nodes(e: Expr, stored: Expr | None) -> dict[Expr, Expr]:
+    """The nodes that need not be computed again, as the read `stored` gives them."""
+    if not stored:
+        return {}
+    return dict.fromkeys(_used_only_as_branch(e) if e.op is Op.SELECT else [e], stored)
 
 
 def _used_only_as_branch(choice: Expr) -> list[Expr]:

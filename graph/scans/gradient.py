@@ -17,6 +17,7 @@ from ...dsl.ir.values import (
     new_scope,
     topological,
 )
+from ..network import replayed
 from .building import make_scan, placeholder
 from .rounding import unrounded
 
@@ -60,9 +61,9 @@ def scan_gradients(
     ]
     for k in floats:
         step_inputs[k] = mapped(step_inputs[k], step_inputs[k].element)
-    replayed = _replayed(scan, step_inputs)
-    results = [replayed[result] for result in scan.results]
-    kept = {replayed[value]: placeholder(value) for value in costly}
+    again = replayed(scan.results, dict(zip(scan.params, step_inputs, strict=True)))
+    results = [again[result] for result in scan.results]
+    kept = {again[value]: placeholder(value) for value in costly}
     sliced |= zip(kept.values(), recorded[count:], strict=True)
 
     def zeros(like: Value) -> Value:
@@ -124,15 +125,6 @@ def _costly_values(scan: Scan) -> list[Value]:
 
     values = topological(scan.results)
     return [v for v in values if isinstance(v, Stage) and 0 < v.size <= largest and is_costly(v)]
-
-
-def _replayed(scan: Scan, inputs: Sequence[Value]) -> dict[Value, Value]:
-    """Run one step on other inputs, and map each of its values to the new node."""
-    new: dict[Value, Value] = dict(zip(scan.params, inputs, strict=True))
-    for value in topological(scan.results):
-        if value not in new:
-            new[value] = value.with_operands(new.__getitem__).renewed()
-    return new
 
 
 def _substituted(roots: Sequence[Value], replacements: Mapping[Value, Input]) -> list[Value]:

@@ -69,14 +69,7 @@ def _in_chunks(scan: Scan, size: int, run_chunk: RunChunk, remark: str) -> list[
     shared = scan.inputs[scan.carries + scan.sequences :]
 
     def whole_chunks(carries: list[Value]) -> list[Value]:
-        chunked = [
-            view(
-                x,
-                (count, size, *x.shape[1:]),
-                lambda c, t, *i: (affine.combine((size, c), (1, t)), *i),
-            )
-            for x in sequences
-        ]
+        chunked = [leading_chunks(x, count, size) for x in sequences]
         with new_scope():
             carried = {placeholder(value): value for value in carries}
             sliced = {placeholder(value, sliced=True): value for value in chunked}
@@ -86,10 +79,7 @@ def _in_chunks(scan: Scan, size: int, run_chunk: RunChunk, remark: str) -> list[
         return _with_checkpoints(parts, parts[0].bundle, _LEAST_CHUNKS)
 
     def last_steps(carries: list[Value]) -> list[Value]:
-        ends = [
-            view(x, (rest, *x.shape[1:]), lambda t, *i: (affine.plus(t, count * size), *i))
-            for x in sequences
-        ]
+        ends = [last_rows(x, rest) for x in sequences]
         return some_steps(scan, [*carries, *ends, *shared], rest)
 
     stacks: dict[object, list[Value]] = {}
@@ -97,10 +87,20 @@ def _in_chunks(scan: Scan, size: int, run_chunk: RunChunk, remark: str) -> list[
     for run in runs[:: -1 if scan.reverse else 1]:
         parts = run(carries)
         carries, stacks[run] = parts[: scan.carries], parts[scan.carries :]
-    return carries + list(map(_joined, *(stacks[run] for run in runs)))
+    return carries + list(map(joined, *(stacks[run] for run in runs)))
 
 
-def _joined(chunks: Value, end: Value | None = None) -> Value:
+def leading_chunks(x: Value, count: int, size: int) -> Value:
+    """The start of the first axis, as `count` chunks of `size` rows."""
+    shape = (count, size, *x.shape[1:])
+    return view(x, shape, lambda c, t, *i: (affine.combine((size, c), (1, t)), *i))
+
+
+def last_rows(x: Value, count: int) -> Value:
+    return view(x, (count, *x.shape[1:]), lambda t, *i: (affine.plus(t, x.shape[0] - count), *i))
+
+
+def joined(chunks: Value, end: Value | None = None) -> Value:
     """The outputs of all the chunks, and then those of the last steps, along one axis."""
     count, size, *each = chunks.shape
     shape = (count * size + (end.shape[0] if end else 0), *each)

@@ -1,0 +1,1 @@
+"""The tracing side of `eg.func`: transformations of functions, with the signatures of `torch.func`."""
