@@ -9,6 +9,7 @@ from ..dsl.derive.tangent import Tangent, push_forward
 from ..dsl.ir.values import (
     Computed,
     Custom,
+    Input,
     Part,
     Scan,
     Scope,
@@ -76,7 +77,8 @@ def _of_scan(scan: Scan, found: Mapping[Value, Tangent]) -> list[Value | None]:
     """Another scan, which has the first one's carries and sequences, and then their tangents."""
     count, whole_from = scan.carries, scan.carries + scan.sequences
     moving = dependents_in_step(scan, found, smooth_operands)
-    carries, sequences = {}, {}
+    carries: dict[Input, Value] = {}
+    sequences: dict[Input, Value] = {}
 
     def in_step(position: int, whole: Value) -> Value:
         if position >= whole_from:  # a node of its own, in case one tensor is passed in twice

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ..ir.algebra import (
@@ -51,21 +51,23 @@ def push_forward(value: Computed, tangents: Mapping[Value, Tangent]) -> Tangent 
     if isinstance(value, Scatter):
         return _of_scatter(value, tangent_of(value.body, moving), tangents.get(value.base), hoister)
     assert isinstance(value, Stage)
-    if value.reducer is Reducer.SUM and _only_multiplies(value.body):
+    if value.reducer is Reducer.SUM and _is_product(value.body):
         return _of_product(value, moving, hoister)
     is_stored = not value.reducer and value.dtype is value.dtype.working
     term = tangent_of(value.body, moving, value.element if is_stored else None)
     return None if term is None else _of_stage(value, term, hoister)
 
 
-def _only_multiplies(e: Expr) -> bool:
-    nodes = walk(e, stop=lambda node: node.op is Op.READ)
-    return all(node.op in (Op.MUL, Op.CAST, Op.READ, Op.CONST) for node in nodes)
+def _is_product(e: Expr) -> bool:
+    """Whether it only multiplies, and some factor is broadcast, as in a product of matrices."""
+    nodes = list(walk(e, stop=lambda node: node.op is Op.READ))
+    is_plain = all(node.op in (Op.MUL, Op.CAST, Op.READ, Op.CONST) for node in nodes)
+    return is_plain and any(node.free and node.free != e.free for node in nodes)
 
 
 def _of_product(stage: Stage, moving: Mapping[Expr, Adjoint], hoister: Hoister) -> Tangent | None:
     """A plain contraction for each factor. Its slope is finite where it is, so it needs no masks."""
-    total = None
+    total: Value | None = None
     for access, tangent in moving.items():
         if (term := tangent_of(stage.body, {access: Adjoint(TRUE, tangent.value)})) is None:
             continue
@@ -73,7 +75,7 @@ def _of_product(stage: Stage, moving: Mapping[Expr, Adjoint], hoister: Hoister) 
         total = (
             _mapped(apply(Op.ADD, total.element, share.element), stage, hoister) if total else share
         )
-    return total and Tangent(total, _support(stage.where, stage, hoister))
+    return Tangent(total, _support(stage.where, stage, hoister)) if total else None
 
 
 def _of_stage(stage: Stage, term: Adjoint, hoister: Hoister) -> Tangent:
@@ -137,7 +139,7 @@ def _support(guard: Expr, stage: Stage, hoister: Hoister) -> Expr:
     rest = all_of((stuck, *(term for term in conjuncts(projected) if term not in bounds)))
     if rest.op is Op.CONST:
         return all_of((rest, *bounds))
-    kept: Sequence[Expr] = [axis for axis in stage.axes if axis in rest.free]
+    kept = [axis for axis in stage.axes if axis in rest.free]
     gone = in_order(rest.free.difference(kept))
     flags = hoister.stage(kept, rest, Reducer.MAX if gone else Reducer.NONE, gone)
     return all_of((read(flags, kept), *bounds))

@@ -35,7 +35,7 @@ def transformed(apply: Callable[..., Any], f: Callable[..., Any], *options: Any)
     # An entry holds its function, so no other can have that `id`. A method is new at each look-up.
     key = apply, f if isinstance(f, types.MethodType) else id(f), repr(options)
     with _lock:
-        function = _kept[key] = _kept.pop(key, None) or made()
+        function = _kept[key] = _kept.pop(key) if key in _kept else made()
         if len(_kept) > _MOST_KEPT:
             _kept.popitem(last=False)
     return function

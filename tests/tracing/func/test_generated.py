@@ -1,4 +1,4 @@
-"""Generated operators and recurrences give under `vmap` what a loop does, and under `jvp` their differences."""
+"""Generated operators and recurrences: `vmap` gives what a loop does, and `jvp` their differences."""
 
 import random
 
