@@ -13,6 +13,7 @@ from ...dsl.ir.values import (
     Computed,
     Input,
     Scan,
+    Scope,
     Stage,
     Value,
     stage_over,
@@ -55,7 +56,7 @@ def make_scan(
 
     for value in topological(results, stop=lambda v: not v.is_inside(step)):
         if value not in varying and (
-            any(operand in varying for operand in value.operands) or _is_constant(value)
+            any(operand in varying for operand in value.operands) or _is_own_constant(value, step)
         ):
             varying[value] = value.with_operands(inside)
     own_results = tuple(map(inside, results))
@@ -87,8 +88,10 @@ def some_steps(
     return chunk.parts()
 
 
-def _is_constant(value: Value) -> bool:
-    return isinstance(value, Computed) and not value.operands
+def _is_own_constant(value: Value, step: Scope) -> bool:
+    """Floats from outside the step stay there, as a gradient may be taken for them."""
+    is_constant = isinstance(value, Computed) and not value.operands
+    return is_constant and (value.is_inside(step) or not value.dtype.is_floating_point)
 
 
 def over_steps(

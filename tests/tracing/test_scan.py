@@ -69,6 +69,14 @@ def test_carries_that_swap_or_never_change_and_no_steps_at_all():
     assert [x.item() for x in last] == [0, 1, 7] and numbers.shape == (0,)
 
 
+def test_a_constant_that_the_steps_share_has_a_gradient(interpreted):
+    def slope():
+        w = eg.zeros(())
+        return eg.gradients(eg.scan(lambda s, x: (s + x * w, None), w + 1, eg.ones(3))[0], [w])[0]
+
+    assert eg.jit(slope)().item() == 4
+
+
 def test_each_step_draws_afresh_and_its_gradient_draws_the_same():
     def f(xs):
         ys = eg.scan(lambda _, x: (None, eg.nn.functional.dropout(x, 0.5)), None, xs)[1]
