@@ -262,7 +262,7 @@ def batched(
 ) -> list[Value]:
     """The roots for all instances, given the `rows` that each placeholder is one of.
 
-    With `chunk`, a scan takes that many instances at a time.
+    With `chunk`, which is less than their number, a scan takes that many instances at a time.
     """
     size = next(iter(rows.values())).shape[0]
 
@@ -271,7 +271,7 @@ def batched(
             dict(zip(rows, some, strict=True)), scope
         )
 
-    if chunk is None or size <= chunk:
+    if chunk is None:
         with new_scope() as scope:
             return list(map(batch_of(list(rows.values()), scope), roots))
     count, rest = divmod(size, chunk)

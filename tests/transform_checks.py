@@ -1,5 +1,7 @@
 """What `vmap` and `jvp` must give for any function, worked out without them."""
 
+from functools import partial
+
 import numpy as np
 from support import assert_close, is_float
 
@@ -19,12 +21,33 @@ def with_slopes(f):
     return both
 
 
-def check_vmap(f, arrays, seed, size=3, device="cpu"):
+def along_itself(f, *xs):
+    """`f`'s results and their tangents, as each float argument moves by its own cosine."""
+    floats = {k: x for k, x in enumerate(xs) if is_float(x)}
+    tangents = {k: x.cos() for k, x in floats.items()}
+    return jvp(lambda own: f(*(own.get(k, x) for k, x in enumerate(xs))), (floats,), (tangents,))
+
+
+def with_own_rule(f):
+    """`f` as an operator whose custom gradient is the derived one."""
+    wrapped = eg.op(lambda *xs: tuple(leaves_of(f(*xs))))
+
+    @wrapped.gradient
+    def _(dys, ys, *xs):
+        pairs = [(y, dy) for y, dy in zip(leaves_of(f(*xs)), dys, strict=True) if is_float(y)]
+        floats = list(filter(is_float, xs))
+        found = iter(eg.gradients([y for y, _ in pairs], floats, [dy for _, dy in pairs]))
+        return [next(found) if is_float(x) else None for x in xs]
+
+    return wrapped
+
+
+def check_vmap(f, arrays, seed, size=3, device="cpu", chunk_sizes=(None, None, 2)):
     """Some arguments get an axis somewhere. Gradients are taken both inside the map and outside it."""
     rng = np.random.default_rng(seed)
     dims = [int(rng.integers(x.ndim + 1)) if rng.random() < 0.6 else None for x in arrays]
     dims[0] = 0 if all(dim is None for dim in dims) else dims[0]
-    chunk_size = rng.choice([None, None, 2])
+    chunk_size = rng.choice(chunk_sizes)
 
     def varied(x):  # Subscripts stay in range.
         return (
@@ -93,23 +116,23 @@ def check_jvp(f, arrays, seed, device="cpu"):
         np.testing.assert_allclose(tangent.numpy(), expected, rtol=0, atol=1e-6 * scale)
 
 
-def check_operator(operator, device="cpu"):
-    f, arrays, seed = operator.function(), operator.arguments(), len(operator.source)
-    if arrays:
-        check_vmap(f, arrays, seed, device=device)
-        check_jvp(f, arrays, seed, device)
+def check_both(f, arrays, seed, device, has_rule):
+    # A rule's run-time checks cannot be made in chunks.
+    f, chunk_sizes = (with_own_rule(f), [None]) if has_rule else (f, [None, None, 2])
+    check_vmap(f, arrays, seed, device=device, chunk_sizes=chunk_sizes)
+    check_jvp(f, arrays, seed, device)
 
 
-def check_recurrence(recurrence, seed, device="cpu"):
+def check_operator(operator, device="cpu", has_rule=False):
+    if arrays := operator.arguments():
+        check_both(operator.function(), arrays, len(operator.source), device, has_rule)
+
+
+def check_recurrence(recurrence, seed, device="cpu", has_rule=False):
     names = {}
     exec(recurrence.source, names)
-
-    def f(*inputs):
-        return names["f"](eg, eg.scan, *inputs)
-
     try:
-        check_vmap(f, recurrence.arrays, seed, device=device)
-        check_jvp(f, recurrence.arrays, seed, device)
+        check_both(partial(names["f"], eg, eg.scan), recurrence.arrays, seed, device, has_rule)
     except Exception as error:
         error.add_note(f"{recurrence.source}with shapes {[x.shape for x in recurrence.arrays]}")
         raise

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ...base.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from ...base.errors import ArgumentError, DTypeError, GradientError, ShapeError, TraceError
 from ...base.origin import here
 from ...dsl.ir import affine
 from ...dsl.ir.operations import Reducer
@@ -100,8 +100,8 @@ def _vmap(
 
     roots = [*outputs.values(), *written.values(), *(check.flag for check in checks)]
     rows: dict[Input, Value] = {instances[k]: x.rows for k, x in mapped.items()} | {number: numbers}
-    resume = functools.partial(_resumed, trace, randomness, number)
-    chunk = None if chunk_size is None else int(chunk_size)
+    chunk = int(chunk_size) if chunk_size and as_size(size) > chunk_size else None
+    resume = functools.partial(_resumed, randomness, number, chunk is not None)
     new = dict(zip(roots, batched(roots, rows, resume, chunk), strict=True))
 
     def stacked(value: Value, dim: int) -> Tensor:
@@ -153,9 +153,18 @@ def _one_instance(
 
 
 @contextmanager
-def _resumed(trace: Trace, randomness: str, number: Value, batch: Batch) -> Iterator[None]:
+def _resumed(randomness: str, number: Value, is_in_scan: bool, batch: Batch) -> Iterator[None]:
+    """The block in which a custom gradient is traced, once its vmap is over."""
+    trace = current_trace()
+    assert trace is not None
     with _one_instance(trace, randomness, batch.scope, number) as checks:
         yield
+    if checks and is_in_scan:
+        raise GradientError(
+            "under vmap with a chunk_size, a custom gradient cannot use a subscript or divisor that "
+            "needs a run-time check; guard it with eg.where, or take the gradient inside the vmap",
+            checks[0].origin,
+        )
     trace.checks += [replace(check, flag=batch.anywhere(check.flag)) for check in checks]
 
 

@@ -20,6 +20,18 @@ def test_a_recurrence(seed, interpreted):
         check_recurrence(Recurrence.generated(seed), seed)
 
 
+@pytest.mark.parametrize("seed", mostly_slow(range(400, 500), 25))
+def test_an_operator_with_a_custom_gradient(seed, interpreted):
+    check_operator(Generator(random.Random(seed)).operator(), has_rule=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(40, 50))
+def test_a_recurrence_with_a_custom_gradient(seed, interpreted):
+    with rewriting_eagerly():
+        check_recurrence(Recurrence.generated(seed), seed, has_rule=True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
 def test_a_compiled_operator(seed):

@@ -146,9 +146,10 @@ def test_a_custom_gradient_is_used_inside_and_outside(seed, normal):
 
 
 def test_a_custom_gradient_keeps_its_checks_and_its_closure():
-    slope = grad(lambda x, k: vmap(scaled, (0, None, 0))(x, x[0], k).sum())
-    with pytest.raises(eg.BoundsError):
-        slope(eg.ones(2, 2), eg.tensor([[0, 1], [0, 2]]))
+    slope = grad(lambda x, k, n: vmap(scaled, (0, None, 0), chunk_size=n)(x, x[0], k).sum())
+    for chunk_size, error in ((None, eg.BoundsError), (1, eg.GradientError)):
+        with pytest.raises(error):
+            slope(eg.ones(2, 2), eg.tensor([[0, 1], [0, 2]]), chunk_size)
 
     def closes(x, factor):
         same = eg.op(lambda x: x.clone())
