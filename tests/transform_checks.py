@@ -102,17 +102,17 @@ def check_jvp(f, arrays, seed, device="cpu"):
 
     plain = eg.jit(of_floats)
     with eg.interpreted():
-        below, at, above = (
-            plain(*on_device(x + shift * t for x, t in zip(primals, tangents, strict=True)))
-            for shift in (-step, 0, step)
-        )
+        near = [
+            plain(*on_device(x + k * step * t for x, t in zip(primals, tangents, strict=True)))
+            for k in range(-2, 3)
+        ]
     values, found = jvp(of_floats, on_device(primals), on_device(tangents))
-    for value, tangent, a, y, b in zip(values, found, below, at, above, strict=True):
-        assert_close(value, y, 1e-9)
+    for value, tangent, *ys in zip(values, found, *near, strict=True):
+        ys = np.stack([y.numpy() for y in ys], -1)
+        assert_close(value, ys[..., 2], 1e-9)
+        expected = ys @ [1, -8, 0, 8, -1] / (12 * step)
         # A difference has an error in proportion to the value, however small the slope is.
-        size = max(np.abs(y.numpy()).max(initial=0), 1)
-        expected = (b.numpy() - a.numpy()) / (2 * step)
-        scale = max(size, np.abs(expected).max(initial=0))
+        scale = max(np.abs(ys).max(initial=1), np.abs(expected).max(initial=0))
         np.testing.assert_allclose(tangent.numpy(), expected, rtol=0, atol=1e-6 * scale)
 
 

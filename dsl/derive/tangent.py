@@ -12,14 +12,16 @@ from ..ir.algebra import (
     cast,
     conjuncts,
     const,
+    is_movement,
     masked,
+    multiplied,
     negation,
     read,
     substitute,
 )
 from ..ir.conditions import eliminate, is_affine
 from ..ir.dtypes import BOOL
-from ..ir.expr import FALSE, TRUE, Expr, in_order, reads, walk
+from ..ir.expr import FALSE, TRUE, Expr, in_order, reads
 from ..ir.hoisting import Hoister
 from ..ir.operations import Op, Reducer
 from ..ir.values import Computed, Scatter, Stage, Value, filled, stage_over
@@ -58,23 +60,30 @@ def push_forward(value: Computed, tangents: Mapping[Value, Tangent]) -> Tangent 
     return None if term is None else _of_stage(value, term, hoister)
 
 
+def _factors(e: Expr) -> list[Expr]:
+    """Those of `a * b * c`, in order."""
+    return [*_factors(e.args[0]), e.args[1]] if e.op is Op.MUL else [e]
+
+
 def _is_product(e: Expr) -> bool:
-    """Whether it only multiplies, and some factor is broadcast, as in a product of matrices."""
-    nodes = list(walk(e, stop=lambda node: node.op is Op.READ))
-    is_plain = all(node.op in (Op.MUL, Op.CAST, Op.READ, Op.CONST) for node in nodes)
-    return is_plain and any(node.free and node.free != e.free for node in nodes)
+    """Whether it only multiplies elements, and some are broadcast, as in a product of matrices."""
+    factors = _factors(e)
+    return all(map(is_movement, factors)) and any(f.free and f.free != e.free for f in factors)
 
 
 def _of_product(stage: Stage, moving: Mapping[Expr, Adjoint], hoister: Hoister) -> Tangent | None:
-    """A plain contraction for each factor. Its slope is finite where it is, so it needs no masks."""
+    """A plain contraction for each factor. Its slopes are finite where it is, so it needs no masks."""
+    unmasked = {access: Adjoint(TRUE, tangent.value) for access, tangent in moving.items()}
+    factors = _factors(stage.body)
     total: Value | None = None
-    for access, tangent in moving.items():
-        if (term := tangent_of(stage.body, {access: Adjoint(TRUE, tangent.value)})) is None:
+    for k, factor in enumerate(factors):
+        if (tangent := tangent_of(factor, unmasked)) is None:
             continue
-        share = hoister.stage(stage.axes, term.value, Reducer.SUM, stage.reduce_axes, stage.where)
-        total = (
-            _mapped(apply(Op.ADD, total.element, share.element), stage, hoister) if total else share
-        )
+        term = multiplied([*factors[:k], masked(*tangent), *factors[k + 1 :]])
+        share: Value = hoister.stage(stage.axes, term, Reducer.SUM, stage.reduce_axes, stage.where)
+        if total:
+            share = _mapped(apply(Op.ADD, total.element, share.element), stage, hoister)
+        total = share
     return Tangent(total, _support(stage.where, stage, hoister)) if total else None
 
 

@@ -32,7 +32,7 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.parametrize(
     "module",
-    [eg, nn.functional, nn, nn.init, nn.metrics, eg.optim, eg.optim.lr_scheduler],
+    [eg, eg.func, nn.functional, nn, nn.init, nn.metrics, eg.optim, eg.optim.lr_scheduler],
     ids=lambda m: m.__name__,
 )
 def test_the_library_page_lists_exactly_the_public_names(module):

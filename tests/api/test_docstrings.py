@@ -32,6 +32,7 @@ def test_example(name, interpreted, tmp_path, monkeypatch):
     ("ours", "theirs"),
     [
         (eg, torch),
+        (eg.func, torch.func),
         (eg.nn, torch.nn),
         (eg.nn.functional, torch.nn.functional),
         (eg.nn.init, torch.nn.init),

@@ -7,6 +7,8 @@ from support import assert_close, assert_same
 from transform_checks import check_jvp
 
 import eingrad as eg
+from eingrad.dsl.ir.operations import Op
+from eingrad.dsl.ir.values import topological
 from eingrad.func import grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
 from eingrad.tracing.trees import leaves_of, map_leaves
 
@@ -136,6 +138,15 @@ def test_operators_of_the_library(name, normal):
         ),
     }[name]
     check_jvp(f, [x, w], 0)
+
+
+def test_the_tangent_of_a_padded_convolution_is_two_plain_ones():
+    def tangent(x, w):
+        return jvp(lambda x, w: eg.nn.functional.conv1d(x.relu(), w, padding=1), (x, w), (x, w))[1]
+
+    traced, _ = eg.jit(tangent).specialize((eg.ones(2, 3, 8), eg.ones(4, 3, 3)), {})
+    sums = [value for value in topological(traced.results) if getattr(value, "reducer", None)]
+    assert [(value.body.op, len(value.reads)) for value in sums] == [(Op.MUL, 2)] * 2
 
 
 @eg.op
