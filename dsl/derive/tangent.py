@@ -62,7 +62,11 @@ def push_forward(value: Computed, tangents: Mapping[Value, Tangent]) -> Tangent 
 
 def _factors(e: Expr) -> list[Expr]:
     """Those of `a * b * c`, in order."""
-    return [*_factors(e.args[0]), e.args[1]] if e.op is Op.MUL else [e]
+    later = []
+    while e.op is Op.MUL:
+        e, last = e.args
+        later.append(last)
+    return [e, *reversed(later)]
 
 
 def _is_product(e: Expr) -> bool:

@@ -9,24 +9,24 @@ from tiers import mostly_slow
 from transform_checks import check_operator, check_recurrence
 
 
-@pytest.mark.parametrize("seed", mostly_slow(range(400), 25))
+@pytest.mark.parametrize("seed", mostly_slow(range(400), 40))
 def test_an_operator(seed, interpreted):
     check_operator(Generator(random.Random(seed)).operator())
 
 
-@pytest.mark.parametrize("seed", mostly_slow(range(40), 20))
+@pytest.mark.parametrize("seed", mostly_slow(range(20, 60), 40))
 def test_a_recurrence(seed, interpreted):
     with rewriting_eagerly():
         check_recurrence(Recurrence.generated(seed), seed)
 
 
-@pytest.mark.parametrize("seed", mostly_slow(range(400, 500), 25))
+@pytest.mark.parametrize("seed", mostly_slow(range(400, 500), 50))
 def test_an_operator_with_a_custom_gradient(seed, interpreted):
     check_operator(Generator(random.Random(seed)).operator(), has_rule=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(40, 50))
+@pytest.mark.parametrize("seed", range(60, 70))
 def test_a_recurrence_with_a_custom_gradient(seed, interpreted):
     with rewriting_eagerly():
         check_recurrence(Recurrence.generated(seed), seed, has_rule=True)
