@@ -26,6 +26,7 @@ from ..calls.specializer import entry_point_of
 from ..calls.taping import Call, Taping
 from ..grad_mode import enable_grad
 from ..printing import emit
+from ..running.runner import is_compiled_only
 from ..sameness import same
 from ..state.snapshot import Snapshot
 from ..state.walk import Walk
@@ -50,7 +51,7 @@ class _PullBack:
 
     def fits(self, call: Call) -> bool:
         if isinstance(self.sizes, Sizing):
-            if self.sizes.bound(tuple(call.sizes)) is None:
+            if not is_compiled_only() or self.sizes.bound(tuple(call.sizes)) is None:
                 return False
         elif self.sizes != call.sizes:
             return False
@@ -108,7 +109,7 @@ def _input(call: Call, position: int) -> Tensor:
 def _derived(call: Call, given: Sequence[int], wanted: Sequence[int]) -> _PullBack:
     """For all the sizes that the forward program serves, if that can be done."""
     assert call.taping.computation
-    if sizes := call.taping.computation.sizes:
+    if (sizes := call.taping.computation.sizes) and is_compiled_only():
         sources = tuple(Source(symbol, k) for k, symbol in enumerate(sizes.symbols))
         sizing = Sizing(tuple(map(length_of, sizes.symbols)), sources)
         try:

@@ -49,9 +49,17 @@ class Taping:
 
     @cached_property
     def reached(self) -> list[int]:
-        """The sources of each output, as bits."""
+        """The sources of each output, as bits. An empty tensor is never read, and counts all the same."""
         assert self.computation
-        return reached_by_each(self.computation.outputs, self.sources)
+        outputs, sources = self.computation.outputs, self.sources
+        empty, every = (
+            sum(1 << k for k, x in enumerate(sources) if not x.size),
+            2 ** len(sources) - 1,
+        )
+        return [
+            (bits | empty if y.size else every) * y.dtype.is_floating_point
+            for y, bits in zip(outputs, reached_by_each(outputs, sources), strict=True)
+        ]
 
     @cached_property
     def _reached_by_writes(self) -> list[tuple[int, int]]:

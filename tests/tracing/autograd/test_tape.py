@@ -221,6 +221,12 @@ def test_a_long_chain_of_views_still_reaches_its_leaf():
     assert_same(x.grad, np.arange(50) >= 45)
 
 
+def test_a_loss_over_no_elements_has_a_gradient_of_zero():
+    x = leaf(3, 2)
+    ((x[x > 100] * 2).sum() + x[:0].T.exp().sum()).backward()
+    assert_same(x.grad, np.zeros((3, 2)))
+
+
 def test_modes():
     @eg.no_grad()
     def modes():
@@ -255,3 +261,26 @@ def test_buffers_and_parameter_containers_have_pytorchs_keys():
         return list(module.state_dict()), list(module.named), sizes
 
     assert keys(eg) == keys(torch)
+
+
+@WAYS
+def test_an_imported_module_trains_with_its_own_backward(wrap):
+    class Doubling(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(y := x.exp())
+            return y
+
+        @staticmethod
+        def backward(ctx, dy):
+            return 2 * dy * ctx.saved_tensors[0]
+
+    class Layer(torch.nn.Linear):
+        def forward(self, x):
+            return Doubling.apply(super().forward(x))
+
+    theirs, x = Layer(3, 2), torch.randn(4, 3)
+    ours = eg.from_torch(theirs, (x,))
+    theirs(x).sum().backward()
+    wrap(lambda x: ours(x).sum().backward())(x)
+    assert_close(ours.weight.grad, theirs.weight.grad)
