@@ -74,9 +74,9 @@ class Batch:
         self._new[one] = rows
         return one
 
-    def given(self, rows: Mapping[Input, Value], scope: Scope) -> Batch:
+    def given(self, rows: Mapping[Input, Value], scope: Scope, size: int | None = None) -> Batch:
         """A batch that knows these placeholders too."""
-        inner = Batch(self.size, scope, self._resume)
+        inner = Batch(self.size if size is None else size, scope, self._resume)
         inner._new = self._new.new_child(dict(rows.items()))
         return inner
 
@@ -95,7 +95,7 @@ class Batch:
             self._repeats[value] = self._placed(repeated(new, self.size), value)
         return self._repeats[value]
 
-    def anywhere(self, flag: Value) -> Value:
+    def _anywhere(self, flag: Value) -> Value:
         """Whether a 0-d bool is true in some instance."""
         new = self(flag)
         return self._placed(over_rows(new, Reducer.MAX), flag) if has_rows(new, flag) else new
@@ -201,7 +201,7 @@ class Batch:
         )
         params, only_if = loop.params, None
         if scan.only_if:  # it runs for all if any needs it
-            inputs.append(self.anywhere(scan.inputs[scan.params.index(scan.only_if)]))
+            inputs.append(self._anywhere(scan.inputs[scan.params.index(scan.only_if)]))
             params, only_if = (*params, is_needed), is_needed
         return replace(
             scan,
@@ -242,7 +242,8 @@ class Batch:
             cotangents: Sequence[Value],
             wanted: Sequence[bool],
         ) -> list[Value | None]:
-            with new_scope() as scope, self._resume(batch := self.given({}, scope)):
+            size = outputs[0].shape[0]  # one that changes may have been given its value since
+            with new_scope() as scope, self._resume(batch := self.given({}, scope, size)):
                 xs = [
                     batch.instance_of(x) if own else x
                     for x, own in zip(arguments, varies, strict=True)

@@ -55,7 +55,7 @@ def live_value(x: Tensor) -> Value:
 
 def leaf_gradients(trace: Trace, ys: Sequence[Tensor], dys: Sequence[Any]) -> dict[Vertex, Tensor]:
     """Compute the gradient of each leaf that the tensors depend on, and of whatever retains one."""
-    if trace.steps:
+    if trace.steps or trace.instance:
         raise TraceError("backward() cannot be called inside a scan or vmap; use eg.grad there")
     outputs, cotangents = seeded(list(ys), list(dys))
     reached, arguments = _tracked_behind(trace, outputs)

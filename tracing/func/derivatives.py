@@ -11,6 +11,7 @@ from ...graph.autodiff import zeros_like
 from .. import differentiate
 from ..differentiate import called_on_copies, is_smooth
 from ..function import Function
+from ..grad_mode import enable_grad
 from ..notation import detached
 from ..tensor import Tensor, as_tensor, tensor, tensor_of, value_of
 from ..trace import current_trace
@@ -107,6 +108,7 @@ def _jvp(
     return (value, tangent, aux) if has_aux else (value, tangent)
 
 
+@enable_grad
 def pushed_forward(
     f: Callable[..., Any],
     primals: Any,

@@ -10,6 +10,7 @@ from ...base.errors import ArgumentError
 from ...dsl import capture
 from ..differentiate import called_on_copies, gradients
 from ..function import Function
+from ..grad_mode import enable_grad
 from ..notation import compute
 from ..tensor import Tensor, as_tensor
 from ..trees import leaves_of, like, map_leaves
@@ -37,6 +38,7 @@ def jacrev(
     return transformed(_jacrev, func, argnums, has_aux, chunk_size)
 
 
+@enable_grad
 def _jacrev(
     f: Callable[..., Any],
     argnums: Argnums,

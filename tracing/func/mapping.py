@@ -17,6 +17,7 @@ from ...graph.batching import Batch, batched, has_rows, over_rows, repeated
 from ...graph.scans.building import placeholder, view
 from ..calls.naming import name_arguments
 from ..function import Function
+from ..printing import Line, Loop, with_tensors
 from ..sameness import are_identical
 from ..sizes import as_size
 from ..tensor import Tensor, tensor_of, value_of
@@ -33,6 +34,26 @@ class _Mapped(NamedTuple):
     whole: Tensor
     dim: int
     rows: Value
+
+
+class _Effects(NamedTuple):
+    """What one instance does besides giving its results."""
+
+    checks: list[Check]
+    printed: list[Line | Loop]
+
+    @property
+    def roots(self) -> list[Value]:
+        shown = (value_of(x) for x in leaves_of(self.printed) if isinstance(x, Tensor))
+        return [*(check.flag for check in self.checks), *shown]
+
+    def add_to(self, trace: Trace, size: int, rows_of: Callable[[Value], Value]) -> None:
+        """Have all the instances do it."""
+        for check in self.checks:
+            trace.checks.append(replace(check, flag=over_rows(rows_of(check.flag), Reducer.MAX)))
+        if self.printed:
+            lines = with_tensors(lambda x: tensor_of(rows_of(value_of(x))), self.printed)
+            trace.printed.append(Loop(lines, as_size(size), reverse=False))
 
 
 def vmap(
@@ -92,28 +113,29 @@ def _vmap(
         instances = {k: placeholder(x.rows, sliced=True) for k, x in mapped.items()}
         handles = {k: tensor_of(one) for k, one in instances.items()}
         own = _with_leaves(args, (handles.get(k, x) for k, x in enumerate(leaves_of(args))))
-        with _one_instance(trace, randomness, scope, number) as checks:
+        with _one_instance(trace, randomness, scope, number) as effects:
             name_arguments(f, own, kwargs)
             result = f(*own, **kwargs)
         outputs = {k: value_of(y) for k, y in enumerate(leaves_of(result)) if isinstance(y, Tensor)}
-    written = {k: value_of(x) for k, x in handles.items() if value_of(x) is not instances[k]}
+    written = {
+        k: last for k, x in handles.items() if (last := trace.read(x.backing)) is not instances[k]
+    }
 
-    roots = [*outputs.values(), *written.values(), *(check.flag for check in checks)]
+    roots = [*outputs.values(), *written.values(), *effects.roots]
     rows: dict[Input, Value] = {instances[k]: x.rows for k, x in mapped.items()} | {number: numbers}
     chunk = int(chunk_size) if chunk_size and as_size(size) > chunk_size else None
     resume = functools.partial(_resumed, randomness, number, chunk is not None)
     new = dict(zip(roots, batched(roots, rows, resume, chunk), strict=True))
 
+    def rows_of(value: Value) -> Value:
+        return new[value] if has_rows(new[value], value) else repeated(new[value], size)
+
     def stacked(value: Value, dim: int) -> Tensor:
-        whole = new[value] if has_rows(new[value], value) else repeated(new[value], size)
+        whole = rows_of(value)
         return tensor_of(_moved(whole, 0, _axis(dim, whole, "out_dims")))
 
-    for check in checks:
-        flag = new[check.flag]
-        trace.checks.append(
-            replace(check, flag=over_rows(flag, Reducer.MAX) if flag.shape else flag)
-        )
-    _require_unshared([mapped[k] for k in written], list(mapped.values()), roots)
+    effects.add_to(trace, size, rows_of)
+    _require_unshared(trace, [mapped[k] for k in written], list(mapped.values()), roots)
     for k, value in written.items():
         mapped[k].whole.assign(stacked(value, mapped[k].dim))
 
@@ -138,18 +160,16 @@ def _vmap(
 
 
 @contextmanager
-def _one_instance(
-    trace: Trace, randomness: str, scope: Scope, number: Value
-) -> Iterator[list[Check]]:
-    """Inside, the trace is that of the instance with this `number`. Yields the checks that it needs."""
-    outer = trace.checks, trace.steps, trace.instance, trace.may_draw
-    trace.checks, trace.instance = [], scope
-    trace.steps = trace.steps + [number] * (randomness == "different")
+def _one_instance(trace: Trace, randomness: str, scope: Scope, number: Value) -> Iterator[_Effects]:
+    """Inside, the trace is that of the instance with this `number`."""
+    outer = trace.checks, trace.printed, trace.steps, trace.instance, trace.may_draw
+    trace.checks, trace.printed = effects = _Effects([], [])
+    trace.steps, trace.instance = trace.steps + [number] * (randomness == "different"), scope
     trace.may_draw &= randomness != "error"
     try:
-        yield trace.checks
+        yield effects
     finally:
-        trace.checks, trace.steps, trace.instance, trace.may_draw = outer
+        trace.checks, trace.printed, trace.steps, trace.instance, trace.may_draw = outer
 
 
 @contextmanager
@@ -157,15 +177,15 @@ def _resumed(randomness: str, number: Value, is_in_scan: bool, batch: Batch) -> 
     """The block in which a custom gradient is traced, once its vmap is over."""
     trace = current_trace()
     assert trace is not None
-    with _one_instance(trace, randomness, batch.scope, number) as checks:
+    with _one_instance(trace, randomness, batch.scope, number) as effects:
         yield
-    if checks and is_in_scan:
+    if is_in_scan and any(effects):
         raise GradientError(
-            "under vmap with a chunk_size, a custom gradient cannot use a subscript or divisor that "
-            "needs a run-time check; guard it with eg.where, or take the gradient inside the vmap",
-            checks[0].origin,
+            "under vmap with a chunk_size, a custom gradient cannot print, or use a subscript or "
+            "divisor that needs a run-time check; take the gradient inside the vmap",
+            effects.checks[0].origin if effects.checks else None,
         )
-    trace.checks += [replace(check, flag=batch.anywhere(check.flag)) for check in checks]
+    effects.add_to(trace, batch.size, batch.rows_of)
 
 
 def _dims_for(tree: Any, dims: Any, what: str) -> list[int | None]:
@@ -224,14 +244,14 @@ def _common_size(rows: Sequence[Value]) -> int:
 
 
 def _require_unshared(
-    written: Sequence[_Mapped], mapped: Sequence[_Mapped], roots: Sequence[Value]
+    trace: Trace, written: Sequence[_Mapped], mapped: Sequence[_Mapped], roots: Sequence[Value]
 ) -> None:
     """A write to an argument is made after the function, so no other route would have seen it."""
     read = set(topological(roots)) if written else set()
     for x in written:
         backing = x.whole.backing
         is_twice = sum(other.whole.backing is backing for other in mapped) > 1
-        if is_twice or value_of(Tensor(backing)) in read:
+        if is_twice or trace.read(backing) in read:
             raise TraceError(
                 "a function under vmap assigns to an argument that it also reaches by another "
                 "route; pass a .clone() for one of them"
