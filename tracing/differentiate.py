@@ -15,15 +15,16 @@ from ..graph import autodiff
 from ..graph.computation import Computation
 from ..graph.network import replayed
 from ..graph.unreached import reached_from, still_unreached
+from ..runtime.device import DeviceArray
 from ..runtime.foreign import is_array
 from .backing import Backing, View
 from .calls.arguments import Arguments
 from .calls.naming import name_arguments
 from .calls.specializer import specialize_call
-from .function import Function, Result, jit
+from .function import Function, Result, jit, needs_trace
 from .grad_mode import enable_grad, is_grad_enabled
 from .sizes import as_sizes
-from .tape import Leaf
+from .tape import Leaf, refusing
 from .tensor import (
     Tensor,
     as_tensor,
@@ -353,7 +354,7 @@ def _vjp_at_once(f: Callable[..., Any], primals: tuple[Any, ...]) -> tuple[Any, 
     results, stored = whole.results, computation.outputs[len(whole.results) :]
     count = len(results) - len(arguments.backings)
     inputs = whole.input_arrays(arguments)
-    snapshot = [array.copy() for array in inputs]
+    snapshot = _snapshot(inputs, arguments)
     forward = whole.computing(
         replace(computation, outputs=[*results[:count], *stored]),
         result_structure=forward_structure,
@@ -364,20 +365,41 @@ def _vjp_at_once(f: Callable[..., Any], primals: tuple[Any, ...]) -> tuple[Any, 
     result = forward(arguments)
 
     def pull_back(cotangent: Any) -> tuple[Any, ...]:
-        given = [Tensor(Backing.of(array)) for array in snapshot]
+        given = list(map(Tensor, snapshot))
         cotangents = (dy for y, dy in _paired(result, cotangent) if is_smooth(y))
         for seed, dy in zip(seeds, cotangents, strict=True):
             dy = tensor(dy, seed.dtype, whole.device)
             require_fitting(seed.shape, dy)
             if seed.backing.array in inputs:
                 given[inputs.index(seed.backing.array)] = dy
-        if current_trace():  # as under vmap
-            sources = dict(zip(computation.inputs, map(value_of, given), strict=True))
-            again = replayed(results[count:], sources)
-            found = [tensor_of(again[value]) for value in results[count:]]
+        if current_trace() or any(x.backing.vertex for x in given):  # under vmap, or on the tape
+            found = _replayed_on(given, computation.inputs, results[count:])
         else:
             arrays = backward.run([x.backing.array for x in given])
             found = [Tensor(Backing.of(array)) for array in arrays]
         return tuple(unflatten(backward_structure, found))
 
     return result, pull_back
+
+
+def _snapshot(inputs: Sequence[DeviceArray], arguments: Arguments) -> list[Backing]:
+    """Copy a call's inputs. Each copy takes the place of its original on the tape."""
+    vertices = [*map(arguments.vertices.get, range(len(arguments.arrays)))]
+    vertices += (backing.vertex for backing in arguments.captured)
+    if any(root.vertex for root in arguments.roots):
+        refusal = refusing(
+            "this vjp reads a view that has a gradient of its own; pass it as a primal"
+        )
+        vertices = [refusal] * len(vertices)
+    copies = [Backing.of(array.copy()) for array in inputs]
+    for copy, vertex in zip(copies, vertices, strict=False):
+        copy.vertex = vertex if copy.dtype.is_floating_point else None
+    return copies
+
+
+@needs_trace
+def _replayed_on(
+    given: Sequence[Tensor], inputs: Sequence[Value], roots: Sequence[Value]
+) -> list[Tensor]:
+    again = replayed(roots, dict(zip(inputs, map(value_of, given), strict=True)))
+    return [tensor_of(again[root]) for root in roots]

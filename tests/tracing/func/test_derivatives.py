@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support import assert_close, assert_same
+from tiers import mostly_slow
 from transform_checks import check_jvp
 
 import eingrad as eg
@@ -73,7 +74,7 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("inside_jit", [False, True])
+@pytest.mark.parametrize("inside_jit", mostly_slow([False, True], 2))
 @pytest.mark.parametrize("name", CALLS)
 def test_against_pytorch(name, inside_jit, normal):
     arrays, call = [normal(*shape, dtype="float64") for shape in ((2, 3), (3, 2))], CALLS[name]

@@ -9,7 +9,7 @@ from tiers import mostly_slow
 from transform_checks import check_operator, check_recurrence
 
 
-@pytest.mark.parametrize("seed", mostly_slow(range(400), 40))
+@pytest.mark.parametrize("seed", mostly_slow(range(400), 80))
 def test_an_operator(seed, interpreted):
     check_operator(Generator(random.Random(seed)).operator())
 

@@ -22,7 +22,7 @@ def smooth_results(f):
     return lambda *xs: list(filter(is_float, leaves_of(f(*xs))))
 
 
-@pytest.mark.parametrize("name", mostly_slow(RECORDS, 25))
+@pytest.mark.parametrize("name", mostly_slow(RECORDS, 50))
 def test_an_operator(name, interpreted):
     calls = [call for call in RECORDS[name].calls if type(call) is Call]
     for call in calls[:3]:

@@ -5,6 +5,7 @@ import pytest
 import torch
 from habits import WAYS
 from support import assert_close
+from tiers import mostly_slow
 from transform_checks import check_jvp, check_vmap
 
 import eingrad as eg
@@ -24,13 +25,14 @@ CALLS = {
     "per sample": lambda func, w, x: func.vmap(func.grad(loss), (None, 0))(w, x),
     "jvp": lambda func, w, x: func.jvp(layer, (w, x), (x, w))[1],
     "vjp": lambda func, w, x: func.vjp(layer, w, x)[1](x)[0],
+    "vmap of vjp": lambda func, w, x: func.vmap(func.vjp(lambda a: layer(w, a), x[0])[1])(x)[0],
     "jacrev": lambda func, w, x: func.jacrev(layer, 1)(w, x),
     "hessian": lambda func, w, x: func.hessian(loss)(w, x),
 }
 
 
 @WAYS
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", mostly_slow(CALLS, 3))
 def test_backward_reaches_through_and_no_grad_does_not_reach_in(name, wrap, normal, interpreted):
     arrays, call = normal(2, 3, 3, dtype="float64"), CALLS[name]
 
@@ -52,13 +54,20 @@ def test_backward_through_functional_call_reaches_the_given_tensors(wrap, interp
     assert w.grad.tolist() == [[2, 2]] and model.bias.grad.item() == 1 and model.weight.grad is None
 
 
+def test_a_pull_back_refuses_a_gradient_that_it_would_lose(interpreted):
+    x = eg.ones(2, 2)
+    w = eg.ones(2, 2).detach().requires_grad_()
+    with pytest.raises(eg.GradientError, match="pass it as a primal"):
+        eg.func.vjp(lambda a: layer(w, a), x)[1](x)[0].sum().backward()
+
+
 def test_backward_inside_vmap_raises(interpreted):
     w = eg.ones(()).requires_grad_()
     with pytest.raises(eg.TraceError, match="inside a scan or vmap"):
         vmap(lambda x: (x * w).backward())(eg.ones(2))
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", mostly_slow(range(4), 4))
 def test_a_checkpoint(seed, normal, interpreted):
     def f(w, xs):
         return eg.scan(lambda h, x: (eg.checkpoint(layer)(w, h) + x, None), xs[0], xs)[0]
