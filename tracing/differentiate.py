@@ -80,7 +80,9 @@ def gradients(y: Any, xs: Tensor | Iterable[Tensor], dy: Any = None) -> list[Ten
         found = autodiff.gradients(outputs, cotangents, targets, hooks=hooks_of(trace))
         if constants := [pair for pair in zip(targets, found, strict=True) if not pair[1].operands]:
             reached = reached_from(outputs)
-            trace.unreached.update(zeros for target, zeros in constants if target not in reached)
+            unused = {target: zeros for target, zeros in constants if target not in reached}
+            trace.require_at_hand(unused)
+            trace.unreached.update(unused.values())
         if is_off and trace.unreached.issuperset(found):
             raise GradientError("under no_grad(), every gradient is zero; use eg.enable_grad()")
         return [

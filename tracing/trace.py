@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from operator import itemgetter
@@ -119,6 +119,13 @@ class Trace:
     def require_active(self, what: str) -> None:
         if self is not _current.get():
             raise escaped(what)
+
+    def require_at_hand(self, values: Iterable[Value]) -> None:
+        """None may depend on the step of a scan, or the instance of a vmap, that is over."""
+        known = {*self.initial.values(), *(value for value, _ in self.float_inputs.values())}
+        for value in topological(values):
+            if isinstance(value, Input) and value not in known and not value.is_in_scope:
+                raise escaped("tensor")
 
     def read(self, backing: Backing) -> Value:
         """Return the value that it holds now. One from outside becomes an input of the program."""

@@ -115,6 +115,11 @@ class Value:
     def is_inside(self, scope: Scope) -> bool:
         return self.scope[: len(scope)] == scope
 
+    @property
+    def is_in_scope(self) -> bool:
+        """Whether each block that it was made in is still open."""
+        return _scope.get()[: len(self.scope)] == self.scope
+
     def __repr__(self) -> str:
         label = self.name or self.origin.label
         return f"<{type(self).__name__} {label} {self.dtype}{list(self.shape)}>"

@@ -175,7 +175,7 @@ class Differentiable:
             raise GradientError("a hook would never run, as this tensor requires no gradient")
         if trace is None or self.is_leaf:
             return added_hook(_own_vertex(x), "hooks", hook)
-        if trace.steps:
+        if trace.steps or trace.instance:
             raise TraceError(
                 "a hook cannot be registered inside a scan or vmap; give an op a gradient rule"
             )

@@ -93,3 +93,19 @@ def test_backward_through_a_rule_with_a_changing_number_of_instances(normal):
 def test_each_instance_prints(chunk_size, capsys, interpreted):
     vmap(lambda k: eg.print("at", k * 2) or k, chunk_size=chunk_size)(eg.arange(3.0))
     assert capsys.readouterr().out == "".join(f"at tensor({k}.)\n" for k in (0, 2, 4))
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_an_instance_gets_no_gradient_and_no_hook_from_outside(is_hooked, interpreted):
+    w, kept = eg.nn.Parameter(2.0), []
+
+    def instance(x):
+        kept.append(h := x * w)
+        if is_hooked:
+            h.register_hook(lambda gradient: gradient * 2)
+        return h.sin()
+
+    with pytest.raises(eg.TraceError, match="vmap"):
+        eg.jit(lambda x: eg.gradients(eg.func.vmap(instance)(x).sum(), w if is_hooked else kept))(
+            eg.ones(3)
+        )
