@@ -10,6 +10,7 @@ from . import (
     amp as amp,
     autograd as autograd,
     cuda as cuda,
+    func as func,
     linalg as linalg,
     nn as nn,
     optim as optim,
@@ -395,7 +396,7 @@ inverse = linalg.inv
 # `name as name` above tells type checkers that a name is public. They would take an `__all__` that
 # is computed for an empty one, so it is set where they do not look.
 # `int` and `float` stay out, so that `from eingrad import *` leaves Python's own alone.
-globals()["__all__"] = ["amp", "autograd", "cuda", "linalg", "nn", "optim", "special"] + [
+globals()["__all__"] = ["amp", "autograd", "cuda", "func", "linalg", "nn", "optim", "special"] + [
     name
     for name, value in globals().items()
     if (callable(value) or isinstance(value, DType)) and name not in ("int", "float")

@@ -13,16 +13,18 @@ from ..base.origin import here
 from ..dsl.ir.values import Shape, Value, filled, topological
 from ..graph import autodiff
 from ..graph.computation import Computation
+from ..graph.network import replayed
 from ..graph.unreached import reached_from, still_unreached
+from ..runtime.device import DeviceArray
 from ..runtime.foreign import is_array
 from .backing import Backing, View
 from .calls.arguments import Arguments
 from .calls.naming import name_arguments
 from .calls.specializer import specialize_call
-from .function import Function, Result, jit
+from .function import Function, Result, jit, needs_trace
 from .grad_mode import enable_grad, is_grad_enabled
 from .sizes import as_sizes
-from .tape import Leaf
+from .tape import Leaf, refusing
 from .tensor import (
     Tensor,
     as_tensor,
@@ -78,7 +80,9 @@ def gradients(y: Any, xs: Tensor | Iterable[Tensor], dy: Any = None) -> list[Ten
         found = autodiff.gradients(outputs, cotangents, targets, hooks=hooks_of(trace))
         if constants := [pair for pair in zip(targets, found, strict=True) if not pair[1].operands]:
             reached = reached_from(outputs)
-            trace.unreached.update(zeros for target, zeros in constants if target not in reached)
+            unused = {target: zeros for target, zeros in constants if target not in reached}
+            trace.require_at_hand(unused)
+            trace.unreached.update(unused.values())
         if is_off and trace.unreached.issuperset(found):
             raise GradientError("under no_grad(), every gradient is zero; use eg.enable_grad()")
         return [
@@ -302,10 +306,7 @@ def vjp(f: Callable[..., Result], *primals: Any) -> tuple[Result, _PullBack]:
     """
     if current_trace() is None:
         return _vjp_at_once(f, primals)
-    copies = _independent(primals)
-    targets = _pinned(copies)
-    result = _called(f, copies, {})
-    _require_one_route(primals, targets, (), result)
+    result, targets = called_on_copies(f, primals)
     outputs = map_leaves(lambda y: tensor_of(value_of(y)) if is_smooth(y) else None, result)
 
     @enable_grad
@@ -315,6 +316,15 @@ def vjp(f: Callable[..., Result], *primals: Any) -> tuple[Result, _PullBack]:
         return tuple(like(targets, found))
 
     return result, pull_back
+
+
+def called_on_copies(f: Callable[..., Any], primals: Any, others: Any = ()) -> tuple[Any, Any]:
+    """Return `f(*primals)`, and the copies to differentiate it for. It also reads `others`."""
+    copies = _independent(primals)
+    targets = _pinned(copies)
+    result = _called(f, copies, {})
+    _require_one_route(primals, targets, others, result)
+    return result, targets
 
 
 def is_smooth(x: object) -> bool:
@@ -346,7 +356,7 @@ def _vjp_at_once(f: Callable[..., Any], primals: tuple[Any, ...]) -> tuple[Any, 
     results, stored = whole.results, computation.outputs[len(whole.results) :]
     count = len(results) - len(arguments.backings)
     inputs = whole.input_arrays(arguments)
-    snapshot = [array.copy() for array in inputs]
+    snapshot = _snapshot(inputs, arguments)
     forward = whole.computing(
         replace(computation, outputs=[*results[:count], *stored]),
         result_structure=forward_structure,
@@ -357,14 +367,41 @@ def _vjp_at_once(f: Callable[..., Any], primals: tuple[Any, ...]) -> tuple[Any, 
     result = forward(arguments)
 
     def pull_back(cotangent: Any) -> tuple[Any, ...]:
-        given = list(snapshot)
+        given = list(map(Tensor, snapshot))
         cotangents = (dy for y, dy in _paired(result, cotangent) if is_smooth(y))
         for seed, dy in zip(seeds, cotangents, strict=True):
             dy = tensor(dy, seed.dtype, whole.device)
             require_fitting(seed.shape, dy)
             if seed.backing.array in inputs:
-                given[inputs.index(seed.backing.array)] = dy.backing.array
-        found = (Tensor(Backing.of(array)) for array in backward.run(given))
+                given[inputs.index(seed.backing.array)] = dy
+        if current_trace() or any(x.backing.vertex for x in given):  # under vmap, or on the tape
+            found = _replayed_on(given, computation.inputs, results[count:])
+        else:
+            arrays = backward.run([x.backing.array for x in given])
+            found = [Tensor(Backing.of(array)) for array in arrays]
         return tuple(unflatten(backward_structure, found))
 
     return result, pull_back
+
+
+def _snapshot(inputs: Sequence[DeviceArray], arguments: Arguments) -> list[Backing]:
+    """Copy a call's inputs. Each copy takes the place of its original on the tape."""
+    vertices = [*map(arguments.vertices.get, range(len(arguments.arrays)))]
+    vertices += (backing.vertex for backing in arguments.captured)
+    if any(root.vertex for root in arguments.roots):
+        refusal = refusing(
+            "this vjp reads a view that has a gradient of its own; pass it as a primal"
+        )
+        vertices = [refusal] * len(vertices)
+    copies = [Backing.of(array.copy()) for array in inputs]
+    for copy, vertex in zip(copies, vertices, strict=False):
+        copy.vertex = vertex if copy.dtype.is_floating_point else None
+    return copies
+
+
+@needs_trace
+def _replayed_on(
+    given: Sequence[Tensor], inputs: Sequence[Value], roots: Sequence[Value]
+) -> list[Tensor]:
+    again = replayed(roots, dict(zip(inputs, map(value_of, given), strict=True)))
+    return [tensor_of(again[root]) for root in roots]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from operator import itemgetter
@@ -13,7 +13,7 @@ from ..base.origin import here
 from ..dsl.capture import capturing
 from ..dsl.ir.dtypes import INT64
 from ..dsl.ir.lengths import Symbol
-from ..dsl.ir.values import Check, Input, Sizes, Value, topological
+from ..dsl.ir.values import Check, Input, Scope, Sizes, Value, topological
 from ..graph.computation import Computation
 from ..runtime.cpu import CPU
 from ..runtime.device import Device
@@ -37,8 +37,8 @@ def current_trace() -> Trace | None:
 
 def escaped(what: str) -> TraceError:
     return TraceError(
-        f"this {what} was made inside a jit function, an operator or a scan step, and is used outside "
-        "it; return it instead, or store it in a tensor made outside with .assign(value)"
+        f"this {what} was made inside a jit function, an operator, a scan step or vmap, and is used "
+        "outside it; return it instead, or store it in a tensor made outside with .assign(value)"
     )
 
 
@@ -88,6 +88,8 @@ class Trace:
         self.writes: list[Any] = []  # to Python's state, that no walk would find
         self.printed: list[Any] = []
         self.steps: list[Value] = []  # the step number of each scan that is being traced
+        self.instance: Scope | None = None  # of the innermost vmap that is being traced
+        self.may_draw = True  # not inside a vmap that has not been told how to
         self.symbols = tuple(sizes)
         self.numbers, self.first_size = [*floats, *sizes.values()], len(floats)
         self.is_open = True
@@ -117,6 +119,13 @@ class Trace:
     def require_active(self, what: str) -> None:
         if self is not _current.get():
             raise escaped(what)
+
+    def require_at_hand(self, values: Iterable[Value]) -> None:
+        """None may depend on the step of a scan, or the instance of a vmap, that is over."""
+        known = {*self.initial.values(), *(value for value, _ in self.float_inputs.values())}
+        for value in topological(values):
+            if isinstance(value, Input) and value not in known and not value.is_in_scope:
+                raise escaped("tensor")
 
     def read(self, backing: Backing) -> Value:
         """Return the value that it holds now. One from outside becomes an input of the program."""
@@ -151,6 +160,11 @@ class Trace:
 
     def write(self, backing: Backing, value: Value) -> None:
         old = self.read(backing)
+        if self.instance and (backing.trace is None or not old.is_inside(self.instance)):
+            raise TraceError(
+                "a function under vmap cannot assign to a tensor that all its instances share; "
+                "return the value, or pass the tensor as an argument with a row for each"
+            )
         if self.steps and (backing.trace is None or not old.is_inside(self.steps[-1].scope)):
             raise TraceError(
                 "a scan step cannot assign to a tensor from outside it; make that tensor part of the carry"

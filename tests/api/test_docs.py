@@ -34,6 +34,7 @@ def test_links_lead_somewhere(page):
     "module",
     [
         eg,
+        eg.func,
         eg.linalg,
         eg.special,
         nn.functional,

@@ -32,6 +32,7 @@ def test_example(name, interpreted, tmp_path, monkeypatch):
     ("ours", "theirs"),
     [
         (eg, torch),
+        (eg.func, torch.func),
         (eg.linalg, torch.linalg),
         (eg.special, torch.special),
         (eg.nn, torch.nn),
