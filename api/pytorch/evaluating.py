@@ -214,13 +214,16 @@ class Evaluation:
         function = self._library.function(node.target)
         kwargs = {k: v for k, v in node.kwargs.items() if k not in _STORAGE_OPTIONS}
         arguments = map_aggregate((node.args, kwargs), self._argument)
-        if function:
+        takes_theirs = self._library.takes_their_gradient(node.target)
+        if function and not takes_theirs:
             return function(*arguments[0], **arguments[1])
 
         call = _call(node, self.values.__getitem__, sizes := _OpenSizes())
         xs = _tensors(arguments)
-        results = self._results_of(forward_of(call), sizes, xs, {})
-        takes_theirs = self._library.takes_their_gradient(node.target)
+        if function:
+            results = function(*arguments[0], **arguments[1])
+        else:
+            results = self._results_of(forward_of(call), sizes, xs, {})
         if not (
             takes_theirs and any(map(is_smooth, xs)) and any(map(is_smooth, _tensors(results)))
         ):
