@@ -20,9 +20,9 @@ DIRECTLY = {
 }
 BY_IMPORT = {
     "float32": (torch.float32, {"most": 40}, 450),
-    "compiled": (torch.float32, {"most": 1, "compiled": True}, 463),
+    "compiled": (torch.float32, {"most": 1, "compiled": True}, 505),
     "extremes": (torch.float64, {"most": 2, "values": EXTREMES}, 497),
-    "int64": (torch.int64, {"most": 2}, 331),
+    "int64": (torch.int64, {"most": 2}, 366),
 }
 
 
