@@ -24,7 +24,9 @@ from .layers import (
     Linear as Linear,
     PReLU as PReLU,
 )
+from .llama import Llama as Llama
 from .loop import TrainingLoop as TrainingLoop
+from .lora import add_lora as add_lora, merge_lora as merge_lora
 from .module import (
     Module as Module,
     ModuleDict as ModuleDict,
@@ -45,7 +47,6 @@ from .normalization import (
     LayerNorm as LayerNorm,
     RMSNorm as RMSNorm,
 )
-from .pretrained import Tokenizer as Tokenizer
 from .recurrent import (
     GRU as GRU,
     LSTM as LSTM,
@@ -114,6 +115,7 @@ from .stateless import (
     ZeroPad2d as ZeroPad2d,
 )
 from .stopping import Stopped as Stopped
+from .tokenizer import Tokenizer as Tokenizer
 from .transformer import (
     Transformer as Transformer,
     TransformerDecoder as TransformerDecoder,

@@ -84,9 +84,12 @@ class KVCache(Watched):
         return part
 
     def extended(
-        self, layer: Module, keys: Tensor, values: Tensor
+        self, layer: Module, keys: Tensor, values: Tensor, window: int | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Add a layer's new keys and values. Returns all of them, and which each new query may see."""
+        """Add a layer's new keys and values. Returns all of them, and which each new query may see.
+
+        With a `window`, a query sees only so many positions, its own included.
+        """
         shapes = [(*x.shape[:-2], self.length, x.shape[-1]) for x in (keys, values)]
         own = self.held.get(layer, {})
         if self._depth not in own:
@@ -101,10 +104,12 @@ class KVCache(Watched):
             )
         held_keys.assign(_written(held_keys, keys, self.position))
         held_values.assign(_written(held_values, values, self.position))
-        visible = compute(
-            lambda i, j: j <= _clamped(self.position, held_keys) + i, (keys.shape[-2], self.length)
-        )
-        return held_keys, held_values, visible
+
+        def visible(i: Scalar, j: Scalar) -> Scalar:
+            own = _clamped(self.position, held_keys) + i
+            return (j <= own) & (j > own - window) if window and window < self.length else j <= own
+
+        return held_keys, held_values, compute(visible, (keys.shape[-2], self.length))
 
     def advance(self, count: int) -> None:
         """Move on, once every layer has seen `count` new tokens. Models that take a cache call this."""
@@ -115,6 +120,29 @@ class KVCache(Watched):
         self.position.assign(0)
         for held in leaves_of(list(self.held.values())):
             held.assign(0)
+
+
+def causal_attention(
+    layer: Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache: KVCache | None,
+    dropout: float = 0.0,
+    window: int | None = None,
+) -> Tensor:
+    """Let each position see itself and those before it, or only the last `window` of them.
+
+    Each is (..., head, position, feature), and a group of query heads may share a head of `k` and `v`.
+    """
+    visible = None
+    if cache:
+        k, v, visible = cache.extended(layer, k, v, window)
+    elif window and window < q.shape[-2]:
+        visible = compute(lambda i, j: j > i - window, (q.shape[-2], k.shape[-2]))
+    return ops.scaled_dot_product_attention(
+        q, k, v, visible, dropout, is_causal=not cache, enable_gqa=q.shape[-3] != k.shape[-3]
+    )
 
 
 class PositionalEncoding(Module):

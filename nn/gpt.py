@@ -9,9 +9,10 @@ from typing import Any
 from .. import ops
 from ..base.errors import ArgumentError, ShapeError
 from ..tracing.tensor import Tensor, as_tensor
-from . import gpt2_config, gpt2_weights, pretrained
-from .attention import KVCache, join_heads, split_heads
-from .gpt2_config import not_a_gpt2
+from . import gpt2_config
+from .attention import KVCache, causal_attention, join_heads, split_heads
+from .gpt2_weights import Gpt2Layout
+from .language_model import LanguageModel, cannot_save, common_settings, draw_weights
 from .layers import Embedding, Linear
 from .module import Module, ModuleList
 from .normalization import LayerNorm
@@ -33,9 +34,8 @@ class SelfAttention(Module):
     def forward(self, x: Tensor, cache: KVCache | None = None) -> Tensor:
         q, k, v = (split_heads(part, self.heads) for part in self.c_attn(x).chunk(3, -1))
         if self.attention is None:
-            k, v, visible = cache.extended(self, k, v) if cache else (k, v, None)
             p = self.attn_dropout.p if self.attn_dropout.training else 0
-            mixed = ops.scaled_dot_product_attention(q, k, v, visible, p, is_causal=not cache)
+            mixed = causal_attention(self, q, k, v, cache, p)
         else:
             mixed = self.attention(q, k, v)
             if getattr(mixed, "shape", None) != v.shape:
@@ -76,7 +76,7 @@ class Block(Module):
         return x + self.mlp(self.ln_2(x))
 
 
-class GPT(Module):
+class GPT(LanguageModel):
     """Predicts each next token: it maps tokens (batch, position) to logits (batch, position, vocab).
 
     Args:
@@ -91,6 +91,10 @@ class GPT(Module):
     >>> model([[3, 1, 4]]).shape
     (1, 3, 10)
     """
+
+    model_types = ("gpt2",)
+    _layout = Gpt2Layout()
+    _checked = staticmethod(gpt2_config.checked)
 
     def __init__(
         self,
@@ -116,7 +120,7 @@ class GPT(Module):
                 f"the width, {width}, must be a multiple of the number of heads, {heads}"
             )
         self.vocab, self.context, self.takes_cache = vocab, context, attention is None
-        self.config: dict[str, Any] = {}  # a pretrained model's, to be saved with it
+        self.config = {}
         self.wte, self.wpe = Embedding(vocab, width), Embedding(context, width)
         self.drop = Dropout(dropout)
         self.h = ModuleList(
@@ -125,41 +129,13 @@ class GPT(Module):
         self.ln_f = LayerNorm(width, bias=bias)
         self.lm_head = None if tie else Linear(width, vocab, bias=False)
         for name, module in self.named_modules():
-            if isinstance(module, Linear | Embedding) and ".attention." not in f"{name}.":
+            if ".attention." not in f"{name}.":
                 # Each layer adds two projections to the residual stream, whose variance should not grow.
                 is_residual = name.endswith("c_proj")
-                ops.normal_(
-                    module.weight, 0.0, init_std / math.sqrt(2 * layers if is_residual else 1)
-                )
-                if isinstance(module, Linear) and module.bias is not None:
-                    module.bias.assign(0)
+                draw_weights(module, init_std / math.sqrt(2 * layers if is_residual else 1))
 
     @staticmethod
-    def from_pretrained(source: pretrained.Source, dropout: float | None = None) -> GPT:
-        """Load a GPT-2 from a folder or from the Hugging Face hub, in evaluation mode.
-
-        `dropout` replaces all of its dropout probabilities.
-
-        >>> nn.GPT(vocab=10, context=8, width=4, heads=2, layers=1).save_pretrained("tiny")
-        >>> nn.GPT.from_pretrained("tiny").context
-        8
-        """
-        config = gpt2_config.checked(pretrained.read_config(source))
-        with pretrained.opened_weights(source) as file:
-            keys, tie = gpt2_weights.keys_by_name(file), "tie_word_embeddings"
-            if config.get(tie, True) and not gpt2_weights.drop_tied_head(file, keys):
-                config[tie] = False  # As in transformers, the stored weights overrule the config.
-            model = GPT.from_config(config, dropout)
-            gpt2_weights.fill(model.state_dict(), file, keys)
-        return model.eval()
-
-    def save_pretrained(self, folder: pretrained.Source) -> None:
-        """Write the model as a folder that transformers loads."""
-        pretrained.save(folder, self.to_config(), gpt2_weights.as_stored(self.state_dict()))
-
-    @staticmethod
-    def from_config(config: Mapping[str, Any], dropout: float | None = None) -> GPT:
-        """Build a model with random weights, from a config that `to_config` gave or that is checked."""
+    def _built(config: Mapping[str, Any], dropout: float | None) -> GPT:
         settings = gpt2_config.DEFAULTS | dict(config)
         model = GPT(
             *(
@@ -177,18 +153,12 @@ class GPT(Module):
             for layer in layers:
                 layer.p = settings[key] if dropout is None else dropout
         model.config = dict(config)
-        is_double = config.get("dtype", config.get("torch_dtype")) == "float64"
-        return model.double() if is_double else model
+        return model
 
-    def to_config(self) -> dict[str, Any]:
-        """Describe the model as a `config.json` does. Raise if it has changes that no config can say."""
-        _require_standard_parts(self)
-        (vocab, width), context = self.wte.weight.shape, len(self.wpe.weight)
+    def _described(self) -> dict[str, Any]:
         blocks: list[Any] = list(self.h)
-        head = self.lm_head
-        gpt2_weights.require_standard(
-            self.state_dict(), vocab, context, width, len(blocks), bool(head)
-        )
+        if any(block.attn.attention is not None for block in blocks):
+            raise cannot_save("it has your own attention")
         by_layer = {key: [layer.p for layer in layers] for key, layers in _dropouts(self).items()}
         by_layer |= {
             "n_head": [block.attn.heads for block in blocks],
@@ -196,19 +166,15 @@ class GPT(Module):
                 "gelu_new" if block.mlp.approximate == "tanh" else "gelu" for block in blocks
             ],
             "layer_norm_epsilon": [norm.eps for norm in _norms(self)],
-            "dtype": [str(x.dtype) for x in self.parameters()],
         }
-        for key, values in by_layer.items():
-            if len(set(values)) != 1:
-                raise not_a_gpt2(f"its layers differ in {key}")
-        settings = {key: values[0] for key, values in by_layer.items()} | {
+        vocab, width = self.wte.weight.shape
+        settings = common_settings(by_layer) | {
             "model_type": "gpt2",
             "architectures": ["GPT2LMHeadModel"],
             "vocab_size": vocab,
-            "n_positions": context,
+            "n_positions": len(self.wpe.weight),
             "n_embd": width,
             "n_layer": len(blocks),
-            "tie_word_embeddings": head is None or head.weight is self.wte.weight,
         }
         return gpt2_config.updated(self.config, settings)
 
@@ -232,7 +198,7 @@ class GPT(Module):
             x = block(x, cache and cache.at(depth))
         if cache:
             cache.advance(count)
-        return ops.linear(self.ln_f(x), (self.lm_head or self.wte).weight)
+        return self._logits(self.ln_f(x), self.wte)
 
 
 def _norms(model: GPT) -> list[LayerNorm]:
@@ -249,20 +215,3 @@ def _dropouts(model: GPT) -> dict[str, list[Any]]:
             layer for block in blocks for layer in (block.attn.resid_dropout, block.mlp.dropout)
         ],
     }
-
-
-def _require_standard_parts(model: GPT) -> None:
-    """Raise if the user has added a module, or changed what one computes."""
-    parts: dict[str, type] = {"": GPT, "wte": Embedding, "wpe": Embedding, "drop": Dropout}
-    parts |= {"h": ModuleList, "ln_f": LayerNorm, "lm_head": Linear}
-    block = {"": Block, ".attn": SelfAttention, ".mlp": FeedForward}
-    block |= dict.fromkeys([".ln_1", ".ln_2"], LayerNorm)
-    block |= dict.fromkeys([".attn.c_attn", ".attn.c_proj", ".mlp.c_fc", ".mlp.c_proj"], Linear)
-    block |= dict.fromkeys([".attn.attn_dropout", ".attn.resid_dropout", ".mlp.dropout"], Dropout)
-    parts |= {f"h.{k}{name}": kind for k in range(len(model.h)) for name, kind in block.items()}
-    for name, module in model.named_modules():
-        forward = getattr(module.forward, "__func__", None)
-        if getattr(module, "attention", None) is not None:
-            raise not_a_gpt2("it has your own attention")
-        if name not in parts or forward is not parts[name].forward:  # type: ignore[attr-defined]
-            raise not_a_gpt2(f"{name or 'its forward'} is your own")

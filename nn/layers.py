@@ -4,22 +4,40 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 
 from .. import ops
-from ..tracing.tensor import Tensor
+from ..base.contexts import set_to
+from ..dsl.ir.dtypes import DType
+from ..tracing.tensor import Tensor, uninitialised
 from ..tracing.trace import untraced
 from .module import Module, Parameter, UninitializedParameter
+
+_blank_type: ContextVar[DType | None] = ContextVar("blank_type", default=None)
+
+
+def blank_parameters(dtype: DType) -> AbstractContextManager[None]:
+    """Inside, new layers get untouched memory of this type, for weights that are about to be loaded."""
+    return set_to(_blank_type, dtype)
+
+
+def fills_parameters() -> bool:
+    return _blank_type.get() is None
 
 
 def parameter(
     shape: Sequence[int], fill: float = 0.0, device: object = None, dtype: object = None
 ) -> Parameter:
+    if blank := _blank_type.get():
+        return Parameter(uninitialised(tuple(shape), blank))
     return Parameter(ops.full(shape, fill, dtype=dtype or "float32", device=device))
 
 
 def fan_in_uniform(shape: Sequence[int], fan_in: int, device: object, dtype: object) -> Parameter:
     result, bound = parameter(shape, 0.0, device, dtype), 1 / math.sqrt(fan_in or 1)
-    ops.uniform_(result, -bound, bound)
+    if fills_parameters():
+        ops.uniform_(result, -bound, bound)
     return result
 
 
@@ -76,9 +94,10 @@ class Embedding(Module):
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
         self.padding_idx = padding_idx
         self.weight = parameter((num_embeddings, embedding_dim), 0.0, device, dtype)
-        ops.normal_(self.weight)
-        if padding_idx is not None:
-            self.weight[padding_idx] = 0
+        if fills_parameters():
+            ops.normal_(self.weight)
+            if padding_idx is not None:
+                self.weight[padding_idx] = 0
 
     def forward(self, input: Tensor) -> Tensor:
         return ops.embedding(input, self.weight, self.padding_idx)

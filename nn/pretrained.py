@@ -1,33 +1,19 @@
-"""Hugging Face's model folders, read and written with no PyTorch.
-
-Nothing here knows an architecture. A model's `from_pretrained` and `save_pretrained` turn these
-configs and arrays into its own, as `GPT`'s do.
-"""
+"""Finds, reads and writes the files of Hugging Face's model folders, with no PyTorch."""
 
 from __future__ import annotations
 
 import json
 import os
-import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import safetensors
-import safetensors.numpy
-
 from ..base.errors import FileError, first_line
 from ..base.extras import require
-from ..base.files import write_atomically
-from ..dsl.ir.primitives import Array
+from ..base.files import Chunk, write_together
 
 Source = str | os.PathLike[str]
-CONFIG, WEIGHTS, TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
-
-_CHUNK, _MARGIN = 1 << 16, 256  # characters
-_WORD_END = re.compile(r"(?<=\S)\s|(?<=\w)\W")
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 
 
 def file_of(source: Source, name: str) -> Path:
@@ -46,96 +32,50 @@ def file_of(source: Source, name: str) -> Path:
         ) from error
 
 
-def read_config(source: Source) -> dict[str, Any]:
-    path = file_of(source, CONFIG)
+def optional_file(source: Source, name: str) -> Path | None:
+    """Likewise, for a file that a model need not have."""
+    if Path(source).is_dir():
+        return Path(source, name) if Path(source, name).is_file() else None
     try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
+        return file_of(source, name)
+    except FileError as error:
+        absent = require("huggingface_hub.errors", "pretrained").EntryNotFoundError
+        if isinstance(error.__cause__, absent):
+            return None
+        raise
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
         raise FileError(f"{path} is damaged") from error
+    if not isinstance(content, dict):
+        raise FileError(f"{path} is damaged")
+    return content
 
 
-@contextmanager
-def opened_weights(source: Source) -> Iterator[Any]:
-    """Open a model's safetensors file. A `FileError` inside is reported with the file's name."""
-    path = file_of(source, WEIGHTS)
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            yield file
-    except (FileError, safetensors.SafetensorError) as error:
-        raise FileError(f"cannot load {path}: {getattr(error, 'message', error)}") from error
+def read_config(source: Source) -> dict[str, Any]:
+    return read_json(file_of(source, CONFIG))
 
 
-def save(folder: Source, config: Mapping[str, Any], arrays: dict[str, Array]) -> None:
-    _write(folder, WEIGHTS, safetensors.numpy.save(arrays, {"format": "pt"}))
-    _write(folder, CONFIG, json.dumps(config, indent=2, default=float).encode())
+def read_generation_config(source: Source) -> dict[str, Any]:
+    path = optional_file(source, GENERATION_CONFIG)
+    return read_json(path) if path else {}
 
 
-def _write(folder: Source, name: str, content: bytes) -> None:
+def as_json(content: Mapping[str, Any]) -> bytes:
+    return json.dumps(content, indent=2, default=float).encode()
+
+
+def save(
+    folder: Source, contents: Mapping[str, bytes | Iterable[Chunk]], outdated: Iterable[str]
+) -> None:
+    """Write all of these files and remove the `outdated` others, or else change nothing."""
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
-        write_atomically(Path(folder, name), content)
+        write_together(Path(folder), contents, outdated)
     except OSError as error:
-        raise FileError(f"cannot write {Path(folder, name)}: {error.strerror}") from error
-
-
-class Tokenizer:
-    """Turns text into a pretrained model's tokens and back, as its `tokenizer.json` says.
-
-    >>> import tokenizers
-    >>> learned = tokenizers.ByteLevelBPETokenizer()
-    >>> learned.train_from_iterator(["to be or not to be"], show_progress=False)
-    >>> learned.save("tokenizer.json")
-    >>> tokenizer = nn.Tokenizer.from_pretrained(".")  # or a name on the Hugging Face hub
-    >>> tokenizer.decode(tokenizer.encode("not to be"))
-    'not to be'
-    """
-
-    def __init__(self, path: Source) -> None:
-        self._library = require("tokenizers", "pretrained")
-        try:
-            self._tokenizer = self._library.Tokenizer.from_file(os.fspath(path))
-        except Exception as error:  # it raises nothing more specific
-            raise FileError(f"{path} is missing, damaged, or not a tokenizer") from error
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-
-    @classmethod
-    def from_pretrained(cls, source: Source) -> Tokenizer:
-        """Load the tokenizer of a folder, or of a model on the Hugging Face hub."""
-        return cls(file_of(source, TOKENIZER))
-
-    def save_pretrained(self, folder: Source) -> None:
-        """Write `tokenizer.json` into a folder."""
-        _write(folder, TOKENIZER, self._tokenizer.to_str().encode())
-
-    @property
-    def size(self) -> int:
-        return int(self._tokenizer.get_vocab_size())
-
-    def encode(self, text: str) -> Array:
-        """Turn a text of any length into an array of tokens, with no special ones added."""
-        # In pieces, as the library takes a hundred times a text's size.
-        dtype, pieces, start = np.min_scalar_type(self.size), [], 0
-        while start < len(text):
-            cuts = (match.start() for match in _WORD_END.finditer(text, start + _CHUNK))
-            end = next((cut for cut in cuts if self._splits_at(text, cut)), len(text))
-            pieces.append(np.array(self._ids(text[start:end]), dtype))
-            start = end
-        return np.concatenate([np.empty(0, dtype), *pieces])
-
-    def _ids(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
-
-    def _splits_at(self, text: str, cut: int) -> bool:
-        """Some tokenizers put a space before each text, or have tokens that span words."""
-        before, after = text[cut - _MARGIN : cut], text[cut : cut + _MARGIN]
-        return self._ids(before + after) == self._ids(before) + self._ids(after)
-
-    def decode(self, tokens: Iterable[int]) -> str:
-        """Turn tokens back into text."""
-        return str(self._tokenizer.decode(list(map(int, tokens)), skip_special_tokens=False))
-
-    def stream(self, tokens: Iterable[int]) -> Iterator[str]:
-        """Yield the text as its tokens come. One character can take several tokens."""
-        decoder = self._library.decoders.DecodeStream(skip_special_tokens=False)
-        return (decoder.step(self._tokenizer, token) or "" for token in tokens)
+        raise FileError(f"cannot write to {folder}: {error.strerror}") from error

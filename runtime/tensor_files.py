@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,14 +14,42 @@ from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from ..base.errors import Error, FileError
-from ..base.files import write_atomically
+from ..base.files import Chunk, write_atomically
 from ..dsl.ir.primitives import Array
 
 PathLike = str | os.PathLike[str]
 _CHECKSUMS, _OF_HEADER = "crc32", ""
+
+
+def type_code(dtype: np.dtype[Any]) -> str:
+    """Name a type as safetensors does."""
+    named = {"bool": "BOOL", "bfloat16": "BF16"}
+    return named.get(dtype.name, f"{dtype.kind.upper()}{8 * dtype.itemsize}")
+
+
+def as_safetensors(
+    layout: Mapping[str, tuple[np.dtype[Any], tuple[int, ...]]],
+    array_of: Callable[[str], Array],
+    metadata: Mapping[str, str],
+) -> Iterator[Chunk]:
+    """Yield a file of arrays of these types and shapes, each of which is asked for only in its turn.
+
+    The library's own writer needs all of them at once, and then as much again for the file.
+    """
+    names = sorted(layout, key=lambda name: (-layout[name][0].itemsize, name))  # for alignment
+    entries: dict[str, Any] = {"__metadata__": dict(metadata)}
+    end = 0
+    for name in names:
+        dtype, shape = layout[name]
+        start, end = end, end + dtype.itemsize * math.prod(shape)
+        entries[name] = {"dtype": type_code(dtype), "shape": shape, "data_offsets": [start, end]}
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    yield len(header).to_bytes(8, "little") + header
+    for name in names:
+        yield np.ascontiguousarray(array_of(name), layout[name][0]).reshape(-1).view(np.uint8).data
 
 
 def _checksum(array: Array) -> int:
@@ -57,11 +86,10 @@ class Format:
         checksums = {_OF_HEADER: zlib.crc32(text.encode())} | {
             name: _checksum(x) for name, x in arrays.items()
         }
+        layout = {name: (x.dtype, x.shape) for name, x in arrays.items()}
+        metadata = {self.key: text, _CHECKSUMS: json.dumps(checksums)}
         try:
-            write_atomically(
-                Path(path),
-                safetensors.numpy.save(arrays, {self.key: text, _CHECKSUMS: json.dumps(checksums)}),
-            )
+            write_atomically(Path(path), as_safetensors(layout, arrays.__getitem__, metadata))
         except OSError as error:
             raise FileError(f"cannot write the {self.noun} {path}: {error.strerror}") from error
 

@@ -1,4 +1,4 @@
-"""The model that a command works on: a GPT, or whatever a user's `file.py:name` builds."""
+"""The model that a command works on: a GPT, a pretrained one, or whatever a user's `file.py:name` builds."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from typing import Annotated, Any
 import typer
 
 from ..base.errors import ArgumentError, FileError
-from ..nn import GPT, Module
+from ..nn import GPT, Module, pretrained
+from ..nn.architectures import class_for
+from ..nn.language_model import LanguageModel
 
 loaded_files: set[str] = set()
 
@@ -47,7 +49,7 @@ Source = Annotated[
     typer.Option(
         "--from",
         metavar="NAME",
-        help="A pretrained GPT-2: a folder, or a name on the Hugging Face hub.",
+        help="A pretrained GPT-2, Llama, Mistral or Qwen: a folder, or a name on the Hugging Face hub.",
     ),
 ]
 Device = Annotated[str, typer.Option(help="cpu, cuda, or cuda:N.")]
@@ -69,6 +71,13 @@ ModelSpec = Annotated[
         "heads, layers, bias, dropout, tie and init_std that it names.",
     ),
 ]
+
+
+def load_pretrained(source: str, is_frozen: bool, dropout: float | None = None) -> LanguageModel:
+    """Weights that will not change stay as narrow as they are stored, where the results are the same."""
+    kind = class_for(pretrained.read_config(source))
+    dtype = "auto" if is_frozen and kind.widens_weights else None
+    return kind.from_pretrained(source, dropout, dtype=dtype)
 
 
 def load_object(spec: str) -> Any:

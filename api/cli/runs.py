@@ -15,10 +15,15 @@ import filelock
 from ..base.errors import ArgumentError, FileError
 from ..base.files import partial_files, write_atomically
 from ..base.plots import saved_figure
-from ..nn import GPT, Module, Tokenizer, pretrained
+from ..nn import Module, Tokenizer, add_lora
+from ..nn.architectures import class_for
 from ..nn.checkpoint import read_extra
+from ..nn.language_model import model_files
+from ..nn.pretrained import CONFIG, GENERATION_CONFIG
 from ..nn.resuming import Progress
+from ..nn.shards import WEIGHTS
 from ..nn.text import Alphabet, Vocabulary
+from ..nn.tokenizer import TOKENIZER_FILES
 from ..nn.training import Recipe
 from ..tracing.random import manual_seed
 from .models import Architecture, build_model
@@ -35,7 +40,9 @@ class Run:
     recipe: Recipe
     model: str | None = None  # the user's FILE.py:NAME
     alphabet: str = ""
-    pretrained: dict[str, Any] | None = None  # a GPT-2's config, if the run began from one
+    pretrained: dict[str, Any] | None = None  # the model's config, if the run began from one
+    generation: dict[str, Any] | None = None  # and its generation config, if it had one
+    lora: int | None = None  # the rank of the adapters, if only they are trained
     text: str | None = None  # its path; None for Python's reference
     text_digest: str = ""
     encoding: str | None = None  # the text's, if --encoding named it
@@ -56,7 +63,8 @@ class Run:
             raise FileError(f"{checkpoint} was not written by eingrad train") from error
 
     def as_extra(self) -> dict[str, Any]:
-        return asdict(self)
+        """A run that has no use for the newer settings is stored as it always was."""
+        return {k: x for k, x in asdict(self).items() if x or k not in ("generation", "lora")}
 
     def vocabulary(self, folder: Path) -> Vocabulary:
         return Tokenizer.from_pretrained(folder) if self.pretrained else Alphabet(self.alphabet)
@@ -70,13 +78,15 @@ class Run:
         if spec and self.pretrained:
             raise ArgumentError("this run fine-tuned a pretrained model, so it takes no --model")
         manual_seed(self.recipe.seed)  # for whatever it draws and does not save
-        if self.pretrained:
-            return GPT.from_config(self.pretrained)
-        return build_model(self.architecture, spec)
+        if not self.pretrained:
+            return build_model(self.architecture, spec)
+        model = class_for(self.pretrained).blank(self.pretrained)
+        model.generation_config = self.generation
+        return add_lora(model, self.lora) if self.lora else model
 
 
 def _partial_files(folder: Path) -> list[Path]:
-    names = CHECKPOINT, METRICS, pretrained.CONFIG, pretrained.WEIGHTS, pretrained.TOKENIZER
+    names = CHECKPOINT, METRICS, CONFIG, GENERATION_CONFIG, WEIGHTS, *TOKENIZER_FILES
     return [partial for name in names for partial in partial_files(folder / name)]
 
 
@@ -137,8 +147,8 @@ def exported_files(folder: Path, keep_tokenizer: bool) -> list[Path]:
     """List the files that the run now in the folder wrote for transformers."""
     with suppress(FileError):
         if Run.read(folder / CHECKPOINT).pretrained:
-            tokenizer = [] if keep_tokenizer else [pretrained.TOKENIZER]
-            return [folder / name for name in (pretrained.CONFIG, pretrained.WEIGHTS, *tokenizer)]
+            tokenizer = () if keep_tokenizer else TOKENIZER_FILES
+            return [folder / name for name in (*model_files(folder), *tokenizer)]
     return []
 
 

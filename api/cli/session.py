@@ -14,8 +14,9 @@ from typing import Any
 from rich.progress import Progress
 
 from ..base.errors import ArgumentError, FileError, NotFiniteError
-from ..nn import GPT, Module, Stopped, Tokenizer
+from ..nn import Module, Stopped, Tokenizer, add_lora
 from ..nn.distributed import World
+from ..nn.language_model import LanguageModel
 from ..nn.text import Alphabet, Corpus, python_reference, read_text
 from ..nn.training import Trainer
 from ..runtime.registry import as_device
@@ -27,7 +28,7 @@ from . import models, runs
 from .display import console, progress_bars
 from .reporting import Reporter
 from .runs import Run
-from .sample import LENGTH, TEMPERATURE, print_sample
+from .sample import LENGTH, Sampling, print_sample
 
 _REFERENCE = "Python's language reference"
 
@@ -77,6 +78,17 @@ def _corpus_of(run: Run, folder: Path) -> tuple[Corpus, str]:
     raise FileError(f"{name} is not the text that {folder} was trained on")
 
 
+def _to_fine_tune(run: Run, source: str, dropout: float | None) -> Module:
+    """Load the model, and note in the run what it takes to build it again."""
+    model = models.load_pretrained(source, is_frozen=bool(run.lora), dropout=dropout).train()
+    if run.architecture.context > model.context:
+        raise ArgumentError(
+            f"{source} sees at most {model.context} tokens; pass --context {model.context} or less"
+        )
+    run.pretrained, run.generation = model.to_config(), model.generation_config
+    return add_lora(model, run.lora) if run.lora else model
+
+
 @dataclass
 class Session:
     """A run with its model and text in memory. `name` is what messages call the text."""
@@ -102,12 +114,7 @@ class Session:
             run.architecture = replace(run.architecture, vocab=vocabulary.size)
             model = models.build_model(run.architecture, run.model, asked)
         else:
-            model = gpt = GPT.from_pretrained(str(source), asked.get("dropout")).train()
-            if context > gpt.context:
-                raise ArgumentError(
-                    f"{source} sees at most {gpt.context} tokens; pass --context {gpt.context} or less"
-                )
-            run.pretrained = gpt.to_config()
+            model = _to_fine_tune(run, str(source), asked.get("dropout"))
         run.text, run.text_digest = run.text and str(Path(run.text).resolve()), _digest(corpus)
         return cls(run, Trainer(model.to(device=world.device), run.recipe, world), corpus, name)
 
@@ -124,8 +131,10 @@ class Session:
         """Train, and return the exit status. `stamp` is the folder's, from before it was read."""
         run, model, is_first = self.run, self.trainer.model, self.trainer.world.is_first
         size = sum(parameter.numel() for parameter in model.parameters())
+        trained = sum(parameter.numel() for parameter in self.trainer.optimizer.params)
+        share = f"{size:,}" if trained == size else f"{trained:,} of {size:,}"
         self._say(
-            f"Training {size:,} parameters on {self.name} ({len(self.corpus.training):,} tokens)"
+            f"Training {share} parameters on {self.name} ({len(self.corpus.training):,} tokens)"
         )
         self._settle_kernels(tune_seconds)
         with records.pinned(run.tuning), progress_bars(quiet=not is_first) as progress:
@@ -145,7 +154,7 @@ class Session:
         if is_first:
             self._say(f"Saved to {folder}. A sample:\n")
             vocabulary, context = self.corpus.vocabulary, run.architecture.context
-            print_sample(model, vocabulary, context, "", LENGTH, TEMPERATURE, run.recipe.seed)
+            print_sample(model, vocabulary, context, "", Sampling(LENGTH, seed=run.recipe.seed))
         return 0
 
     def _own_batch(self) -> list[Any]:
@@ -183,7 +192,7 @@ class Session:
                 self.corpus.vocabulary.save_pretrained(folder)
             yield
             runs.plot_losses(folder, self.trainer.progress.metrics)
-            if self.run.pretrained and isinstance(self.trainer.model, GPT):
+            if self.run.pretrained and isinstance(self.trainer.model, LanguageModel):
                 self.trainer.model.save_pretrained(folder)
 
     def _run_steps(self, folder: Path | None, progress: Progress, finds_nan: bool) -> int:

@@ -18,6 +18,7 @@ from .runs import Run
 from .session import Session
 
 _FINE_TUNING_RATES: dict[str, Any] = {"lr": 5e-5, "min_lr": 5e-6}
+_ADAPTER_RATES: dict[str, Any] = {"lr": 5e-4, "min_lr": 5e-5}
 _SET_BY_PRETRAINED = ("layers", "heads", "width", "bias", "tie", "init_std", "model_spec")
 
 
@@ -34,6 +35,10 @@ def train(
         bool, typer.Option("--resume", help="Go on with the run in DIR, or in --out.")
     ] = False,
     source: models.Source = None,
+    lora: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="RANK", help="Train only adapters of the --from model."),
+    ] = None,
     encoding: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="FILE's; by default UTF-8, or else the likeliest."),
@@ -116,9 +121,12 @@ def train(
         raise ArgumentError(
             f"{_flag(fixed[0])} cannot be combined with --from, whose model settles that"
         )
+    if lora and not source:
+        raise ArgumentError("--lora adapts a pretrained model; name one with --from")
     stamp = runs.stamp(out)
     runs.require_unused(out, overwrite)
-    recipe = Recipe(**(_FINE_TUNING_RATES if source else {}) | _settings_of(Recipe, given))
+    rates = _ADAPTER_RATES if lora else _FINE_TUNING_RATES if source else {}
+    recipe = Recipe(**rates | _settings_of(Recipe, given))
     if "min_lr" not in given:
         recipe = replace(recipe, min_lr=min(recipe.min_lr, recipe.lr / 10))
     asked = _settings_of(Architecture, given)
@@ -126,6 +134,7 @@ def train(
         Architecture(**asked),
         recipe,
         model_spec,
+        lora=lora,
         text=str(file) if file else None,
         encoding=encoding,
         eval_every=eval_every,
@@ -149,7 +158,9 @@ def _resumed(folder: Path, given: dict[str, Any]) -> Run:
         raise ArgumentError("--resume and --overwrite contradict each other")
     if "source" in given and not run.pretrained:
         raise ArgumentError(f"{folder} was begun with no --from, which cannot change")
-    for name, value in (asdict(run.architecture) | asdict(run.recipe)).items():
+    if "lora" in given and not run.lora:
+        raise ArgumentError(f"{folder} was begun with no --lora, which cannot change")
+    for name, value in (asdict(run.architecture) | asdict(run.recipe) | {"lora": run.lora}).items():
         if name != "steps" and given.get(name, value) != value:
             raise ArgumentError(
                 f"{folder} was begun with {_flag(name)} {value}, which cannot change"
