@@ -140,9 +140,15 @@ def causal_attention(
         k, v, visible = cache.extended(layer, k, v, window)
     elif window and window < q.shape[-2]:
         visible = compute(lambda i, j: j > i - window, (q.shape[-2], k.shape[-2]))
-    return ops.scaled_dot_product_attention(
-        q, k, v, visible, dropout, is_causal=not cache, enable_gqa=q.shape[-3] != k.shape[-3]
-    )
+    is_grouped = q.shape[-3] != k.shape[-3]
+    if not (cache and is_grouped):
+        return ops.scaled_dot_product_attention(
+            q, k, v, visible, dropout, is_causal=not cache, enable_gqa=is_grouped
+        )
+    # Reading the cache is most of the cost, and a group that has an axis of its own does that once.
+    groups, k, v = q.unflatten(-3, (k.shape[-3], -1)), k.unsqueeze(-3), v.unsqueeze(-3)
+    mixed = ops.scaled_dot_product_attention(groups, k, v, visible, dropout)
+    return mixed.flatten(-4, -3)
 
 
 class PositionalEncoding(Module):

@@ -7,6 +7,8 @@ from typing import Any
 
 from .. import ops
 from ..base.errors import ArgumentError, ShapeError
+from ..tracing.function import op
+from ..tracing.notation import compute
 from ..tracing.tensor import Tensor, as_tensor
 from . import llama_config
 from .attention import KVCache, causal_attention, join_heads
@@ -67,6 +69,12 @@ class SelfAttention(Module):
         return self.o_proj(join_heads(causal_attention(self, q, k, v, cache, p, self.window)))
 
 
+@op
+def gated(gate: Tensor, x: Tensor) -> Tensor:
+    """As one stage, so that the backward pass keeps only the two operands."""
+    return compute(lambda *i: ops.silu(gate[i]) * x[i], x.shape)
+
+
 class FeedForward(Module):
     def __init__(self, design: Design) -> None:
         self.gate_proj = Projection(design.width, design.hidden, design.mlp_bias)
@@ -74,7 +82,7 @@ class FeedForward(Module):
         self.down_proj = Projection(design.hidden, design.width, design.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(ops.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(gated(self.gate_proj(x), self.up_proj(x)))
 
 
 class Block(Module):

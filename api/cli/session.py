@@ -139,9 +139,11 @@ class Session:
         self._settle_kernels(tune_seconds)
         with records.pinned(run.tuning), progress_bars(quiet=not is_first) as progress:
             start = time.perf_counter()
-            program = self.trainer.update.program.compile(*self._own_batch())
+            # The step's own code, and not a `Program`, which would be planned a second time.
+            traced, _ = self.trainer.update.program.specialize(tuple(self._own_batch()), {})
+            kernels = traced.runner.executable.compiled.binaries
             progress.console.print(
-                f"Compiled {len(program.kernels)} kernels in {time.perf_counter() - start:.1f} s"
+                f"Compiled {len(kernels)} kernels in {time.perf_counter() - start:.1f} s"
             )
             stem = Path(run.text or "python").stem
             folder = (folder or runs.new_folder(stem)) if is_first else None
