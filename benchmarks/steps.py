@@ -9,8 +9,14 @@ import numpy as np
 ADAMW = {"lr": 1e-3, "betas": (0.9, 0.99), "weight_decay": 0.1}
 
 
+def trained(model):
+    return {name: x for name, x in model.named_parameters() if x.requires_grad}
+
+
 class Training:
     """A subclass gives `model(library)` and `data()`."""
+
+    initial_weights = staticmethod(models.initial_weights)
 
     def eingrad(self, device="cpu", dtype="float32"):
         """The function to time, and its arguments."""
@@ -18,9 +24,9 @@ class Training:
         import eingrad.nn.functional as F
 
         model = self.model(eg)
-        for name, parameter in model.named_parameters():
-            parameter.assign(models.initial_weights(name, parameter.shape))
-        opt = eg.optim.AdamW(model.to(device).parameters(), **ADAMW)
+        for name, parameter in trained(model).items():
+            parameter.assign(self.initial_weights(name, parameter.shape))
+        opt = eg.optim.AdamW(trained(model.to(device)).values(), **ADAMW)
 
         @eg.jit
         def step(inputs, targets):
@@ -36,9 +42,10 @@ class Training:
         import torch.nn.functional as F
 
         model = self.model(torch)
-        for name, parameter in model.named_parameters():
-            parameter.data.copy_(torch.from_numpy(models.initial_weights(name, parameter.shape)))
-        opt = torch.optim.AdamW(model.to(device).parameters(), fused=True, **ADAMW)
+        for name, parameter in trained(model).items():
+            parameter.data.copy_(torch.from_numpy(self.initial_weights(name, parameter.shape)))
+        parameters = list(trained(model.to(device)).values())
+        opt = torch.optim.AdamW(parameters, fused=True, **ADAMW)
 
         def loss_of(inputs, targets):
             with torch.autocast(device, torch.bfloat16, enabled=dtype == "bfloat16"):
@@ -50,7 +57,7 @@ class Training:
             opt.zero_grad()
             loss = loss_of(inputs, targets)
             loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+            torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
             opt.step()
             return loss.detach()
 

@@ -1,5 +1,6 @@
 """Every workload, by name."""
 
+from adapters import ADAPTERS
 from masked import MASKED
 from operators import CONVOLUTIONS, OPERATORS
 from recurrences import RECURRENCES
@@ -14,3 +15,4 @@ EAGER_ONLY = {"mamba", "lstm", *ROUTED}
 
 GROUPS = {"plain": PLAIN, "steps": STEPS, "operators": OPERATORS, "convolutions": CONVOLUTIONS}
 WORKLOADS = {name: workload for group in GROUPS.values() for name, workload in group.items()}
+WORKLOADS |= ADAPTERS  # These need peft and a download, so they run only by name.

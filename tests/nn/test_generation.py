@@ -1,5 +1,9 @@
+import pickle
+
 import numpy as np
 import pytest
+import torch
+import transformers
 from support import assert_close, counted
 
 import eingrad as eg
@@ -7,6 +11,7 @@ from eingrad import nn
 from eingrad.codegen.backends import machine_for
 from eingrad.runtime.building import plan_for
 from eingrad.schedules.machine import host
+from eingrad.tracing.function import Function
 
 
 def test_a_cached_gpt_gives_the_whole_sequences_logits_from_one_trace():
@@ -85,3 +90,66 @@ def test_what_a_cache_holds_past_its_position_has_no_effect(normal):
     cache.position.assign(2)
     expected, _ = attention(x, x, x, is_causal=True)
     assert_close(eg.cat([first, step(x[:, 2:])], 1), expected)
+
+
+def constant_model(probabilities):
+    model = nn.Embedding(len(probabilities), len(probabilities))
+    model.weight.assign(np.log(probabilities))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        ({"top_p": 0.0}, {1}),
+        ({"top_p": 0.75}, {1, 3}),
+        ({"top_p": 0.85}, {1, 2, 3}),
+        ({"top_p": 0.6, "top_k": 2}, {1}),  # of what top_k has left
+        ({"top_p": 0.6, "temperature": 0.5}, {1}),  # and after the temperature
+    ],
+)
+def test_top_p_keeps_the_fewest_tokens_that_reach_it(rule, expected, interpreted):
+    tokens = list(nn.generate(constant_model([0.05, 0.5, 0.15, 0.3]), [0], 40, 1, seed=0, **rule))
+    assert set(tokens) == expected
+
+
+@pytest.mark.slow
+def test_compiled_draws_follow_the_distribution_of_transformers():
+    probabilities = np.random.default_rng(0).dirichlet(np.full(300, 0.1)) + 1e-9
+    scores = torch.tensor(np.log(probabilities))[None]
+    for warper in (
+        transformers.TemperatureLogitsWarper(1.3),
+        transformers.TopKLogitsWarper(20),
+        transformers.TopPLogitsWarper(0.8),
+    ):
+        scores = warper(None, scores)
+    expected = scores[0].softmax(0).numpy()
+    tokens = nn.generate(constant_model(probabilities), [0], 20_000, 1, 1.3, 0, 20, 0.8)
+    shares = np.bincount(list(tokens), minlength=300) / 20_000
+    assert np.array_equal(shares > 0, expected > 0) and np.abs(shares - expected).max() < 0.01
+
+
+def test_a_text_ends_with_its_stop_token(interpreted):
+    model = constant_model([0.4, 0.4, 0.1, 0.1])
+    whole = list(nn.generate(model, [0], 20, 1, seed=1))
+    end = min(whole.index(2), whole.index(3)) + 1
+    assert list(nn.generate(model, [2], 20, 1, seed=1, eos_token_id=[2, 3])) == whole[:end]
+    with pytest.raises(eg.ArgumentError, match="top_p"):
+        next(nn.generate(model, [0], 1, 1, top_p=1.5))
+
+
+def test_later_texts_need_no_trace_and_those_under_way_do_not_meet(interpreted, monkeypatch):
+    model, traces = nn.GPT(11, 40, 4, 1, 1, init_std=0.5).eval(), []
+    trace = Function.traced_once
+    monkeypatch.setattr(Function, "traced_once", lambda *args: traces.append(0) or trace(*args))
+    prompts = [1, 2], [3, 4, 5] * 11
+    alone = [list(nn.generate(model, prompt, 4, 40, 0.9, seed=5)) for prompt in prompts]
+    assert list(nn.generate(model, prompts[0], 4, 40, 0.9, seed=5)) == alone[0]
+    next(nn.generate(model, prompts[1], 4, 40, 0.5, seed=6))
+    assert len(traces) == 2  # for a token, and for a chunk of a prompt
+    together = zip(*(nn.generate(model, p, 4, 40, 0.9, seed=5) for p in prompts), strict=True)
+    assert np.array(list(together)).T.tolist() == alone
+    copied = pickle.loads(pickle.dumps(model))
+    copied.takes_cache = False
+    assert list(nn.generate(copied, prompts[1], 4, 40, 0.9, seed=5)) == alone[1]
+    assert list(nn.generate(model.double(), prompts[0], 4, 40, 0.9, seed=5)) == alone[0]

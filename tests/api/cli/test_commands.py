@@ -35,6 +35,8 @@ def test_train_then_sample(text, tmp_path, capsys):
 
     assert main(["sample", "run", "--prompt", "the q", "--temperature", "0", "--length", "51"]) == 0
     assert capsys.readouterr().out == PHRASE * 2 + "\n"
+    assert main(["sample", "run", "--prompt", "the q", "--temperature", "0", "--stop", "["]) == 0
+    assert capsys.readouterr().out == "the quick \n"
     assert main(["sample", "run", "--prompt", "Z"]) == 1
     assert "never seen 'Z'" in capsys.readouterr().err
 
