@@ -59,8 +59,8 @@ class LanguageModel(Module):
     def blank(
         cls, config: Mapping[str, Any], dtype: DType | None = None, dropout: float | None = None
     ) -> Self:
-        """Build a model whose weights are yet to be loaded, by default of the config's type."""
-        with blank_parameters(dtype or _type_in(config)):
+        """Build a model whose weights are yet to be loaded, by default in at least float32."""
+        with blank_parameters(dtype or _type_in(config).working):
             model: Self = cls._built(config, dropout)
         return model
 
@@ -82,11 +82,12 @@ class LanguageModel(Module):
         weights = layout.by_name(shards.stored_tensors(source))
         if config.get(_TIE, True) and not layout.drop_tied_head(weights):
             config[_TIE] = False  # As in transformers, the stored weights overrule the config.
+        kind: DType | None
         if isinstance(dtype, str) and dtype == "auto":
             kind = widest(FLOATS[stored.code] for stored in weights.values())
         else:
-            kind = _type_in(config).working if dtype is None else as_dtype(dtype)
-        if not kind.is_floating_point:
+            kind = None if dtype is None else as_dtype(dtype)
+        if kind and not kind.is_floating_point:
             raise DTypeError(f"a model's weights are floats, and cannot be {kind}")
         model = cls.blank(config, kind, dropout)
         layout.fill(model.state_dict(), weights, str(source))

@@ -53,7 +53,13 @@ MODEL_TYPES = tuple(_DEFAULTS)
 _MAY_BE_NONE = ("num_key_value_heads", "head_dim", "sliding_window")
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _ROPE = ("rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor", TRAINED_CONTEXT)
-_NOTES = ("pretraining_tp", "is_llama_config", "unsloth_fixed", "unsloth_version")
+_NOTES = (
+    "pretraining_tp",
+    "is_llama_config",
+    "max_sequence_length",
+    "unsloth_fixed",
+    "unsloth_version",
+)
 
 
 @dataclass(frozen=True)

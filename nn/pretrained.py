@@ -36,6 +36,11 @@ def optional_file(source: Source, name: str) -> Path | None:
     """Likewise, for a file that a model need not have."""
     if Path(source).is_dir():
         return Path(source, name) if Path(source, name).is_file() else None
+    # The config or the tokenizer was just fetched, so the cache is up to date, and it also remembers
+    # what is absent. With no network, asking the hub for that would take many retries.
+    known = require("huggingface_hub", "pretrained").try_to_load_from_cache(str(source), name)
+    if known is not None:
+        return Path(known) if isinstance(known, str) else None
     try:
         return file_of(source, name)
     except FileError as error:

@@ -63,7 +63,7 @@ class Layout:
         return True
 
     def fill(self, own: Mapping[str, Tensor], weights: Mapping[str, Stored], source: str) -> None:
-        """Copy the stored weights into a model's `state_dict`, one at a time to save memory."""
+        """Copy the stored weights into a blank model's `state_dict`, one at a time to save memory."""
         for name, stored in weights.items():
             if name not in own:
                 raise _refusal(stored, f"has no place in the model that {CONFIG} describes")
@@ -74,7 +74,7 @@ class Layout:
         if missing := own.keys() - weights.keys():
             raise FileError(f"cannot load {source}: it lacks {min(missing)}")
         for name, stored in weights.items():
-            own[name].assign(stored.read().T if self.is_transposed(name) else stored.read())
+            self.array(name, own[name])[...] = stored.read()  # which converts with no further copy
 
     def key(self, name: str) -> str:
         return name if name == HEAD else self.prefix + name
@@ -83,6 +83,7 @@ class Layout:
         return weight.shape[::-1] if self.is_transposed(name) else weight.shape
 
     def array(self, name: str, weight: Tensor) -> Array:
+        """Give the elements as they are stored. On the CPU, that is the weight's own memory."""
         return memory_of(weight).T if self.is_transposed(name) else memory_of(weight)
 
 

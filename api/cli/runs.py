@@ -15,6 +15,7 @@ import filelock
 from ..base.errors import ArgumentError, FileError
 from ..base.files import partial_files, write_atomically
 from ..base.plots import saved_figure
+from ..dsl.ir.dtypes import as_dtype
 from ..nn import Module, Tokenizer, add_lora
 from ..nn.architectures import class_for
 from ..nn.checkpoint import read_extra
@@ -80,7 +81,8 @@ class Run:
         manual_seed(self.recipe.seed)  # for whatever it draws and does not save
         if not self.pretrained:
             return build_model(self.architecture, spec)
-        model = class_for(self.pretrained).blank(self.pretrained)
+        frozen_type = as_dtype(self.pretrained["dtype"]) if self.lora else None
+        model = class_for(self.pretrained).blank(self.pretrained, frozen_type)
         model.generation_config = self.generation
         return add_lora(model, self.lora) if self.lora else model
 

@@ -144,9 +144,10 @@ def test_later_texts_need_no_trace_and_those_under_way_do_not_meet(interpreted, 
     monkeypatch.setattr(Function, "traced_once", lambda *args: traces.append(0) or trace(*args))
     prompts = [1, 2], [3, 4, 5] * 11
     alone = [list(nn.generate(model, prompt, 4, 40, 0.9, seed=5)) for prompt in prompts]
+    traces.clear()
     assert list(nn.generate(model, prompts[0], 4, 40, 0.9, seed=5)) == alone[0]
     next(nn.generate(model, prompts[1], 4, 40, 0.5, seed=6))
-    assert len(traces) == 2  # for a token, and for a chunk of a prompt
+    assert not traces
     together = zip(*(nn.generate(model, p, 4, 40, 0.9, seed=5) for p in prompts), strict=True)
     assert np.array(list(together)).T.tolist() == alone
     copied = pickle.loads(pickle.dumps(model))

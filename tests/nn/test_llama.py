@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.torch
@@ -211,6 +212,20 @@ def test_loading_widens_unless_told_otherwise_and_draws_nothing(sharded, interpr
     assert eg.jit(wide)(TOKENS).tolist() == eg.jit(narrow)(TOKENS).tolist()
     with pytest.raises(eg.DTypeError, match="int8"):
         nn.Llama.from_pretrained(sharded, dtype="int8")
+
+
+def test_shards_are_found_by_name_in_the_hubs_cache(written, tmp_path, monkeypatch):
+    home, revision = tmp_path / "models--me--tiny", "0" * 40
+    snapshot = shutil.copytree(written, home / "snapshots" / revision)
+    (home / "refs").mkdir()
+    (home / "refs/main").write_text(revision)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    by_name, by_path = map(nn.Llama.from_pretrained, ("me/tiny", written))
+    assert by_name.norm.weight.tolist() == by_path.norm.weight.tolist()
+    first_shard(snapshot).unlink()
+    with pytest.raises(eg.FileError, match="did not give its model-00001"):
+        nn.Llama.from_pretrained("me/tiny")
 
 
 def test_a_save_leaves_no_stale_weights(sharded):

@@ -89,10 +89,11 @@ def test_each_model_is_fine_tuned_in_each_way(kind, flags, base, monkeypatch, ca
     changed = check_a_broken_run_against_a_straight_one(flags, monkeypatch)
     assert changed and bool(changed & {"embed_tokens", "wte"}) == (not flags)
     capsys.readouterr()
-    for source in ("run", "--from run"):
+    texts = set()
+    for source in ("run", "--from run"):  # with the adapters, and merged
         assert run(f"sample {source} --prompt It --length 9 --top-k 5 --top-p 0.9") == 0
-    with_adapters, _, merged = capsys.readouterr().out[2:].rpartition("It")
-    assert with_adapters == merged
+        texts.add(capsys.readouterr().out)
+    assert len(texts) == 1
     assert run("train text --out run --overwrite --steps 1 --layers 1 --context 8") == 0
     left = {path.name for path in Path("run").glob("[!.]*")}
     assert left == {CHECKPOINT, "metrics.jsonl", "loss.png"}
