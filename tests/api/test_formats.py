@@ -56,6 +56,20 @@ def test_run_1(tmp_path, capsys):
     assert checkpoint.read_extra(saved).keys() ^ checkpoint.read_extra(first).keys() <= {"encoding"}
 
 
+@pytest.mark.slow
+def test_run_1_with_adapters(tmp_path, capsys):
+    """Of a Llama in bfloat16, with adapters of rank 2."""
+    run = shutil.copytree(FORMATS / "run-1-lora", tmp_path / "run")
+    (tmp_path / "text").write_text("Où est le café? It is here.\n" * 60)
+    assert (
+        main(["sample", str(run), "--prompt", "It is", "--temperature", "0", "--length", "5"]) == 0
+    )
+    assert capsys.readouterr().out.startswith("It is here.\nOù")
+    assert main(["train", str(tmp_path / "text"), "--resume", str(run), "--steps", "31"]) == 0
+    before, after = Progress.read(run / "checkpoint.safetensors").metrics
+    assert after["step"] == 31 and after["val_loss"] == pytest.approx(before["val_loss"], abs=0.01)
+
+
 @pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="it is machine code"
 )
