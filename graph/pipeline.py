@@ -19,7 +19,7 @@ from .passes.masked_terms import skip_zero_terms, zero_masked_factors
 from .passes.masks import summarise_masks
 from .passes.precision import round_streamed_products
 from .passes.ragged import bound_lengths, pack_rows
-from .passes.recompute import recompute_bulky_stages, recompute_cheap_stages
+from .passes.recompute import recompute_bulky_stages, recompute_cheap_stages, recompute_checkpoints
 from .passes.results import copy_shared_values, drop_final_reshapes
 from .passes.routing.grouping import group_routed_operands
 from .passes.scan_motion import move_out_of_scans
@@ -67,7 +67,10 @@ def _plan_scan_bodies(plan: Plan) -> Plan:
 
 
 PASSES: Sequence[tuple[str, Pass]] = (
-    ("drop gradient forms", on_roots(drop_gradient_forms)),
+    (
+        "drop gradient forms",
+        on_roots(lambda roots: drop_gradient_forms(recompute_checkpoints(roots))),
+    ),
     ("defer checks", defer_checks),
     ("share scans", on_roots(share_scans)),
     ("move work out of scans", on_roots(move_out_of_scans)),

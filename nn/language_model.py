@@ -90,7 +90,7 @@ class LanguageModel(Module):
         if kind and not kind.is_floating_point:
             raise DTypeError(f"a model's weights are floats, and cannot be {kind}")
         model = cls.blank(config, kind, dropout)
-        layout.fill(model.state_dict(), weights, str(source))
+        layout.fill(model.state_dict(keep_vars=True), weights, str(source))
         model.generation_config = generation_config
         return model.eval()
 
@@ -101,10 +101,10 @@ class LanguageModel(Module):
         """
         config, layout = self.to_config(), self._layout
         with adapters_aside(self) as adapters:
-            own = self.state_dict()
+            own = self.state_dict(keep_vars=True)
         if adapters:
             config["dtype"] = str(_type_in(config).working)
-        expected = self.blank(config).state_dict()
+        expected = self.blank(config).state_dict(keep_vars=True)
         names = {layout.key(name): name for name in expected}
 
         def array_of(key: str) -> Array:
@@ -124,7 +124,7 @@ class LanguageModel(Module):
     def to_config(self) -> dict[str, Any]:
         """Describe the model as a `config.json` does. Raise if it has changes that no config can say."""
         with adapters_aside(self) as adapters:
-            own, embedding = self.state_dict(), self._layout.embedding
+            own, embedding = self.state_dict(keep_vars=True), self._layout.embedding
             try:
                 config = self._described()
             except AttributeError as error:
@@ -142,7 +142,7 @@ class LanguageModel(Module):
         for name, module in self.named_modules():
             if name not in parts or not _computes_like(module, parts[name]):
                 raise cannot_save(f"{name or 'its forward'} is your own")
-        own, expected = self.state_dict(), standard.state_dict()
+        own, expected = self.state_dict(keep_vars=True), standard.state_dict(keep_vars=True)
         for name, x in own.items():
             if name not in expected or expected[name].shape != x.shape:
                 raise cannot_save(f"it has {name}, of shape {x.shape}")

@@ -201,11 +201,10 @@ class Module(Watched):
     def buffers(self) -> Iterator[Tensor]:
         return (buffer for _, buffer in self.named_buffers())
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """Give the parameters and persistent buffers themselves, not copies, under PyTorch's keys."""
-        return dict(
-            self._named(lambda m, name, x: isinstance(x, Parameter) or (name, True) in m._buffers)
-        )
+    def state_dict(self, *, keep_vars: bool = False) -> dict[str, Tensor]:
+        """Give the parameters and persistent buffers, as detached views unless `keep_vars`."""
+        own = self._named(lambda m, name, x: isinstance(x, Parameter) or (name, True) in m._buffers)
+        return {name: x if keep_vars else x.detach() for name, x in own}
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True

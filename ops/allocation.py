@@ -14,17 +14,21 @@ from ..tracing.notation import TensorLike
 from ..tracing.tensor import Tensor, from_dlpack, tensor
 from ..tracing.trace import current_trace
 from .axes import Sizes, sizes_of
-from .creation import full, gpu_of, linspace, zeros, zeros_like
+from .creation import full, gpu_of, leaf_if, linspace, zeros, zeros_like
 
 
-def empty(*size: Sizes, dtype: object = None, device: object = None) -> Tensor:
+def empty(
+    *size: Sizes, dtype: object = None, device: object = None, requires_grad: bool = False
+) -> Tensor:
     """Make a tensor whose elements are yet to be written. Unlike in PyTorch, they start as zeros."""
-    return zeros(*size, dtype=dtype, device=device)
+    return leaf_if(requires_grad, zeros(*size, dtype=dtype, device=device))
 
 
-def empty_like(input: TensorLike, *, dtype: object = None, device: object = None) -> Tensor:
+def empty_like(
+    input: TensorLike, *, dtype: object = None, device: object = None, requires_grad: bool = False
+) -> Tensor:
     """Make an `empty` tensor with the shape, dtype and device of `input`."""
-    return zeros_like(input, dtype=dtype, device=device)
+    return leaf_if(requires_grad, zeros_like(input, dtype=dtype, device=device))
 
 
 def scalar_tensor(s: Any, *, dtype: object = None, device: object = None) -> Tensor:
@@ -39,29 +43,60 @@ def new_full(
     *,
     dtype: object = None,
     device: object = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """Make a tensor of `fill_value` with this one's dtype and device."""
-    return full(size, fill_value, dtype=dtype or input.dtype, device=device or gpu_of(input))
+    return leaf_if(
+        requires_grad,
+        full(size, fill_value, dtype=dtype or input.dtype, device=device or gpu_of(input)),
+    )
 
 
-def new_zeros(input: Tensor, *size: Sizes, dtype: object = None, device: object = None) -> Tensor:
+def new_zeros(
+    input: Tensor,
+    *size: Sizes,
+    dtype: object = None,
+    device: object = None,
+    requires_grad: bool = False,
+) -> Tensor:
     """Make a tensor of zeros with this one's dtype and device."""
-    return new_full(input, sizes_of(size), 0, dtype=dtype, device=device)
+    return leaf_if(requires_grad, new_full(input, sizes_of(size), 0, dtype=dtype, device=device))
 
 
-def new_ones(input: Tensor, *size: Sizes, dtype: object = None, device: object = None) -> Tensor:
+def new_ones(
+    input: Tensor,
+    *size: Sizes,
+    dtype: object = None,
+    device: object = None,
+    requires_grad: bool = False,
+) -> Tensor:
     """Make a tensor of ones with this one's dtype and device."""
-    return new_full(input, sizes_of(size), 1, dtype=dtype, device=device)
+    return leaf_if(requires_grad, new_full(input, sizes_of(size), 1, dtype=dtype, device=device))
 
 
-def new_empty(input: Tensor, *size: Sizes, dtype: object = None, device: object = None) -> Tensor:
+def new_empty(
+    input: Tensor,
+    *size: Sizes,
+    dtype: object = None,
+    device: object = None,
+    requires_grad: bool = False,
+) -> Tensor:
     """Make an `empty` tensor with this one's dtype and device."""
-    return new_zeros(input, *size, dtype=dtype, device=device)
+    return leaf_if(requires_grad, new_zeros(input, *size, dtype=dtype, device=device))
 
 
-def new_tensor(input: Tensor, data: Any, *, dtype: object = None, device: object = None) -> Tensor:
+def new_tensor(
+    input: Tensor,
+    data: Any,
+    *,
+    dtype: object = None,
+    device: object = None,
+    requires_grad: bool = False,
+) -> Tensor:
     """Make a tensor with a copy of `data`, and with this one's dtype and device."""
-    return tensor(data, dtype or input.dtype, device or input.device).detach()
+    return leaf_if(
+        requires_grad, tensor(data, dtype or input.dtype, device or input.device).detach()
+    )
 
 
 def from_numpy(ndarray: np.ndarray[Any, Any]) -> Tensor:

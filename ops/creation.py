@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 from ..base.errors import ArgumentError, ShapeError
 from ..base.integers import ceil_div
@@ -20,6 +20,8 @@ from ..tracing.trace import current_trace, use_device
 from .axes import Sizes, sizes_of
 from .pointwise import cos, log, minimum, sqrt, trunc, where
 
+Made = TypeVar("Made")
+
 
 def _result_dtype(dtype: object, default: DType, device: object) -> DType:
     """Choose the result's dtype, and tell the trace, if there is one, which device was asked for."""
@@ -31,44 +33,71 @@ def gpu_of(x: Any) -> object:
     return x.device if getattr(x, "is_cuda", False) else None
 
 
+def leaf_if(requires_grad: bool, x: Made) -> Made:
+    if requires_grad:
+        as_tensor(x).requires_grad_()
+    return x
+
+
 def full(
-    size: Sequence[int], fill_value: Any, *, dtype: object = None, device: object = None
+    size: Sequence[int],
+    fill_value: Any,
+    *,
+    dtype: object = None,
+    device: object = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """Make a tensor of shape `size` whose elements are all `fill_value`."""
     shape, value = sizes_of([size]), fill_value
     if current_trace() and not isinstance(value, Tensor):
         kind = _result_dtype(dtype, as_scalar(value).stored().dtype, device)
-        return compute(lambda *_: as_scalar(value).to(kind), shape)
+        return leaf_if(requires_grad, compute(lambda *_: as_scalar(value).to(kind), shape))
     if any(n < 0 for n in shape):
         raise ShapeError(f"a tensor cannot have the shape {shape}")
-    return tensor(tensor(value, dtype, device).expand(shape))
+    return leaf_if(requires_grad, tensor(tensor(value, dtype, device).expand(shape)))
 
 
-def zeros(*size: Sizes, dtype: object = None, device: object = None) -> Tensor:
+def zeros(
+    *size: Sizes, dtype: object = None, device: object = None, requires_grad: bool = False
+) -> Tensor:
     """Make a tensor of zeros."""
-    return full(sizes_of(size), 0, dtype=dtype or FLOAT32, device=device)
+    return leaf_if(requires_grad, full(sizes_of(size), 0, dtype=dtype or FLOAT32, device=device))
 
 
-def ones(*size: Sizes, dtype: object = None, device: object = None) -> Tensor:
+def ones(
+    *size: Sizes, dtype: object = None, device: object = None, requires_grad: bool = False
+) -> Tensor:
     """Make a tensor of ones."""
-    return full(sizes_of(size), 1, dtype=dtype or FLOAT32, device=device)
+    return leaf_if(requires_grad, full(sizes_of(size), 1, dtype=dtype or FLOAT32, device=device))
 
 
 def full_like(
-    input: TensorLike, fill_value: Any, *, dtype: object = None, device: object = None
+    input: TensorLike,
+    fill_value: Any,
+    *,
+    dtype: object = None,
+    device: object = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """Make a tensor of `fill_value` with the shape, dtype and device of `input`."""
-    return full(input.shape, fill_value, dtype=dtype or input.dtype, device=device or gpu_of(input))
+    return leaf_if(
+        requires_grad,
+        full(input.shape, fill_value, dtype=dtype or input.dtype, device=device or gpu_of(input)),
+    )
 
 
-def zeros_like(input: TensorLike, *, dtype: object = None, device: object = None) -> Tensor:
+def zeros_like(
+    input: TensorLike, *, dtype: object = None, device: object = None, requires_grad: bool = False
+) -> Tensor:
     """Make a tensor of zeros with the shape, dtype and device of `input`."""
-    return full_like(input, 0, dtype=dtype, device=device)
+    return leaf_if(requires_grad, full_like(input, 0, dtype=dtype, device=device))
 
 
-def ones_like(input: TensorLike, *, dtype: object = None, device: object = None) -> Tensor:
+def ones_like(
+    input: TensorLike, *, dtype: object = None, device: object = None, requires_grad: bool = False
+) -> Tensor:
     """Make a tensor of ones with the shape, dtype and device of `input`."""
-    return full_like(input, 1, dtype=dtype, device=device)
+    return leaf_if(requires_grad, full_like(input, 1, dtype=dtype, device=device))
 
 
 def copy_(input: Tensor, src: Any) -> Tensor:
@@ -88,7 +117,13 @@ def zero_(input: Tensor) -> Tensor:
 
 @op
 def arange(
-    start: Any, end: Any = None, step: Any = 1, *, dtype: object = None, device: object = None
+    start: Any,
+    end: Any = None,
+    step: Any = 1,
+    *,
+    dtype: object = None,
+    device: object = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """Count from `start`, or from 0, up to but not including `end`."""
     start, end = (0, start) if end is None else (start, end)
@@ -101,14 +136,25 @@ def arange(
         raise ArgumentError(
             f"a range of {kind} needs whole numbers, not {start}, {end} and {step}; round them first"
         )
-    return compute(lambda i: (i * step + start).to(kind), count)
+    return leaf_if(requires_grad, compute(lambda i: (i * step + start).to(kind), count))
 
 
 @op
-def eye(n: int, m: int | None = None, *, dtype: object = None, device: object = None) -> Tensor:
+def eye(
+    n: int,
+    m: int | None = None,
+    *,
+    dtype: object = None,
+    device: object = None,
+    requires_grad: bool = False,
+) -> Tensor:
     """Make an `n` by `m` matrix with ones on the diagonal and zeros elsewhere."""
-    return compute(
-        lambda i, j: (i == j).to(_result_dtype(dtype, FLOAT32, device)), (n, n if m is None else m)
+    return leaf_if(
+        requires_grad,
+        compute(
+            lambda i, j: (i == j).to(_result_dtype(dtype, FLOAT32, device)),
+            (n, n if m is None else m),
+        ),
     )
 
 
@@ -167,10 +213,18 @@ def _random_element_or_tensor(
 def rand(*, generator: Generator | None = None, dtype: object = None) -> Scalar: ...
 @overload
 def rand(
-    *size: Sizes, generator: Generator | None = None, dtype: object = None, device: object = None
+    *size: Sizes,
+    generator: Generator | None = None,
+    dtype: object = None,
+    device: object = None,
+    requires_grad: bool = False,
 ) -> Tensor: ...
 def rand(
-    *size: Sizes, generator: Generator | None = None, dtype: object = None, device: object = None
+    *size: Sizes,
+    generator: Generator | None = None,
+    dtype: object = None,
+    device: object = None,
+    requires_grad: bool = False,
 ) -> Tensor | Scalar:
     """Draw numbers uniformly from 0 up to, but not including, 1.
 
@@ -180,8 +234,11 @@ def rand(
     >>> eg.compute(lambda i: i + eg.rand(), 3).floor().tolist()
     [0.0, 1.0, 2.0]
     """
-    return _random_element_or_tensor(
-        "uniform", size, _result_dtype(dtype, FLOAT32, device), generator, device
+    return leaf_if(
+        requires_grad,
+        _random_element_or_tensor(
+            "uniform", size, _result_dtype(dtype, FLOAT32, device), generator, device
+        ),
     )
 
 
@@ -189,28 +246,48 @@ def rand(
 def randn(*, generator: Generator | None = None, dtype: object = None) -> Scalar: ...
 @overload
 def randn(
-    *size: Sizes, generator: Generator | None = None, dtype: object = None, device: object = None
+    *size: Sizes,
+    generator: Generator | None = None,
+    dtype: object = None,
+    device: object = None,
+    requires_grad: bool = False,
 ) -> Tensor: ...
 def randn(
-    *size: Sizes, generator: Generator | None = None, dtype: object = None, device: object = None
+    *size: Sizes,
+    generator: Generator | None = None,
+    dtype: object = None,
+    device: object = None,
+    requires_grad: bool = False,
 ) -> Tensor | Scalar:
     """Draw numbers from the standard normal distribution.
 
     Inside a lambda and with no size, it gives an element, as `rand` does.
     """
-    return _random_element_or_tensor(
-        "normal", size, _result_dtype(dtype, FLOAT32, device), generator, device
+    return leaf_if(
+        requires_grad,
+        _random_element_or_tensor(
+            "normal", size, _result_dtype(dtype, FLOAT32, device), generator, device
+        ),
     )
 
 
-def rand_like(input: TensorLike, *, dtype: object = None, device: object = None) -> Tensor:
+def rand_like(
+    input: TensorLike, *, dtype: object = None, device: object = None, requires_grad: bool = False
+) -> Tensor:
     """Draw uniform numbers, in a tensor with the shape, dtype and device of `input`."""
-    return rand(input.shape, dtype=dtype or input.dtype, device=device or gpu_of(input))
+    return leaf_if(
+        requires_grad, rand(input.shape, dtype=dtype or input.dtype, device=device or gpu_of(input))
+    )
 
 
-def randn_like(input: TensorLike, *, dtype: object = None, device: object = None) -> Tensor:
+def randn_like(
+    input: TensorLike, *, dtype: object = None, device: object = None, requires_grad: bool = False
+) -> Tensor:
     """Draw standard normal numbers, in a tensor with the shape, dtype and device of `input`."""
-    return randn(input.shape, dtype=dtype or input.dtype, device=device or gpu_of(input))
+    return leaf_if(
+        requires_grad,
+        randn(input.shape, dtype=dtype or input.dtype, device=device or gpu_of(input)),
+    )
 
 
 @op
@@ -264,7 +341,13 @@ def normal_(
 
 @op
 def linspace(
-    start: float, end: float, steps: int, *, dtype: object = None, device: object = None
+    start: float,
+    end: float,
+    steps: int,
+    *,
+    dtype: object = None,
+    device: object = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """Make `steps` evenly spaced numbers from `start` to `end`, both included."""
     kind = _result_dtype(dtype, FLOAT32, device)
@@ -273,6 +356,10 @@ def linspace(
         start, end = (trunc(x).double() if isinstance(x, Tensor) else int(x) for x in (start, end))
     gap = (end - start) / max(steps - 1, 1)
     # Counting from the nearer end makes both ends exact.
-    return compute(
-        lambda i: where(2 * i < steps, start + i * gap, end - (steps - 1 - i) * gap).to(kind), steps
+    return leaf_if(
+        requires_grad,
+        compute(
+            lambda i: where(2 * i < steps, start + i * gap, end - (steps - 1 - i) * gap).to(kind),
+            steps,
+        ),
     )

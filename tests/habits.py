@@ -243,6 +243,22 @@ def gradient_hooks(T, new):
 
 
 @habit
+def gradients_of_what_is_no_leaf(T, new):
+    w, other = new(4).requires_grad_(), new(4).requires_grad_()
+    other.register_hook(lambda gradient: 1 / 0)
+
+    def step():
+        a, b = w * 2, w * T.ones(4, dtype=T.float64, device=w.device, requires_grad=True)
+        a.retain_grad()
+        a += 1
+        b.data = b.data.sign()
+        (a * b * other).sum().backward(inputs=[a, b, w])
+        return a.grad, b.grad, w.grad.clone()
+
+    return step
+
+
+@habit
 def module_hooks(T, new):
     model, x, seen = network(T, new, 3, 4, 2), new(5, 3), {}
 

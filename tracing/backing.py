@@ -13,7 +13,7 @@ from ..dsl.ir.values import Shape, Value
 from ..dsl.views import IndexMap
 from ..runtime.cpu import CPU
 from ..runtime.device import Device, DeviceArray
-from .tape import Leaf, Reindexing, Saved, Vertex, result_of
+from .tape import Leaf, Reindexing, Saved, Vertex, pass_on_retention, result_of
 
 _ALWAYS_KEPT_BYTES = 4096  # such as a generator's state
 
@@ -49,6 +49,7 @@ class Backing:
     trace: Recording | None = None
     value: Value | None = None
     vertex: Vertex | None = None
+    former: Leaf | None = None  # its leaf, while it requires no gradient
     saved: weakref.ref[Saved] | None = None
 
     @classmethod
@@ -69,6 +70,10 @@ class Backing:
     @property
     def leaf(self) -> Leaf | None:
         return self.vertex if type(self.vertex) is Leaf else None
+
+    @property
+    def has_vertex(self) -> bool:
+        return self.vertex is not None
 
     def save(self) -> Saved:
         """Lend the present elements to the tape."""
@@ -111,6 +116,7 @@ class View:
     to_parent: IndexMap | None = None
     depth: int = 0
     vertex: Vertex | None = None  # of a root
+    former: Leaf | None = None
     derived: tuple[Vertex, Vertex] | None = (
         None  # of any other: its parent's, and its own from that
     )
@@ -154,5 +160,7 @@ def vertex_of(backing: Backing, view: View | None) -> Vertex | None:
     if (source := vertex_of(backing, view.parent)) is None:
         return None
     if view.derived is None or view.derived[0] is not source:
+        old = view.derived[1] if view.derived else None
         view.derived = source, result_of(Reindexing(source, view.link))
+        pass_on_retention(old, view.derived[1])
     return view.derived[1]

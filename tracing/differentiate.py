@@ -22,7 +22,7 @@ from .calls.arguments import Arguments
 from .calls.naming import name_arguments
 from .calls.specializer import specialize_call
 from .function import Function, Result, jit, needs_trace
-from .grad_mode import enable_grad, is_grad_enabled
+from .grad_mode import differentiating, is_grad_enabled
 from .sizes import as_sizes
 from .tape import Leaf, refusing
 from .tensor import (
@@ -66,12 +66,28 @@ def gradients(y: Any, xs: Tensor | Iterable[Tensor], dy: Any = None) -> list[Ten
     >>> w
     tensor([0.5, 1. ])
     """
+    found = gradients_of(y, xs, dy)
+    _keep_off_tape()
+    return found
+
+
+def _keep_off_tape() -> None:
+    """A loop that takes its gradients this way has no `backward()` to free a tape, nor a `no_grad`."""
+    trace = current_trace()
+    assert trace is not None
+    trace.refusal = (
+        "it comes from a compiled function that calls eg.gradients or eg.grad; there, use "
+        "eg.autograd.grad with create_graph=True, or eg.func.grad"
+    )
+
+
+def gradients_of(y: Any, xs: Tensor | Iterable[Tensor], dy: Any = None) -> list[Tensor]:
     if (trace := current_trace()) is None:
         raise TraceError(
             "eg.gradients works inside a function under @eg.jit; elsewhere use backward() or eg.grad(f)"
         )
     is_off = not is_grad_enabled()
-    with enable_grad():
+    with differentiating:
         outputs, cotangents = seeded(y, dy)
         xs = [xs] if isinstance(xs, Tensor) else list(xs)
         used = set(topological(outputs))
@@ -250,8 +266,13 @@ def value_and_grad(
     return jit(functools.update_wrapper(with_gradient, f, updated=()))
 
 
-@enable_grad
-def _value_and_gradient(
+def _value_and_gradient(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _keep_off_tape()
+    return value_and_gradient(f, *args, **kwargs)
+
+
+@differentiating
+def value_and_gradient(
     f: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
     positions = [argnums] if isinstance(argnums, int) else list(argnums)
@@ -268,7 +289,7 @@ def _value_and_gradient(
     value = require_float(result[0] if has_aux else result, "the value to differentiate")
     others = [arg for k, arg in enumerate(args) if k not in chosen], kwargs
     _require_one_route([args[k] for k in positions], targets, others, value)
-    found = like(targets, gradients(value, leaves_of(targets)))
+    found = like(targets, gradients_of(value, leaves_of(targets)))
     return result, found[0] if isinstance(argnums, int) else tuple(found)
 
 
@@ -296,7 +317,7 @@ def _gradient(
     return (found, result[1]) if has_aux else found
 
 
-@enable_grad
+@differentiating
 def vjp(f: Callable[..., Result], *primals: Any) -> tuple[Result, _PullBack]:
     """Return `f(*primals)`, and a function from its cotangent to a tuple of the primals' cotangents.
 
@@ -309,10 +330,10 @@ def vjp(f: Callable[..., Result], *primals: Any) -> tuple[Result, _PullBack]:
     result, targets = called_on_copies(f, primals)
     outputs = map_leaves(lambda y: tensor_of(value_of(y)) if is_smooth(y) else None, result)
 
-    @enable_grad
+    @differentiating
     def pull_back(cotangent: Any) -> tuple[Any, ...]:
         pairs = [(y, dy) for y, dy in _paired(outputs, cotangent) if y is not None]
-        found = gradients([y for y, _ in pairs], leaves_of(targets), [dy for _, dy in pairs])
+        found = gradients_of([y for y, _ in pairs], leaves_of(targets), [dy for _, dy in pairs])
         return tuple(like(targets, found))
 
     return result, pull_back

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar, cast, overload
 
 from ..base.errors import ArgumentError
+from .trace import current_trace
 
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
@@ -29,12 +30,14 @@ def is_grad_enabled() -> bool:
 class GradMode:
     """Turns gradients on or off, for a `with` block or for a function that it decorates."""
 
-    def __init__(self, enabled: bool) -> None:
+    def __init__(self, enabled: bool, is_users: bool = True) -> None:
         if type(enabled) is not bool:
             raise ArgumentError(f"a gradient mode is True or False, not {enabled!r}")
-        self._enabled = enabled
+        self._enabled, self._is_users = enabled, is_users
 
     def __enter__(self) -> None:
+        if self._enabled and self._is_users and (trace := current_trace()):
+            trace.enables_gradients = True
         _outer_blocks.set((*_outer_blocks.get(), no_grad_block.get()))
         no_grad_block.set(None if self._enabled else object())
 
@@ -44,7 +47,7 @@ class GradMode:
         no_grad_block.set(last)
 
     def __call__(self, f: Decorated) -> Decorated:
-        mode = GradMode(self._enabled)
+        mode = GradMode(self._enabled, self._is_users)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with mode:
@@ -62,11 +65,15 @@ class GradMode:
         return cast(Decorated, functools.wraps(f, updated=())(wrapper))
 
 
+# For a transformation's own use. Unlike after `enable_grad`, its caller's `no_grad` holds for the results.
+differentiating = GradMode(True, is_users=False)
+
+
 @overload
 def no_grad() -> GradMode: ...
 @overload
 def no_grad(f: Decorated) -> Decorated: ...
-def no_grad(f: Any = None) -> Any:
+def no_grad(f: Decorated | None = None) -> GradMode | Decorated:
     """Make a block, or a decorator, whose results are constants to every gradient.
 
     >>> w = nn.Parameter([1.0])
@@ -81,7 +88,7 @@ def no_grad(f: Any = None) -> Any:
 def enable_grad() -> GradMode: ...
 @overload
 def enable_grad(f: Decorated) -> Decorated: ...
-def enable_grad(f: Any = None) -> Any:
+def enable_grad(f: Decorated | None = None) -> GradMode | Decorated:
     """Make a block, or a decorator, that turns gradients on again inside `no_grad`.
 
     >>> with eg.no_grad(), eg.enable_grad():
@@ -91,7 +98,11 @@ def enable_grad(f: Any = None) -> Any:
     return GradMode(True) if f is None else GradMode(True)(f)
 
 
-def inference_mode(mode: Any = True) -> Any:
+@overload
+def inference_mode(mode: bool = True) -> GradMode: ...
+@overload
+def inference_mode(mode: Decorated) -> Decorated: ...
+def inference_mode(mode: bool | Decorated = True) -> GradMode | Decorated:
     """Do as `no_grad` does, unless `mode` is False.
 
     >>> with eg.inference_mode():

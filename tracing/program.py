@@ -201,7 +201,7 @@ class Program:
         self._require_current(self._arguments)
         traced = self._traced.self_contained()
         build = self._build if traced is self._traced else _Build(traced, self.machine)
-        named = {} if model is None else model.state_dict()
+        named = {} if model is None else model.state_dict(keep_vars=True)
         saving.save(
             path, traced, self._arguments, build.compiled, self.machine, named, self._autocast
         )

@@ -12,7 +12,7 @@ from ..dsl.ir.values import Custom, Shape, Value, mapped
 from ..dsl.views import IndexMap, broadcast_indices
 from .backing import Backing, View, map_to, root_of
 from .grad_mode import no_grad_block
-from .tape import Overwrite, Reindexing, Vertex, result_of
+from .tape import Overwrite, Reindexing, Vertex, pass_on_retention, result_of
 from .trace import Trace, current_trace
 
 _MOST_PARENTS = 32  # outside a trace, where a loop of `x = x[1:]` would keep them all
@@ -86,6 +86,8 @@ def write(trace: Trace, backing: Backing, view: View | None, new: Value) -> None
     whole = view.to_backing.written_value(old, new) if view else new
     if not ((block or root) and old.dtype.is_floating_point):
         trace.write(backing, whole)
+        if old in trace.retained:
+            pass_on_retention(trace.retained[old], trace.retained.setdefault(whole, Vertex()))
     elif trace.constants.get((block, old)) is old:
         trace.write(backing, trace.constants.setdefault((block, whole), whole))
     elif block or root is None or root.leaf:

@@ -105,3 +105,11 @@ def dead_end(inputs: Sequence[Vertex | None]) -> Vertex | None:
 
 def result_of(operation: Operation) -> Vertex:
     return dead_end(operation.inputs) or Vertex(operation)
+
+
+def pass_on_retention(old: Vertex | None, new: Vertex | None) -> None:
+    """A tensor that is written in place keeps the gradient of its latest state."""
+    if old and old.retains:
+        old.retains = False
+        if new:
+            new.retains = True

@@ -33,7 +33,7 @@ from .backing import Backing, View, vertex_of
 from .floats import RuntimeFloat
 from .grad_mode import no_grad, no_grad_block
 from .sizes import Size, as_sizes
-from .tape import Copy, Vertex, result_of
+from .tape import Copy, Vertex, pass_on_retention, result_of
 from .trace import Trace, current_trace, escaped, recording_into, untraced, use_device
 
 if TYPE_CHECKING:
@@ -178,6 +178,7 @@ class Tensor(Methods):
             history = routes.after_write(self.backing, self.view_, _copy_of(value), value.shape)
             _assign_now(self, value)
             if history:
+                pass_on_retention(history[0].vertex, history[1])
                 history[0].vertex = history[1]
             return self
         # A node of its own, so that the two handles can be told apart when gradients are asked for.

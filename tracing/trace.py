@@ -80,6 +80,10 @@ class Trace:
         self.constants: dict[tuple[object, Value], Value] = {}  # what each `no_grad` block sees
         self.retained: dict[Value, Vertex] = {}  # the hooks and the `grad` of what is no leaf
         self.ends: set[Value] = set()  # the inputs at which a `backward()` ended
+        self.open_ends: set[Value] = set()  # likewise for `autograd.grad`, which may end at leaves
+        self.new_leaves: list[Backing] = []  # the stand-ins that it has made leaves of
+        self.made_leaves: set[Value] = set()  # and the values of its own that it has
+        self.enables_gradients = False  # whatever its caller's mode
         self.written_leaves: set[object] = set()  # whose `grad` was set
         self.tracked_arguments: set[Backing] = set()  # stand-ins for what requires a gradient
         self.wanted_as_is: set[Backing] = set()  # those of them that will not do

@@ -35,10 +35,14 @@ _scope: ContextVar[Scope] = ContextVar("scope", default=())
 _may_recompute = ContextVar("may_recompute", default=False)
 
 
+class Checkpoint(int):
+    """In a scope, a block whose values are not to be kept for the backward pass."""
+
+
 @contextmanager
-def new_scope() -> Iterator[Scope]:
+def new_scope(kind: type[int] = int) -> Iterator[Scope]:
     """Marks the values that are made inside it, such as those of a scan's step."""
-    with set_to(_scope, (*_scope.get(), next(_clock))):
+    with set_to(_scope, (*_scope.get(), kind(next(_clock)))):
         yield _scope.get()
 
 

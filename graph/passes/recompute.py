@@ -4,17 +4,55 @@ from __future__ import annotations
 
 from collections.abc import Container, Sequence
 from dataclasses import replace
+from functools import partial
 
 from ...dsl.ir import algebra
 from ...dsl.ir.expr import point_count, walk
 from ...dsl.ir.operations import Op, Reducer
-from ...dsl.ir.values import Computed, Input, Stage, Value, topological
+from ...dsl.ir.values import Checkpoint, Computed, Input, Stage, Value, topological
 from ..network import rebuilt
 
 _EXPANSION = 8  # how many times larger than each ingredient
 _LEAST_BYTES = 1 << 18  # anything smaller stays in cache anyway
 _LONGEST_REDUCTION = 256
 _LEAST_UNCACHED_BYTES, _MOST_COST = 1 << 20, 8
+
+
+def recompute_checkpoints(roots: Sequence[Value]) -> list[Value]:
+    """Give the values that `may_recompute` their own copy of what only a checkpoint's block has used."""
+    values = topological(roots)
+    blocks = {value: _block_of(value) for value in values}
+    if not any(blocks.values()):
+        return list(roots)
+    kept = set(roots)
+    for reader in (value for value in values if not value.may_recompute):
+        kept.update(x for x in reader.operands if blocks[x] != blocks[reader])
+    new: dict[Value, Value] = {}
+    copies: dict[Value, Value] = {}
+
+    def stays(value: Value) -> bool:
+        return value in kept or value in copies or not blocks[value] or isinstance(value, Input)
+
+    def recomputed(value: Value, reader: Value) -> Value:
+        if blocks[value] == blocks[reader] or _looks_for_winners(reader):
+            return new[value]
+        for source in topological([value], stop=stays):
+            if not stays(source):
+                copy = source.with_operands(lambda x: copies.get(x) or new[x]).renewed()
+                copy.order, copy.scope = reader.order, source.scope
+                copies[source] = (
+                    replace(copy, is_recomputation=True) if isinstance(copy, Stage) else copy
+                )
+        return copies.get(value) or new[value]
+
+    for value in values:
+        operand = partial(recomputed, reader=value) if value.may_recompute else new.__getitem__
+        new[value] = value.with_operands(operand)
+    return [new[root] for root in roots]
+
+
+def _block_of(value: Value) -> int | None:
+    return next((block for block in value.scope if type(block) is Checkpoint), None)
 
 
 def recompute_bulky_stages(roots: Sequence[Value]) -> list[Value]:
@@ -105,9 +143,10 @@ def is_bulky(stage: Stage, bulky: Container[Value] = ()) -> bool:
     )
 
 
-def _looks_for_winners(value: Computed) -> bool:
+def _looks_for_winners(value: Value) -> bool:
     """Finding the term that won a max needs the very same bits, and a sum done again may round otherwise."""
-    compared = (arg for node in walk(*value.expressions) if node.op is Op.LT for arg in node.args)
+    expressions = value.expressions if isinstance(value, Computed) else ()
+    compared = (arg for node in walk(*expressions) if node.op is Op.LT for arg in node.args)
     return any(
         e.op is Op.READ and getattr(e.value, "reducer", None) in (Reducer.MAX, Reducer.MIN)
         for e in compared

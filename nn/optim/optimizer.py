@@ -16,7 +16,7 @@ from ...runtime.foreign import is_array
 from ...tracing.differentiate import unreached_among
 from ...tracing.floats import runtime_float
 from ...tracing.function import op
-from ...tracing.grad_mode import enable_grad, no_grad
+from ...tracing.grad_mode import differentiating, no_grad
 from ...tracing.tensor import Tensor, as_tensor, tensor
 from ...tracing.trace import current_trace
 from ...tracing.watched import Watched, assume
@@ -134,7 +134,7 @@ class Optimizer(Watched):
         """
         if callable(grads):
             grads, closure = None, grads
-        loss = closure and enable_grad(closure)()
+        loss = closure and differentiating(closure)()
         given = [param.grad for param in self.params] if grads is None else list(grads)
         # In a trace, a gradient can be taken through the update.
         with nullcontext() if current_trace() else no_grad():

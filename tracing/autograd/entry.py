@@ -8,10 +8,10 @@ from typing import Any
 from ...base.errors import ArgumentError, GradientError
 from ..differentiate import require_fitting, require_float, watched_leaf
 from ..function import op
-from ..grad_mode import GradMode, enable_grad
+from ..grad_mode import GradMode, differentiating
 from ..notation import compute
 from ..tape import Vertex
-from ..tensor import Tensor, as_tensor, history_of, tensor
+from ..tensor import Tensor, as_tensor, history_of, tensor, value_of
 from ..trace import current_trace
 from . import in_trace
 from .sweep import Sweep, gradient_sum
@@ -98,23 +98,25 @@ def backward(
     frees = not (create_graph if retain_graph is None else retain_graph)
     found: dict[Any, Tensor]
     if trace := current_trace():
-        with enable_grad():
-            found = in_trace.leaf_gradients(trace, ys, dys)
+        for x in xs or ():
+            x.retain_grad()
+        with differentiating:
+            chosen = xs and {
+                watched_leaf(x.view_ or x.backing) or trace.retained[value_of(x)] for x in xs
+            }
+            found = in_trace.leaf_gradients(trace, ys, dys, chosen)
             found = found if create_graph else {k: in_trace.constant(g) for k, g in found.items()}
-        if xs is not None:
-            chosen = {watched_leaf(x.view_ or x.backing) for x in xs}
-            found = {leaf: total for leaf, total in found.items() if leaf in chosen}
         if frees:
             trace.refusal = "it comes from a compiled function that has called backward() itself"
     else:
-        with GradMode(create_graph):
+        with GradMode(create_graph, is_users=False):
             found = _swept(ys, dys, xs, frees)
     for vertex, more in found.items():
         add_to_grad(vertex, more, create_graph)
 
 
 def add_to_grad(vertex: Vertex, more: Tensor, create_graph: bool = False) -> None:
-    with GradMode(create_graph):
+    with GradMode(create_graph, is_users=False):
         if (total := grad_of(vertex)) is None:
             set_grad(vertex, more)
         elif create_graph:
@@ -147,12 +149,12 @@ def grad(
     xs = _listed(inputs, "what a gradient is taken for")
     found: list[Tensor | None]
     if trace := current_trace():
-        with enable_grad():
+        with differentiating:
             found = in_trace.gradients_for(trace, ys, dys, xs)
             if not create_graph:
                 found = [g if g is None else in_trace.constant(g) for g in found]
     else:
-        with GradMode(create_graph):
+        with GradMode(create_graph, is_users=False):
             totals = _swept(
                 ys, dys, xs, not (create_graph if retain_graph is None else retain_graph)
             )

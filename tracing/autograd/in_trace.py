@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from ...base.errors import GradientError, TraceError
@@ -11,10 +11,17 @@ from ...graph import autodiff
 from ...graph.unreached import reached_from
 from ..backing import Backing, View
 from ..calls.taping import outside_history
-from ..differentiate import after_hooks, gradients, hooks_of, seeded, unreached_among, watched_leaf
-from ..grad_mode import enable_grad
+from ..differentiate import (
+    after_hooks,
+    gradients_of,
+    hooks_of,
+    seeded,
+    unreached_among,
+    watched_leaf,
+)
+from ..grad_mode import differentiating
 from ..routes import detached_value
-from ..tape import Vertex
+from ..tape import Leaf, Vertex
 from ..tensor import Tensor, tensor_of, value_of
 from ..trace import Trace
 from .sweep import gradient_sum
@@ -44,16 +51,21 @@ def _tracked_behind(trace: Trace, outputs: Sequence[Value]) -> tuple[set[Value],
 
 def requires_grad(trace: Trace, x: Tensor) -> bool:
     reached, arguments = _tracked_behind(trace, [live_value(x)])
+    for backing, value in trace.initial.items() if trace.listener else ():
+        if backing.memory and value in reached and trace.listener:
+            trace.listener.read_field(backing, "has_vertex")
     return bool(arguments) or not reached.isdisjoint(trace.tracked)
 
 
 def live_value(x: Tensor) -> Value:
     """Return its value as it is seen outside `no_grad`."""
-    with enable_grad():
+    with differentiating:
         return value_of(x)
 
 
-def leaf_gradients(trace: Trace, ys: Sequence[Tensor], dys: Sequence[Any]) -> dict[Vertex, Tensor]:
+def leaf_gradients(
+    trace: Trace, ys: Sequence[Tensor], dys: Sequence[Any], chosen: Container[Vertex | None] | None
+) -> dict[Vertex, Tensor]:
     """Compute the gradient of each leaf that the tensors depend on, and of whatever retains one."""
     if trace.steps or trace.instance:
         raise TraceError("backward() cannot be called inside a scan or vmap; use eg.grad there")
@@ -65,6 +77,10 @@ def leaf_gradients(trace: Trace, ys: Sequence[Tensor], dys: Sequence[Any]) -> di
         raise outside_history()
     if not holders:
         raise nothing_requires_grad()
+    if any(_has_own_use(view) and trace.views[view][1] in reached for view in trace.views):
+        raise TraceError(
+            "a view from outside jit has a hook, or retains its grad; do that inside too"
+        )
     trace.ends |= reached.difference(holders)
     trace.differentiated.update(
         x for x, value in trace.initial.items() if value in reached and x.leaf
@@ -78,15 +94,25 @@ def leaf_gradients(trace: Trace, ys: Sequence[Tensor], dys: Sequence[Any]) -> di
     for holder, share in zip(holders.values(), found, strict=False):
         leaf = holder.leaf
         totals[leaf] = gradient_sum(totals[leaf], share) if leaf in totals else share
-    totals = {leaf: after_hooks(leaf.hooks, total) for leaf, total in totals.items()}
-    return totals | dict(zip(retained.values(), found, strict=True))
+    totals |= dict(zip(retained.values(), found, strict=True))
+    return {
+        vertex: after_hooks(vertex.hooks if type(vertex) is Leaf else (), total)
+        for vertex, total in totals.items()
+        if chosen is None or vertex in chosen
+    }
+
+
+def _has_own_use(view: View) -> bool:
+    return bool(view.derived and (view.derived[1].hooks or view.derived[1].retains))
 
 
 def gradients_for(
     trace: Trace, ys: Sequence[Tensor], dys: Sequence[Any], xs: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """Compute the gradient of each of `xs`, or None if the tensors do not depend on it."""
-    found = gradients(list(ys), xs, list(dys))
+    found, targets = gradients_of(list(ys), xs, list(dys)), set(map(value_of, xs))
+    if not all(x.is_traced for x in xs):  # a history from outside may lead to those too
+        trace.open_ends |= reached_from(list(map(value_of, ys)), stop=targets) - targets
     unused = set(unreached_among(found))
     return [None if k in unused else gradient for k, gradient in enumerate(found)]
 

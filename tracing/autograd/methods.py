@@ -8,10 +8,11 @@ from typing import Any, Self, cast
 from ...base.errors import DTypeError, GradientError, ShapeError, TraceError
 from ..backing import Backing, View
 from ..differentiate import watched_leaf
-from ..grad_mode import no_grad
+from ..grad_mode import differentiating
+from ..routes import detaching_map
 from ..state.slots import Change, Kind, Slot
 from ..tape import Leaf, Vertex
-from ..tensor import Tensor, as_tensor, history_of
+from ..tensor import Tensor, as_tensor, history_of, tensor
 from ..trace import Trace, current_trace
 from . import entry, in_trace
 
@@ -47,17 +48,25 @@ def _holder(x: Tensor) -> Backing | View:
     return x.view_ or x.backing
 
 
+def _layout(x: Tensor) -> object:
+    whole = x.view_.to_backing if x.view_ else detaching_map(x.backing.shape)
+    return whole.shape, whole.subscripts
+
+
 def _own_vertex(x: Tensor) -> Vertex | None:
     """Where its `grad` is kept."""
     if (trace := current_trace()) is None:
-        return _holder(x).vertex or history_of(x)
+        return _holder(x).vertex or history_of(x) or _holder(x).former
     in_trace.require_itself(trace, [x.backing] * (x.view_ is None))
     return watched_leaf(_holder(x)) or trace.retained.get(in_trace.live_value(x))
 
 
 def _give_leaf(x: Any, _: object, leaf: Leaf | None) -> None:
     if isinstance(x, Tensor):  # and not another library's array
-        _holder(x).vertex = leaf
+        if leaf and (given := _holder(x).leaf):  # before the call, for the tape
+            vars(given).update(vars(leaf))
+        else:
+            _holder(x).vertex = leaf
 
 
 def _set_leaf_in(trace: Trace, x: Tensor, leaf: Leaf | None) -> None:
@@ -65,7 +74,12 @@ def _set_leaf_in(trace: Trace, x: Tensor, leaf: Leaf | None) -> None:
         in_trace.require_itself(trace, [x.backing])
         if x.backing.memory is not None:
             raise TraceError("set requires_grad of a tensor from outside jit before the call")
+        trace.new_leaves += [x.backing] * bool(leaf)
         trace.writes.append(Change(x, Slot(Kind(lambda *_: None, _give_leaf)), None, leaf))
+    elif leaf:
+        trace.made_leaves.add(in_trace.live_value(x))
+    else:
+        trace.made_leaves.discard(in_trace.live_value(x))
     _holder(x).vertex = leaf
 
 
@@ -92,7 +106,10 @@ class Differentiable:
         if trace := current_trace():
             _set_leaf_in(trace, x, Leaf() if wanted else None)
         else:
-            _holder(x).vertex = Leaf() if wanted else None
+            holder = _holder(x)
+            holder.vertex, holder.former = (
+                (holder.former or Leaf(), None) if wanted else (None, holder.leaf)
+            )
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Have it collect a gradient in `backward()`, and return it.
@@ -138,18 +155,30 @@ class Differentiable:
 
     @property
     def data(self) -> Tensor:
-        """The view through which no gradient passes, as from `detach()`. Setting it writes the tensor."""
+        """The view from `detach()`. Setting it gives the tensor other memory."""
         return cast(Tensor, self).detach()
 
     @data.setter
     def data(self, new: Any) -> None:
         x, new = cast(Tensor, self), as_tensor(new)
-        if (new.shape, new.dtype, new.device) != (x.shape, x.dtype, x.device):
-            raise ShapeError(
-                f"data must keep its shape {x.shape}, its dtype and its device; make a new tensor instead"
-            )
-        with no_grad():
-            x.assign(new)
+        if new.backing is x.backing and _layout(new) == _layout(x):  # as after `x.data -= step`
+            return
+        if current_trace():
+            if not x.is_traced or (new.shape, new.dtype) != (x.shape, x.dtype):
+                raise TraceError(
+                    "inside jit, this tensor cannot get other memory; use .data.copy_(value)"
+                )
+            x.backing, x.view_ = differentiating(tensor)(x).backing, None
+            x.data.assign(new)
+            return
+        old, vertex, backing = _holder(x), _holder(x).vertex or history_of(x), new.backing
+        if new.view_ is None or _layout(new) == _layout(Tensor(backing)):
+            new = Tensor(backing)
+        is_alone = not (new.view_ or backing.vertex or backing.has_parameter)
+        if old.leaf:
+            old.vertex, x.backing.has_parameter = None, x.backing.has_parameter and bool(x.view_)
+        x.backing, x.view_ = backing, None if is_alone else new.detach().view_
+        _holder(x).vertex, backing.has_parameter = vertex, backing.has_parameter or x.can_freeze
 
     def backward(
         self,

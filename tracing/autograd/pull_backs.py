@@ -6,8 +6,9 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...base.contexts import set_to
 from ...base.errors import GradientError
@@ -24,7 +25,7 @@ from ..calls.entry_point import EntryPoint
 from ..calls.sizing import Guards, Refined, Sizing, Source
 from ..calls.specializer import entry_point_of
 from ..calls.taping import Call, Taping
-from ..grad_mode import enable_grad
+from ..grad_mode import differentiating
 from ..printing import emit
 from ..running.runner import is_compiled_only
 from ..sameness import same
@@ -35,6 +36,12 @@ from ..trace import Evaluate, Trace, recording_into
 
 _MOST_KEPT = 32  # for one choice of gradients
 _deriving = fork_safe_lock()
+
+
+class _Request(NamedTuple):
+    given: tuple[int, ...]
+    wanted: tuple[int, ...]
+    whole: tuple[int, ...]
 
 
 @dataclass(eq=False)
@@ -66,13 +73,21 @@ def _supplied(call: Call) -> list[float]:
 
 
 def pull_back(
-    call: Call, cotangents: Mapping[int, Tensor], wanted: Sequence[int], frees: bool
+    call: Call,
+    cotangents: Mapping[int, Tensor],
+    wanted: Sequence[int],
+    whole: Sequence[int],
+    frees: bool,
 ) -> dict[int, Tensor]:
-    """From cotangents for some of the call's outputs, compute gradients for some of its sources."""
+    """From cotangents for some of the call's outputs, compute gradients for some of its sources.
+
+    In `wanted`, `~k` stands for output `k`. The cotangents at `whole` have what other outputs pass on.
+    """
     given = sorted(cotangents)
-    known: list[_PullBack] = call.taping.pull_backs.setdefault((*given, None, *wanted), [])
+    request = _Request(tuple(given), tuple(wanted), tuple(whole))
+    known: list[_PullBack] = call.taping.pull_backs.setdefault(request, [])
     if not (found := next((each for each in known if each.fits(call)), None)):
-        found = _derived(call, given, wanted)
+        found = _derived(call, request)
         known[:] = found, *known[: _MOST_KEPT - 1]
     count = call.taping.arrays
     tensors = [_input(call, k) if k < count else cotangents[given[k - count]] for k in found.needed]
@@ -106,33 +121,35 @@ def _input(call: Call, position: int) -> Tensor:
 
 
 @collector_paused()
-def _derived(call: Call, given: Sequence[int], wanted: Sequence[int]) -> _PullBack:
+def _derived(call: Call, request: _Request) -> _PullBack:
     """For all the sizes that the forward program serves, if that can be done."""
     assert call.taping.computation
     if (sizes := call.taping.computation.sizes) and is_compiled_only():
         sources = tuple(Source(symbol, k) for k, symbol in enumerate(sizes.symbols))
         sizing = Sizing(tuple(map(length_of, sizes.symbols)), sources)
         try:
-            return _traced(call, given, wanted, Guards(sizing, call.sizes, may_narrow=False))
+            return _traced(call, request, Guards(sizing, call.sizes, may_narrow=False))
         except (SizeNeeded, Refined):
             pass
-    return _traced(call, given, wanted, None)
+    return _traced(call, request, None)
 
 
-def _traced(
-    call: Call, given: Sequence[int], wanted: Sequence[int], guards: Guards | None
-) -> _PullBack:
+def _traced(call: Call, request: _Request, guards: Guards | None) -> _PullBack:
     taping = call.taping
     assert taping.computation
     graph = (
         taping.computation.inputs,
-        [taping.computation.outputs[k] for k in given],
+        taping.computation.outputs,
         taping.sources,
     )
     if call.sizes and not guards:
         new = with_exact_sizes([x for values in graph for x in values], call.sizes)
         graph = tuple([new[x] for x in values] for values in graph)  # type: ignore[assignment]
-    inputs, outputs, sources = graph
+    (inputs, every, sources), (given, wanted, whole) = graph, request
+    outputs, targets = (
+        [every[k] for k in given],
+        [sources[k] if k >= 0 else every[~k] for k in wanted],
+    )
     seeds = [Input(shape=y.shape, dtype=y.dtype, name="gradient") for y in outputs]
     floats: list[Any] = [
         x for x in taping.computation.inputs[taping.arrays :] if x is not taping.computation.sizes
@@ -153,7 +170,7 @@ def _traced(
         recording_into(trace),
         set_to(witness, guards),
         set_to(half_type, None),
-        enable_grad(),
+        differentiating,
     ):
         trace.float_inputs = {k: x for k, x in trace.float_inputs.items() if x[0] not in floats}
         for k, value in enumerate(floats):
@@ -166,7 +183,8 @@ def _traced(
             needed.extend(k for k, x in enumerate(stand_ins) if trace.initial[x] in used)
             return [stand_ins[k] for k in needed]
 
-        found = autodiff.gradients(outputs, seeds, [sources[k] for k in wanted])
+        totals = {every[k]: partial(_instead, seeds[given.index(k)]) for k in whole}
+        found = autodiff.gradients(outputs, seeds, targets, hooks=totals)
         entry, captured = entry_point_of(
             trace, dict(zip(wanted, map(tensor_of, found), strict=True)), arguments
         )
@@ -177,6 +195,10 @@ def _traced(
         return _PullBack(
             entry, needed, captured, sizes, trace.assumptions, _state_of(taping, captured)
         )
+
+
+def _instead(total: Value, _: Value) -> Value:
+    return total
 
 
 def _state_of(taping: Taping, captured: Sequence[Backing]) -> Snapshot | None:

@@ -14,9 +14,9 @@ from ...base.errors import GradientError
 from ...dsl.views import IndexMap
 from ..backing import Backing, View
 from ..calls.taping import Call
-from ..differentiate import after_hooks, gradients
+from ..differentiate import after_hooks, gradients_of
 from ..function import op
-from ..grad_mode import enable_grad, is_grad_enabled
+from ..grad_mode import differentiating, is_grad_enabled
 from ..notation import compute
 from ..tape import Copy, Operation, Overwrite, Reindexing, Vertex, dead_end
 from ..tensor import Tensor, tensor, uninitialised, viewed
@@ -29,10 +29,10 @@ def gradient_sum(a: Tensor, b: Tensor) -> Tensor:
 
 
 @op
-@enable_grad
+@differentiating
 def view_gradient(gradient: Tensor, index_map: IndexMap) -> Tensor:
     source = tensor(tensor(0, gradient.dtype).expand(index_map.source_shape))
-    return gradients(viewed(source, index_map), [source], gradient)[0]
+    return gradients_of(viewed(source, index_map), [source], gradient)[0]
 
 
 class Sweep:
@@ -53,13 +53,22 @@ class Sweep:
         found: dict[Vertex, Tensor] = {}
         passed: list[Operation] = []
         while self._waiting:
-            operation, cotangents = heapq.heappop(self._waiting)[1], {}
-            for vertex in self._outputs.pop(operation):
-                total = cotangents[vertex.position] = _hooked(vertex, self._totals.pop(vertex))
+            operation = heapq.heappop(self._waiting)[1]
+            vertices = self._outputs.pop(operation)
+            cotangents = {vertex.position: self._totals.pop(vertex) for vertex in vertices}
+            inner = self._inner_outputs(operation, cotangents)
+            whole: list[int] = []
+            for vertex in (*(x for x in vertices if x not in inner), *inner):
+                k = vertex.position
+                if vertex in inner:
+                    assert isinstance(operation, Call)
+                    cotangents[k] = pull_back(operation, cotangents, [~k], whole, frees=False)[~k]
+                    whole.append(k)
+                cotangents[k] = _hooked(vertex, cotangents[k])
                 if self._keeps(vertex):
-                    found[vertex] = tensor(total)
+                    found[vertex] = tensor(cotangents[k])
             if self._leads_on(operation):
-                self._pull_back(operation, cotangents, frees)
+                self._pull_back(operation, cotangents, whole, frees)
                 passed.append(operation)
         for operation in reversed(passed):
             if not operation.refusal and (end := dead_end(operation.inputs)) and end.operation:
@@ -67,6 +76,16 @@ class Sweep:
         for leaf, total in self._totals.items():
             found[leaf] = _hooked(leaf, total)
         return found
+
+    def _inner_outputs(self, operation: Operation, given: Collection[int]) -> list[Vertex]:
+        """Find those whose gradient is looked at, and passes through other outputs too, the last first."""
+        if not isinstance(operation, Call) or operation.refusal:
+            return []
+        alive = (vertex for reference in operation.outputs if (vertex := reference()))
+        watched = [vertex for vertex in alive if vertex.hooks or self._keeps(vertex)]
+        readers = operation.taping.readers if watched else []
+        inner = [x for x in watched if any(k in given for k in readers[x.position])]
+        return sorted(inner, key=lambda vertex: len(readers[vertex.position]))
 
     def _keeps(self, vertex: Vertex) -> bool:
         return vertex.retains if self._targets is None else vertex in self._targets
@@ -86,7 +105,9 @@ class Sweep:
             self._outputs.setdefault(operation, []).append(vertex)
         self._totals[vertex] = share
 
-    def _pull_back(self, operation: Operation, cotangents: dict[int, Tensor], frees: bool) -> None:
+    def _pull_back(
+        self, operation: Operation, cotangents: dict[int, Tensor], whole: Sequence[int], frees: bool
+    ) -> None:
         if operation.refusal:
             raise GradientError(f"no gradient can pass through a tensor here: {operation.refusal}")
         inputs: Sequence[Any] = operation.inputs
@@ -96,7 +117,7 @@ class Sweep:
             for position in cotangents:
                 reached |= operation.taping.reached[position]
             wanted = [k for k, x in enumerate(inputs) if reached >> k & 1 and self._wants(x)]
-            shares = pull_back(operation, cotangents, wanted, frees) if wanted else {}
+            shares = pull_back(operation, cotangents, wanted, whole, frees) if wanted else {}
         elif isinstance(operation, Copy):
             shares = {0: _converted(cotangents[0], operation)}
         elif isinstance(operation, Overwrite):
@@ -158,7 +179,8 @@ def _leading_to(
     """Tell which operations a gradient must pass through to reach a target."""
     if targets is None:
         return lambda _: True
-    leading: set[Operation] = set()
+    # One output of a call may lead to another.
+    leading = {x.operation for x in targets if getattr(x.operation, "outputs", ())}
     for operation in sorted(_operations_behind(starts), key=lambda operation: operation.time):
         inputs = [vertex for vertex in operation.inputs if vertex]
         # One with no inputs hides what is behind it.

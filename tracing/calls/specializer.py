@@ -17,7 +17,7 @@ from ...graph.unreached import still_unreached
 from ...runtime.foreign import is_array
 from ..backing import Backing, View
 from ..floats import RuntimeFloat
-from ..grad_mode import no_grad_block
+from ..grad_mode import differentiating, no_grad_block
 from ..printing import PRINTING, emit
 from ..running.overlaps import overlapping
 from ..running.runner import GraphRunner
@@ -54,7 +54,8 @@ def _finished(trace: Trace, result: Any, is_leaf: Callable[[Any], bool] | None =
     leaves: list[Any] = []
     structure = flatten(result, leaves, is_leaf)
     leaves = [tensor(leaf) if type(leaf) is RuntimeFloat else leaf for leaf in leaves]
-    values = [value_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+    with differentiating:  # to return a tensor is no use of it
+        values = [value_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
     for finish in list(trace.finishers.values()):
         finish()
     if any(isinstance(leaf, Scalar) for leaf in leaves):
@@ -125,6 +126,10 @@ def _taping(
         [k for k, x in enumerate(inputs) if trace.initial[x] in trace.ends],
         refusing(refusal) if refusal else None,
         trace if trace.has_rules else None,
+        [k for k, x in enumerate(inputs) if trace.initial[x] in trace.open_ends],
+        list(map(inputs.index, trace.new_leaves)),
+        [k for k, value in enumerate(runner.computation.outputs) if value in trace.made_leaves],
+        trace.enables_gradients,
     )
 
 
@@ -207,7 +212,7 @@ class _Attempt:
                 *trace.writes,
                 *[Change(None, PRINTING, None, trace.printed)] * bool(trace.printed),
             ]
-            with unheard():
+            with unheard(), differentiating:
                 return self._concluded(result, [*changes, *((change, None) for change in own)])
 
     def _concluded(self, result: _Result, changes: _Changes) -> Specialization:

@@ -95,6 +95,7 @@ def _without_memory(real: Backing, argument: Any, shape: Shape) -> Backing:
         is_exported=False,
         has_parameter=False,
         vertex=None,
+        former=None,
         saved=None,
         is_unreached=is_unreached,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -27,6 +28,9 @@ _WRITTEN = refusing(
     "a compiled function has written this tensor in place; have it return the tensor instead, or, if "
     "that needs no gradient, write under eg.no_grad()"
 )
+_FROM_NEW_LEAF = refusing(
+    "a compiled function has computed it from a leaf that it made and returned; make that leaf outside"
+)
 
 
 @dataclass(eq=False)
@@ -40,6 +44,10 @@ class Taping:
     ends: Sequence[int] = ()  # the inputs, other than leaves, that a `backward()` inside reaches
     refusal: Vertex | None = None  # for all of its results
     trace: Trace | None = None  # if that has gradient rules
+    open_ends: Sequence[int] = ()  # those that `autograd.grad` reaches, which may be leaves
+    new_leaves: Sequence[int] = ()  # the arguments that it makes leaves of
+    leaf_outputs: Sequence[int] = ()
+    ignores_no_grad: bool = False
     pull_backs: dict[Any, Any] = field(default_factory=dict)
 
     @property
@@ -62,6 +70,18 @@ class Taping:
         ]
 
     @cached_property
+    def readers(self) -> list[list[int]]:
+        """For each output, the others that are computed from it, or are the same."""
+        assert self.computation
+        outputs = self.computation.outputs
+        reached = reached_by_each(outputs, outputs)
+        bit_of = {value: 1 << k for k, value in enumerate(outputs)}
+        return [
+            [j for j, bits in enumerate(reached) if j != k and bits & bit_of[value]]
+            for k, value in enumerate(outputs)
+        ]
+
+    @cached_property
     def _reached_by_writes(self) -> list[tuple[int, int]]:
         """Likewise, for each input that is written. What a step writes is a constant."""
         assert self.computation
@@ -75,11 +95,15 @@ class Taping:
         self, arguments: Arguments, floats: Sequence[float]
     ) -> Callable[[Sequence[Backing]], None] | None:
         """Call this before the program runs, and what it returns, if anything, with the outputs."""
-        if self.ends:
+        if self.ends or self.open_ends:
             self._require_ends(arguments)
+        for k in self.new_leaves:
+            if isinstance(x := arguments.arrays[k], Tensor) and k not in arguments.vertices:
+                arguments.vertices[k] = (x.view_ or x.backing).vertex = Leaf()
         given, others = arguments.vertices, (*arguments.captured, *arguments.roots)
-        if no_grad_block.get() or not (given or any(map(_vertex, others))):
-            return None
+        is_off = no_grad_block.get() and not self.ignores_no_grad
+        if is_off or not (given or any(map(_vertex, others))):
+            return self._give_leaves if self.leaf_outputs else None
         if self.computation is None:
             return self._refuse
         inputs = [*map(given.get, range(len(arguments.arrays))), *map(_vertex, others)]
@@ -96,9 +120,20 @@ class Taping:
         def finish(outputs: Sequence[Backing]) -> None:
             for k in positions:
                 outputs[k].vertex = end or Vertex(call, k)
+            if call and len(positions) > 1:
+                call.outputs = [weakref.ref(outputs[k].vertex) for k in positions]  # type: ignore[arg-type]
             _spoil(arguments, spoilt)
+            self._give_leaves(outputs)
 
         return finish
+
+    def _give_leaves(self, outputs: Sequence[Backing]) -> None:
+        assert self.computation
+        for k in self.leaf_outputs:
+            for reader in self.readers[k]:
+                outputs[reader].vertex = _FROM_NEW_LEAF
+        for k in self.leaf_outputs:
+            outputs[k].vertex = Leaf()
 
     def _refuse(self, outputs: Sequence[Backing]) -> None:
         for output in outputs:
@@ -109,6 +144,12 @@ class Taping:
         count = len(arguments.arrays)
         for k in self.ends:
             if k in arguments.vertices or (k >= count and arguments.captured[k - count].vertex):
+                raise outside_history()
+        for k in self.open_ends:
+            vertex = (
+                arguments.vertices.get(k) if k < count else arguments.captured[k - count].vertex
+            )
+            if vertex and vertex.operation:
                 raise outside_history()
 
 
@@ -121,13 +162,17 @@ def _spoil(arguments: Arguments, positions: Sequence[int]) -> None:
 
 def outside_history() -> GradientError:
     return GradientError(
-        "backward() inside jit reaches a tensor that was computed outside from one that requires a "
+        "a gradient inside jit reaches a tensor that was computed outside from one that requires a "
         "gradient; compute it inside too, or .detach() it"
     )
 
 
 class Call(Operation):
     """One run of a program. Its backward pass computes again whatever it needs of the forward one."""
+
+    outputs: Sequence[
+        weakref.ref[Vertex]
+    ] = ()  # if there are several, as one may have led to another
 
     def __init__(
         self,

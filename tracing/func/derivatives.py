@@ -11,7 +11,7 @@ from ...graph.autodiff import zeros_like
 from .. import differentiate
 from ..differentiate import called_on_copies, is_smooth
 from ..function import Function
-from ..grad_mode import enable_grad
+from ..grad_mode import differentiating
 from ..notation import detached
 from ..tensor import Tensor, as_tensor, tensor, tensor_of, value_of
 from ..trace import current_trace
@@ -33,7 +33,8 @@ def grad(func: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) 
 def _grad(
     f: Callable[..., Any], argnums: Argnums, has_aux: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
-    return differentiate.grad(f, argnums, has_aux)(*args, **kwargs)
+    result, found = differentiate.value_and_gradient(f, argnums, has_aux, *args, **kwargs)
+    return (found, result[1]) if has_aux else found
 
 
 def grad_and_value(
@@ -50,7 +51,7 @@ def grad_and_value(
 def _grad_and_value(
     f: Callable[..., Any], argnums: Argnums, has_aux: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
-    return differentiate.value_and_grad(f, argnums, has_aux)(*args, **kwargs)[::-1]
+    return differentiate.value_and_gradient(f, argnums, has_aux, *args, **kwargs)[::-1]
 
 
 def vjp(func: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -108,7 +109,7 @@ def _jvp(
     return (value, tangent, aux) if has_aux else (value, tangent)
 
 
-@enable_grad
+@differentiating
 def pushed_forward(
     f: Callable[..., Any],
     primals: Any,

@@ -8,9 +8,9 @@ from typing import Any
 
 from ...base.errors import ArgumentError
 from ...dsl import capture
-from ..differentiate import called_on_copies, gradients
+from ..differentiate import called_on_copies, gradients_of
 from ..function import Function
-from ..grad_mode import enable_grad
+from ..grad_mode import differentiating
 from ..notation import compute
 from ..tensor import Tensor, as_tensor
 from ..trees import leaves_of, like, map_leaves
@@ -38,7 +38,7 @@ def jacrev(
     return transformed(_jacrev, func, argnums, has_aux, chunk_size)
 
 
-@enable_grad
+@differentiating
 def _jacrev(
     f: Callable[..., Any],
     argnums: Argnums,
@@ -52,7 +52,9 @@ def _jacrev(
     result, targets = called_on_copies(of_primals, primals, others)
     value, aux = value_and_aux(result, has_aux)
     ys, xs = tensors_in(value), leaves_of(targets)
-    rows = vmap(lambda k: gradients(ys, xs, _direction(ys, k)), chunk_size=chunk_size)(_numbers(ys))
+    rows = vmap(lambda k: gradients_of(ys, xs, _direction(ys, k)), chunk_size=chunk_size)(
+        _numbers(ys)
+    )
     by_input = [
         [
             block.reshape((*y.shape, *x.shape))

@@ -32,11 +32,11 @@ FUNCTIONS = {
 def test_gradients(name, is_pinned, monkeypatch):
     derived, traced = [], pull_backs._traced
 
-    def counted(call, given, wanted, guards):
+    def counted(call, request, guards):
         if guards and is_pinned:
             raise SizeNeeded(0)
         derived.append(call.taping)
-        return traced(call, given, wanted, guards)
+        return traced(call, request, guards)
 
     monkeypatch.setattr(pull_backs, "_traced", counted)
     f, w = eg.jit(FUNCTIONS[name]), eg.randn(3, 3).requires_grad_()

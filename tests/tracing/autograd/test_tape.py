@@ -284,3 +284,66 @@ def test_an_imported_module_trains_with_its_own_backward(wrap):
     theirs(x).sum().backward()
     wrap(lambda x: ours(x).sum().backward())(x)
     assert_close(ours.weight.grad, theirs.weight.grad)
+
+
+def two_depths(x, w):
+    return (h := (x * w).sin()), (g := h.exp()), g * h
+
+
+@pytest.mark.parametrize("wrap", [eg.jit, eg.checkpoint])
+def test_one_result_of_a_compiled_call_may_lead_to_another(wrap):
+    def found(f):
+        h, g, y = f(x, w)
+        g.register_hook(lambda gradient: gradient * gradient)
+        alone = eg.autograd.grad(y.sum(), h, retain_graph=True)
+        return *alone, *eg.autograd.grad((y + h).sum(), [h, g, w])
+
+    x, w = eg.randn(3).double(), leaf(3)
+    for actual, expected in zip(found(wrap(two_depths)), found(two_depths), strict=True):
+        assert_close(actual, expected)
+
+
+def test_leaves_and_modes_from_inside_jit_hold_outside():
+    w, x = nn.Parameter(3.0), eg.tensor(2.0)
+    eg.jit(lambda x: x.requires_grad_() * w)(x).backward()
+    made, from_made = eg.jit(lambda: ((v := (w * 2).detach().requires_grad_()), v * w))()
+    (made * 5).backward()
+    with pytest.raises(eg.GradientError, match="make that leaf outside"):
+        from_made.backward()
+    with eg.no_grad():
+        y, slope = eg.jit(eg.enable_grad(lambda: w * 10))(), eg.func.grad(lambda x: x * w * w)(x)
+    y.backward()
+    assert [t.grad.item() for t in (x, made, w)] == [3, 5, 12] and not slope.requires_grad
+    h = w * 2
+    with pytest.raises(eg.GradientError, match="computed outside"):
+        eg.jit(lambda: eg.autograd.grad(h * w, w))()
+
+
+@pytest.mark.parametrize(
+    "slopes", [eg.value_and_grad, lambda f: eg.jit(lambda w: eg.gradients(f(w), w))]
+)
+def test_a_loop_with_no_backward_builds_no_tape(slopes):
+    w, step = nn.Parameter([1.0]), slopes(lambda w: w.sin().sum())
+    for _ in range(3):
+        w = step(w)[-1] * 0.5
+    assert not w.backing.vertex.operation.inputs
+
+
+def test_data_and_state_dict_are_apart_from_the_parameter():
+    def results(T):
+        model, shadow, flat = T.nn.Linear(1, 1), T.ones(1, 1) * 7, T.zeros(2)
+        w, b = T.nn.init.ones_(model.weight), model.bias
+        anchor = {name: x.clone() for name, x in model.state_dict().items()}
+        backup, w.data, b.data = w.data, shadow, flat[1:]
+        seen = model(T.ones(1)).item()
+        w.data = backup
+        w.data += 1
+        flat += 4
+        ((w - anchor["weight"]).square().sum() + b.square().sum()).backward()
+        v = T.ones(1, requires_grad=True)
+        for _ in range(2):
+            (v.requires_grad_() * 3).sum().backward()
+            v.requires_grad_(False)
+        return seen, [x.item() for x in (w, w.grad, b.grad, shadow, v.grad)]
+
+    assert results(eg) == results(torch)
