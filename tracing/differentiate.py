@@ -23,6 +23,7 @@ from .calls.naming import name_arguments
 from .calls.specializer import specialize_call
 from .function import Function, Result, jit, needs_trace
 from .grad_mode import differentiating, is_grad_enabled
+from .routes import before_overlooked_writes
 from .sizes import as_sizes
 from .tape import Leaf, refusing
 from .tensor import (
@@ -195,7 +196,8 @@ def version_in(used: set[Value], x: Tensor) -> Value:
     thawed = [value_of(Tensor(x.backing, x.view_))] * x.is_frozen
     own, routed = (trace.earlier.get(key or x.backing, ()) for key in (x.view_, route_of(x)))
     versions = (*own, *thawed, *routed, current)
-    return next((value for value in reversed(versions) if value in used), current)
+    latest = next((value for value in reversed(versions) if value in used), current)
+    return before_overlooked_writes(latest)
 
 
 def _independent(tree: Any) -> Any:

@@ -8,7 +8,7 @@ from functools import lru_cache
 from ..dsl.ir import affine, algebra
 from ..dsl.ir.lengths import witness
 from ..dsl.ir.operations import Op
-from ..dsl.ir.values import Custom, Shape, Value, mapped
+from ..dsl.ir.values import Custom, Part, Shape, Value, mapped
 from ..dsl.views import IndexMap, broadcast_indices
 from .backing import Backing, View, map_to, root_of
 from .grad_mode import no_grad_block
@@ -105,6 +105,13 @@ def _in_place_of(old: Value, new: Value) -> Value:
     return Custom(inputs=inputs, arguments=1, hidden=0, rule=_passed_on, origin=new.origin).parts()[
         0
     ]
+
+
+def before_overlooked_writes(value: Value) -> Value:
+    """Find the value that gets the gradients of this one, and of its tensor's earlier uses too."""
+    while isinstance(value, Part) and getattr(value.bundle, "rule", None) is _passed_on:
+        value = value.bundle.operands[0]
+    return value
 
 
 def _passed_on(_: object, __: object, cotangents: Sequence[Value], ___: object) -> Sequence[Value]:

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ...base.errors import ArgumentError, GradientError
-from ..differentiate import require_fitting, require_float, watched_leaf
+from ..differentiate import require_fitting, require_float
 from ..function import op
 from ..grad_mode import GradMode, differentiating
 from ..notation import compute
 from ..tape import Vertex
-from ..tensor import Tensor, as_tensor, history_of, tensor, value_of
+from ..tensor import Tensor, as_tensor, history_of, tensor
 from ..trace import current_trace
 from . import in_trace
 from .sweep import Sweep, gradient_sum
@@ -101,9 +101,7 @@ def backward(
         for x in xs or ():
             x.retain_grad()
         with differentiating:
-            chosen = xs and {
-                watched_leaf(x.view_ or x.backing) or trace.retained[value_of(x)] for x in xs
-            }
+            chosen = None if xs is None else {in_trace.vertex_in(trace, x) for x in xs}
             found = in_trace.leaf_gradients(trace, ys, dys, chosen)
             found = found if create_graph else {k: in_trace.constant(g) for k, g in found.items()}
         if frees:

@@ -20,7 +20,7 @@ from ..differentiate import (
     watched_leaf,
 )
 from ..grad_mode import differentiating
-from ..routes import detached_value
+from ..routes import before_overlooked_writes, detached_value
 from ..tape import Leaf, Vertex
 from ..tensor import Tensor, tensor_of, value_of
 from ..trace import Trace
@@ -50,7 +50,7 @@ def _tracked_behind(trace: Trace, outputs: Sequence[Value]) -> tuple[set[Value],
 
 
 def requires_grad(trace: Trace, x: Tensor) -> bool:
-    reached, arguments = _tracked_behind(trace, [live_value(x)])
+    reached, arguments = _tracked_behind(trace, [differentiating(value_of)(x)])
     for backing, value in trace.initial.items() if trace.listener else ():
         if backing.memory and value in reached and trace.listener:
             trace.listener.read_field(backing, "has_vertex")
@@ -58,9 +58,13 @@ def requires_grad(trace: Trace, x: Tensor) -> bool:
 
 
 def live_value(x: Tensor) -> Value:
-    """Return its value as it is seen outside `no_grad`."""
+    """Return its value as gradients see it, whatever the mode."""
     with differentiating:
-        return value_of(x)
+        return before_overlooked_writes(value_of(x))
+
+
+def vertex_in(trace: Trace, x: Tensor) -> Vertex | None:
+    return watched_leaf(x.view_ or x.backing) or trace.retained.get(live_value(x))
 
 
 def leaf_gradients(
@@ -110,7 +114,7 @@ def gradients_for(
     trace: Trace, ys: Sequence[Tensor], dys: Sequence[Any], xs: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """Compute the gradient of each of `xs`, or None if the tensors do not depend on it."""
-    found, targets = gradients_of(list(ys), xs, list(dys)), set(map(value_of, xs))
+    found, targets = gradients_of(list(ys), xs, list(dys)), set(map(live_value, xs))
     if not all(x.is_traced for x in xs):  # a history from outside may lead to those too
         trace.open_ends |= reached_from(list(map(value_of, ys)), stop=targets) - targets
     unused = set(unreached_among(found))

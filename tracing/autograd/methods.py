@@ -7,12 +7,11 @@ from typing import Any, Self, cast
 
 from ...base.errors import DTypeError, GradientError, ShapeError, TraceError
 from ..backing import Backing, View
-from ..differentiate import watched_leaf
 from ..grad_mode import differentiating
 from ..routes import detaching_map
 from ..state.slots import Change, Kind, Slot
 from ..tape import Leaf, Vertex
-from ..tensor import Tensor, as_tensor, history_of, tensor
+from ..tensor import Tensor, as_tensor, history_of, tensor, value_of
 from ..trace import Trace, current_trace
 from . import entry, in_trace
 
@@ -58,7 +57,7 @@ def _own_vertex(x: Tensor) -> Vertex | None:
     if (trace := current_trace()) is None:
         return _holder(x).vertex or history_of(x) or _holder(x).former
     in_trace.require_itself(trace, [x.backing] * (x.view_ is None))
-    return watched_leaf(_holder(x)) or trace.retained.get(in_trace.live_value(x))
+    return in_trace.vertex_in(trace, x)
 
 
 def _give_leaf(x: Any, _: object, leaf: Leaf | None) -> None:
@@ -77,9 +76,9 @@ def _set_leaf_in(trace: Trace, x: Tensor, leaf: Leaf | None) -> None:
         trace.new_leaves += [x.backing] * bool(leaf)
         trace.writes.append(Change(x, Slot(Kind(lambda *_: None, _give_leaf)), None, leaf))
     elif leaf:
-        trace.made_leaves.add(in_trace.live_value(x))
+        trace.made_leaves.add(differentiating(value_of)(x))
     else:
-        trace.made_leaves.discard(in_trace.live_value(x))
+        trace.made_leaves.discard(differentiating(value_of)(x))
     _holder(x).vertex = leaf
 
 

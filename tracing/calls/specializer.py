@@ -130,6 +130,7 @@ def _taping(
         list(map(inputs.index, trace.new_leaves)),
         [k for k, value in enumerate(runner.computation.outputs) if value in trace.made_leaves],
         trace.enables_gradients,
+        bool(trace.ends),
     )
 
 

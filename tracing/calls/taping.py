@@ -48,6 +48,7 @@ class Taping:
     new_leaves: Sequence[int] = ()  # the arguments that it makes leaves of
     leaf_outputs: Sequence[int] = ()
     ignores_no_grad: bool = False
+    calls_backward: bool = False
     pull_backs: dict[Any, Any] = field(default_factory=dict)
 
     @property
@@ -83,11 +84,15 @@ class Taping:
 
     @cached_property
     def _reached_by_writes(self) -> list[tuple[int, int]]:
-        """Likewise, for each input that is written. What a step writes is a constant."""
+        """Likewise, for each input that is written. What a step by `eg.gradients` writes is constant."""
         assert self.computation
         inputs, updates = self.computation.inputs, self.computation.updates
         written = [k for k, x in enumerate(inputs) if x in updates]
-        new = [] if self.refusal else [updates[inputs[k]] for k in written]
+        new = (
+            []
+            if self.refusal and not self.calls_backward
+            else [updates[inputs[k]] for k in written]
+        )
         bits = reached_by_each(new, self.sources)
         return list(zip_longest(written, bits, fillvalue=0))
 

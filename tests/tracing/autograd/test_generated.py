@@ -66,14 +66,19 @@ def results(T, text, wrap=lambda f: f):
 
 
 @WAYS
-@pytest.mark.parametrize("seed", mostly_slow(range(600), every=60))
+@pytest.mark.parametrize("seed", mostly_slow(range(42, 1542), every=150))
 def test_program(seed, wrap, interpreted):
     for attempt in range(100):
         try:
             expected = results(torch, text := source(100 * seed + attempt))
-            break
         except RuntimeError:  # such as for a write to what a gradient needs
             continue
-    print(text)
-    for ours, theirs in zip(results(eg, text, wrap), expected, strict=True):
+        print(text)
+        try:
+            found = results(eg, text, wrap)
+            break
+        except eg.GradientError as error:  # the two limits that the manual gives
+            assert "computed outside" in error.message or "written in place" in error.message
+    assert attempt < 20
+    for ours, theirs in zip(found, expected, strict=True):
         assert_close(ours, theirs)
