@@ -52,6 +52,10 @@ def on_roots(rewrite: Callable[[Sequence[Value]], list[Value]]) -> Pass:
     return run
 
 
+def _recompute_cheap_stages(plan: Plan) -> Plan:
+    return on_roots(recompute_cheap_stages)(plan) if plan.limits.recomputes_cheap_stages else plan
+
+
 def _compile_scans(plan: Plan) -> Plan:
     return compile_scans(plan, make_plan)
 
@@ -82,7 +86,7 @@ PASSES: Sequence[tuple[str, Pass]] = (
     ("merge equal values again", on_roots(merge_equal_values)),
     ("reduce once", on_roots(reduce_once)),
     ("inline arithmetic", on_roots(inline_arithmetic)),
-    ("recompute cheap stages", on_roots(recompute_cheap_stages)),
+    ("recompute cheap stages", _recompute_cheap_stages),
     ("group routed operands", group_routed_operands),
     ("inline conditions", on_roots(inline_conditions)),
     ("summarise masks", summarise_masks),

@@ -99,6 +99,9 @@ def gradients_of(y: Any, xs: Tensor | Iterable[Tensor], dy: Any = None) -> list[
             reached = reached_from(outputs)
             unused = {target: zeros for target, zeros in constants if target not in reached}
             trace.require_at_hand(unused)
+            _require_no_stand_ins(
+                [x for x, v in zip(xs, targets, strict=True) if v in unused], reached
+            )
             trace.unreached.update(unused.values())
         if is_off and trace.unreached.issuperset(found):
             raise GradientError("under no_grad(), every gradient is zero; use eg.enable_grad()")
@@ -106,6 +109,17 @@ def gradients_of(y: Any, xs: Tensor | Iterable[Tensor], dy: Any = None) -> list[
             tensor_of(g) if g in trace.unreached else after_hooks(_leaf_hooks(x), tensor_of(g))
             for x, g in zip(xs, found, strict=True)
         ]
+
+
+def _require_no_stand_ins(unused: Sequence[Tensor], reached: Collection[Value]) -> None:
+    """Zeros would be right for a parameter's detached view, but hardly what was meant."""
+    for x in unused:
+        is_detached = x.view_ and x.view_.link.detaches and not (x.view_.leaf or x.can_freeze)
+        if is_detached and x.backing.has_parameter and value_of(Tensor(x.backing)) in reached:
+            raise GradientError(
+                "this is a detached view of a parameter, as state_dict() gives; take the gradient for "
+                "the parameter, from named_parameters() or state_dict(keep_vars=True)"
+            )
 
 
 def seeded(y: Any, dy: Any) -> tuple[list[Value], list[Value]]:

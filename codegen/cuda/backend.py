@@ -53,6 +53,7 @@ class CudaBackend(Backend[CudaBinary]):
             has_tensor_cores=True,
             batch_bytes=64 << 20,
             alignment=ALIGNMENT,
+            recomputes_cheap_stages=False,  # it would be one more launch
             defers_checks=True,
         )
 

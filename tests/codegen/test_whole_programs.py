@@ -35,7 +35,7 @@ def test_thousands_of_generated_programs_agree_with_pytorch(first):
         Program.generated(seed).check()
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_a_failure_gives_its_seed_and_a_script_that_runs(monkeypatch, pytestconfig):
     program = Program.generated(1)
     program.expected[-1][0] = program.expected[-1][0] + 100

@@ -412,7 +412,7 @@ def test_a_saved_program_runs_on_later_gpus_of_its_generation(
         assert_same(eg.load(tmp_path / "program")(x, x), np.full((70, 70), 70))
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_profile_and_tune(gpu, normal, monkeypatch, tmp_path):
     monkeypatch.setenv("EINGRAD_CACHE_DIR", str(tmp_path))
     if gpu:

@@ -3,7 +3,7 @@
 import pytest
 from generated import LARGE, SMALL, check_compiled, for_examples
 from support import assert_close
-from tiers import mostly_bulk
+from tiers import mostly_slow
 
 import eingrad as eg
 
@@ -17,7 +17,7 @@ def check_on_the_interpreter(operator):
 
 
 @pytest.mark.parametrize(
-    "count", [*mostly_bulk([80, 250], 2), pytest.param(5000, marks=pytest.mark.slow)]
+    "count", [*mostly_slow([80, 250], 2), pytest.param(5000, marks=pytest.mark.slow)]
 )
 def test_values_match_plain_loops_and_two_derivatives_match_finite_differences(count):
     for_examples(SMALL, count, check_on_the_interpreter)
@@ -29,7 +29,7 @@ def test_values_match_plain_loops_and_two_derivatives_match_finite_differences(c
     ids=["small", "large", "large float32"],
 )
 @pytest.mark.parametrize(
-    "count", [*mostly_bulk([5, 12], 2), pytest.param(700, marks=pytest.mark.slow)]
+    "count", [*mostly_slow([5, 12], 2), pytest.param(700, marks=pytest.mark.slow)]
 )
 def test_compiled_values_and_gradients_match_the_interpreter(strategy, dtype, count):
     for_examples(strategy, count, lambda operator: check_compiled(operator, dtype=dtype))

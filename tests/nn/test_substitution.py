@@ -29,12 +29,12 @@ def test_per_sample_gradients_are_pytorchs(detach, normal):
         params = {name: p.detach() if detach else p for name, p in model.named_parameters()}
         return lib.func.vmap(lib.func.grad(loss), (None, 0, 0))(params, *map(lib.tensor, data))
 
-    data, before = (normal(4, 3), normal(4, 3)), ours.state_dict()
+    data, before = (normal(4, 3), normal(4, 3)), ours.state_dict(keep_vars=True)
     found, expected = slopes(eg, ours, *data), slopes(torch, theirs, *data)
     assert list(found) == list(expected)
     for name, slope in found.items():
         assert_close(slope, expected[name].detach())
-    assert all(x is before[name] for name, x in ours.state_dict().items())
+    assert all(x is before[name] for name, x in ours.state_dict(keep_vars=True).items())
 
 
 def test_a_compiled_call_reads_the_given_tensors_and_the_modules_others():

@@ -109,7 +109,7 @@ def test_ctrl_c_keeps_what_was_found_and_the_next_run_goes_on(key):
     assert later and {r.variant for r in first} & {r.variant for r in later} <= {records.DEFAULT}
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_two_tuners_at_once_lose_nothing(key):
     tuners = [start_tuner(20), start_tuner(20)]
     assert [(tuner.communicate(timeout=120), tuner.returncode)[1] for tuner in tuners] == [0, 0]

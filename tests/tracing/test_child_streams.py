@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support import run_python
-from tiers import mostly_bulk
+from tiers import mostly_slow
 
 LOADER = """
 import json, sys
@@ -66,7 +66,7 @@ def test_data_loader_workers(method, tmp_path):
 
 @pytest.mark.parametrize(
     "method",
-    [*mostly_bulk(["os.fork", "spawn"], 2), pytest.param("forkserver", marks=pytest.mark.slow)],
+    [*mostly_slow(["os.fork", "spawn"], 2), pytest.param("forkserver", marks=pytest.mark.slow)],
 )
 def test_children_leave_the_parents_stream_alone_and_resume(method, tmp_path):
     (tmp_path / "script.py").write_text(FORKS)

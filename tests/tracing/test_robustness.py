@@ -216,7 +216,7 @@ def test_the_work_for_a_chain_grows_linearly():
     assert calls(2000) < 4.4 * calls(500)
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_a_chain_of_ten_thousand_operators():
     check_chain(10_000)
 

@@ -67,7 +67,7 @@ def test_two_ranks_train_as_one_process_does_and_end_when_one_dies(undrawn, tiny
     assert main(["sample", "run", "--length", "3", "--model", tiny[-1]]) == 0
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_two_ranks_reach_the_gpt_of_one_process():
     train = [*SHORT, "--layers", "1", "--heads", "2", "--width", "32", "--context", "16"]
     job = torchrun("-m", "eingrad", *train, "--out", "two")

@@ -40,7 +40,7 @@ def check(ours, theirs, *args, **kwargs):
     def both(args, kwargs, cotangents):
         results, own_structure = tree_flatten(ours(*args, **kwargs))
         assert own_structure == structure
-        own = ours.state_dict()
+        own = ours.state_dict(keep_vars=True)
         targets = [*(x for x in args if x.is_floating_point()), *(own[name] for name in parameters)]
         return results + eg.gradients([results[k] for k in smooth], targets, cotangents)
 

@@ -347,3 +347,9 @@ def test_data_and_state_dict_are_apart_from_the_parameter():
         return seen, [x.item() for x in (w, w.grad, b.grad, shadow, v.grad)]
 
     assert results(eg) == results(torch)
+
+
+def test_a_state_dicts_view_is_not_given_zeros_in_its_parameters_place():
+    model = nn.Linear(1, 1)
+    with pytest.raises(eg.GradientError, match="keep_vars"):
+        eg.jit(lambda x: eg.gradients(model(x), model.state_dict().values()))(eg.ones(1))
