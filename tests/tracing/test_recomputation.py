@@ -104,3 +104,33 @@ def test_running_out_of_memory_names_the_lines_of_the_largest_tensors():
     start, listed = spread.__code__.co_firstlineno, caught.value.message.splitlines()[2:]
     assert "[400000, 400000]" in listed[0] and listed[0].endswith(f"line {start + 1}")
     assert any("sin" in text and text.endswith(f"line {start + 2}") for text in listed)
+
+
+def pooled_block():
+    return nn.Sequential(nn.Conv2d(8, 8, 3, 1, 1), nn.BatchNorm2d(8), nn.MaxPool2d(3, 1, 1))
+
+
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.TransformerEncoderLayer(32, 2, 64, 0.1, "gelu"), (2048, 1, 32)),
+        (pooled_block, (4, 8, 32, 32)),
+        (lambda: Recurrent(16, 16), (300, 4, 16)),
+    ],
+    ids=["streamed attention", "convolutions", "scans"],
+)
+def test_rewritten_forms_keep_their_gradients(make, shape):
+    blocks, x, found = nn.ModuleList(make().double() for _ in range(3)), eg.randn(shape), []
+    for wrapped in (lambda f: f, eg.checkpoint):
+        eg.manual_seed(1)
+        step = eg.jit(gradients_of).compile(blocks, x.double(), wrapped)
+        found.append(step(blocks, x.double(), wrapped))
+        print(step.memory_bytes)
+    for actual, expected in zip(*found, strict=True):
+        assert_close(actual, expected)
