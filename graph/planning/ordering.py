@@ -54,7 +54,9 @@ def order_jobs(plan: Plan) -> Plan:
         )
 
     def entry(k: int) -> tuple[bool, int, int]:
-        return prefers.in_degree(k) > 0, _source_order(jobs[k]), k
+        # A constant that a pass has made would come last, and all else would overtake its readers.
+        timely = (k, *(() if jobs[k].reads else needs.successors(k)))
+        return prefers.in_degree(k) > 0, min(_source_order(jobs[j]) for j in timely), k
 
     def batch_of(first: int) -> list[int]:
         """With the like jobs that wait for nothing, as far as their results are state or are small."""

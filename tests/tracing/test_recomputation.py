@@ -22,9 +22,18 @@ def encoder(width, layers):
     )
 
 
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
 @pytest.mark.bulk
-def test_ten_blocks_need_less_than_half_the_memory():
-    blocks, x = encoder(64, 10), eg.zeros(128, 8, 64)
+@pytest.mark.parametrize("is_recurrent", [False, True])
+def test_ten_blocks_need_less_than_half_the_memory(is_recurrent):
+    x = eg.zeros(128, 8, 64)
+    blocks = (
+        nn.ModuleList(Recurrent(64, 64) for _ in range(10)) if is_recurrent else encoder(64, 10)
+    )
 
     def memory(wrapped):
         traced, _ = eg.jit(lambda: gradients_of(blocks, x, wrapped)).specialize((), {})
@@ -110,11 +119,6 @@ def pooled_block():
     return nn.Sequential(nn.Conv2d(8, 8, 3, 1, 1), nn.BatchNorm2d(8), nn.MaxPool2d(3, 1, 1))
 
 
-class Recurrent(nn.LSTM):
-    def forward(self, x):
-        return super().forward(x)[0]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "shape"),
@@ -131,6 +135,5 @@ def test_rewritten_forms_keep_their_gradients(make, shape):
         eg.manual_seed(1)
         step = eg.jit(gradients_of).compile(blocks, x.double(), wrapped)
         found.append(step(blocks, x.double(), wrapped))
-        print(step.memory_bytes)
     for actual, expected in zip(*found, strict=True):
         assert_close(actual, expected)
