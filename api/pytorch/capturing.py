@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export.graph_signature import InputKind
-from torch.utils import _pytree as pytree
 
 from ..base.errors import ArgumentError, Error, first_line
 from ..tracing.state.sources import generator_state
 from .detaching import functional
 from .evaluating import ancestors, is_random
+from .private import BUFFERS, REGISTRIES, pytree, without_function_modes
 from .recording import Recorder
 from .skeletons import homes_in, named_state
 from .slots import Slot, changes, names_in, readable, slots_of
@@ -63,7 +63,7 @@ def _host_generators() -> list[Hashable]:
 def _is_buffer_update(slot: Slot, before: dict[str, Slot]) -> bool:
     old, new = before.get(slot.path, slot._replace(value=None)).value, slot.value
     return (
-        slot.holder.endswith("._buffers")
+        slot.holder.endswith(BUFFERS)
         and not slot.is_outside
         and all(isinstance(x, torch.Tensor) for x in (old, new))
         and (old.shape, old.dtype) == (new.shape, new.dtype)
@@ -82,7 +82,7 @@ class _Watched:
 
     def _stand_in(self, x: Any) -> Any:
         """A weight that is reached through a list or a global, or a view of it, is still that weight."""
-        with torch._C.DisableTorchFunction():
+        with without_function_modes():
             home = self._home(x)
         if home is None:
             return x
@@ -108,7 +108,7 @@ class _Watched:
         for slot, value in updates:
             before[slot.path].value.copy_(value)
         for slot in self.changes[-1]:
-            is_registered = slot.holder.endswith(("._parameters", "._buffers", "._modules"))
+            is_registered = slot.holder.endswith(REGISTRIES)
             if is_registered or (slot.is_outside and isinstance(slot.value, torch.Tensor)):
                 raise _unfollowed(slot)
         return results

@@ -12,12 +12,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._library.custom_ops import OPDEFS
-from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils import _pytree as pytree
 
 from ..base.errors import ArgumentError, first_line
+from .private import FakeTensorMode, decompositions, is_composite, python_kernel, pytree, schema_of
 from .symbols import Assumptions, new_symbols
 
 
@@ -57,33 +55,10 @@ class Call:
         )  # fx's are frozen
 
 
-@functools.cache
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    table: dict[Any, Callable[..., Any]] = torch._decomp._core_aten_decompositions_post_autograd()
-    return table
-
-
-def is_composite(operator: Any) -> bool:
-    """Whether PyTorch too differentiates it through its parts."""
-    return bool(operator._can_decompose())
-
-
 def definition_of(operator: Any) -> Callable[..., Any] | None:
     """The operator in terms of others."""
-    definition: Callable[..., Any] | None
-    if custom := OPDEFS.get(operator._schema.name):
-        definition = custom._backend_fns.get("cpu") or custom._init_fn
-    else:
-        definition = operator.decompose if is_composite(operator) else None
-    return definition or _decompositions().get(operator)
-
-
-def has_own_gradient(operator: Any) -> bool:
-    """For an operator from outside PyTorch: whether a backward was registered."""
-    if custom := OPDEFS.get(operator._schema.name):
-        return custom._backward_fn is not None
-    keys = ("Autograd", "AutogradCPU")
-    return any(torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), k) for k in keys)
+    definition: Callable[..., Any] | None = operator.decompose if is_composite(operator) else None
+    return python_kernel(operator) or definition or decompositions().get(operator)
 
 
 def _graph(
@@ -114,7 +89,7 @@ def _graph(
     try:
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
             module = trace(f, wanted)
-            schemas = (getattr(node.target, "_schema", None) for node in module.graph.nodes)
+            schemas = (schema_of(node.target) for node in module.graph.nodes)
             if any(schema and schema.is_mutable for schema in schemas):
                 module = trace(torch.func.functionalize(module), ())
     except Exception as error:  # a custom operator's own code, too

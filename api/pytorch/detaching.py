@@ -9,6 +9,7 @@ import torch
 
 from ..base.errors import ArgumentError, first_line
 from .markers import COTANGENTS, DETACH, GRAD, HOOK
+from .private import HigherOrderOperator, Overload, schema_of, starts_transformation
 
 _DETACH, _DETACH_IN_PLACE = torch.ops.aten.detach.default, torch.ops.aten.detach_.default
 
@@ -27,16 +28,15 @@ def functional(program: Any) -> Any:
 
 def _is_irregular(node: Any) -> bool:
     target = node.target
-    if not isinstance(target, torch._ops.OpOverload):
-        is_from_vmap = "_functorch" in str(getattr(target, "__module__", ""))
-        return is_from_vmap or isinstance(target, torch._ops.HigherOrderOperator)
-    may_write = target._schema.is_mutable or torch.Tag.maybe_aliasing_or_mutating in target.tags
+    if not isinstance(target, Overload):
+        return starts_transformation(target) or isinstance(target, HigherOrderOperator)
+    may_write = schema_of(target).is_mutable or torch.Tag.maybe_aliasing_or_mutating in target.tags
     return may_write or target is HOOK  # which must find the one node that stands for its tensor
 
 
 def _alias_info(node: Any) -> Any:
     """How an operator's result is its first argument's memory, if it is."""
-    schema = getattr(node.target, "_schema", None)
+    schema = schema_of(node.target)
     return schema.arguments[0].alias_info if schema and schema.arguments else None
 
 

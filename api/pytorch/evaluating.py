@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
-from torch.utils import _pytree as pytree
 
 from ..base.errors import ArgumentError, GradientError
 from ..dsl.capture import as_extent
@@ -28,10 +27,17 @@ from .decomposing import (
     backward_of,
     definition_of,
     forward_of,
-    has_own_gradient,
-    is_composite,
 )
 from .exporting import FUNCTIONS
+from .private import (
+    HigherOrderOperator,
+    Operator,
+    Overload,
+    has_own_gradient,
+    is_composite,
+    pytree,
+    schema_of,
+)
 from .symbols import current_value
 
 Operators = Mapping[str, Callable[..., Any]]
@@ -47,7 +53,7 @@ _BUILT_IN = {f"aten.{name}": f for name, f in OPERATORS.items()} | {
 
 def name_of(target: Any) -> str:
     """Such as "aten.add", for all of its overloads that mean the same."""
-    if isinstance(target, torch._ops.HigherOrderOperator):
+    if isinstance(target, HigherOrderOperator):
         return f"higher_order.{target.name()}"
     name = str(target).replace("::", ".")
     return name if name in OTHER_OVERLOADS else ".".join(name.split(".")[:2])
@@ -74,7 +80,7 @@ def is_random(node: Node) -> bool:
 
 def settings_of(node: Node) -> dict[str, Any]:
     """An operator's arguments by name, with its defaults."""
-    parameters = node.target._schema.arguments if hasattr(node.target, "_schema") else ()
+    parameters = schema.arguments if (schema := schema_of(node.target)) else ()
     defaults = {p.name: p.default_value for p in parameters}
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
@@ -128,14 +134,14 @@ class Library:
         self._supplied = supplied
 
     def function(self, target: Any) -> Callable[..., Any] | None:
-        if not isinstance(target, torch._ops.OperatorBase):
+        if not isinstance(target, Operator):
             return target if getattr(target, "__module__", "") in _ON_SIZES else None
         name = name_of(target)
         return self._supplied.get(name) or _BUILT_IN.get(name) or FUNCTIONS.get(name)
 
     def takes_their_gradient(self, target: Any) -> bool:
         """Or else ours is derived from whatever computes it."""
-        if not isinstance(target, torch._ops.OpOverload) or is_composite(target):
+        if not isinstance(target, Overload) or is_composite(target):
             return False
         if target.namespace != "aten":
             return target.namespace != "eingrad" and has_own_gradient(target)
@@ -152,7 +158,7 @@ class Library:
                 found.add(name_of(target))
             elif self.function(target):
                 continue
-            elif not isinstance(target, torch._ops.OpOverload) or not definition_of(target):
+            elif not isinstance(target, Overload) or not definition_of(target):
                 found.add(name_of(target))
             elif _is_static(node):
                 call = _call(node, lambda argument: argument.meta["val"], _OpenSizes())

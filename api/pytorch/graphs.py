@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils import _pytree as pytree
 
 from ..base.errors import ArgumentError, DTypeError, GradientError, ShapeError
 from ..dsl.ir.dtypes import as_dtype
@@ -19,9 +18,9 @@ from ..tracing.tensor import Tensor, tensor
 from . import markers
 from .detaching import functional
 from .evaluating import Evaluation, Library, ancestors
+from .private import ASSERTIONS, pytree
 from .symbols import Assumptions, does_the_same
 
-_ASSERTIONS = (torch.ops.aten._assert_scalar.default, torch.ops.aten._assert_async.msg)
 _ENDS = (markers.GRADIENTS, markers.HOOK)  # results only so that the export keeps them
 OUTER_HOOK = (
     "a hook on a parameter or an input cannot be imported, as it needs the whole of a gradient that "
@@ -78,7 +77,7 @@ class Graph:
         ]
         starts = graph.find_nodes(op="call_function", target=markers.COTANGENTS)
         assertions = (
-            n for n in graph.nodes if n.target in _ASSERTIONS and not (starts and n > starts[0])
+            n for n in graph.nodes if n.target in ASSERTIONS and not (starts and n > starts[0])
         )
         results = (x for x in self._outputs if isinstance(x, torch.fx.Node))
         self._forward = ancestors([*results, *assertions])

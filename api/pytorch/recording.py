@@ -10,12 +10,22 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import function
 from torch.nn import functional as F
-from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import RemovableHandle
 
 from ..base.errors import ArgumentError, first_line
 from .markers import COTANGENTS, GRAD, GRADIENTS, HOOK, RESULTS
+from .private import (
+    function_modes,
+    has_setup_context,
+    intercept_functions,
+    is_transformed,
+    is_transforming,
+    plain_apply,
+    pytree,
+    saved_tensor_hooks,
+    version_of,
+)
 
 _HIGHEST_ORDER = 3  # for a backward that applies its own Function again
 _ONCE = function.once_differentiable(lambda: None).__code__
@@ -27,18 +37,17 @@ def is_float(x: Any) -> bool:
 
 def _is_real(x: Any) -> bool:
     is_plain = type(x) in (torch.Tensor, torch.nn.Parameter)
-    return is_plain and not torch._C._functorch.is_functorch_wrapped_tensor(x)
+    return is_plain and not is_transformed(x)
 
 
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    for mode in torch.overrides._get_current_function_mode_stack():
+    for mode in function_modes():
         if isinstance(mode, Recorder):
             return mode.apply(cls, args, kwargs)
-    return vars(torch._C._FunctionBase)["apply"].__get__(None, cls)(*args, **kwargs)
+    return plain_apply(cls)(*args, **kwargs)
 
 
-# No mode sees `Function.apply`, and users bind it early, so this goes where it calls `super`.
-function._SingleLevelFunction.apply = classmethod(_apply)
+intercept_functions(_apply)
 
 
 class _Context(function.FunctionCtx):  # type: ignore[misc]
@@ -142,7 +151,7 @@ class Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         context = _Context(args)
         with torch.no_grad():
             copies = [x.clone() if isinstance(x, torch.Tensor) else x for x in args]
-            if function._is_setup_context_defined(cls.setup_context):
+            if has_setup_context(cls.setup_context):
                 result = cls.forward(*copies)
                 cls.setup_context(context, tuple(copies), result)
             else:
@@ -152,7 +161,7 @@ class Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         smooth = [k for k, y in enumerate(results) if is_float(y) and id(y) not in flat]
         pairs = [(x, c) for x, c in zip(args, copies, strict=True) if isinstance(x, torch.Tensor)]
         # What the backward is to see of a tensor, so that it can be differentiated in its turn.
-        outside = {id(copy): x for x, copy in pairs if not copy._version}
+        outside = {id(copy): x for x, copy in pairs if not version_of(copy)}
         given = list(results)
         if smooth and any(map(is_float, args)) and torch.is_grad_enabled():
             ys: list[Any] = []
@@ -176,7 +185,7 @@ class Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             places = [k for k, y in enumerate(results) if y is copy]
             if places and any(copy is dirty for dirty in context.dirty_tensors):
                 given[places[0]] = x.copy_(given[places[0]])
-            elif copy._version:
+            elif version_of(copy):
                 x.detach().copy_(copy)
         return tuple(given) if isinstance(result, tuple) else given[0]
 
@@ -239,7 +248,7 @@ _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
 
 def _require_saved_as_they_are() -> None:
     """PyTorch's own hooks, for checkpoints and offloading, give back what they were given."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = saved_tensor_hooks()
     if hooks and not str(getattr(hooks[0], "__module__", "")).startswith("torch."):
         raise ArgumentError("saved_tensors_hooks cannot be imported; remove them from the forward")
 
@@ -247,7 +256,7 @@ def _require_saved_as_they_are() -> None:
 def _grad(
     outputs: Sequence[Any], inputs: Sequence[Any], grad_outputs: Any = None, **options: Any
 ) -> tuple[Any, ...]:
-    if options.get("is_grads_batched") or torch._C._are_functorch_transforms_active():
+    if options.get("is_grads_batched") or is_transforming():
         raise ArgumentError(
             "torch.func's gradients and is_grads_batched cannot be imported; use torch.autograd.grad"
         )

@@ -9,11 +9,11 @@ from types import CellType, FunctionType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..base.errors import ArgumentError, first_line
 from ..tracing.state.slots import ABSENT
 from .graphs import OUTER_HOOK
+from .private import TorchDispatchMode, backward_hooks, has_hooks
 from .slots import changes, readable, slots_of
 
 Home = tuple[str, Any]
@@ -98,14 +98,14 @@ def without_backward_hooks(module: Any) -> tuple[Any, str]:
     """Its skeleton, and why no gradient can be taken if it had any such hooks."""
     result, refusal = skeleton(module), ""
     for name, part in result.named_modules():
-        if part._backward_hooks or part._backward_pre_hooks:
+        if any(backward_hooks(part)):
             refusal = (
                 f"the backward hook on {name or 'the module'} cannot be imported; remove it, or put "
                 "a tensor hook or an autograd.Function in its place"
             )
-        part._backward_hooks.clear()
-        part._backward_pre_hooks.clear()
-    if any(x._backward_hooks or x._post_accumulate_grad_hooks for x in module.parameters()):
+        for hooks in backward_hooks(part):
+            hooks.clear()
+    if any(map(has_hooks, module.parameters())):
         refusal = OUTER_HOOK
     return result, refusal
 

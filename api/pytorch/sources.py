@@ -11,7 +11,6 @@ from functools import reduce
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from ..base.errors import ArgumentError
 from ..dsl.ir.dtypes import as_dtype
@@ -26,6 +25,7 @@ from ..tracing.watched import assume
 from .capturing import PREFIX, Arguments, capture, exported
 from .evaluating import Library, settings_of
 from .graphs import Graph
+from .private import pytree
 from .recording import is_float
 from .skeletons import in_modes, train_alone, without_backward_hooks
 from .surroundings import surroundings_of

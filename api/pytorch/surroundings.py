@@ -11,9 +11,8 @@ from ..tracing.calls.recorder import unheard
 from ..tracing.state.paths import CALL, attribute
 from ..tracing.state.snapshot import Snapshot
 from ..tracing.state.walk import Walk
+from .private import forward_hooks
 from .slots import slots_of
-
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 
 def surroundings_of(module: Any) -> Snapshot:
@@ -26,7 +25,7 @@ def surroundings_of(module: Any) -> Snapshot:
             for name in ("__call__", "forward"):
                 if name == "forward" or type(part).__call__ is not torch.nn.Module.__call__:
                     walk.follow(part, (attribute(name), *CALL))
-            for hook in (hook for name in _HOOKS for hook in getattr(part, name).values()):
+            for hook in forward_hooks(part):
                 walk.follow(hook)
         for node in walk.found:  # which grows meanwhile
             if isinstance(node.value, type) and issubclass(node.value, torch.autograd.Function):

@@ -11,13 +11,12 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._sympy.printers import PythonPrinter
 
 from ..dsl.capture import as_extent
 from ..dsl.ir.lengths import witness
 from ..tracing.sizes import is_open
+from .private import as_python, source_of_size
 
 _THEIR_OWN = ("torch", "eingrad", "logging", "sympy")
 _COPIES = (torch.ops.aten.clone.default,)
@@ -39,7 +38,7 @@ def new_symbols(values: Iterable[int]) -> tuple[Any, list[Any]]:
     environment = ShapeEnv()
     symbols = [
         environment.create_symintnode(
-            environment.create_symbol(value, ConstantSource(f"size{k}"), DimDynamic.DYNAMIC),
+            environment.create_symbol(value, source_of_size(f"size{k}"), DimDynamic.DYNAMIC),
             hint=value,
         )
         for k, value in enumerate(values)
@@ -129,7 +128,7 @@ class Assumptions:
 
 
 def _as_python(expression: Any) -> str:
-    return str(PythonPrinter().doprint(sympy.sympify(expression)))
+    return as_python(sympy.sympify(expression))
 
 
 def _compiled(text: str) -> Any:

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from ..base.errors import ArgumentError
+from .private import traced_with_data
 
 
 def require_stateless(script: Any) -> None:
@@ -57,9 +57,7 @@ def export_script(
 
     state = [x.detach().clone() for x in named.values()]
     with torch.jit.optimized_execution(False):
-        recorded = make_fx(call, pre_dispatch=True, _error_on_data_dependent_ops=False)(
-            state, args, kwargs
-        )
+        recorded = traced_with_data(call, state, args, kwargs)
     _require_static(recorded.graph)
     recorded.graph.eliminate_dead_code()
     recorded.recompile()
