@@ -317,7 +317,11 @@ from .ops import (
 )
 from .ops.limits import finfo as finfo, iinfo as iinfo
 from .ops.pointwise import elementwise as elementwise
-from .pytorch import from_torch as from_torch, to_torch as to_torch
+from .pytorch import (
+    backend_report as backend_report,
+    from_torch as from_torch,
+    to_torch as to_torch,
+)
 from .schedules.records import export_tuning as export_tuning, import_tuning as import_tuning
 from .tools.explain import explain as explain
 from .tools.gradcheck import gradcheck as gradcheck

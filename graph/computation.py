@@ -17,6 +17,7 @@ class Computation:
     outputs: Sequence[Value]
     updates: Mapping[Value, Value] = field(default_factory=dict)
     checks: Sequence[Check] = ()
+    is_rewritten: bool = False  # the first passes have run, and only its planning is left
 
     @property
     def roots(self) -> list[Value]:
@@ -58,4 +59,5 @@ class Computation:
             [next(new) for _ in self.outputs],
             {old: next(new) for old in self.updates},
             [replace(check, flag=next(new)) for check in self.checks],
+            self.is_rewritten,
         )

@@ -70,7 +70,7 @@ def _plan_scan_bodies(plan: Plan) -> Plan:
     return replace(plan, bodies=bodies)
 
 
-PASSES: Sequence[tuple[str, Pass]] = (
+_REWRITES: Sequence[tuple[str, Pass]] = (
     (
         "drop gradient forms",
         on_roots(lambda roots: drop_gradient_forms(recompute_checkpoints(roots))),
@@ -96,6 +96,8 @@ PASSES: Sequence[tuple[str, Pass]] = (
     ("settle choices", on_roots(settle_choices)),
     ("round streamed products", round_streamed_products),
     ("choose layouts", choose_layouts),
+)
+_PLANNING: Sequence[tuple[str, Pass]] = (
     ("drop final reshapes", drop_final_reshapes),
     ("copy shared values", on_roots(copy_shared_values)),
     ("bound lengths", bound_lengths),
@@ -106,17 +108,17 @@ PASSES: Sequence[tuple[str, Pass]] = (
     ("shift operands", shift_operands),
     ("plan scan bodies", _plan_scan_bodies),
 )
+PASSES = (*_REWRITES, *_PLANNING)
 
 
-def after_each_pass(
-    computation: Computation, limits: Limits, out_of_place: Container[str] = ()
+def _after_each(
+    passes: Sequence[tuple[str, Pass]], plan: Plan, dialect: Dialect
 ) -> Iterator[tuple[str, Plan]]:
-    """Run the passes, and yield the name of each with the plan that it left."""
-    plan, verified = Plan(computation, limits, out_of_place), set[Value]()
+    verified = set[Value]()
     if is_verifying():
         with blaming("tracing"):
-            verify_plan(plan, Dialect.STAGED, set())
-    for name, run in PASSES:
+            verify_plan(plan, dialect, set())
+    for name, run in passes:
         plan = run(plan)
         if is_verifying():
             with blaming(name):
@@ -125,9 +127,30 @@ def after_each_pass(
 
 
 @collector_paused()
+def _last(plans: Iterator[tuple[str, Plan]]) -> Plan:
+    return deque(plans, maxlen=1)[0][1]
+
+
+def after_each_pass(
+    computation: Computation, limits: Limits, out_of_place: Container[str] = ()
+) -> Iterator[tuple[str, Plan]]:
+    """Run the passes, and yield the name of each with the plan that it left."""
+    plan = Plan(computation, limits, out_of_place)
+    if computation.is_rewritten:
+        return _after_each((("defer checks", defer_checks), *_PLANNING), plan, Dialect.SIMPLIFIED)
+    return _after_each(PASSES, plan, Dialect.STAGED)
+
+
 def make_plan(
     computation: Computation, limits: Limits | None = None, out_of_place: Container[str] = ()
 ) -> Plan:
     """Run the passes, and keep only what the last one left."""
-    plans = after_each_pass(computation, limits or Limits(), out_of_place)
-    return deque(plans, maxlen=1)[0][1]
+    return _last(after_each_pass(computation, limits or Limits(), out_of_place))
+
+
+def rewritten(computation: Computation, limits: Limits) -> Computation:
+    """Run only the passes that come before a graph can be cut in parts, each with its own checks."""
+    plan = Plan(computation, replace(limits, defers_checks=False), ())
+    return replace(
+        _last(_after_each(_REWRITES, plan, Dialect.STAGED)).computation, is_rewritten=True
+    )

@@ -66,7 +66,7 @@ def build(plan: Plan, device: Device, variants: Mapping[str, Variant]) -> Execut
 
 def fingerprint_of(computation: Computation) -> str:
     replaced = [computation.inputs.index(old) for old in computation.updates]
-    layout = len(computation.outputs), replaced
+    layout = len(computation.outputs), replaced, computation.is_rewritten
     return graph_fingerprint(computation.inputs, computation.roots, layout)
 
 

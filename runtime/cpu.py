@@ -6,8 +6,6 @@ import ctypes
 import math
 import threading
 import time
-import weakref
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -30,8 +28,9 @@ from .executable import (
     writable_address,
 )
 from .foreign import DLPACK_CPU, as_array
+from .pool import LEAST_POOLED_BYTES, Pool, fresh
 
-_LEAST_POOLED_BYTES, _MOST_POOLED_BYTES, _MOST_POOLED_BLOCKS = 128 << 10, 40 << 20, 8
+_MOST_POOLED_BYTES, _MOST_POOLED_BLOCKS = 40 << 20, 8
 
 
 class _Arena(threading.local):
@@ -50,51 +49,11 @@ class _Arena(threading.local):
 _arena = _Arena()
 
 
-class _Lease(weakref.ref[Array]):
-    """Watches the array through which a pooled block is in use."""
-
-    __slots__ = ("block",)
-    block: memoryview
-
-
-class _Pool:
-    """Keeps the memory of large results for the next call: fresh pages cost more than most kernels."""
-
-    def __init__(self) -> None:
-        self._idle: deque[memoryview] = deque(maxlen=_MOST_POOLED_BLOCKS)
-        self._leases: dict[int, _Lease] = {}
-
-    def take(self, size: int) -> Array:
-        # Blocks come back whenever the collector runs, so this uses only a deque's atomic steps.
-        # The last to have come back is the likeliest to be in cache.
-        for _ in range(len(self._idle)):
-            try:
-                if len(block := self._idle.pop()) == size:
-                    break
-            except IndexError:
-                continue
-            self._idle.appendleft(block)
-        else:
-            block = _fresh(size).data
-        array = np.frombuffer(block, np.uint8)  # every view of it keeps it alive
-        lease = _Lease(array, self._take_back)
-        lease.block, self._leases[id(lease)] = block, lease
-        return array
-
-    def _take_back(self, lease: _Lease) -> None:
-        self._idle.append(self._leases.pop(id(lease)).block)
-
-
-def _fresh(size: int) -> Array:
-    require_memory(size, "this tensor")
-    return np.empty(size, np.uint8)
-
-
 class _Cpu(Device):
     name, dlpack_id, is_host = "cpu", (DLPACK_CPU, 0), True
 
     def __init__(self) -> None:
-        self._pool = _Pool()
+        self._pool = Pool(_MOST_POOLED_BLOCKS)
 
     @property
     def machine(self) -> Machine:
@@ -103,8 +62,8 @@ class _Cpu(Device):
     def allocate(self, shape: Shape, dtype: DType, pooled: bool = False) -> tuple[Array, int]:
         """The object is an array, which starts on a cache line."""
         size = math.prod(shape) * dtype.itemsize + ALIGNMENT
-        is_pooled = pooled and _LEAST_POOLED_BYTES <= size <= _MOST_POOLED_BYTES
-        block = self._pool.take(size) if is_pooled else _fresh(size)
+        is_pooled = pooled and LEAST_POOLED_BYTES <= size <= _MOST_POOLED_BYTES
+        block = self._pool.take(size) if is_pooled else fresh(size)
         address = writable_address(block)
         skipped = -address % ALIGNMENT
         return np.ndarray(shape, dtype.numpy, block, skipped), address + skipped

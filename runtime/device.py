@@ -59,17 +59,17 @@ class Device:
     def launch(
         self,
         executable: Executable,
-        inputs: Sequence[DeviceArray],
-        outputs: Sequence[DeviceArray],
+        inputs: Sequence[int],
+        outputs: Sequence[int],
         checks: Sequence[Check],
         observer: Observer | None,
     ) -> int | None:
-        """Run a program that this device has loaded.
+        """Run a program that this device has loaded, on the arrays at these addresses.
 
         Returns the number of a check that failed. A device that does not wait for its work returns
         None, and raises at the next read.
         """
-        return executable.run([array.address for array in (*inputs, *outputs)], None, observer)
+        return executable.run([*inputs, *outputs], None, observer)
 
     def seconds(self, work: Callable[[], object]) -> float:
         """Call `work`, and say how long the device took over it."""

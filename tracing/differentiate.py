@@ -10,11 +10,11 @@ from typing import Any
 
 from ..base.errors import ArgumentError, DTypeError, GradientError, ShapeError, TraceError
 from ..base.origin import here
-from ..dsl.ir.values import Shape, Value, filled, topological
+from ..dsl.ir.values import Input, Shape, Value, filled, topological
 from ..graph import autodiff
 from ..graph.computation import Computation
 from ..graph.network import replayed
-from ..graph.unreached import reached_from, still_unreached
+from ..graph.unreached import reached_by_each, reached_from, still_unreached
 from ..runtime.device import DeviceArray
 from ..runtime.foreign import is_array
 from .backing import Backing, View
@@ -24,6 +24,7 @@ from .calls.specializer import specialize_call
 from .function import Function, Result, jit, needs_trace
 from .grad_mode import differentiating, is_grad_enabled
 from .routes import before_overlooked_writes
+from .running.halved import Halving
 from .sizes import as_sizes
 from .tape import Leaf, refusing
 from .tensor import (
@@ -109,6 +110,28 @@ def gradients_of(y: Any, xs: Tensor | Iterable[Tensor], dy: Any = None) -> list[
             tensor_of(g) if g in trace.unreached else after_hooks(_leaf_hooks(x), tensor_of(g))
             for x, g in zip(xs, found, strict=True)
         ]
+
+
+def with_later_gradients(ys: Sequence[Tensor], targets: Sequence[Value]) -> list[Tensor]:
+    """End a trace with these results, and with their gradients for cotangents that are yet to come.
+
+    Its runner is then a `HalvedRunner`, unless no result has a gradient.
+    """
+    trace = current_trace()
+    assert trace is not None
+    results = list(map(value_of, ys))
+    smooth = [
+        k
+        for k, (y, bits) in enumerate(zip(results, reached_by_each(results, targets), strict=True))
+        if y.dtype.is_floating_point and (bits or (targets and not y.size))
+    ]
+    if not smooth:
+        return list(ys)
+    outputs = [results[k] for k in smooth]
+    cotangents = [Input(shape=y.shape, dtype=y.dtype, name="gradient") for y in outputs]
+    trace.halving = Halving(len(ys), smooth, cotangents, targets)
+    found = autodiff.gradients(outputs, cotangents, targets, hooks=hooks_of(trace))
+    return [*ys, *map(tensor_of, found)]
 
 
 def _require_no_stand_ins(unused: Sequence[Tensor], reached: Collection[Value]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import sys
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -69,9 +70,14 @@ class Function(Generic[Result]):
         """As for what it wraps: a plain function is shared, and a method moves to its object's copy."""
         if (f := copy.deepcopy(self._f, memo)) is self._f:
             return self
-        made = copy.copy(self)
+        vars(made := object.__new__(type(self))).update(vars(self))
         Function.__init__(made, f)
         return made
+
+    def __reduce__(self) -> Any:
+        """Its traces are left behind. As a decorator, it has taken its function's name."""
+        own = {name: x for name, x in vars(self).items() if name in ("_gradient", "_precision")}
+        return name_to_pickle(self, self._f) or (type(self), (self._f,), own)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -207,6 +213,14 @@ class Operator(Function[Result], Generic[Result, Params]):
                 return super()._inline(*args, **kwargs)
             result: Result = with_custom_gradient(super()._inline, self._gradient, args, kwargs)
             return result
+
+
+def name_to_pickle(wrapper: object, f: Callable[..., Any]) -> str | None:
+    """The name of a function, if its module has the wrapper under that."""
+    name = getattr(f, "__qualname__", "")
+    module = sys.modules.get(getattr(f, "__module__", ""))
+    found = functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module)
+    return name if found is wrapper else None
 
 
 def _latest(table: OrderedDict[Hashable, Item], key: Hashable, new: Callable[[], Item]) -> Item:

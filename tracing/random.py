@@ -6,6 +6,8 @@ Nothing is stored per element, so a backward pass can draw the same dropout mask
 from __future__ import annotations
 
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -15,7 +17,7 @@ from ..dsl.ir.dtypes import FLOAT32, INT32, INT64
 from ..dsl.ir.operations import Op
 from ..dsl.scalar import Scalar, as_scalar, call
 from .notation import compute
-from .tensor import portable, tensor, tensor_of, uninitialised
+from .tensor import Tensor, portable, tensor, tensor_of, uninitialised
 from .trace import current_trace
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
@@ -90,10 +92,11 @@ class Generator:
             )
         number = trace.draws.get(self, 0)
         trace.draws[self] = number + 1
-        trace.finishers[self] = self._advance
+        if (state := trace.seeds.get(self)) is None:
+            state, trace.finishers[self] = self.state, self._advance
         # As data rather than a constant, so that every layer's dropout is the same kernel.
-        draw = self.state[1] + tensor(number).as_element()
-        key = _mix64(_mix64(as_scalar(self.state[0])) + (draw + 1) * _signed(_GOLDEN_RATIO, 64))
+        draw = state[1] + tensor(number).as_element()
+        key = _mix64(_mix64(as_scalar(state[0])) + (draw + 1) * _signed(_GOLDEN_RATIO, 64))
         for step in trace.steps:
             key = _mix64(key + tensor_of(step).as_element())
         # The second term is zero, and is folded away, below 2**32 elements.
@@ -117,6 +120,18 @@ class Generator:
 
 
 default_generator = Generator()
+
+
+@contextmanager
+def drawing_from(state: Tensor) -> Iterator[None]:
+    """In a trace, take two int64 for the default generator's state, and leave its own alone."""
+    trace = current_trace()
+    assert trace is not None
+    outer, trace.seeds = trace.seeds, trace.seeds | {default_generator: state}
+    try:
+        yield
+    finally:
+        trace.seeds = outer
 
 
 def manual_seed(seed: int) -> Generator:

@@ -19,6 +19,7 @@ from ..runtime.cpu import CPU
 from ..runtime.device import Device
 from ..runtime.registry import as_device
 from .backing import Backing, View
+from .running.halved import HalvedRunner, Halving
 from .running.runner import GraphRunner
 from .tape import Vertex
 from .watched import Listener, listener
@@ -75,6 +76,8 @@ class Trace:
         self.views: dict[Any, tuple[Value, Value]] = {}  # a view -> (its source's value, its own)
         self.finishers: dict[Hashable, Callable[[], object]] = {}  # run after the function
         self.draws: dict[Hashable, int] = {}  # how many each random generator has made
+        self.seeds: dict[Hashable, Any] = {}  # the tensors that stand for some generators' states
+        self.halving: Halving | None = None  # if its gradients are to run in a later call
         # Values that were read from a tensor with a vertex, each with the holder of that.
         self.tracked: dict[Value, Backing | View] = {}
         self.constants: dict[tuple[object, Value], Value] = {}  # what each `no_grad` block sees
@@ -200,7 +203,7 @@ class Trace:
         floats = {value: get for value, get in self.float_inputs.values() if value in needed}
         arrays = [*arguments, *captured]
         inputs = [*(self.initial[x] for x in arrays), *floats]
-        if not needed.issubset(inputs):
+        if not needed.issubset((*inputs, *(self.halving.cotangents if self.halving else ()))):
             raise escaped("tensor")
         for x, value in self.initial.items():
             if value in needed and x.device is not self.device:
@@ -211,6 +214,12 @@ class Trace:
             supplied += map(itemgetter, range(self.first_size, self.first_size + len(self.symbols)))
         computation = Computation(inputs, outputs, updates, self.checks)
         accesses = [(self.first_write.get(x), self.last_read.get(x)) for x in arrays]
+        if self.halving:
+            return (
+                HalvedRunner(computation, self.device, accesses, self.halving),
+                captured,
+                supplied,
+            )
         return GraphRunner(computation, self.device, accesses), captured, supplied
 
     def _require_movable(self, x: Backing, value: Input) -> None:

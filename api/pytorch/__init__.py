@@ -8,6 +8,9 @@ from typing import Any
 from ..base.extras import require
 from ..base.forks import delaying_forks
 from ..nn import Module
+from .reports import backend_report
+
+__all__ = ["backend_report", "from_torch", "to_torch"]
 
 
 def to_torch(operator: Callable[..., Any]) -> Callable[..., Any]:
@@ -26,9 +29,9 @@ def to_torch(operator: Callable[..., Any]) -> Callable[..., Any]:
     """
     require("torch", "torch")
     with delaying_forks():
-        from .exporting import exported
+        from .exporting import TorchOperator
 
-    return exported(operator)
+    return TorchOperator(operator)
 
 
 def from_torch(

@@ -28,7 +28,6 @@ from .decomposing import (
     definition_of,
     forward_of,
 )
-from .exporting import FUNCTIONS
 from .private import (
     HigherOrderOperator,
     Operator,
@@ -38,6 +37,7 @@ from .private import (
     pytree,
     schema_of,
 )
+from .registering import FUNCTIONS
 from .symbols import current_value
 
 Operators = Mapping[str, Callable[..., Any]]
@@ -148,7 +148,7 @@ class Library:
         is_derived = target.is_view or target.overloadpacket.__name__ in DERIVED
         return not (self.function(target) or is_derived)
 
-    def _lacking(self, nodes: Iterable[Node], above: tuple[Call, ...] = ()) -> set[str]:
+    def lacking(self, nodes: Iterable[Node], above: tuple[Call, ...] = ()) -> set[str]:
         found: set[str] = set()
         for node in nodes:
             target = node.target
@@ -166,13 +166,11 @@ class Library:
                     parts = None if call in above else _needed(forward_of(call))
                 except ArgumentError:
                     parts = None
-                found |= (
-                    {name_of(target)} if parts is None else self._lacking(parts, (*above, call))
-                )
+                found |= {name_of(target)} if parts is None else self.lacking(parts, (*above, call))
         return found
 
     def require(self, nodes: Iterable[Node]) -> None:
-        if missing := sorted(self._lacking(nodes)):
+        if missing := sorted(self.lacking(nodes)):
             raise ArgumentError(
                 f"eingrad has no operator for {', '.join(missing)}; write each in index notation, and pass "
                 f"it to from_torch as operators={{{missing[0]!r}: function}}"

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._library.custom_ops import OPDEFS
@@ -17,6 +17,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["FakeTensorMode", "TorchDispatchMode", "pytree"]
+
+Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
 # Operators
 
@@ -61,6 +63,7 @@ def has_own_gradient(operator: Any) -> bool:
 below_autograd = torch._C._AutoDispatchBelowAutograd
 without_function_modes = torch._C.DisableTorchFunction
 function_modes = torch.overrides._get_current_function_mode_stack
+without_transformations = torch._C._DisableFuncTorch
 is_transforming = torch._C._are_functorch_transforms_active
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -96,6 +99,11 @@ def plain_apply(cls: Any) -> Any:
 def intercept_functions(apply: Callable[..., Any]) -> None:
     """No mode sees `Function.apply`, and users bind it early, so this goes where it calls `super`."""
     function._SingleLevelFunction.apply = classmethod(apply)
+
+
+def is_symbolic_zero(x: Any) -> bool:
+    """Whether it is the kind of zeros that has no memory, as forward mode makes."""
+    return bool(x._is_zerotensor())
 
 
 def forward_hooks(module: Any) -> list[Any]:
@@ -135,6 +143,14 @@ def traced_with_data(f: Callable[..., Any], *args: Any) -> Any:
     from torch.fx.experimental.proxy_tensor import make_fx
 
     return make_fx(f, pre_dispatch=True, _error_on_data_dependent_ops=False)(*args)
+
+
+def never_compiled(f: Decorated) -> Decorated:
+    """As `torch.compiler.disable`, but it neither imports Dynamo nor adds to the cost of a call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(f.__code__, frames._FrameExecStrategy(skip, skip))
+    return f
 
 
 def fake_mode_of(values: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from ..dsl.ir.lengths import witness
 from ..tracing.sizes import is_open
 from .private import as_python, source_of_size
 
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _THEIR_OWN = ("torch", "eingrad", "logging", "sympy")
 _COPIES = (torch.ops.aten.clone.default,)
 
@@ -125,6 +127,23 @@ class Assumptions:
             )
         except NameError:  # a size is a multiple of some symbol that no other size gives
             return False
+
+
+class Formula:
+    """Works out one of PyTorch's symbolic numbers from the values of its `symbols`, which may be ours."""
+
+    __name__ = "formula"
+
+    def __init__(self, expression: Any) -> None:
+        self.symbols, self._code = _code_for(expression)
+
+    def __call__(self, *values: Any) -> Any:
+        return _evaluated(self._code, dict(zip(map(str, self.symbols), values, strict=True)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _code_for(expression: Any) -> tuple[list[Any], Any]:
+    return sorted(expression.free_symbols, key=str), _compiled(_as_python(expression))
 
 
 def _as_python(expression: Any) -> str:

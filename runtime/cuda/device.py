@@ -120,13 +120,13 @@ class CudaDevice(Device):
     def launch(
         self,
         executable: Executable,
-        inputs: Sequence[DeviceArray],
-        outputs: Sequence[DeviceArray],
+        inputs: Sequence[int],
+        outputs: Sequence[int],
         checks: Sequence[Check],
         observer: Observer | None,
     ) -> None:
         """A program with checks has two more inputs, by which it reports one that fails."""
-        extra = (self.faults.ticket(checks), self.faults.word) if checks else ()
+        extra = (self.faults.ticket(checks).address, self.faults.word.address) if checks else ()
         super().launch(executable, [*inputs, *extra], outputs, checks, observer)
         if checks:
             self.faults.may_be_set = True

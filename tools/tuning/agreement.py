@@ -40,5 +40,5 @@ def agree(
     arrays = {ours: actual, theirs: expected} | {e.value: inputs[e.value] for e in reads(domain)}
     device, verdict = actual.device, DeviceArray.empty((), BOOL, actual.device)
     executable = executable_for(Computation(list(arrays), [differs]), device)
-    device.launch(executable, list(arrays.values()), [verdict], (), None)
+    device.launch(executable, [x.address for x in arrays.values()], [verdict.address], (), None)
     return not verdict.read()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -43,6 +43,7 @@ class Arguments:
             "captured",
             "backings",
             "floats",
+            "foreseen",
             "kinds",
             "earlier",
             "roots",
@@ -71,6 +72,9 @@ class Arguments:
         self.earlier: Sequence[float] = ()  # for a backward pass, the floats of the forward one
         self.roots: Sequence[View] = ()
         self.sizes: Sequence[int] = ()
+        self.foreseen: Container[
+            int
+        ] = ()  # the positions of `numbers` that the caller knows to change
 
     @property
     def key(self) -> Hashable:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -102,9 +102,7 @@ class Family:
             traced.device.require_room(traced.runner.executable, traced.runner.copied_bytes)
             return traced
 
-        return traced_with(
-            self._widest(numbers, _weights_among(arguments)), numbers, compiled, self._pin
-        )
+        return traced_with(self._widest(arguments), numbers, compiled, self._pin)
 
     def _remember(self, numbers: Sequence[int]) -> None:
         self._seen.append(numbers)
@@ -116,8 +114,9 @@ class Family:
     def _pin(self, pin: Pin) -> None:
         self._pins.append(pin)
 
-    def _widest(self, numbers: Sequence[int], fixed: Container[int]) -> Sizing:
+    def _widest(self, arguments: Arguments) -> Sizing:
         """Numbers that have always been equal share a symbol. 0 and 1 stay, as shapes treat them apart."""
+        numbers, fixed = arguments.numbers, _weights_among(arguments)
         histories: dict[Sequence[int], list[int]] = {}
         for position, history in enumerate(zip(*self._seen, strict=True)):
             # One pin may be chance, as when a size happens to equal another.
@@ -127,19 +126,22 @@ class Family:
             if (
                 is_free
                 and position not in fixed
-                and len(self._values[position]) > self._patience
+                and (len(self._values[position]) > self._patience or position in arguments.foreseen)
                 and numbers[position] > 1
             ):
                 histories.setdefault(history, []).append(position)
         groups = list(histories.values())
-        most = self._capacities([group[0] for group in groups])
+        most = self._capacities([group[0] for group in groups], arguments)
         return Sizing.of(numbers, [(group, 2, n) for group, n in zip(groups, most, strict=True)])
 
-    def _capacities(self, positions: Sequence[int]) -> list[int]:
+    def _capacities(self, positions: Sequence[int], arguments: Arguments) -> list[int]:
         """Each new capacity costs a compile, so they are as generous as memory allows."""
         largest = [self._largest[position] for position in positions]
         before, traced = self._latest or (self._largest, None)
-        memory = traced.runner.arena_bytes + traced.runner.copied_bytes if traced else 0
+        if traced:
+            memory = traced.runner.arena_bytes + traced.runner.copied_bytes
+        else:  # only a guess
+            memory = sum(backing.array.nbytes for backing in arguments.backings)
         for headroom, room in _ROOM.items():
             wanted = [max(1 << (headroom * n - 1).bit_length(), _LEAST_CAPACITY) for n in largest]
             growth = (n / max(before[k], 1) for n, k in zip(wanted, positions, strict=True))

@@ -170,7 +170,10 @@ class Runner:
         observer: Observer | None = None,
     ) -> None:
         """Run some build of this program, into outputs that exist already."""
-        failed = self.device.launch(executable, inputs, outputs, self.checks, observer)
+        addresses = ([array.address for array in arrays] for arrays in (inputs, outputs))
+        self._raise_for(self.device.launch(executable, *addresses, self.checks, observer))
+
+    def _raise_for(self, failed: int | None) -> None:
         if failed is not None:
             raise _error_of(self.checks[failed])
 
@@ -217,6 +220,18 @@ class GraphRunner(Runner):
     @cached_property
     def kernel_count(self) -> int:
         return len(set(map(id, self.executable.compiled.binaries)))
+
+    def run_at(self, inputs: Sequence[int], outputs: Sequence[int]) -> None:
+        """Run on memory that is another library's, given by its addresses."""
+        device = self.device
+        if self.symbols or is_compiled_only():
+            self._raise_for(device.launch(self.executable, inputs, outputs, self.checks, None))
+            return
+        pairs = zip(inputs, self.computation.inputs, strict=True)
+        copies = [DeviceArray.holding(device.read(at, x.shape, x.dtype), device) for at, x in pairs]
+        results = [*self.run(copies), *(copies[k] for k in self.written)]
+        for at, result in zip((*outputs, *(inputs[k] for k in self.written)), results, strict=True):
+            device.copy(at, result.address, result.nbytes)
 
     def _nan_error(self, inputs: Sequence[DeviceArray]) -> NotFiniteError:
         return nan.error_for(self.computation, [array.read() for array in inputs])

@@ -1,0 +1,262 @@
+"""Runs a lowered graph: each stretch of operators that we have as one program, and the rest in PyTorch."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from ..base.errors import DeviceError, Error
+from ..dsl.ir.dtypes import DType
+from .evaluating import name_of
+from .lowering import base_of, is_part, name_of_call, notes
+from .modes import Modes
+from .private import Operator, is_in_forward_mode, is_transforming, pytree
+from .programs import Program
+from .reports import Fallback, GraphReport
+from .skeletons import span_of
+from .stretches import Lacking, Stretch, inverse, memory_order, packed
+from .symbols import SYMBOLIC
+
+_DTYPES = {getattr(torch, dtype) for dtype in DType} | {torch.complex64, torch.complex128}
+
+
+def _fakes(nodes: Sequence[Node]) -> list[Any]:
+    leaves = pytree.tree_leaves([node.meta["val"] for node in nodes])
+    return [x for x in leaves if isinstance(x, torch.Tensor)]
+
+
+def _devices(node: Node) -> set[Any]:
+    """As in PyTorch, a single number on the CPU goes with any."""
+    operands = (x for x in _fakes(node.all_input_nodes) if x.ndim or not x.is_cpu)
+    return {x.device for x in (*operands, *_fakes([node]))} or {torch.device("cpu")}
+
+
+def _objection(node: Node) -> str | None:
+    """Why it cannot be part of any program."""
+    if notes(node).is_opaque:
+        return "it is no plain operator"
+    if others := {x.dtype for x in _fakes([node, *node.all_input_nodes])} - _DTYPES:
+        return f"eingrad has no {others.pop()}"
+    if len(devices := _devices(node)) > 1 or devices.pop().type not in ("cpu", "cuda"):
+        return "it is not all on the CPU, nor all on one GPU"
+    return None
+
+
+def _sources(node: Node) -> list[Node]:
+    """The nodes that it reads, directly or through views and formulas."""
+    found = (_sources(x) if notes(x).is_repeated else [x] for x in node.all_input_nodes)
+    return [source for sources in found for source in sources]
+
+
+class Partition:
+    """If it `foresees`, a size that is a symbol is left open from the first call."""
+
+    def __init__(self, report: GraphReport, foresees: bool) -> None:
+        self.report, self.foresees = report, foresees
+
+    def assembled(
+        self,
+        nodes: Sequence[Node],
+        inputs: Sequence[Node],
+        outputs: Any,
+        lacking: Mapping[Node, str] | None,
+    ) -> Callable[..., Any]:
+        """A function from the inputs' values to the outputs'. With None for `lacking`, all is PyTorch's."""
+        graph = Graph()
+        own = {node: graph.placeholder(f"x{k}") for k, node in enumerate(inputs)}
+
+        def copy_of(node: Node) -> Node:
+            if node not in own:
+                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), copy_of)
+                own[node] = graph.call_function(_runnable(node), args, kwargs)
+            return own[node]
+
+        results: list[Node] = []
+        torch.fx.map_arg(outputs, results.append)
+        wanted = {x for y in results for x in (_sources(y) if notes(y).is_repeated else [y])}
+        groups = self._groups(nodes, lacking)
+        for group in groups:
+            wanted.update(
+                x for node in _members(group) for x in _sources(node) if x not in _members(group)
+            )
+        for group in groups:
+            if isinstance(group, Node):
+                copy_of(group)
+                continue
+            region = Region(self, list(group), [node for node in group if node in wanted])
+            made = graph.call_function(region.call, tuple(map(copy_of, region.inputs)))
+            for k, node in enumerate(region.outputs):
+                own[node] = graph.call_function(operator.getitem, (made, k))
+        graph.output(torch.fx.map_arg(outputs, copy_of))
+        forward: Callable[..., Any] = GraphModule(torch.nn.Module(), graph).forward
+        return forward
+
+    def _groups(
+        self, nodes: Sequence[Node], lacking: Mapping[Node, str] | None
+    ) -> list[Node | dict[Node, None]]:
+        """In order: the nodes that PyTorch runs, and the stretches between them."""
+        groups: list[Node | dict[Node, None]] = []
+        device = None
+        for node in nodes:
+            latest = groups[-1] if groups and isinstance(groups[-1], dict) else {}
+            if is_part(node):
+                if node.args[0] in latest:
+                    latest[node] = None
+                else:
+                    groups.append(node)
+                continue
+            reason = None if lacking is None else lacking.get(node) or _objection(node)
+            if not reason and lacking is not None:
+                latest = latest if _devices(node) == device else {}
+                if (
+                    notes(node).out_of_place
+                    and notes(node).has_gradient
+                    and base_of(node.args[0]) not in latest
+                ):
+                    reason = "it writes to an input, with a gradient"
+            if reason or lacking is None:
+                if reason and _is_work(node):
+                    self.report.fallbacks[node] = Fallback(_name(node), reason, notes(node).line)
+                groups.append(node)
+            elif latest:
+                latest[node] = None
+            else:
+                groups.append({node: None})
+                device = _devices(node)
+        return groups
+
+
+def _is_work(node: Node) -> bool:
+    """Or else it only fetches an attribute, or a number that is on the host already."""
+    is_number = isinstance(node.meta["val"], SYMBOLIC) and all(
+        x.is_cpu for x in _fakes(node.all_input_nodes)
+    )
+    return node.op != "get_attr" and not is_number and bool(_fakes([node, *node.all_input_nodes]))
+
+
+def _name(node: Node) -> str:
+    return name_of(node.target) if isinstance(node.target, Operator) else name_of_call(node)
+
+
+def _members(group: Node | dict[Node, None]) -> Any:
+    return (group,) if isinstance(group, Node) else group
+
+
+def _runnable(node: Node) -> Callable[..., Any]:
+    """What the node does, under the modes that it had."""
+    target = node.target
+    if node.op == "get_attr":
+        held = getattr(node.graph.owning_module, target)
+        return lambda: held
+    if is_part(node):
+        return operator.getitem
+    if node.op == "call_method":
+        return notes(node).modes.around(lambda x, *a, **k: getattr(x, target)(*a, **k))
+    return notes(node).modes.around(target)
+
+
+class Region:
+    """A stretch as a program. If that turns out to be impossible, it is taken apart."""
+
+    def __init__(self, partition: Partition, nodes: list[Node], outputs: list[Node]) -> None:
+        self._partition, self._nodes, self.outputs, own = partition, nodes, outputs, set(nodes)
+        self.inputs = list({x: None for node in nodes for x in _sources(node) if x not in own})
+        self._fakes = [node.meta["val"] for node in self.inputs]
+        self._packing = [
+            (k, memory_order(x))
+            for k, x in enumerate(self._fakes)
+            if isinstance(x, torch.Tensor) and (x.is_complex() or memory_order(x))
+        ]
+        self._unpacking = [
+            (k, memory_order(y), y.is_complex())
+            for k, y in enumerate(node.meta["val"] for node in outputs)
+            if y.is_complex() or memory_order(y)
+        ]
+        # Our backward pass may need an input of which PyTorch's would have kept only some result.
+        self._written_later = [
+            k
+            for k, x in enumerate(self.inputs)
+            if own.isdisjoint(writers := notes(x).writers) and any(w > nodes[0] for w in writers)
+        ]
+        self._in_parts: Callable[..., Any] | None = None
+        has_gradients = any(notes(node).modes.has_gradients for node in nodes)
+        self.call = Modes(has_gradients).around(self._call)
+
+    @cached_property
+    def _stretch(self) -> Stretch:
+        stretch = Stretch(self._nodes, self.inputs, self.outputs)
+        stretch.require_operators()
+        return stretch
+
+    @cached_property
+    def _program(self) -> Program:
+        (device,) = _devices(self._nodes[0])
+        return Program(self._stretch, "a compiled graph", keeps_arguments=False, device=device)
+
+    @cached_property
+    def _changing(self) -> set[int]:
+        orders, numbers = dict(self._packing), []
+        for k, x in enumerate(self._fakes):
+            if isinstance(x, torch.Tensor):
+                numbers += [x.shape[axis] for axis in orders.get(k) or range(x.ndim)]
+                numbers += [2] * x.is_complex()
+            elif not isinstance(x, torch.SymFloat | torch.SymBool):
+                numbers.append(x)
+        changes = (isinstance(n, torch.SymInt) and bool(n.node.expr.free_symbols) for n in numbers)
+        return {k for k, does in enumerate(changes) if does and self._partition.foresees}
+
+    @cached_property
+    def _in_pytorch(self) -> Callable[..., Any]:
+        return self._partition.assembled(self._nodes, self.inputs, self.outputs, None)
+
+    def _call(self, *given: Any) -> Sequence[Any]:
+        if self._in_parts is None:
+            if is_transforming() or is_in_forward_mode():
+                return self._in_pytorch(*given)  # type: ignore[no-any-return]
+            try:
+                return self._compiled(given)
+            except Lacking as lacking:
+                reasons = lacking.reasons
+            if not reasons.keys() & set(self._nodes):  # a view, which is made where it is read
+                reasons = dict.fromkeys(self._nodes, next(iter(reasons.values())))
+            self._in_parts = self._partition.assembled(
+                self._nodes, self.inputs, self.outputs, reasons
+            )
+        return self._in_parts(*given)  # type: ignore[no-any-return]
+
+    def _compiled(self, given: Sequence[Any]) -> Sequence[Any]:
+        args = list(given)
+        for k in self._written_later if torch.is_grad_enabled() else ():
+            args[k] = args[k].clone()
+        for k, order in self._packing:
+            args[k] = packed(args[k], order)
+        try:
+            form, tensors = self._program.prepared(args, None, self._changing)
+        except DeviceError:
+            raise
+        except Error as error:
+            raise self._stretch.blamed(error) from error
+        if form.call.written and _overlap(tensors, [k - 1 for k in form.call.written]):
+            return self._in_pytorch(*given)  # type: ignore[no-any-return]
+        self._partition.report.programs.add(id(self))
+        results = list(form.run(tensors))
+        for k, order, is_complex in self._unpacking:
+            y = torch.view_as_complex(results[k]) if is_complex else results[k]
+            results[k] = y.permute(inverse(order)) if order else y
+        return results
+
+
+def _overlap(tensors: Sequence[Any], written: Sequence[int]) -> bool:
+    """Whether one that is written may share memory with another, which the trace took it not to."""
+    spans = sorted((*span_of(x), k in written) for k, x in enumerate(tensors))
+    end = written_end = 0
+    for start, stop, is_written in spans:
+        if start < (end if is_written else written_end):
+            return True
+        end, written_end = max(end, stop), max(written_end, stop * is_written)
+    return False
