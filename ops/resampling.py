@@ -11,7 +11,7 @@ from ..base.errors import ArgumentError, ShapeError
 from ..dsl.ir.dtypes import FLOAT32, INT64
 from ..dsl.scalar import Scalar, as_scalar
 from ..tracing.function import op
-from ..tracing.notation import TensorLike, compute
+from ..tracing.notation import TensorLike, compute, reduce
 from ..tracing.tensor import Tensor
 from .activations import hardtanh
 from .axes import per_axis, with_index
@@ -32,11 +32,11 @@ def _clamp_index(index: Scalar, low: int, high: int) -> Scalar:
     return minimum(maximum(index.to(INT64), low), high)
 
 
-def _cubic_weight(distance: Scalar, is_near: bool) -> Scalar:
+def _cubic_weight(distance: Scalar, is_near: bool, slope: float = _CUBIC) -> Scalar:
     """Evaluate Keys's cubic kernel at a distance of up to 1 if `is_near`, and else of 1 to 2."""
     if is_near:
-        return ((_CUBIC + 2) * distance - (_CUBIC + 3)) * distance * distance + 1
-    return (((distance - 5) * distance + 8) * distance - 4) * _CUBIC
+        return ((slope + 2) * distance - (slope + 3)) * distance * distance + 1
+    return (((distance - 5) * distance + 8) * distance - 4) * slope
 
 
 def _resize_axis(
@@ -135,12 +135,62 @@ def interpolate(
     return x.to(input.dtype)
 
 
-def _source_position(
-    coordinate: Scalar, size: int, padding_mode: str, align_corners: bool
-) -> Scalar:
+def _filter_axis(x: Tensor, axis: int, count: int, scale: float, is_cubic: bool) -> Tensor:
+    """Resample one axis with a kernel that widens as the new samples move apart."""
+    size, width = x.shape[axis], max(scale, 1.0)
+    reach = width * (2 if is_cubic else 1)
+
+    def place(t: Scalar, k: Scalar) -> Scalar:
+        return floor((t.to(x.dtype) + 0.5) * scale - reach + 0.5).to(INT64) + k
+
+    def weight(t: Scalar, k: Scalar) -> Scalar:
+        distance = abs(place(t, k) + 0.5 - (t.to(x.dtype) + 0.5) * scale) / width
+        near, far = (_cubic_weight(distance, is_near, -0.5) for is_near in (True, False))
+        cubic = where(distance < 1, near, where(distance < 2, far, 0))
+        kernel = cubic if is_cubic else maximum(1 - distance, 0)
+        return where(is_inside([place(t, k)], [size]), kernel, 0).to(x.dtype)
+
+    weights = compute(weight, (count, 2 * math.ceil(reach) + 1))
+    shares = weights / weights.sum(1, True)
+
+    def element(*i: Scalar) -> Scalar:
+        def term(k: Scalar) -> Scalar:
+            sample = x[with_index(i, axis, _clamp_index(place(i[axis], k), 0, size - 1))]
+            return where(shares[i[axis], k] == 0, 0, shares[i[axis], k] * sample)
+
+        return reduce("sum", term, shares.shape[1])
+
+    return compute(element, with_index(x.shape, axis, count))
+
+
+def antialiased(
+    images: Tensor,
+    size: Sequence[int],
+    factors: Sequence[float | None],
+    is_cubic: bool,
+    align_corners: bool,
+) -> Tensor:
+    """Resize as Pillow does. A factor, where there is one, sets the distance between the samples."""
+    require_floats(images, "antialiasing")
+    x = images.to(images.dtype.working)
+    for axis in (3, 2):
+        old, new, factor = int(x.shape[axis]), int(size[axis - 2]), factors[axis - 2]
+        scale = 1 / factor if factor else old / new
+        if align_corners:
+            scale = (old - 1) / (new - 1) if new > 1 else 0.0
+        x = x if new == old else _filter_axis(x, axis, new, scale, is_cubic)
+    return x.to(images.dtype)
+
+
+def _source_position(coordinate: Scalar, size: int, align_corners: bool) -> Scalar:
     """Turn a coordinate that runs from -1 to 1 across the axis into a position in elements."""
     start, span = (0, size - 1) if align_corners else (-0.5, size)
-    place = (coordinate + 1) * (span / 2) + start
+    return (coordinate + 1) * (span / 2) + start
+
+
+def _padded_position(place: Scalar, size: int, padding_mode: str, align_corners: bool) -> Scalar:
+    """Find the position whose value the padding repeats at `place`."""
+    start, span = (0, size - 1) if align_corners else (-0.5, size)
     if padding_mode == "reflection" and span:
         offset = abs(place - start) % (2 * span)
         place = where(offset <= span, offset, 2 * span - offset) + start
@@ -156,10 +206,7 @@ def grid_sample(
     padding_mode: str = "zeros",
     align_corners: bool | None = None,
 ) -> Tensor:
-    """Sample an image or a volume at the grid's coordinates, which name the last axis first.
-
-    Unlike PyTorch's, it has no "bicubic" mode.
-    """
+    """Sample an image or a volume at the grid's coordinates, which name the last axis first."""
     sizes = input.shape[2:]
     if (
         len(sizes) not in (2, 3)
@@ -169,10 +216,26 @@ def grid_sample(
         raise ShapeError(
             f"a grid of shape {grid.shape} does not fit an input of shape {input.shape}"
         )
-    if mode not in ("bilinear", "nearest") or padding_mode not in ("zeros", "border", "reflection"):
+    modes = ("bilinear", "nearest", "bicubic") if len(sizes) == 2 else ("bilinear", "nearest")
+    if mode not in modes or padding_mode not in ("zeros", "border", "reflection"):
         raise ArgumentError(
-            f"use bilinear or nearest with zeros, border or reflection, not {mode!r} with {padding_mode!r}"
+            f"use {' or '.join(modes)} with zeros, border or reflection, not {mode!r} with {padding_mode!r}"
         )
+
+    def padded(place: Scalar, size: int) -> Scalar:
+        return _padded_position(place, size, padding_mode, bool(align_corners))
+
+    def taps(place: Scalar, size: int) -> list[tuple[Scalar, Scalar]]:
+        """The positions that are read along one axis, and their weights."""
+        if mode == "bilinear":
+            low = floor(place := padded(place, size))
+            return [(low, 1 - (place - low)), (low + 1, place - low)]
+        low = floor(place)
+        distances = (place - low + 1, place - low, 1 - (place - low), 2 - (place - low))
+        return [
+            (padded(low + k, size), _cubic_weight(distance, k in (0, 1)))
+            for k, distance in enumerate(distances, -1)
+        ]
 
     def element(n: Scalar, c: Scalar, *p: Scalar) -> Scalar:
         def sample(corner: Sequence[Any]) -> Scalar:
@@ -180,17 +243,14 @@ def grid_sample(
             return where(is_inside(at, sizes), input[n, c, *at], 0)
 
         point = [
-            _source_position(
-                grid[n, *p, len(sizes) - 1 - axis], size, padding_mode, bool(align_corners)
-            )
+            _source_position(grid[n, *p, len(sizes) - 1 - axis], size, bool(align_corners))
             for axis, size in enumerate(sizes)
         ]
         if mode == "nearest":
-            return sample([round(k) for k in point])
-        sides = [((floor(k), 1 - (k - floor(k))), (floor(k) + 1, k - floor(k))) for k in point]
+            return sample([round(k) for k in map(padded, point, sizes)])
         return _add_up(
             sample([k for k, _ in corner]) * math.prod(weight for _, weight in corner)
-            for corner in itertools.product(*sides)
+            for corner in itertools.product(*map(taps, point, sizes))
         )
 
     return compute(element, (*input.shape[:2], *grid.shape[1:-1]))

@@ -17,6 +17,7 @@ from .pointwise import (
     elementwise,
     erf,
     exp,
+    floor,
     isinf,
     log,
     log1p,
@@ -85,6 +86,14 @@ def erfc(input: Operand) -> Scalar:
 def ndtr(input: Operand) -> Scalar:
     """Find the chance that a standard normal draw is below each element."""
     return erfc(-input / _ROOT_2) / 2
+
+
+@elementwise
+@in_floats
+def log_ndtr(input: Operand) -> Scalar:
+    """Take the logarithm of `ndtr`, with no underflow."""
+    t = input / _ROOT_2
+    return where(input < -1, log(_positive_erfcx(-t) / 2) - t * t, log1p(-erfc(t) / 2))
 
 
 def _positive_erfinv(x: Scalar, log_rest: Scalar) -> Scalar:
@@ -169,3 +178,50 @@ def digamma(input: Operand) -> Scalar:
     # The poles' slopes are PyTorch's, which leaves whole turns in the angle, and so finds finite ones.
     cotangent = with_gradient_of(1 / tan(angle), (1 / tan(math.pi * input)).to(FLOAT64))
     return where(given < 0, y - math.pi * cotangent + where(angle == 0, math.nan, 0), y)
+
+
+def _positive_zeta(s: Scalar, q: Scalar) -> Scalar:
+    """Some terms, and Euler and Maclaurin's formula for the rest."""
+    z = q + _ASYMPTOTIC
+    rest, factor = z / (s - 1) + 0.5, s / z
+    for k, b in enumerate(_BERNOULLI):
+        rest += b / math.factorial(2 * k + 2) * factor
+        factor = factor * ((s + 2 * k + 1) / z) * ((s + 2 * k + 2) / z)
+    first, power = q**-s, z**-s
+    # Where the first terms say it all, the rest's factors may have overflowed.
+    rest = where((power == 0) & (first > 0), 0, power * rest)
+    return sum(((q + k) ** -s for k in range(1, _ASYMPTOTIC)), first + rest)
+
+
+@elementwise
+@in_floats
+def hurwitz_zeta(input: Operand, other: Operand) -> Scalar:
+    """Add up `(other + k) ** -input` over all k from 0."""
+    s, q = input.to(FLOAT64), other.to(FLOAT64)
+    fraction = q - floor(q)
+    # The terms with a negative base are those of one series, less those of another.
+    negative = _positive_zeta(s, 1 - fraction) - _positive_zeta(s, 1 - q)
+    y = _positive_zeta(s, where(q > 0, q, fraction))
+    y += where(q > 0, 0, where(s % 2 == 0, negative, where(s % 2 == 1, -negative, math.nan)))
+    is_pole = (s == 1) | ((q <= 0) & (q == floor(q)))
+    return where(s < 1, math.nan, where(is_pole, math.inf, y))
+
+
+@elementwise
+@in_floats
+def _trigamma(input: Operand) -> Scalar:
+    x = input.to(FLOAT64)
+    y = _positive_zeta(as_scalar(2).to(FLOAT64), where(x < 0.5, 1 - x, x))
+    # As in `digamma`, the angle keeps its whole turns.
+    return where(x < 0.5, (math.pi / sin(math.pi * input)).to(FLOAT64) ** 2 - y, y)
+
+
+@elementwise
+def polygamma(input: Operand, n: int) -> Scalar:
+    """Take the derivative of order `n` of `digamma`."""
+    if n < 0:
+        raise ArgumentError(f"the order of polygamma cannot be {n}")
+    if n < 2:
+        return _trigamma(input) if n else digamma(input)
+    factor = -((-1) ** n) * (float(math.factorial(n)) if n <= 170 else math.inf)
+    return in_floats(lambda x: factor * hurwitz_zeta(n + 1, x.to(FLOAT64)))(input)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
-from operator import attrgetter
+from operator import attrgetter, getitem
 from typing import Any
 
 import torch
@@ -14,12 +14,19 @@ from torch.fx.node import map_aggregate, map_arg
 from ..base.errors import ArgumentError, GradientError
 from ..dsl.capture import as_extent
 from ..dsl.ir.dtypes import as_dtype
+from ..tracing.checks import require
 from ..tracing.custom import with_pull_back
 from ..tracing.differentiate import gradients, is_smooth
+from ..tracing.grad_mode import no_grad
+from ..tracing.running.runner import interpreted
 from ..tracing.sizes import is_open
 from ..tracing.tensor import Tensor, tensor
+from ..tracing.trace import current_trace, untraced
 from . import markers
-from .aten import DERIVED, OPERATORS, OTHER_OVERLOADS
+from .aliasing import apart_where_theirs_are
+from .aten import DERIVED, OPERATORS, OTHER_OVERLOADS, UNDERIVED
+from .aten_linalg import grouped_product
+from .complex import OPERATORS as COMPLEX_OPERATORS, constant, converted, touches_complex
 from .decomposing import (
     Blank,
     Call,
@@ -29,6 +36,7 @@ from .decomposing import (
     forward_of,
 )
 from .exporting import FUNCTIONS
+from .masks import deciding_shapes
 from .private import (
     HigherOrderOperator,
     Operator,
@@ -49,6 +57,13 @@ _BUILT_IN = {f"aten.{name}": f for name, f in OPERATORS.items()} | {
     "eingrad.detach": OPERATORS["detach"],
     "eingrad.grad": gradients,
 }
+# Custom operators that stand in for one of ATen's, and whose Python reads its data.
+_STAND_INS = {"transformers.grouped_mm_fallback": grouped_product}
+_ON_COMPLEX = {f"aten.{name}": f for name, f in COMPLEX_OPERATORS.items()} | {
+    "eingrad.detach": COMPLEX_OPERATORS["detach"]
+}
+# A placeholder's `meta` has this key if its value is known: a constant's tensor, or None for a buffer.
+KNOWN = "eingrad_known"
 
 
 def name_of(target: Any) -> str:
@@ -89,6 +104,33 @@ def _depends_on_layout(node: Node) -> bool:
     """Strides count in PyTorch's memory, which is laid out as ours only in the plainest case."""
     source = node.args[0].meta["val"] if "as_strided" in name_of(node.target) else None
     return source is not None and not (source.is_contiguous() and source.storage_offset() == 0)
+
+
+def _is_known(node: Node) -> bool:
+    """Whether it comes from constants and buffers alone."""
+    return not any(
+        KNOWN not in n.meta
+        if n.op == "placeholder"
+        else is_random(n) or n.target is markers.RESULTS
+        for n in ancestors([node])
+    )
+
+
+def _unsupported_use(node: Node) -> str:
+    """What keeps the table from serving this call of one of its operators, if anything."""
+    name, schema = name_of(node.target), schema_of(node.target)
+    if not (schema and name.startswith("aten.")):
+        return ""
+    if any(parameter.is_out for parameter in schema.arguments):
+        return "with out="
+    settings = settings_of(node)
+    if settings.get("generator") is not None:
+        return "with a generator of its own"
+    if settings.get("layout") not in (None, torch.strided):
+        return "with a sparse layout"
+    if settings.get("num_classes") == -1 or not all(map(_is_known, deciding_shapes(name, node))):
+        return "with a shape that depends on data"
+    return ""
 
 
 class _OpenSizes(list[int]):
@@ -137,24 +179,41 @@ class Library:
         if not isinstance(target, Operator):
             return target if getattr(target, "__module__", "") in _ON_SIZES else None
         name = name_of(target)
-        return self._supplied.get(name) or _BUILT_IN.get(name) or FUNCTIONS.get(name)
+        tables = self._supplied, _BUILT_IN, _STAND_INS, FUNCTIONS
+        return next((table[name] for table in tables if name in table), None)
 
     def takes_their_gradient(self, target: Any) -> bool:
         """Or else ours is derived from whatever computes it."""
         if not isinstance(target, Overload) or is_composite(target):
             return False
+        if name_of(target) in _STAND_INS:
+            return False
         if target.namespace != "aten":
             return target.namespace != "eingrad" and has_own_gradient(target)
-        is_derived = target.is_view or target.overloadpacket.__name__ in DERIVED
-        return not (self.function(target) or is_derived)
+        name = target.overloadpacket.__name__
+        if self.function(target):
+            return name in UNDERIVED and name_of(target) not in self._supplied
+        return not (target.is_view or name in DERIVED)
 
-    def _lacking(self, nodes: Iterable[Node], above: tuple[Call, ...] = ()) -> set[str]:
+    def _refusal(self, node: Node) -> str:
+        """How the node uses its operator in a way that we cannot follow, if it does."""
+        name = name_of(node.target)
+        if node.target is not getitem and touches_complex(node):
+            return _unsupported_use(node) if name in _ON_COMPLEX else "on complex numbers"
+        return _unsupported_use(node) if name in _BUILT_IN and name not in self._supplied else ""
+
+    def lacking(self, nodes: Iterable[Node], above: tuple[Call, ...] = ()) -> set[str]:
+        """The operators' names. After a space may come the use of one that is lacking."""
         found: set[str] = set()
         for node in nodes:
             target = node.target
-            if node.op != "call_function" or target in (markers.RESULTS, markers.COTANGENTS):
+            if node.op != "call_function":
                 continue
-            if _depends_on_layout(node):
+            if refusal := self._refusal(node):
+                found.add(f"{name_of(target)} {refusal}")
+            elif target in (markers.RESULTS, markers.COTANGENTS) or touches_complex(node):
+                continue
+            elif _depends_on_layout(node):
                 found.add(name_of(target))
             elif self.function(target):
                 continue
@@ -166,16 +225,19 @@ class Library:
                     parts = None if call in above else _needed(forward_of(call))
                 except ArgumentError:
                     parts = None
-                found |= (
-                    {name_of(target)} if parts is None else self._lacking(parts, (*above, call))
-                )
+                found |= {name_of(target)} if parts is None else self.lacking(parts, (*above, call))
         return found
 
     def require(self, nodes: Iterable[Node]) -> None:
-        if missing := sorted(self._lacking(nodes)):
+        if missing := sorted(self.lacking(nodes)):
+            hints = (
+                "; write each in index notation, and pass it to from_torch as "
+                f"operators={{{name!r}: function}}"
+                for name in missing
+                if " " not in name
+            )
             raise ArgumentError(
-                f"eingrad has no operator for {', '.join(missing)}; write each in index notation, and pass "
-                f"it to from_torch as operators={{{missing[0]!r}: function}}"
+                f"eingrad has no operator for {', '.join(missing)}{next(hints, '')}"
             )
 
 
@@ -194,7 +256,7 @@ class Evaluation:
     def compute(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
             if node.op == "get_attr":
-                self.values[node] = tensor(attrgetter(node.target)(node.graph.owning_module))
+                self.values[node] = constant(attrgetter(node.target)(node.graph.owning_module))
             elif node.target is markers.RESULTS:
                 self.values[node] = self._with_recorded_backward(node)
             elif node.op == "call_function":
@@ -217,10 +279,53 @@ class Evaluation:
         return map_arg(module.graph.output_node().args[0], values.__getitem__)
 
     def _operator(self, node: Node) -> Any:
+        name, arguments = name_of(node.target), self._arguments(node)
+        if name in _ON_COMPLEX and touches_complex(node):
+            results = _ON_COMPLEX[name](*arguments[0], **arguments[1])
+            results = converted(results, node.meta.get("val"))
+        else:
+            results = self._on_reals(node, arguments)
+        is_atens = name.startswith("aten.")
+        return apart_where_theirs_are(node, results, self.values) if is_atens else results
+
+    def _arguments(self, node: Node) -> Any:
+        name = name_of(node.target)
+        is_ours = self._library.function(node.target) is _BUILT_IN.get(name)
+        arrays = {x: self._array(x) for x in deciding_shapes(name, node)} if is_ours else {}
+
+        def argument(x: Any) -> Any:
+            if isinstance(x, Node):
+                return arrays[x] if x in arrays else self.values[x]
+            return as_dtype(x) if isinstance(x, torch.dtype) and not x.is_complex else x
+
+        kwargs = {
+            key: x
+            for key, x in node.kwargs.items()
+            if key not in _STORAGE_OPTIONS and not (key == "generator" and x is None)
+        }
+        return map_aggregate((node.args, kwargs), argument)
+
+    def _array(self, node: Node) -> Any:
+        """The elements of a node that `_is_known`. Each call checks that they are still those."""
+        nodes = ancestors([node])
+        with untraced(), interpreted(), no_grad():
+            values: dict[Node, Any] = {
+                n: self.values[n] if n.meta[KNOWN] is None else constant(n.meta[KNOWN])
+                for n in nodes
+                if n.op == "placeholder"
+            }
+            Evaluation(self._library, values).compute(nodes)
+            array = values[node].numpy()
+        require(
+            self.values[node] == tensor(array),
+            "a mask or a count that decides a shape has changed since it was traced; set it in "
+            "PyTorch, and import the module again",
+        )
+        return array
+
+    def _on_reals(self, node: Node, arguments: Any) -> Any:
         function = self._library.function(node.target)
-        kwargs = {k: v for k, v in node.kwargs.items() if k not in _STORAGE_OPTIONS}
-        arguments = map_aggregate((node.args, kwargs), self._argument)
-        takes_theirs = self._library.takes_their_gradient(node.target)
+        takes_theirs = current_trace() and self._library.takes_their_gradient(node.target)
         if function and not takes_theirs:
             return function(*arguments[0], **arguments[1])
 
@@ -249,11 +354,6 @@ class Evaluation:
             return [next(found) if is_wanted else None for is_wanted in wanted]
 
         return _with_tensors(results, with_pull_back(_tensors(results), xs, pull_back))
-
-    def _argument(self, x: Any) -> Any:
-        if isinstance(x, Node):
-            return self.values[x]
-        return as_dtype(x) if isinstance(x, torch.dtype) else x
 
     def _with_recorded_backward(self, node: Node) -> Any:
         number, results, inputs = node.args

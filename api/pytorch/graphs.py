@@ -14,10 +14,11 @@ from ..base.errors import ArgumentError, DTypeError, GradientError, ShapeError
 from ..dsl.ir.dtypes import as_dtype
 from ..tracing.custom import with_pull_back
 from ..tracing.differentiate import is_smooth
-from ..tracing.tensor import Tensor, tensor
+from ..tracing.tensor import Tensor
 from . import markers
+from .complex import Complex, constant, is_complex
 from .detaching import functional
-from .evaluating import Evaluation, Library, ancestors
+from .evaluating import KNOWN, Evaluation, Library, ancestors
 from .private import ASSERTIONS, pytree
 from .symbols import Assumptions, does_the_same
 
@@ -61,11 +62,20 @@ class Graph:
                 "this module gives an operator a torch.Generator or another opaque object, which "
                 "cannot be imported; draw from the default generator"
             )
-        nodes = zip(
-            graph.find_nodes(op="placeholder"),
-            self._program.graph_signature.input_specs,
-            strict=True,
-        )
+        specs = self._program.graph_signature.input_specs
+        nodes = list(zip(graph.find_nodes(op="placeholder"), specs, strict=True))
+        for node, spec in nodes:
+            if spec.kind is InputKind.CONSTANT_TENSOR:
+                node.meta[KNOWN] = self._program.constants[spec.target].cpu()
+            elif spec.kind is InputKind.BUFFER:
+                node.meta[KNOWN] = None
+        ends = [node for node, spec in nodes if spec.kind is InputKind.USER_INPUT]
+        ends += graph.output_node().all_input_nodes
+        if any(is_complex(node.meta.get("val")) for node in ends):
+            raise ArgumentError(
+                "eingrad has no complex dtype, so a module cannot take, return or update a complex "
+                "tensor; use its torch.view_as_real"
+            )
         given = (node.meta.get("val") for node, spec in nodes if spec.kind is InputKind.USER_INPUT)
         sizes = [size for x in given if isinstance(x, torch.Tensor) for size in x.shape]
         self.sizes = sizes
@@ -110,13 +120,16 @@ class Graph:
         placeholders = program.graph.find_nodes(op="placeholder")
         for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
             if spec.kind is InputKind.CONSTANT_TENSOR:
-                values[node] = tensor(program.constants[spec.target].cpu())
+                values[node] = constant(node.meta[KNOWN])
             elif spec.kind in (InputKind.USER_INPUT, InputKind.PARAMETER, InputKind.BUFFER):
                 values[node] = next(given) if spec.target is None else state(spec.target)
                 _require_fit(node, values[node], sizes, program.range_constraints)
                 targets[spec.target or node.name] = values[node]
         sources = [x for x in values.values() if isinstance(x, Tensor)]
         used = [x for node, x in values.items() if node.users and isinstance(x, Tensor)]
+        for node, x in values.items():
+            if isinstance(x, Tensor) and is_complex(node.meta.get("val")):
+                values[node] = Complex(x)
         Evaluation(self._library, values, set(self._forward)).compute(self._forward)
 
         produced = torch.fx.node.map_arg(self._outputs, values.__getitem__)
@@ -179,13 +192,15 @@ def _require_fit(node: Any, given: Any, sizes: dict[Any, int], ranges: Mapping[A
         )
         return bool(is_inside) and sizes.setdefault(size.node.expr, own) == own
 
-    shape = getattr(given, "shape", ())
-    if len(shape) != expected.ndim or not all(map(fits, expected.shape, shape)):
+    shape, wanted, dtype = getattr(given, "shape", ()), tuple(expected.shape), expected.dtype
+    if dtype.is_complex:
+        wanted, dtype = (*wanted, 2), dtype.to_real()
+    if len(shape) != len(wanted) or not all(map(fits, wanted, shape)):
         raise ShapeError(
-            f"{node.name} has shape {shape}, but this program was exported for {tuple(expected.shape)}; "
+            f"{node.name} has shape {shape}, but this program was exported for {wanted}; "
             "export it with wider dynamic_shapes, or import the module itself"
         )
-    if getattr(given, "dtype", None) is not as_dtype(expected.dtype):
+    if getattr(given, "dtype", None) is not as_dtype(dtype):
         raise DTypeError(
-            f"{node.name} must be a tensor of {as_dtype(expected.dtype)}, as it was in the export"
+            f"{node.name} must be a tensor of {as_dtype(dtype)}, as it was in the export"
         )

@@ -14,6 +14,7 @@ from ..base.errors import ArgumentError, FileError
 from ..nn import Module, Parameter
 from ..runtime.registry import names_device
 from ..tracing.tensor import Tensor, tensor
+from .complex import as_real
 from .evaluating import Library, name_of
 from .skeletons import span_of
 from .sources import Exported, Python, Script, Source, find
@@ -145,7 +146,8 @@ def _copy_state(
             place = id(x) if has_identities and is_parameter else x.data_ptr() or id(x)
             key = is_parameter, place, x.shape, x.stride(), x.dtype
             if key not in copies:
-                copies[key] = Parameter(x, x.requires_grad) if is_parameter else tensor(x)
+                data = as_real(x)
+                copies[key] = Parameter(data, x.requires_grad) if is_parameter else tensor(data)
                 spans.append((*span_of(x), name, is_parameter))
             path, _, own = name.rpartition(".")
             if is_parameter:

@@ -157,6 +157,11 @@ class Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             else:
                 result = cls.forward(context, *copies)
         results = list(result) if isinstance(result, tuple) else [result]
+        if any(isinstance(x, torch.Tensor) and x.is_complex() for x in (*args, *results)):
+            raise ArgumentError(
+                f"{cls.__name__} takes or returns a complex tensor, so its backward cannot be "
+                "imported; use torch.view_as_real around it"
+            )
         flat = set(map(id, context.non_differentiable))
         smooth = [k for k, y in enumerate(results) if is_float(y) and id(y) not in flat]
         pairs = [(x, c) for x, c in zip(args, copies, strict=True) if isinstance(x, torch.Tensor)]

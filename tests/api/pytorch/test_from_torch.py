@@ -270,8 +270,8 @@ def test_dropout_draws_anew_and_inputs_can_be_written():
 
 
 def test_all_missing_operators_are_listed_and_can_be_supplied():
-    module, x = Apply(lambda x: x.i0() + x.nextafter(x) + x.polygamma(2)), torch.rand(3) + 2
-    with pytest.raises(eg.ArgumentError, match=r"aten\.i0, aten\.nextafter, aten\.polygamma"):
+    module, x = Apply(lambda x: x.i0() + x.nextafter(x) + x.igamma(x)), torch.rand(3) + 2
+    with pytest.raises(eg.ArgumentError, match=r"aten\.i0, aten\.igamma, aten\.nextafter"):
         eg.from_torch(module, x)
     module = Apply(lambda x: x.i0() + torch.special.spherical_bessel_j0(x.detach()))
     operators = {
