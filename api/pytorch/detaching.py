@@ -9,7 +9,7 @@ import torch
 
 from ..base.errors import ArgumentError, first_line
 from .markers import COTANGENTS, DETACH, GRAD, HOOK
-from .private import HigherOrderOperator, Overload, schema_of, starts_transformation
+from .private import HigherOrderOperator, Overload, is_of_transformation, schema_of
 
 _DETACH, _DETACH_IN_PLACE = torch.ops.aten.detach.default, torch.ops.aten.detach_.default
 
@@ -29,7 +29,7 @@ def functional(program: Any) -> Any:
 def _is_irregular(node: Any) -> bool:
     target = node.target
     if not isinstance(target, Overload):
-        return starts_transformation(target) or isinstance(target, HigherOrderOperator)
+        return is_of_transformation(target) or isinstance(target, HigherOrderOperator)
     may_write = schema_of(target).is_mutable or torch.Tag.maybe_aliasing_or_mutating in target.tags
     return may_write or target is HOOK  # which must find the one node that stands for its tensor
 

@@ -35,7 +35,6 @@ from .decomposing import (
     definition_of,
     forward_of,
 )
-from .registering import FUNCTIONS
 from .masks import deciding_shapes
 from .private import (
     HigherOrderOperator,
@@ -46,6 +45,7 @@ from .private import (
     pytree,
     schema_of,
 )
+from .registering import FUNCTIONS
 from .symbols import current_value
 
 Operators = Mapping[str, Callable[..., Any]]

@@ -24,10 +24,15 @@ from .private import (
     below_autograd,
     fake_mode_of,
     is_checkpoint,
+    is_composite,
     is_mode_switch,
+    is_of_transformation,
+    is_of_vmap,
+    is_transformed,
+    is_transforming,
+    leave_vmaps,
     pytree,
     schema_of,
-    starts_transformation,
 )
 from .symbols import SYMBOLIC, Formula
 
@@ -116,9 +121,16 @@ class _Recording(TorchDispatchMode):  # type: ignore[misc]
         self.calls: list[tuple[Any, Any, Any, Any, Modes]] = []
 
     def __torch_dispatch__(self, f: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if f is aten.detach_.default and self.calls and args[0] is self.calls[-1][3]:
+            return args[0]  # as torch.tensor does to what it has just made
         if torch.Tag.inplace_view in f.tags:
             raise NotImplementedError("it changes the shape of a tensor in place")
         result = f(*args, **(kwargs or {}))
+        operands = _tensors(args)
+        is_many = isinstance(result, tuple | list) and len(operands) > 1 and is_composite(f)
+        if is_many and any(_share(y, x) for y in _tensors(result) for x in operands):
+            with self:  # views of several tensors, as from meshgrid, are taken one by one
+                return f.decompose(*args, **(kwargs or {}))
         if f.namespace != "prim":  # which only ask for the device and the like
             self.calls.append((f, args, kwargs or {}, result, Modes(torch.is_grad_enabled())))
         return result
@@ -147,7 +159,7 @@ class _Lowering:
             examples = (x.meta.get("example_value") for x in source.all_input_nodes)
             self._notes = Notes(
                 Modes.current(),
-                "\n".join((source.stack_trace or "").strip().splitlines()[-3:]),
+                "".join(re.findall(r'File ".*\n.*', source.stack_trace or "")[-1:]),
                 self._notes.checkpoint,
                 torch.is_grad_enabled() and any(x.requires_grad for x in _tensors(list(examples))),
             )
@@ -167,7 +179,9 @@ class _Lowering:
             held = operator.attrgetter(source.target)(module)
             return self._bound(source, self._attribute(held), held)
         name, target = name_of_call(source), source.target
-        if starts_transformation(target) or name in _NEED_EVERY_GRADIENT:
+        if (
+            is_of_transformation(target) and not is_of_vmap(target)
+        ) or name in _NEED_EVERY_GRADIENT:
             raise NotLowered(f"it calls {name}")
         args, kwargs = map_arg((source.args, source.kwargs), self._values.__getitem__)
         if is_mode_switch(target):
@@ -178,15 +192,19 @@ class _Lowering:
             return self._inlined(source, args[0])
         f = operator.methodcaller(name, *args[1:], **kwargs) if source.op == "call_method" else None
         call = functools.partial(f, args[0]) if f else functools.partial(target, *args, **kwargs)
-        if self._is_transparent(source, [example, args, kwargs]):
+        if is_of_vmap(target) and "_batch_dim" not in name:
+            return call()
+        if is_of_vmap(target) or self._is_transparent(source, [example, args, kwargs]):
             try:
                 with below_autograd(), _Recording() as recording:
                     result = call()
                 self._add_recorded(recording, source, result)
-            except NotImplementedError:
+            except RuntimeError:  # which NotImplementedError is too
                 pass
             else:
                 return result
+        if is_transforming():
+            raise NotLowered(f"it calls {name} under vmap")
         return self._copied(source, call)
 
     def _is_transparent(self, source: Node, values: Any) -> bool:
@@ -259,7 +277,7 @@ class _Lowering:
         if not (first and gives_back and name.endswith("_")):
             return self._bound(source, node, example)
         # It may change the shape of its argument, or make a leaf of it, and stands for that from now on.
-        if any(notes(user).is_repeated for user in first.users):
+        if any(user is not node and notes(user).is_repeated for user in first.users):
             raise NotLowered(f"it calls {name} on a tensor that has views")
         first.meta["val"] = first.meta["val"].detach()
         self._register(self._noted(node, result := call(), is_opaque=True), result)
@@ -306,6 +324,7 @@ class _Lowering:
                 raise NotImplementedError("it reads a tensor that is no argument")
             known.update(map(id, _tensors(made)))
         leaves, name = pytree.tree_leaves(result), name_of_call(source)
+        known.update(id(x) for x in _tensors(result) if is_transformed(x))
         is_explained = all(id(x) in known or isinstance(x, _PLAIN) or x is None for x in leaves)
         may_have_effect = result is None or (name.endswith("_") and not name.endswith("__"))
         if not is_explained or (may_have_effect and not recording.calls):
@@ -351,9 +370,14 @@ class _Lowering:
 
 
 def lowered(module: Any, examples: Sequence[Any]) -> Graph:
+    if is_transforming():
+        raise NotLowered("it is called under torch.func")
     lowering, modes = _Lowering(), Modes.current()
     with modes.in_force(), fake_mode_of(examples):
-        graph = lowering.finish(lowering.run(module))
+        try:
+            graph = lowering.finish(lowering.run(module))
+        finally:
+            leave_vmaps()
         if Modes.current().autocast != modes.autocast:
             raise NotLowered("it enters autocast, and does not leave it")
     return graph

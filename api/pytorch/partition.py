@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +22,7 @@ from .skeletons import span_of
 from .stretches import Lacking, Stretch, inverse, memory_order, packed
 from .symbols import SYMBOLIC
 
+_Group = Node | dict[Node, None]  # a call for PyTorch, or a stretch
 _DTYPES = {getattr(torch, dtype) for dtype in DType} | {torch.complex64, torch.complex128}
 
 
@@ -36,15 +37,20 @@ def _devices(node: Node) -> set[Any]:
     return {x.device for x in (*operands, *_fakes([node]))} or {torch.device("cpu")}
 
 
-def _objection(node: Node) -> str | None:
-    """Why it cannot be part of any program."""
+def _objection(node: Node, stretch: Container[Node]) -> str:
+    """Why it cannot come next in a program."""
+    if is_part(node):
+        return ""
     if notes(node).is_opaque:
         return "it is no plain operator"
     if others := {x.dtype for x in _fakes([node, *node.all_input_nodes])} - _DTYPES:
         return f"eingrad has no {others.pop()}"
     if len(devices := _devices(node)) > 1 or devices.pop().type not in ("cpu", "cuda"):
         return "it is not all on the CPU, nor all on one GPU"
-    return None
+    is_tracked_write = notes(node).out_of_place and notes(node).has_gradient
+    if is_tracked_write and base_of(node.args[0]) not in stretch:
+        return "it writes to an input, with a gradient"
+    return ""
 
 
 def _sources(node: Node) -> list[Node]:
@@ -96,39 +102,37 @@ class Partition:
         forward: Callable[..., Any] = GraphModule(torch.nn.Module(), graph).forward
         return forward
 
-    def _groups(
-        self, nodes: Sequence[Node], lacking: Mapping[Node, str] | None
-    ) -> list[Node | dict[Node, None]]:
+    def _groups(self, nodes: Sequence[Node], lacking: Mapping[Node, str] | None) -> list[_Group]:
         """In order: the nodes that PyTorch runs, and the stretches between them."""
-        groups: list[Node | dict[Node, None]] = []
-        device = None
+        if lacking is None:
+            return list(nodes)
+        groups: list[_Group] = []
+        latest: dict[Node, None] = {}  # the stretch that is still open
         for node in nodes:
-            latest = groups[-1] if groups and isinstance(groups[-1], dict) else {}
-            if is_part(node):
-                if node.args[0] in latest:
-                    latest[node] = None
-                else:
-                    groups.append(node)
-                continue
-            reason = None if lacking is None else lacking.get(node) or _objection(node)
-            if not reason and lacking is not None:
-                latest = latest if _devices(node) == device else {}
-                if (
-                    notes(node).out_of_place
-                    and notes(node).has_gradient
-                    and base_of(node.args[0]) not in latest
-                ):
-                    reason = "it writes to an input, with a gradient"
-            if reason or lacking is None:
-                if reason and _is_work(node):
+            is_apart = node.args[0] not in latest if is_part(node) else False
+            if is_apart or (reason := lacking.get(node) or _objection(node, latest)):
+                if not is_apart and _is_work(node):
                     self.report.fallbacks[node] = Fallback(_name(node), reason, notes(node).line)
+                if latest and not _may_precede(node, latest):
+                    groups.append(latest)
+                    latest = {}
                 groups.append(node)
-            elif latest:
-                latest[node] = None
+            elif latest and not is_part(node) and _devices(node) != _devices(next(iter(latest))):
+                groups.append(latest)
+                latest = {node: None}
             else:
-                groups.append({node: None})
-                device = _devices(node)
-        return groups
+                latest[node] = None
+        return [*groups, latest] if latest else groups
+
+
+def _may_precede(node: Node, stretch: Container[Node]) -> bool:
+    """Whether it can run before nodes that it follows, and so need not part them from the next ones."""
+    is_pure = (
+        is_part(node)
+        or node.op == "get_attr"
+        or not (notes(node).is_opaque or notes(node).out_of_place)
+    )
+    return is_pure and not any(x in stretch or notes(x).writers for x in _sources(node))
 
 
 def _is_work(node: Node) -> bool:
@@ -143,7 +147,7 @@ def _name(node: Node) -> str:
     return name_of(node.target) if isinstance(node.target, Operator) else name_of_call(node)
 
 
-def _members(group: Node | dict[Node, None]) -> Any:
+def _members(group: _Group) -> Any:
     return (group,) if isinstance(group, Node) else group
 
 

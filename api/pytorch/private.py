@@ -170,16 +170,24 @@ def is_checkpoint(target: Any) -> bool:
 
 
 def is_mode_switch(target: Any) -> bool:
-    """Whether it is how Dynamo's graphs switch gradients or autocast."""
+    """Whether it is how Dynamo's graphs switch gradients or autocast, or count a use of a module."""
     autocast = torch.amp.autocast_mode
-    return target in (
-        torch._C._set_grad_enabled,
-        autocast._enter_autocast,
-        autocast._exit_autocast,
-    )
+    switches = torch._C._set_grad_enabled, autocast._enter_autocast, autocast._exit_autocast
+    return target in (*switches, torch._C._log_api_usage_once)
 
 
-def starts_transformation(target: Any) -> bool:
-    """Whether it is how they enter `torch.func`, or forward mode."""
+def is_of_transformation(target: Any) -> bool:
+    """Whether it is how they enter or leave `torch.func`, or forward mode."""
     name = f"{getattr(target, '__module__', '')}.{getattr(target, '__name__', '')}"
     return "_functorch" in name or "dual_level" in name
+
+
+def is_of_vmap(target: Any) -> bool:
+    """Below that transformation, the operators on whole batches tell all."""
+    words = "_vmap_", "_batch_dim", "lazy_load_decompositions"
+    return is_of_transformation(target) and any(word in target.__name__ for word in words)
+
+
+def leave_vmaps() -> None:
+    while is_transforming():
+        torch._C._functorch._vmap_decrement_nesting()

@@ -19,7 +19,6 @@ from ..tracing.grad_mode import no_grad
 from ..tracing.tensor import Tensor
 from .evaluating import Evaluation, Library, name_of
 from .lowering import base_of, notes
-from .private import pytree
 from .symbols import Formula, current_value, example_of
 
 aten = torch.ops.aten
@@ -149,9 +148,7 @@ class Stretch:
         ):
             evaluation.compute([node])
             if node in self._writes:
-                if not isinstance(target := values[self._writes[node]], Tensor):
-                    raise ArgumentError("a complex tensor cannot be written in place")
-                target.assign(values[node])
+                values[self._writes[node]].assign(values[node])
             elif isinstance(y := values[node], Tensor):
                 values[node] = _as_in_pytorch(y, source, node, values)
 
@@ -165,18 +162,18 @@ def _label(node: Node) -> str:
 
 
 def _as_in_pytorch(y: Tensor, source: Node, node: Node, values: Mapping[Node, Any]) -> Tensor:
-    """Check a result, which must share memory with an argument just if PyTorch's would."""
+    """Check a result, and see to it that a write will do to it what it would to PyTorch's."""
     wanted = node.meta["val"]
     sizes = zip(y.shape, wanted.shape, strict=False)
     if (y.ndim, y.dtype) != (wanted.ndim, as_dtype(wanted.dtype)) or any(
         type(n) is int and current_value(own) != n for own, n in sizes
     ):
         raise ArgumentError(f"eingrad's result has shape {y.shape} and dtype {y.dtype}")
-    operands = pytree.tree_leaves([values[x] for x in _producer(node).all_input_nodes])
-    is_view = any(isinstance(x, Tensor) and x.backing is y.backing for x in operands)
+    if not notes(base_of(source)).writers:
+        return y
     if not notes(source).is_repeated:
-        return y.clone() if is_view or notes(source).writers else y
-    if source.args and not is_view and notes(base_of(source)).writers:
+        return y.clone()  # ours may be a view that repeats elements
+    if y.backing is not values[_producer(node).args[0]].backing:
         raise ArgumentError("eingrad makes a copy, where PyTorch makes a view that is written to")
     return y
 

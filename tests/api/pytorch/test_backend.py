@@ -1,6 +1,10 @@
 """`torch.compile(backend="eingrad")` against eager: results, strides, gradients and what is written."""
 
 import copy
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -251,3 +255,17 @@ def test_an_exported_operator_fuses_with_the_model():
     ours, x = compiled(f), torch.zeros(5)
     for scale in (2.0, 3.0):  # noqa: B007
         torch.testing.assert_close(ours(x), f(x))
+
+
+@pytest.mark.slow
+def test_ddp_and_fsdp():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    script = Path(__file__).with_name("ranks.py")
+    done = subprocess.run([*torchrun, script], capture_output=True, text=True, timeout=600)
+    assert (done.returncode, done.stderr.count("agrees")) == (0, 4), done.stderr[-5000:]
+
+
+def test_only_one_file_has_pytorch_s_private_names():
+    private = re.compile(r"\btorch(\.\w+)*(?<!\.aten)\._[a-zA-Z]|from torch\S* import _")
+    sources = Path(eg.__file__).with_name("pytorch").glob("*.py")
+    assert [f.name for f in sources if private.search(f.read_text())] == ["private.py"]

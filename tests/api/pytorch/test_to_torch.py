@@ -1,13 +1,19 @@
 import copy
+import pickle
 import runpy
+import sys
+import types
 from pathlib import Path
 
 import pytest
 import torch
 from support import assert_close
+from torch.autograd import forward_ad
 from torch_modules import Apply
 
 import eingrad as eg
+from eingrad.dsl.ir.values import topological
+from eingrad.tracing.running.runner import GraphRunner
 
 
 @pytest.fixture(autouse=True)
@@ -87,24 +93,124 @@ def test_inductor_takes_it_too():
     assert torch.autograd.gradcheck(compiled, inputs, check_undefined_grad=False)
 
 
-def test_memory_is_shared(monkeypatch):
-    seen, launch = [], eg.tracing.running.runner.Runner.launch
+def launches(monkeypatch):
+    """For each run of a program from now on: its runner, and the addresses of its inputs and outputs."""
+    seen, run_at = [], GraphRunner.run_at
 
-    def spy(self, executable, inputs, outputs):
-        seen.extend(array.address for array in (*inputs, *outputs))
-        launch(self, executable, inputs, outputs)
+    def spy(self, inputs, outputs):
+        seen.append((self, {*inputs, *outputs}))
+        run_at(self, inputs, outputs)
 
-    monkeypatch.setattr(eg.tracing.running.runner.Runner, "launch", spy)
-    inputs = tensors((6, 8), (8,))
-    y = eg.to_torch(rms_norm)(*inputs)
-    assert {x.data_ptr() for x in (*inputs, y)} <= set(seen)
+    monkeypatch.setattr(GraphRunner, "run_at", spy)
+    return seen
 
 
-def test_what_a_backward_could_not_repeat_is_refused():
-    with pytest.raises(eg.ArgumentError, match="draws random numbers"):
-        eg.to_torch(eg.nn.functional.dropout)(torch.ones(3))
+def test_memory_is_shared_and_the_forward_runs_once(monkeypatch):
+    seen, (x, w) = launches(monkeypatch), tensors((6, 8), (8, 8))
+    y = eg.to_torch(lambda x, w: (x @ w).tanh())(x, w)
+    y.mul_(2)  # a result is the caller's to change
+    slopes = torch.autograd.grad(y.sum(), (x, w))
+    torch.testing.assert_close(slopes, torch.autograd.grad(2 * (x @ w).tanh().sum(), (x, w)))
+    assert {t.data_ptr() for t in (x, w, y)} <= seen[0][1]
+    stages = (topological(runner.computation.roots) for runner, _ in seen)
+    assert [sum(bool(getattr(s, "contraction", None)) for s in own) for own in stages] == [1, 2]
+
+
+def test_what_pytorch_would_not_see_is_refused():
+    with pytest.raises(eg.ArgumentError, match="assigns to a tensor"):
+        eg.to_torch(lambda x: x.add_(1))(torch.ones(3))
     with pytest.raises(eg.ArgumentError, match="each parameter to have a name"):
         eg.to_torch(lambda *xs: xs[0])
+
+
+@eg.to_torch
+@eg.op
+def noisy(x):
+    return x * x * eg.rand(x.shape, dtype=x.dtype)
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager", "eingrad"])
+def test_draws_follow_pytorch_s_seed_and_reach_the_gradients(backend):
+    def twice(x):
+        return noisy(x), noisy(x)
+
+    f, (x,) = torch.compile(twice, backend=backend) if backend else twice, tensors((50,))
+    torch.manual_seed(3)
+    (first, second), later = f(x), f(x)[0]
+    torch.manual_seed(3)
+    assert torch.equal(f(x)[0], first) and (first != second).all() and (first != later).all()
+    (slope,) = torch.autograd.grad(first.sum(), x, create_graph=not backend)
+    torch.testing.assert_close(slope, 2 * first / x)
+    if not backend:
+        torch.testing.assert_close(torch.autograd.grad(slope.sum(), x)[0], 2 * first / x**2)
+
+
+def test_draws_under_vmap():
+    def slope_and_value(x):
+        return torch.func.grad_and_value(lambda x: noisy(x).sum())(x)
+
+    x = torch.ones(3, 1)
+    for randomness, distinct in (("same", 1), ("different", 3)):
+        slopes, values = torch.func.vmap(slope_and_value, randomness=randomness)(x)
+        torch.testing.assert_close(slopes[:, 0], 2 * values)
+        assert values.unique().numel() == distinct
+    with pytest.raises(RuntimeError, match="randomness"):
+        torch.func.vmap(noisy)(x)
+
+
+def in_forward_mode(f):
+    def tangent(x, w):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(f(forward_ad.make_dual(x, x.cos()), w)).tangent
+
+    return tangent
+
+
+TRANSFORMATIONS = {
+    "vmap": lambda f: torch.func.vmap(f, (0, None)),
+    "per-sample gradients": lambda f: torch.func.vmap(
+        torch.func.grad(lambda x, w: f(x, w).sin().sum(), 1), (0, None)
+    ),
+    "jacrev": lambda f: torch.func.jacrev(f, (0, 1)),
+    "hessian": lambda f: torch.func.hessian(lambda x, w: f(x, w).sin().sum()),
+    "forward mode": in_forward_mode,
+    "batched cotangents": lambda f: (
+        lambda x, w: torch.autograd.functional.jacobian(f, (x, w), vectorize=True)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_transformations(name):
+    ours, inputs = eg.to_torch(rms_norm), tensors((2, 3), (3,))
+    with eg.interpreted():
+        actual = TRANSFORMATIONS[name](ours)(*inputs)
+    expected = TRANSFORMATIONS[name](
+        lambda x, w: x * w * (x.square().mean(-1, True) + 1e-6).rsqrt()
+    )
+    torch.testing.assert_close(actual, expected(*inputs))
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager", "eingrad"])
+def test_it_follows_autocast(backend):
+    exported = eg.to_torch(lambda x, w: x @ w)
+
+    def f(x, w, product):
+        with torch.autocast("cpu"):
+            return product(x, w)
+
+    inputs = tensors((4, 5), (5, 3), dtype=torch.float32)
+    actual = (torch.compile(f, backend=backend) if backend else f)(*inputs, exported)
+    results = [(y, *torch.autograd.grad(y.sum(), inputs)) for y in (actual, f(*inputs, torch.mm))]
+    torch.testing.assert_close(*results, atol=1e-2, rtol=1e-2)
+    assert exported(*inputs).dtype == torch.float32
+
+
+def test_it_can_be_pickled(monkeypatch):
+    monkeypatch.setitem(sys.modules, __name__, types.SimpleNamespace(**globals()))
+    assert pickle.loads(pickle.dumps(noisy)) is noisy
+    module, inputs = Apply(eg.to_torch(rms_norm)), tensors((6, 8), (8,))
+    torch.testing.assert_close(pickle.loads(pickle.dumps(module))(*inputs), module(*inputs))
 
 
 def test_the_example_trains():
@@ -117,8 +223,7 @@ def test_the_example_trains():
 def test_nothing_is_silently_wrong():
     scale, weight, x = 2.0, torch.ones(1), torch.ones(1, requires_grad=True)
     exported = copy.deepcopy(eg.to_torch(lambda x, shift=0.0: x * scale * weight + shift))
-    with pytest.raises(eg.GradientError, match="forward-mode"):
-        torch.func.jvp(exported, (torch.ones(1),), (torch.ones(1),))
+    assert torch.func.jvp(exported, (torch.ones(1),), (torch.ones(1),))[1].item() == 2
     with pytest.raises(eg.ArgumentError, match="shift is of type float"):
         exported(x, x.sum())
     y = exported(x)
@@ -126,7 +231,8 @@ def test_nothing_is_silently_wrong():
     assert (y.item(), exported(x).item()) == (2, 6)
     y, scale = exported(x), 5.0
     with pytest.raises(eg.GradientError, match="changed between"):
-        y.backward()
+        torch.autograd.grad(y, x, create_graph=True, retain_graph=True)
+    assert torch.autograd.grad(y, x)[0].item() == 6
 
 
 def test_it_can_be_imported_again():
