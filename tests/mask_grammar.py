@@ -184,6 +184,7 @@ class Case:
 
     step: object
     arrays: list
+    forward: object  # gives the result alone
 
 
 def case(seed, device="cpu", longest=150):
@@ -200,16 +201,19 @@ def case(seed, device="cpu", longest=150):
         arrays[2][0, rng.integers(columns), 0] = choose([math.nan, math.inf])
     order = choose([1, 1, 2])
 
+    def forward(q, k, v, table):
+        return form(q, k, v, lambda *at: holds(table, *at))
+
     @eg.jit
     def step(*arrays):
         *inputs, table = (x.to(device) for x in arrays)
-        results = [form(*inputs, lambda *at: holds(table, *at))]
+        results = [forward(*inputs, table)]
         for _ in range(order):
             loss = sum(eg.sin(y.clamp(-9, 9)).sum() for y in results[-3:])
             results += eg.gradients(loss, inputs)
         return results
 
-    return Case(step, [*arrays, table])
+    return Case(step, [*arrays, table], forward)
 
 
 def check_partial_writes(device):

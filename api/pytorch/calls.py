@@ -42,6 +42,11 @@ class Inputs(NamedTuple):
     numbers: Sequence[DeviceArray]
 
 
+def draws(traced: Specialization) -> bool:
+    """Whether it uses its seed."""
+    return traced.computation.inputs[0] in set(topological(traced.computation.roots))
+
+
 class Call:
     """Its tensors are a seed, and then the arguments. They are the first inputs of the program."""
 
@@ -52,7 +57,7 @@ class Call:
         runner, computation = traced.runner, traced.computation
         self.halved = runner if isinstance(runner, HalvedRunner) else None
         self.written = runner.written
-        self.draws = computation.inputs[0] in set(topological(computation.roots))
+        self.draws = draws(traced)
         self.results = computation.outputs[: self.halved.halving.results if self.halved else None]
         smooth = self.halved.halving.smooth if self.halved else ()
         self.flat = [k for k in range(len(self.results)) if k not in smooth]

@@ -32,7 +32,7 @@ _TYPES = {
 
 
 class TorchOperator(torch.library.CustomOpDef):  # type: ignore[misc]
-    """To PyTorch it returns a list, as only a trace can tell how many results there are, and a seed last."""
+    """To PyTorch it returns a list, as only a trace can tell how many results there are."""
 
     def __init__(self, operator: Callable[..., Any]) -> None:
         self._source, function = operator, as_function(operator)
@@ -49,8 +49,9 @@ class TorchOperator(torch.library.CustomOpDef):  # type: ignore[misc]
         word = re.sub(r"\W", "", function.__name__, flags=re.ASCII)
         name = f"op{next(_numbers)}x{zlib.crc32(code):x}_{word}"
         order = Order(name, declarations, self._defaults, self._program)
-        super().__init__("eingrad", name, order.schema, order.run, order.tags)
+        super().__init__("eingrad", name, order.schema, order.run)
         order.register(self)
+        self._in_graphs = order.seeding()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         is_plain, device = not torch.compiler.is_compiling() and not is_intercepted(), "cpu"
@@ -72,7 +73,7 @@ class TorchOperator(torch.library.CustomOpDef):  # type: ignore[misc]
         if is_plain:
             results = self._program(self._positional(args, kwargs), half)
         else:
-            results = super().__call__(*args, **kwargs, **{HALF: half})[:-1]
+            results = self._in_graphs(*args, **kwargs, **{HALF: half})
         return results[0] if len(results) == 1 else tuple(results)
 
     def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:

@@ -240,7 +240,7 @@ class Region:
         for k, order in self._packing:
             args[k] = packed(args[k], order)
         try:
-            form, tensors = self._program.prepared(args, None, self._changing)
+            form, tensors = self._program.prepared(args, changing=self._changing)
         except DeviceError:
             raise
         except Error as error:

@@ -33,6 +33,11 @@ def schema_of(target: Any) -> Any:
     return getattr(target, "_schema", None)
 
 
+def overload_of(custom: Any) -> Any:
+    """Of a `CustomOpDef`."""
+    return custom._opoverload
+
+
 def is_composite(operator: Any) -> bool:
     """Whether PyTorch too differentiates it through its parts."""
     return bool(operator._can_decompose())
@@ -66,6 +71,7 @@ function_modes = torch.overrides._get_current_function_mode_stack
 without_transformations = torch._C._DisableFuncTorch
 is_transforming = torch._C._are_functorch_transforms_active
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+is_in_old_vmap = torch._C._functorch.is_legacy_batchedtensor
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 

@@ -25,6 +25,7 @@ from .calls import Call
 from .memory import readable, stand_in
 from .private import (
     is_in_forward_mode,
+    is_in_old_vmap,
     is_transformed,
     is_transforming,
     never_compiled,
@@ -56,15 +57,19 @@ class Program:
     def __call__(self, args: Sequence[Any], half: Any = None, seed: Any = None) -> Sequence[Any]:
         """Without a `seed`, it takes one from PyTorch's generator, if it draws."""
         if not (is_transforming() or is_in_forward_mode()):
-            form, tensors = self.prepared(args, half)
+            form, tensors = self.prepared(args, half, seed)
             return form.run(tensors, seed)
         with torch.no_grad(), without_transformations():
-            form, tensors = self.prepared(args, half)
+            form, tensors = self.prepared(args, half, seed)
         results: Sequence[Any] = _Transformable.apply(form, form.seeded(seed), *tensors)
         return results
 
     def prepared(
-        self, args: Sequence[Any], half: Any = None, changing: Collection[int] = ()
+        self,
+        args: Sequence[Any],
+        half: Any = None,
+        seed: Any = None,
+        changing: Collection[int] = (),
     ) -> tuple[Form, list[Any]]:
         """Trace, unless such a call is known, and list its tensors.
 
@@ -82,12 +87,16 @@ class Program:
             else repr(x)
             for x in leaves
         ]
-        form = self._forms.get(key := (structure, half, is_settled, *kinds))
+        form = self._forms.get(
+            key := (structure, half, seed is None or seed.shape, is_settled, *kinds)
+        )
         if form is None or not self._serves(form.call, is_settled):
             positions = [k for k, x in enumerate(leaves) if isinstance(x, torch.Tensor)]
             wanted = [is_on and leaves[k].requires_grad for k in positions]
             blanks = map_leaves(lambda x: ... if isinstance(x, torch.Tensor) else x, tuple(args))
-            call = self._new_call(args, half, bytes(wanted), changing)
+            call = self._new_call(
+                (SEED if seed is None else seed, half, bytes(wanted), *args), changing
+            )
             form = self._forms[key] = Form(self, call, blanks, half, positions, wanted)
             if len(self._forms) > _MOST_CALLS:
                 self._forms.pop(next(iter(self._forms)), None)
@@ -98,15 +107,13 @@ class Program:
             return call.traced.fits(call.arguments)
         return self.function.trace_for(call.arguments) is call.traced  # it may have earned its own
 
-    def _new_call(
-        self, args: Sequence[Any], half: Any, wanted: bytes, changing: Collection[int]
-    ) -> Call:
+    def _new_call(self, args: Sequence[Any], changing: Collection[int]) -> Call:
         if is_capturing():  # a constant that the trace made would only be filled by a replay
             raise DeviceError(
                 f"call {self.name} with such arguments once before a CUDA graph captures it"
             )
-        device = self._device or device_among(leaves_of(args))
-        arguments = traced_arguments(args, half, as_device(device), wanted)
+        device = self._device or device_among(leaves_of(args[1:]))
+        arguments = traced_arguments(args, as_device(device))
         arguments.foreseen = {SEED.ndim + position for position in changing}
         return Call(self.accepted(self.function.trace_for(arguments)), arguments, device)
 
@@ -131,12 +138,18 @@ class Program:
         return Program(partial(derived.mapped, self.f), self.name)
 
 
-def traced_arguments(args: Sequence[Any], half: Any, device: Device, wanted: bytes) -> Arguments:
-    def own(x: Any) -> Any:
-        return stand_in(x, device) if isinstance(x, torch.Tensor) else x
+def traced_arguments(args: Sequence[Any], device: Device) -> Arguments:
+    """Stand-ins for all that `derived.with_gradients` takes after its function."""
+    return Arguments(
+        map_leaves(
+            lambda x: stand_in(x, device) if isinstance(x, torch.Tensor) else x, tuple(args)
+        ),
+        {},
+    )
 
-    name = half and str(half).removeprefix("torch.")
-    return Arguments(map_leaves(own, (SEED, name, wanted, *args)), {})
+
+def new_seed(device: Any) -> Any:
+    return torch.randint(1 << 62, SEED.shape, device=device)
 
 
 def device_among(leaves: Iterable[Any]) -> Any:
@@ -159,9 +172,7 @@ class Form:
     wanted: Sequence[bool]
 
     def seeded(self, seed: Any) -> Any:
-        if seed is None and self.call.draws:
-            return torch.randint(1 << 62, SEED.shape, device=self.call.device)
-        return seed
+        return new_seed(self.call.device) if seed is None and self.call.draws else seed
 
     def run(self, tensors: Sequence[Any], seed: Any = None) -> Sequence[Any]:
         call = self.call
@@ -217,18 +228,22 @@ class _Halved(torch.autograd.Function):  # type: ignore[misc]
     @never_compiled
     def backward(ctx: Any, *dys: Any) -> Any:
         form, saved = ctx.form, ctx.saved_tensors
-        if not (torch.is_grad_enabled() or is_in_forward_mode() or any(map(_is_unusual, dys))):
+        if not (torch.is_grad_enabled() or is_in_forward_mode() or any(map(_is_batched, dys))):
             found = iter(form.call.backward(saved[: ctx.count], ctx.own, dys))
             return None, None, *[next(found) if is_wanted else None for is_wanted in form.wanted]
         if not form.program.keeps_arguments:
             raise GradientError(
                 "a compiled graph has only plain gradients of the first order; for create_graph=True "
-                "or is_grads_batched=True, call the model that was not compiled"
+                "or vmap, call the model that was not compiled"
             )
         return _derivable_gradients(ctx, saved[ctx.count :], dys)
 
 
-def _is_unusual(dy: Any) -> bool:
+def _is_batched(dy: Any) -> bool:
+    if dy is not None and is_in_old_vmap(dy):
+        raise GradientError(
+            "is_grads_batched and vectorize are not supported; use torch.func.jacrev"
+        )
     return dy is not None and is_transformed(dy)
 
 
@@ -240,7 +255,7 @@ class _Transformable(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(form: Form, seed: Any, *tensors: Any) -> Any:
-        plain, tensors = form.program.prepared(form.args(tensors), form.half)  # type: ignore[assignment]
+        plain, tensors = form.program.prepared(form.args(tensors), form.half, seed)  # type: ignore[assignment]
         return tuple(plain.run(tensors, seed))
 
     @staticmethod

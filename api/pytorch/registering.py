@@ -7,15 +7,14 @@ such operator, which starts from the arguments again, and so on to any order.
 from __future__ import annotations
 
 import contextlib
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 
+from ..base.errors import ArgumentError
 from ..dsl.ir.lengths import evaluated
-from ..ops import zeros
 from ..runtime.cpu import CPU
 from ..tracing.autocast import autocast
 from ..tracing.calls.arguments import Arguments, numbers_in
@@ -25,7 +24,9 @@ from ..tracing.calls.specialization import Specialization
 from ..tracing.function import Function
 from ..tracing.trees import leaves_of, map_leaves
 from ..tracing.watched import Watched
-from .programs import SEED, Program, device_among, require_same_state, traced_arguments
+from .calls import draws
+from .private import overload_of
+from .programs import SEED, Program, device_among, new_seed, require_same_state, traced_arguments
 from .symbols import example_of
 
 HALF = (
@@ -66,59 +67,75 @@ def _traced_for(
 class _Traceable(Watched):
     """A trace that meets it in a graph then depends on the Python state that `f` reads."""
 
-    def __init__(self, f: Callable[..., Any]) -> None:
-        self.f = f
+    def __init__(self, f: Callable[..., Any], defaults: Sequence[Any]) -> None:
+        self.f, self._defaults = f, defaults
+
+    def __call__(self, *args: Any, **options: Any) -> list[Any]:
+        with autocast(dtype=options[HALF]) if options.get(HALF) else contextlib.nullcontext():
+            results: list[Any] = self.f(None, *args, *self._defaults[len(args) :])
+        return results
 
 
 class Order:
-    """A function, or one of its derivatives. The first draws a seed and returns it, and those take it."""
+    """A function, or one of its derivatives. As an operator, it takes a seed after its own arguments."""
 
     def __init__(
-        self,
-        name: str,
-        parameters: Sequence[str],
-        defaults: Sequence[Any],
-        program: Program,
-        depth: int = 0,
+        self, name: str, parameters: Sequence[str], defaults: Sequence[Any], program: Program
     ) -> None:
-        self._name, self._parameters, self._defaults = name, parameters, defaults
-        self._program, self._depth = program, depth
-        own = ["Tensor eingrad_seed"] * bool(depth) + [*parameters, f"*, ScalarType? {HALF}=None"]
-        self.schema = f"({', '.join(own)}) -> Tensor[]"
-        self.tags = () if depth else (torch.Tag.nondeterministic_seeded,)
+        self.name, self._parameters, self._defaults, self._program = (
+            name,
+            parameters,
+            defaults,
+            program,
+        )
+        self.schema = _schema([*parameters, "Tensor? eingrad_seed=None"])
 
     def register(self, operator: Any) -> None:
         operator.register_kernel(None)(self.run)
         operator.register_fake(self._infer)
         operator.register_autograd(self._backward, setup_context=self._save)
-        if not self._depth:
-            FUNCTIONS[f"eingrad.{self._name}"] = partial(self._inlined, _Traceable(self._program.f))
-            _ = self._derivative
+        self._operator = operator
 
-    def _apart(self, args: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
-        """The seed, and all the others. PyTorch leaves out trailing arguments that have their defaults."""
-        seed, *own = args if self._depth else (None, *args)
-        return seed, (*own, *self._defaults[len(own) :])
+    def seeding(self) -> Any:
+        """Make the operator that graphs have, which draws a seed if it needs one, and calls this one.
 
-    def _inlined(self, own: _Traceable, *args: Any, **options: Any) -> list[Any]:
-        seed, half = zeros(SEED.shape, dtype="int64"), options.get(HALF)
-        with autocast(dtype=half) if half else contextlib.nullcontext():
-            return [*own.f(seed, *self._apart(args)[1]), seed]
+        PyTorch would merge two calls of one that drew inside its kernel.
+        """
+
+        def kernel(*args: Any, **options: Any) -> Any:
+            own, _ = self._apart(args)
+            with exact_shapes():
+                traced = self._program.function.trace_for(self._arguments(own, options))
+            seed = new_seed(device_among(leaves_of(own))) if draws(traced) else None
+            return overload_of(self._operator)(*own, seed, **options)
+
+        name = f"{self.name}_seeding"
+        torch.library.define(f"eingrad::{name}", _schema(self._parameters))
+        torch.library.impl(f"eingrad::{name}", "CompositeImplicitAutograd", kernel)
+        FUNCTIONS[f"eingrad.{name}"] = _Traceable(self._program.f, self._defaults)
+        _ = self._derivative  # a graph that torch.compile has kept may call it untraced
+        return getattr(torch.ops.eingrad, name).default
+
+    def _apart(self, args: Sequence[Any]) -> tuple[Sequence[Any], Any]:
+        """Its own, and the seed. PyTorch leaves out trailing arguments that have their defaults."""
+        *own, seed = *args, *(*self._defaults, None)[len(args) :]
+        return own, seed
+
+    def _arguments(self, own: Sequence[Any], options: Mapping[str, Any]) -> Arguments:
+        return traced_arguments((SEED, options.get(HALF), b"", *own), CPU)
 
     def run(self, *args: Any, **options: Any) -> list[Any]:
-        seed, own = self._apart(args)
+        own, seed = self._apart(args)
         with torch.no_grad():
-            form, tensors = self._program.prepared(own, options.get(HALF))
+            form, tensors = self._program.prepared(own, options.get(HALF), seed)
+        if seed is None and form.call.draws:
+            raise ArgumentError(f"{self._program.name} draws random numbers, and was given no seed")
         self._latest = form.call.traced, form.call.arguments.captured
-        results = list(form.run(tensors, seed := form.seeded(seed)))
-        if self._depth:
-            return results
-        return [*results, torch.zeros_like(SEED, device=form.call.device) if seed is None else seed]
+        return list(form.run(tensors, seed))
 
     def _infer(self, *args: Any, **options: Any) -> list[Any]:
-        own = self._apart(args)[1]
-        arguments = traced_arguments(own, options.get(HALF), CPU, b"")
-        leaves = (SEED, None, None, *leaves_of(own))
+        own, _ = self._apart(args)
+        arguments, leaves = self._arguments(own, options), (SEED, None, None, *leaves_of(own))
         theirs = [
             n
             for leaf, kind in zip(leaves, arguments.kinds, strict=True)
@@ -127,52 +144,46 @@ class Order:
         traced, sizes = _traced_for(self._program.function, arguments, theirs)
         self._latest = self._program.accepted(traced), arguments.captured
         empty = partial(torch.empty, device=device_among(leaves_of(own)))
-        results = [
+        return [
             empty([evaluated(n, sizes) for n in y.shape], dtype=getattr(torch, y.dtype))
             for y in traced.computation.outputs
         ]
-        return results if self._depth else [*results, empty(SEED.shape, dtype=SEED.dtype)]
 
-    def _save(
-        self, ctx: Any, inputs: Sequence[Any], keyword_only_inputs: Any, output: Sequence[Any]
-    ) -> None:
-        seed, own = self._apart(inputs)
-        results = output if self._depth else output[:-1]
+    def _save(self, ctx: Any, inputs: Sequence[Any], keyword_only_inputs: Any, output: Any) -> None:
+        own, seed = self._apart(inputs)
         tensors = list(filter(_is_tensor, leaves_of(own)))
-        ctx.save_for_backward(seed if self._depth else output[-1], *tensors)
+        ctx.save_for_backward(seed, *tensors)
         ctx.blanks = map_leaves(lambda x: ... if _is_tensor(x) else x, own)
-        ctx.wanted, ctx.options = [x.requires_grad for x in tensors], keyword_only_inputs
-        ctx.state, ctx.results = self._latest, len(results)
+        ctx.wanted = [x.requires_grad for x in tensors]
+        ctx.state, ctx.options = self._latest, keyword_only_inputs
 
     def _backward(self, ctx: Any, cotangents: Sequence[Any]) -> Any:
         require_same_state(self._program, *ctx.state)
         seed, *tensors = ctx.saved_tensors
         remaining, wanted = iter(tensors), iter(ctx.wanted)
         own = map_leaves(lambda x: next(remaining) if x is ... else x, ctx.blanks)
-        found = iter(
-            self._derivative(seed, cotangents[: ctx.results], ctx.wanted, *own, **ctx.options)
-        )
+        found = iter(self._derivative(cotangents, ctx.wanted, *own, seed, **ctx.options))
 
         def gradient(argument: Any) -> Any:
             if isinstance(argument, tuple | list) and any(map(_is_tensor, argument)):
                 return list(map(gradient, argument))
             return next(found) if _is_tensor(argument) and next(wanted) else None
 
-        every = itertools.chain([None] * bool(self._depth), map(gradient, own))
-        return tuple(itertools.islice(every, len(ctx.needs_input_grad)))
+        return (*map(gradient, own), None)[: len(ctx.needs_input_grad)]
 
     @cached_property
     def _derivative(self) -> Any:
-        name, depth = f"{self._name}_backward", self._depth + 1
-        parameters = (
-            f"Tensor[] eingrad_dy{depth}",
-            f"bool[] eingrad_wanted{depth}",
-            *self._parameters,
-        )
+        depth = len(self._parameters)
         order = Order(
-            name, parameters, (None, None, *self._defaults), self._program.pulled_back, depth
+            f"{self.name}_backward",
+            (f"Tensor[] eingrad_dy{depth}", f"bool[] eingrad_wanted{depth}", *self._parameters),
+            (None, None, *self._defaults),
+            self._program.pulled_back,
         )
-        order.register(
-            operator := torch.library.CustomOpDef("eingrad", name, order.schema, order.run)
-        )
+        operator = torch.library.CustomOpDef("eingrad", order.name, order.schema, order.run)
+        order.register(operator)
         return operator
+
+
+def _schema(parameters: Sequence[str]) -> str:
+    return f"({', '.join([*parameters, '*', f'ScalarType? {HALF}=None'])}) -> Tensor[]"

@@ -222,13 +222,14 @@ class GraphRunner(Runner):
         return len(set(map(id, self.executable.compiled.binaries)))
 
     def run_at(self, inputs: Sequence[int], outputs: Sequence[int]) -> None:
-        """Run on memory that is another library's, given by its addresses."""
+        """Run on memory that is another library's, given by its addresses, or 0 for an unused input."""
         device = self.device
         if self.symbols or is_compiled_only():
             self._raise_for(device.launch(self.executable, inputs, outputs, self.checks, None))
             return
-        pairs = zip(inputs, self.computation.inputs, strict=True)
-        copies = [DeviceArray.holding(device.read(at, x.shape, x.dtype), device) for at, x in pairs]
+        copies = [DeviceArray.empty(x.shape, x.dtype, device) for x in self.computation.inputs]
+        for at, copy in zip(inputs, copies, strict=True):
+            device.copy(copy.address, at, copy.nbytes if at else 0)
         results = [*self.run(copies), *(copies[k] for k in self.written)]
         for at, result in zip((*outputs, *(inputs[k] for k in self.written)), results, strict=True):
             device.copy(at, result.address, result.nbytes)

@@ -70,17 +70,18 @@ def test_a_checkpointed_decoder_trains_on_lengths_that_change():
 def test_the_trainer(bf16, tmp_path):
     from transformers import Trainer, TrainingArguments
 
-    def trained(wrap):
+    def trained(backend):
         model, _ = build("LlamaForCausalLM")
+        if backend:
+            model.compile(backend=backend)
         rows = [{key: x[k] for key, x in text().items()} for k in (0, 1, 2) * 6]
         settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
         settings |= {"learning_rate": 0.1, "optim": "sgd", "use_cpu": True, "bf16": bf16}
-        trainer = Trainer(wrap(model), TrainingArguments(tmp_path, **settings), None, rows, rows)
+        trainer = Trainer(model, TrainingArguments(tmp_path, **settings), None, rows, rows)
         loss = trainer.train().training_loss
         return model.state_dict(), {"losses": torch.tensor([loss, trainer.evaluate()["eval_loss"]])}
 
-    ours = trained(lambda model: torch.compile(model, backend="eingrad"))
-    for actual, expected in zip(ours, trained(lambda model: model), strict=True):
+    for actual, expected in zip(trained("eingrad"), trained(None), strict=True):
         assert_near(actual, expected, 1e-2 if bf16 else 2e-4)
     report = eg.backend_report()
     assert report.programs and not report.fallbacks, str(report)

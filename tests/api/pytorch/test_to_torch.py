@@ -174,9 +174,6 @@ TRANSFORMATIONS = {
     "jacrev": lambda f: torch.func.jacrev(f, (0, 1)),
     "hessian": lambda f: torch.func.hessian(lambda x, w: f(x, w).sin().sum()),
     "forward mode": in_forward_mode,
-    "batched cotangents": lambda f: (
-        lambda x, w: torch.autograd.functional.jacobian(f, (x, w), vectorize=True)
-    ),
 }
 
 
@@ -226,6 +223,8 @@ def test_nothing_is_silently_wrong():
     assert torch.func.jvp(exported, (torch.ones(1),), (torch.ones(1),))[1].item() == 2
     with pytest.raises(eg.ArgumentError, match="shift is of type float"):
         exported(x, x.sum())
+    with pytest.raises(eg.GradientError, match=r"use torch\.func\.jacrev"):
+        torch.autograd.functional.jacobian(exported, x, vectorize=True)
     y = exported(x)
     weight.mul_(3)
     assert (y.item(), exported(x).item()) == (2, 6)
