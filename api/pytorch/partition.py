@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -22,7 +22,7 @@ from .skeletons import span_of
 from .stretches import Lacking, Stretch, inverse, memory_order, packed
 from .symbols import SYMBOLIC
 
-_Group = Node | dict[Node, None]  # a call for PyTorch, or a stretch
+_Group: TypeAlias = Node | dict[Node, None]  # a call for PyTorch, or a stretch
 _DTYPES = {getattr(torch, dtype) for dtype in DType} | {torch.complex64, torch.complex128}
 
 

@@ -118,8 +118,8 @@ class Order:
 
     def _apart(self, args: Sequence[Any]) -> tuple[Sequence[Any], Any]:
         """Its own, and the seed. PyTorch leaves out trailing arguments that have their defaults."""
-        *own, seed = *args, *(*self._defaults, None)[len(args) :]
-        return own, seed
+        every = [*args, *(*self._defaults, None)[len(args) :]]
+        return every[:-1], every[-1]
 
     def _arguments(self, own: Sequence[Any], options: Mapping[str, Any]) -> Arguments:
         return traced_arguments((SEED, options.get(HALF), b"", *own), CPU)
@@ -139,7 +139,7 @@ class Order:
         theirs = [
             n
             for leaf, kind in zip(leaves, arguments.kinds, strict=True)
-            for n in (leaf.shape if _is_tensor(leaf) else numbers_in(kind))
+            for n in getattr(leaf, "shape", numbers_in(kind))
         ]
         traced, sizes = _traced_for(self._program.function, arguments, theirs)
         self._latest = self._program.accepted(traced), arguments.captured

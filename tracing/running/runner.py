@@ -170,8 +170,8 @@ class Runner:
         observer: Observer | None = None,
     ) -> None:
         """Run some build of this program, into outputs that exist already."""
-        addresses = ([array.address for array in arrays] for arrays in (inputs, outputs))
-        self._raise_for(self.device.launch(executable, *addresses, self.checks, observer))
+        given, made = ([array.address for array in arrays] for arrays in (inputs, outputs))
+        self._raise_for(self.device.launch(executable, given, made, self.checks, observer))
 
     def _raise_for(self, failed: int | None) -> None:
         if failed is not None:
