@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from ..base.errors import ShapeError
 from ..base.integers import ceil_div
-from ..dsl.ir.dtypes import INT32
 from ..dsl.scalar import Scalar
 from ..tracing.checks import require
 from ..tracing.function import op
@@ -181,24 +180,12 @@ def _(dy: Tensor, factor: Tensor, a: Tensor) -> Tensor:
 @op(autocast="float32")
 def cholesky(input: TensorLike, upper: bool = False) -> Tensor:
     """Factor positive definite matrices as `L @ L.mT`, and return `L`, or with `upper`, `L.mT`."""
-    factor, failures = cholesky_or_failure(input, upper)
-    require(failures == 0, "cholesky needs positive definite matrices")
-    return factor
-
-
-@op(autocast="float32")
-def cholesky_or_failure(a: Tensor, upper: bool) -> tuple[Tensor, Tensor]:
-    """With each factor comes 0, or the order of the first corner that is not positive definite."""
-    _require_square("cholesky", a)
-    batch, size = a.shape[:-2], a.shape[-1]
-    if not a.numel():
-        return a.clone(), a.new_zeros(batch, dtype=INT32)
-    factor = _factored(_stacked(a.mT if upper else a, batch))
-    first = where(factor.diagonal(0, 1, 2) > 0, size, arange(size)).amin(1)
-    return (
-        (factor.mT if upper else factor).to(a.dtype).reshape(a.shape).contiguous(),
-        where(first < size, first + 1, 0).to(INT32).view(batch),
-    )
+    _require_square("cholesky", input)
+    if not input.numel():
+        return input.clone()
+    factor = _factored(_stacked(input.mT if upper else input, input.shape[:-2]))
+    require(factor.diagonal(0, 1, 2) > 0, "cholesky needs positive definite matrices")
+    return (factor.mT if upper else factor).to(input.dtype).reshape(input.shape).contiguous()
 
 
 @op
@@ -318,29 +305,6 @@ def logdet(input: TensorLike) -> Tensor:
     """Take the logarithm of each matrix's determinant."""
     sign, logarithm = slogdet(input)
     return where(sign < 0, math.nan, logarithm)
-
-
-@op
-def _determinants(a: Tensor) -> Tensor:
-    factors, _, sign = _pivoted(a)
-    return sign * factors.diagonal(0, 1, 2).prod(1)
-
-
-@_determinants.gradient
-def _(dy: Tensor, y: Tensor, a: Tensor) -> Tensor:
-    """As in PyTorch, a singular matrix gets zeros, and not its cofactors."""
-    identity, y = eye(a.shape[1], dtype=a.dtype), y[:, None, None]
-    return _solved(where(y == 0, identity, a.mT), dy[:, None, None] * y * identity)[0]
-
-
-@op(autocast="float32")
-def determinant(a: Tensor) -> Tensor:
-    """Find each matrix's determinant."""
-    _require_square("det", a)
-    batch = a.shape[:-2]
-    if not a.numel():
-        return a.new_ones(batch)
-    return _determinants(_stacked(a, batch)).to(a.dtype).view(batch)
 
 
 @op(autocast="float32")

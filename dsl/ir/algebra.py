@@ -11,7 +11,7 @@ import numpy as np
 
 from . import affine, primitives
 from .dtypes import BOOL, INT64, DType
-from .expr import FALSE, TRUE, Expr, in_order, make, walk
+from .expr import FALSE, TRUE, Expr, in_order, make, reads, walk
 from .lengths import is_ragged
 from .operations import Op
 
@@ -109,7 +109,7 @@ def select(condition: Expr, a: Expr, b: Expr) -> Expr:
     """`a` where the condition holds, and `b` elsewhere."""
     if condition.op is Op.CONST or a is b:
         return b if condition is FALSE else a
-    if b is FALSE:
+    if b is FALSE and not reads(a):  # `and` guards no read
         return both(condition, a)
     if a.op is Op.SELECT and a.args[2] is b:
         return select(both(condition, a.args[0]), a.args[1], b)

@@ -75,6 +75,12 @@ def test_removed_terms_are_neither_read_nor_differentiated(size, by_data, normal
     assert_close(d_values[:, 0], np.tril(np.nan_to_num(weights))[:-1].sum(0))
 
 
+def test_a_choice_between_a_bool_and_false_guards_its_read():
+    flags = eg.tensor([True, False, True])
+    shifted = eg.compute(lambda i: eg.where(i >= 1, flags[i - 1], False), 4)
+    assert shifted.tolist() == [False, True, False, True]
+
+
 def test_a_hoisted_reduction_keeps_its_guard():
     def f(x, wanted):
         def element(i, j):
