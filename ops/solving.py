@@ -189,11 +189,16 @@ def cholesky(input: TensorLike, upper: bool = False) -> Tensor:
 
 
 @op
-def _pivoted(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Factor by elimination: both triangles in one matrix, the rows' order, and that order's sign."""
+def _pivoted(a: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Factor by elimination.
+
+    It gives both triangles in one matrix, the rows' order, that order's sign, and each step's pivot row.
+    """
     count, size, _ = a.shape
 
-    def step(carry: tuple[Tensor, ...], k: Callable[[], Scalar]) -> tuple[tuple[Tensor, ...], None]:
+    def step(
+        carry: tuple[Tensor, ...], k: Callable[[], Scalar]
+    ) -> tuple[tuple[Tensor, ...], Tensor]:
         x, order, sign = carry
         best = compute(lambda b: reduce("argmax", lambda i: where(i >= k(), abs(x[b, i, k()]), -1)))
 
@@ -217,17 +222,50 @@ def _pivoted(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             compute(element, x.shape),
             compute(lambda b, i: order[b, source(b, i)], order.shape),
             compute(lambda b: where(best[b] == k(), sign[b], -sign[b])),
-        ), None
+        ), best
 
     start = a, arange(size).expand(count, size).clone(), a.new_ones(count)
-    factors, order, sign = _in_steps(step, start, size)[0]
-    return factors, order, sign
+    (factors, order, sign), swaps = _in_steps(step, start, size)
+    return factors, order, sign, swaps.t()
+
+
+@op(autocast="float32")
+def lu_factors(a: Tensor) -> tuple[Tensor, Tensor]:
+    """Both triangles in one matrix, and the row that each step swaps in. It need not be square."""
+    require_floats(a, "lu_factor")
+    *batch, rows, columns = a.shape
+    size, steps = max(rows, columns), min(rows, columns)
+    if not a.numel():
+        return a.clone(), a.new_zeros(*batch, steps, dtype="int64")
+    square = pad(_stacked(a, tuple(batch)), (0, size - columns, 0, size - rows))
+    factors, *_, swaps = _pivoted(square)
+    return factors[:, :rows, :columns].to(a.dtype).view(a.shape), swaps[:, :steps].view(
+        *batch, steps
+    )
+
+
+@op
+def order_after(swaps: Tensor, size: int) -> Tensor:
+    """The order of `size` rows, once each in turn has changed places with the one that `swaps` names."""
+    batch, steps = swaps.shape[:-1], swaps.shape[-1]
+    rows = swaps.reshape(math.prod(batch), steps).long()
+    require((rows >= 0) & (rows < size), "a pivot names no row")
+
+    def step(order: Tensor, k: Callable[[], Scalar]) -> tuple[Tensor, None]:
+        def element(b: Scalar, i: Scalar) -> Scalar:
+            other = rows[b, k()] % size
+            return order[b, where(i == k(), other, where(i == other, k(), i))]
+
+        return compute(element, order.shape), None
+
+    order: Tensor = arange(size).expand(rows.shape[0], size).clone()
+    return (_in_steps(step, order, steps)[0] if rows.numel() else order).view(*batch, size)
 
 
 @op
 def _solved(a: Tensor, rest: Tensor) -> tuple[Tensor, Tensor]:
     """The solutions, and whether each matrix has an inverse."""
-    factors, order, _ = _pivoted(a)
+    factors, order, *_ = _pivoted(a)
     rows = compute(lambda b, i, j: rest[b, order[b, i] % rest.shape[1], j], rest.shape)
     lower = where(eye(a.shape[1], dtype="bool"), 1, factors)
     return _solve_upper(factors, _solve_lower(lower, rows)), (factors.diagonal(0, 1, 2) != 0).all(1)
@@ -278,7 +316,7 @@ class LogDeterminant(NamedTuple):
 
 @op
 def _log_determinants(a: Tensor) -> tuple[Tensor, Tensor]:
-    factors, _, sign = _pivoted(a)
+    factors, _, sign, _ = _pivoted(a)
     pivots = factors.diagonal(0, 1, 2)
     return sign * pivots.sign().prod(1), pivots.abs().log().sum(1)
 
@@ -305,6 +343,29 @@ def logdet(input: TensorLike) -> Tensor:
     """Take the logarithm of each matrix's determinant."""
     sign, logarithm = slogdet(input)
     return where(sign < 0, math.nan, logarithm)
+
+
+@op
+def _determinants(a: Tensor) -> Tensor:
+    factors, _, sign, _ = _pivoted(a)
+    return sign * factors.diagonal(0, 1, 2).prod(1)
+
+
+@_determinants.gradient
+def _(dy: Tensor, y: Tensor, a: Tensor) -> Tensor:
+    """As in PyTorch, a singular matrix gets zeros, and not its cofactors."""
+    identity, y = eye(a.shape[1], dtype=a.dtype), y[:, None, None]
+    return _solved(where(y == 0, identity, a.mT), dy[:, None, None] * y * identity)[0]
+
+
+@op(autocast="float32")
+def determinant(a: Tensor) -> Tensor:
+    """Find each matrix's determinant."""
+    _require_square("det", a)
+    batch = a.shape[:-2]
+    if not a.numel():
+        return a.new_ones(batch)
+    return _determinants(_stacked(a, batch)).to(a.dtype).view(batch)
 
 
 @op(autocast="float32")

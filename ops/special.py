@@ -32,6 +32,7 @@ _ROOT_PI, _ROOT_2 = math.sqrt(math.pi), math.sqrt(2)
 _MIDDLE = 3.75  # `(x - _MIDDLE) / (x + _MIDDLE)` maps the positive numbers to a polynomial's range
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # the even ones, from B2
 _ASYMPTOTIC = 10  # from here on, Stirling's series with those has all of float64's digits
+_HIGHEST_ORDER = 170  # the last whose factorial is a float
 
 
 def _exact_erfcx(x: float) -> float:
@@ -180,48 +181,36 @@ def digamma(input: Operand) -> Scalar:
     return where(given < 0, y - math.pi * cotangent + where(angle == 0, math.nan, 0), y)
 
 
-def _positive_zeta(s: Scalar, q: Scalar) -> Scalar:
-    """Some terms, and Euler and Maclaurin's formula for the rest."""
+def _positive_zeta(s: int, q: Scalar) -> Scalar:
+    """The sum of `(q + k) ** -s` from k = 0: some terms, and Euler and Maclaurin's formula for the rest."""
     z = q + _ASYMPTOTIC
-    rest, factor = z / (s - 1) + 0.5, s / z
-    for k, b in enumerate(_BERNOULLI):
-        rest += b / math.factorial(2 * k + 2) * factor
-        factor = factor * ((s + 2 * k + 1) / z) * ((s + 2 * k + 2) / z)
-    first, power = q**-s, z**-s
-    # Where the first terms say it all, the rest's factors may have overflowed.
-    rest = where((power == 0) & (first > 0), 0, power * rest)
-    return sum(((q + k) ** -s for k in range(1, _ASYMPTOTIC)), first + rest)
+    terms = [b * math.comb(s + 2 * k, s - 1) / (2 * k + 2) for k, b in enumerate(_BERNOULLI)]
+    rest = z / (s - 1) + 0.5 + polynomial((1 / z) ** 2, terms) / z
+    return sum(((q + k) ** -s for k in range(_ASYMPTOTIC)), rest * z**-s)
 
 
-@elementwise
-@in_floats
-def hurwitz_zeta(input: Operand, other: Operand) -> Scalar:
-    """Add up `(other + k) ** -input` over all k from 0."""
-    s, q = input.to(FLOAT64), other.to(FLOAT64)
+def _zeta(s: int, q: Scalar) -> Scalar:
     fraction = q - floor(q)
     # The terms with a negative base are those of one series, less those of another.
     negative = _positive_zeta(s, 1 - fraction) - _positive_zeta(s, 1 - q)
     y = _positive_zeta(s, where(q > 0, q, fraction))
-    y += where(q > 0, 0, where(s % 2 == 0, negative, where(s % 2 == 1, -negative, math.nan)))
-    is_pole = (s == 1) | ((q <= 0) & (q == floor(q)))
-    return where(s < 1, math.nan, where(is_pole, math.inf, y))
+    y += where(q > 0, 0, -negative if s % 2 else negative)
+    return where((q <= 0) & (q == floor(q)), math.inf, y)
 
 
-@elementwise
-@in_floats
-def _trigamma(input: Operand) -> Scalar:
-    x = input.to(FLOAT64)
-    y = _positive_zeta(as_scalar(2).to(FLOAT64), where(x < 0.5, 1 - x, x))
+def _trigamma(given: Scalar) -> Scalar:
+    x = given.to(FLOAT64)
+    y = where(isinf(x), 0, _positive_zeta(2, where(x < 0.5, 1 - x, x)))
     # As in `digamma`, the angle keeps its whole turns.
-    return where(x < 0.5, (math.pi / sin(math.pi * input)).to(FLOAT64) ** 2 - y, y)
+    return where(x < 0.5, (math.pi / sin(math.pi * given)).to(FLOAT64) ** 2 - y, y)
 
 
 @elementwise
 def polygamma(input: Operand, n: int) -> Scalar:
     """Take the derivative of order `n` of `digamma`."""
-    if n < 0:
-        raise ArgumentError(f"the order of polygamma cannot be {n}")
+    if not 0 <= n <= _HIGHEST_ORDER:
+        raise ArgumentError(f"the order of polygamma must be from 0 to {_HIGHEST_ORDER}, not {n}")
     if n < 2:
-        return _trigamma(input) if n else digamma(input)
-    factor = -((-1) ** n) * (float(math.factorial(n)) if n <= 170 else math.inf)
-    return in_floats(lambda x: factor * hurwitz_zeta(n + 1, x.to(FLOAT64)))(input)
+        return in_floats(_trigamma)(as_scalar(input)) if n else digamma(as_scalar(input))
+    factor = (-1) ** (n + 1) * float(math.factorial(n))
+    return in_floats(lambda x: factor * _zeta(n + 1, x.to(FLOAT64)))(input)

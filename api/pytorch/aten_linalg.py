@@ -10,7 +10,7 @@ from ..base.errors import ArgumentError, ShapeError
 from ..dsl.ir.dtypes import INT32, DType
 from ..dsl.scalar import Scalar
 from ..ops.linalg import require_one_dtype
-from ..ops.solving import cholesky_or_failure, determinant
+from ..ops.solving import determinant, lu_factors, order_after
 from ..tracing.checks import require
 from ..tracing.function import op
 from ..tracing.notation import compute, reduce
@@ -38,12 +38,16 @@ OPERATORS = Table(
     _linalg_slogdet=lambda a: (*ops.slogdet(a), None, None),
 )
 _implements = OPERATORS.implements
-# PyTorch differentiates some of these as if they read both triangles.
-UNDERIVED = {"cholesky_inverse", "cholesky_solve", "triangular_solve"}
+UNDERIVED = {
+    # PyTorch differentiates these as if they read both triangles.
+    *("cholesky_inverse", "cholesky_solve", "triangular_solve"),
+    # A derived gradient would keep the state of each step of the elimination.
+    *("linalg_lu", "linalg_lu_factor_ex"),
+}
 
 
 def _successes(a: Tensor) -> Tensor:
-    """LAPACK's code for each matrix. A singular one has raised by then."""
+    """LAPACK's code for each matrix. One that cannot be factored has raised by then."""
     return ops.zeros(a.shape[:-2], dtype=INT32)
 
 
@@ -65,9 +69,7 @@ def _solve_inside(a: Tensor, b: Tensor, **options: bool) -> Any:
 
 @_implements("linalg_cholesky_ex")
 def _cholesky(a: Tensor, *, upper: bool = False, check_errors: bool = False) -> Any:
-    return (
-        (ops.cholesky(a, upper), _successes(a)) if check_errors else cholesky_or_failure(a, upper)
-    )
+    return ops.cholesky(a, upper), _successes(a)
 
 
 @_implements("_linalg_check_errors")
@@ -94,6 +96,56 @@ def _triangular_solve(
         a.mT if transpose else a, b, upper=upper != transpose, unitriangular=unitriangular
     )
     return x, a.expand(*x.shape[:-2], *a.shape[-2:]).clone()
+
+
+@_implements("linalg_lu_factor_ex")
+def _lu_factor(a: Tensor, *, pivot: bool = True, check_errors: bool = False) -> Any:
+    """LAPACK counts from 1: the rows, and in its code, the first pivot that is zero."""
+    if not pivot:
+        raise ArgumentError("an LU factorisation without pivoting is not supported")
+    factors, swaps = lu_factors(a)
+    is_zero = ops.pad(factors.diagonal(0, -2, -1) == 0, (1, 0))
+    codes = is_zero.to(INT32).argmax(-1).to(INT32)
+    if check_errors:
+        _check_errors(codes, "lu_factor", is_matrix=a.ndim == 2)
+    return factors, (swaps + 1).to(INT32), codes
+
+
+@_implements("lu_unpack")
+def _lu_unpack(
+    factors: Tensor, pivots: Tensor, has_data: bool = True, has_pivots: bool = True
+) -> Any:
+    rows, steps = factors.shape[-2], min(factors.shape[-2:])
+    permutation, lower, upper = (factors.new_zeros(0) for _ in range(3))
+    if has_pivots:
+        order = order_after(pivots - 1, rows)
+        permutation = (order.unsqueeze(-2) == ops.arange(rows).unsqueeze(-1)).to(factors.dtype)
+    if has_data:
+        lower = factors[..., :steps].tril(-1) + ops.eye(rows, steps, dtype=factors.dtype)
+        upper = factors[..., :steps, :].triu()
+    return permutation, lower, upper
+
+
+@_implements("linalg_lu")
+def _lu(a: Tensor, *, pivot: bool = True) -> Any:
+    return _lu_unpack(*_lu_factor(a, pivot=pivot)[:2])
+
+
+@_implements("linalg_lu_solve")
+def _lu_solve(
+    factors: Tensor, pivots: Tensor, b: Tensor, *, left: bool = True, adjoint: bool = False
+) -> Any:
+    if not left:
+        return _lu_solve(factors, pivots, b.mT, adjoint=not adjoint).mT
+    shape = *ops.broadcast_shapes(factors.shape[:-2], b.shape[:-2]), *b.shape[-2:]
+    b, order = b.expand(shape), order_after(pivots - 1, factors.shape[-1])
+    if adjoint:
+        x = ops.solve_triangular(factors.mT, b, upper=False)
+        x = ops.solve_triangular(factors.mT, x, upper=True, unitriangular=True)
+        return x.gather(-2, order.argsort().unsqueeze(-1).expand(shape))
+    x = b.gather(-2, order.unsqueeze(-1).expand(shape))
+    x = ops.solve_triangular(factors, x, upper=False, unitriangular=True)
+    return ops.solve_triangular(factors, x, upper=True)
 
 
 @_implements("_trilinear")

@@ -11,7 +11,7 @@ from ..dsl.scalar import Scalar, as_scalar
 from ..ops.formulas import in_floats
 from ..ops.pointwise import elementwise, where
 from ..ops.signatures import Operand
-from ..ops.special import hurwitz_zeta, log_ndtr, polygamma
+from ..ops.special import log_ndtr, polygamma
 from .table import Table
 
 OPERATORS = Table(
@@ -19,9 +19,8 @@ OPERATORS = Table(
     special_erfcx=ops.erfcx,
     special_log_ndtr=log_ndtr,
     special_ndtri=ops.ndtri,
-    special_zeta=hurwitz_zeta,
 )
-UNDERIVED = {"angle", "frexp", "polygamma", "special_log_ndtr", "special_zeta"}
+UNDERIVED = {"angle", "frexp", "polygamma", "special_log_ndtr"}
 
 
 @OPERATORS.implements("angle")

@@ -153,10 +153,10 @@ def _sum(add: Function, x: Any, y: Any, alpha: Any = 1) -> Complex:
 OPERATORS |= {"add": partial(_sum, ops.add), "sub": partial(_sum, ops.sub)}
 
 
-def _shaped(view: Function, f: Function, z: Complex, *args: Any) -> Complex:
+def _shaped(view: Function, f: Function, z: Any, *args: Any) -> Any:
     """For an operator that is a `view` of some shape, which the real part shows."""
-    shape = f(z.real, *(x.real if isinstance(x, Complex) else x for x in args)).shape
-    return Complex(view(z.pairs, [*shape, 2]))
+    real = f(*(x.real if isinstance(x, Complex) else x for x in (z, *args)))
+    return Complex(view(z.pairs, [*real.shape, 2])) if isinstance(z, Complex) else real
 
 
 def _along_axis(f: Function, place: int, z: Complex, *args: Any) -> Any:

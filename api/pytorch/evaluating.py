@@ -52,6 +52,7 @@ Operators = Mapping[str, Callable[..., Any]]
 
 # Where and how PyTorch would store a result is no concern of ours.
 _STORAGE_OPTIONS = ("device", "layout", "memory_format", "non_blocking", "pin_memory", "implicit")
+_CHECK_FACTORS = torch.ops.aten._linalg_check_errors.default  # it has no result, but may raise
 _ON_SIZES = ("_operator", "math", "builtins", "torch")  # the modules of functions on symbolic sizes
 _BUILT_IN = {f"aten.{name}": f for name, f in OPERATORS.items()} | {
     "eingrad.detach": OPERATORS["detach"],
@@ -242,7 +243,8 @@ class Library:
 
 
 def _needed(module: Any, known: Container[Node] = ()) -> list[Node]:
-    return ancestors(module.graph.output_node().all_input_nodes, known)
+    checks = module.graph.find_nodes(op="call_function", target=_CHECK_FACTORS)
+    return ancestors([*module.graph.output_node().all_input_nodes, *checks], known)
 
 
 class Evaluation:

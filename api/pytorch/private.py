@@ -45,7 +45,10 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 def python_kernel(operator: Any) -> Callable[..., Any] | None:
     """The function behind a `torch.library.custom_op`."""
     custom = OPDEFS.get(operator._schema.name)
-    return custom and (custom._backend_fns.get("cpu") or custom._init_fn)
+    kernel: Callable[..., Any] | None = custom and (
+        custom._backend_fns.get("cpu") or custom._init_fn
+    )
+    return kernel
 
 
 def has_own_gradient(operator: Any) -> bool:

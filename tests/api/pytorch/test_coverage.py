@@ -292,7 +292,8 @@ def test_complex_arithmetic_casts_and_shapes():
             torch.cat([z[:, torch.tensor([2, 0])], a, w.split(2, -1)[1]], -1),
             torch.stack([z, w], -1)[..., 1:],
         )
-        return *map(torch.view_as_real, results), z.real * w.imag, w.double(), z.bool()
+        reals = z.real * w.imag, a[0].expand_as(z), w.double(), z.bool()
+        return *map(torch.view_as_real, results), *reals
 
     check(f, torch.randn(2, 3), torch.randn(2, 3))
 
@@ -390,12 +391,11 @@ def test_uses_that_we_cannot_follow_are_lacking():
 
 
 def test_matrices_that_cannot_be_factored():
-    def f(a):
-        return a.det(), torch.linalg.cholesky_ex(a.detach()).info
-
-    check(f, torch.tensor([[[1.0, 2], [2, 4]], [[2, 1], [1, 2]], [[-1, 0], [0, 1]]]))
-    with pytest.raises(eg.ArgumentError, match="singular"):
-        eg.from_torch(Apply(lambda a: torch.linalg.inv_ex(a)[1]))(eg.ones(2, 2))
+    a = torch.tensor([[[1.0, 2], [2, 4]], [[2, 1], [1, 2]], [[0, 0], [0, 1]]])
+    check(lambda a: (a.det(), *torch.linalg.lu_factor_ex(a.detach())), a)
+    for f in (torch.linalg.inv_ex, torch.linalg.cholesky_ex, torch.linalg.lu_factor):
+        with pytest.raises(eg.ArgumentError, match=r"singular|positive definite|cannot factor"):
+            eg.from_torch(Apply(lambda a, f=f: f(a)[1]))(a)
 
 
 def test_antialiasing():
