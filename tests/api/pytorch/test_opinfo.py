@@ -19,10 +19,10 @@ DIRECTLY = {
     "bool": (torch.bool, {"most": 10}, 208),
 }
 BY_IMPORT = {
-    "float32": (torch.float32, {"most": 40}, 492),
+    "float32": (torch.float32, {"most": 40}, 551),
     "compiled": (torch.float32, {"most": 1, "compiled": True}, 505),
-    "extremes": (torch.float64, {"most": 2, "values": EXTREMES}, 497),
-    "int64": (torch.int64, {"most": 2}, 366),
+    "extremes": (torch.float64, {"most": 2, "values": EXTREMES}, 552),
+    "int64": (torch.int64, {"most": 2}, 385),
 }
 
 
