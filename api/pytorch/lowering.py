@@ -361,7 +361,10 @@ class _Lowering:
         self._register(node, result)
 
     def _add_write(self, node: Node, args: Any, kwargs: Any) -> None:
-        pure = _out_of_place(node.target)
+        if pure := _out_of_place(node.target):  # which may have other defaults
+            rest = schema_of(node.target).arguments[len(args) :]
+            defaults = tuple(p.default_value for p in rest if not p.kwarg_only)
+            node.args, args = (*node.args, *defaults), (*args, *defaults)
         with below_autograd(), self._notes.modes.in_force():
             out_of_place = pure and (pure, pure(*args, **kwargs))
         self._noted(node, out_of_place=out_of_place, is_opaque=not pure)
