@@ -3,6 +3,7 @@
 Each way runs in a process of its own with empty caches, and they take turns. Name models to run only those.
 """
 
+import functools
 import json
 import os
 import statistics
@@ -70,12 +71,15 @@ def prepared(name, way):
     model = getattr(transformers, kind)
     model, batch = model(model.config_class(**settings)).train(), make_batch()
     model.config.use_cache = False
-    call = model if way == "eager" else torch.compile(model, backend=way)
+
+    @functools.cache
+    def call():  # so that the first step includes whatever `torch.compile` imports
+        return model if way == "eager" else torch.compile(model, backend=way)
 
     def step():
         start = time.perf_counter()
         model.zero_grad()
-        call(**batch).loss.backward()
+        call()(**batch).loss.backward()
         return time.perf_counter() - start
 
     return step

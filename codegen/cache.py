@@ -14,6 +14,7 @@ from typing import TypeVar
 
 from ..base.contexts import set_to
 from ..base.forks import delaying_forks, fork_safe_lock
+from ..dsl.ir.expr import collector_paused
 from ..dsl.ir.kernel import Kernel
 from ..schedules.machine import Machine, thread_count
 from ..schedules.records import DEFAULT, Variant
@@ -66,7 +67,8 @@ def compile_progress(report: Callable[[int, int], None]) -> contextlib.AbstractC
 
 def on_all_cores(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """Do the work for each item in a pool of threads, and report it to `compile_progress`."""
-    pool, report = ThreadPoolExecutor(thread_count()), _progress.get()
+    # One more than there are cores, as each waits now and then for the linker or for Python's lock.
+    pool, report = ThreadPoolExecutor(thread_count() + 1), _progress.get()
     try:
         futures = [pool.submit(work, item) for item in items]
         for done, future in enumerate(as_completed(futures), 1):
@@ -83,6 +85,7 @@ def as_built(request: Request) -> Request:
     return replace(request, variant=DEFAULT) if request.key in _given_up else request
 
 
+@collector_paused()
 def binaries(requests: Sequence[Request]) -> list[Binary]:
     """Compile each distinct kernel once, on all cores."""
     requests = list(map(as_built, requests))

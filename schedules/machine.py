@@ -11,6 +11,7 @@ from ..base.forks import delaying_forks
 from ..base.resources import cache_bytes, usable_cpus
 from ..base.settings import setting
 from ..dsl.ir.dtypes import DType
+from ..dsl.ir.expr import collector_paused
 
 _WIDE_FEATURES = re.compile("avx512|avx10|amx|evex")
 
@@ -81,6 +82,7 @@ def thread_count() -> int:
 
 @cache
 @delaying_forks()
+@collector_paused()  # which would go through all of PyTorch's objects, several times, while TVM loads
 def host() -> Cpu:
     """The CPU that this process runs on."""
     import tvm
