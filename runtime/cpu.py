@@ -14,6 +14,7 @@ import numpy as np
 from ..base.errors import ArgumentError
 from ..base.resources import require_memory
 from ..codegen.llvm.binary import LlvmBinary
+from ..codegen.llvm.borrowing import parallel_for
 from ..dsl.ir.dtypes import DType, as_dtype
 from ..dsl.ir.primitives import Array
 from ..dsl.ir.values import Shape
@@ -116,6 +117,11 @@ class _Cpu(Device):
 
 
 CPU: Device = _Cpu()
+
+
+def borrow_threads(function: int | None) -> None:
+    """Have kernels use this parallel loop of another library's, as `borrowing.py` says, or our own again."""
+    parallel_for.value = function
 
 
 def on_cpu(array: Array) -> DeviceArray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import torch
 from ..base.errors import DeviceError, GradientError
 from ..dsl.ir.lengths import capacities, evaluated, is_ragged
 from ..dsl.ir.values import Value, topological
+from ..runtime.cpu import borrow_threads
 from ..runtime.device import DeviceArray
 from ..tracing.calls.arguments import Arguments
 from ..tracing.calls.specialization import Specialization
@@ -18,7 +20,11 @@ from ..tracing.running.halved import HalvedRunner
 from ..tracing.running.runner import GraphRunner
 from ..tracing.tape import Saved
 from .memory import allocator, readable, trimmed, with_room
+from .private import EXTENSION
 from .streams import in_stream_order, is_capturing
+
+# Of PyTorch's stable interface for C.
+_PARALLEL_FOR = ctypes.cast(ctypes.CDLL(EXTENSION).torch_parallel_for, ctypes.c_void_p).value
 
 
 class _Room(NamedTuple):
@@ -113,7 +119,11 @@ class Call:
         outputs = [allocate() for allocate in own.outputs]
         places = [*[y.data_ptr() for y in outputs], *further]
         if self.is_host:
-            own.runner.run_at(addresses, places)
+            borrow_threads(_PARALLEL_FOR)
+            try:
+                own.runner.run_at(addresses, places)
+            finally:
+                borrow_threads(None)
         else:
             if is_capturing() and not self._has_run:
                 raise DeviceError(

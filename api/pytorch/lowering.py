@@ -105,7 +105,8 @@ def _out_of_place(write: Any) -> Any:
     """Such as `add.Tensor` for `add_.Tensor`, or None."""
 
     def parameters(overload: Any) -> list[tuple[str, str]]:
-        return [(p.name, str(p.type)) for p in schema_of(overload).arguments]
+        own = enumerate(schema_of(overload).arguments)
+        return [(p.name if k else "self", str(p.type)) for k, p in own]
 
     name = write.overloadpacket.__name__
     stem = re.sub("^__i", "__", name) if name.startswith("__i") else name.removesuffix("_")

@@ -20,6 +20,8 @@ __all__ = ["FakeTensorMode", "TorchDispatchMode", "pytree"]
 
 Decorated = TypeVar("Decorated", bound=Callable[..., Any])
 
+EXTENSION = torch._C.__file__  # a library through which all of PyTorch's are found
+
 # Operators
 
 Operator = torch._ops.OperatorBase

@@ -5,16 +5,16 @@
 
 ; What TVM's code expects of a group of tasks: a barrier, which no kernel uses, and their number.
 %Group = type { ptr, i32 }
-%Job = type { ptr, ptr, %Group }  ; a function, its closure, and the group
+%Job = type { ptr, ptr, %Group, i32 }  ; a function, its closure, the group, and whether it failed
 %Opaque = type [128 x i8]         ; room for a mutex or a condition on any system
 
 @job = internal global %Job zeroinitializer, align 128
 @jobs = internal global i32 0, align 128
 @unfinished = internal global i32 0, align 128
-@failed = internal global i32 0, align 128
 @sleepers = internal global i32 0, align 128
 @threads = internal global i32 1, align 128
 @spins = internal global i64 0
+@borrowed = internal global ptr null  ; the address of borrowing.py's variable
 @turn = internal global %Opaque zeroinitializer, align 128  ; held for a whole launch
 @sleep = internal global %Opaque zeroinitializer, align 128
 @wake = internal global %Opaque zeroinitializer, align 128
@@ -34,21 +34,39 @@ declare void @TVMFFIErrorSetRaisedFromCStr(ptr, ptr)
 ; Takes the place of TVMBackendParallelLaunch.
 define internal i32 @launch(ptr %function, ptr %closure, i32 %ignored) {
   %alone = alloca %Group
+  %own = alloca %Job
   %threads = load i32, ptr @threads
   %workers = sub i32 %threads, 1
   %has_workers = icmp ne i32 %workers, 0
-  br i1 %has_workers, label %publish, label %serial
+  br i1 %has_workers, label %choose, label %serial
 serial:
   store %Group { ptr null, i32 1 }, ptr %alone
   %status = call i32 %function(i32 0, ptr %alone, ptr %closure)
   ret i32 %status
+choose:
+  %variable = load ptr, ptr @borrowed
+  %parallel_for = load atomic ptr, ptr %variable monotonic, align 8
+  %is_borrowed = icmp ne ptr %parallel_for, null
+  br i1 %is_borrowed, label %borrow, label %publish
+borrow:
+  %with_function = insertvalue %Job zeroinitializer, ptr %function, 0
+  %with_closure = insertvalue %Job %with_function, ptr %closure, 1
+  %with_tasks = insertvalue %Job %with_closure, i32 %threads, 2, 1
+  store %Job %with_tasks, ptr %own
+  %tasks = zext i32 %threads to i64
+  %refused = call i32 %parallel_for(i64 0, i64 %tasks, i64 1, ptr @run_tasks, ptr %own)
+  %their_failure = getelementptr %Job, ptr %own, i32 0, i32 3
+  %has_failed = load i32, ptr %their_failure
+  %faults = or i32 %refused, %has_failed
+  %is_faultless = icmp eq i32 %faults, 0
+  br i1 %is_faultless, label %succeed, label %raise
 publish:
   call i32 @pthread_mutex_lock(ptr @turn)
   store ptr %function, ptr @job
   store ptr %closure, ptr getelementptr (%Job, ptr @job, i32 0, i32 1)
   store i32 %threads, ptr getelementptr (%Job, ptr @job, i32 0, i32 2, i32 1)
   store i32 %workers, ptr @unfinished
-  store i32 0, ptr @failed
+  store i32 0, ptr getelementptr (%Job, ptr @job, i32 0, i32 3)
   atomicrmw add ptr @jobs, i32 1 seq_cst
   %sleepers = load atomic i32, ptr @sleepers seq_cst, align 4
   %any_asleep = icmp ne i32 %sleepers, 0
@@ -59,7 +77,7 @@ wake:
   call i32 @pthread_cond_broadcast(ptr @wake)
   br label %work
 work:
-  call void @run_task(i32 0)
+  call void @run_task(i32 0, ptr @job)
   br label %wait
 wait:
   %unfinished = load atomic i32, ptr @unfinished acquire, align 4
@@ -69,7 +87,7 @@ yield:
   call i32 @sched_yield()
   br label %wait
 finish:
-  %failed = load i32, ptr @failed
+  %failed = load i32, ptr getelementptr (%Job, ptr @job, i32 0, i32 3)
   call i32 @pthread_mutex_unlock(ptr @turn)
   %all_well = icmp eq i32 %failed, 0
   br i1 %all_well, label %succeed, label %raise
@@ -80,15 +98,33 @@ raise:
   ret i32 -1
 }
 
-define internal void @run_task(i32 %number) {
-  %function = load ptr, ptr @job
-  %closure = load ptr, ptr getelementptr (%Job, ptr @job, i32 0, i32 1)
-  %status = call i32 %function(i32 %number, ptr getelementptr (%Job, ptr @job, i32 0, i32 2), ptr %closure)
+define internal void @run_task(i32 %number, ptr %job) {
+  %function = load ptr, ptr %job
+  %closure_field = getelementptr %Job, ptr %job, i32 0, i32 1
+  %closure = load ptr, ptr %closure_field
+  %group = getelementptr %Job, ptr %job, i32 0, i32 2
+  %status = call i32 %function(i32 %number, ptr %group, ptr %closure)
   %is_well = icmp eq i32 %status, 0
   br i1 %is_well, label %done, label %fail
 fail:
-  store atomic i32 1, ptr @failed monotonic, align 4
+  %failed = getelementptr %Job, ptr %job, i32 0, i32 3
+  store atomic i32 1, ptr %failed monotonic, align 4
   br label %done
+done:
+  ret void
+}
+
+; What a borrowed thread does. Its range is never empty.
+define internal void @run_tasks(i64 %begin, i64 %end, ptr %job) {
+start:
+  br label %next
+next:
+  %task = phi i64 [ %begin, %start ], [ %following, %next ]
+  %number = trunc i64 %task to i32
+  call void @run_task(i32 %number, ptr %job)
+  %following = add i64 %task, 1
+  %is_more = icmp slt i64 %following, %end
+  br i1 %is_more, label %next, label %done
 done:
   ret void
 }
@@ -136,7 +172,7 @@ start:
 serve:
   %done = phi i32 [ 0, %start ], [ %done_more, %serve ]
   call void @await_job(i32 %done)
-  call void @run_task(i32 %number)
+  call void @run_task(i32 %number, ptr @job)
   atomicrmw sub ptr @unfinished, i32 1 release
   %done_more = add i32 %done, 1
   br label %serve
@@ -145,12 +181,15 @@ serve:
 ; The rest is called through TVM, which passes each value in this form.
 %Value = type { i32, i32, i64 }  ; its kind, 1 for an integer; padding; the value
 
-; start(threads, spins) makes as many threads as the system grants, and returns @launch.
+; start(threads, spins, borrowed) makes as many threads as the system grants, and returns @launch.
 define i32 @__tvm_ffi_start(ptr %module, ptr %arguments, i32 %count, ptr %result) {
 start:
   %handle = alloca ptr
   %first = getelementptr %Value, ptr %arguments, i32 0, i32 2
   %second = getelementptr %Value, ptr %arguments, i32 1, i32 2
+  %third = getelementptr %Value, ptr %arguments, i32 2, i32 2
+  %borrowed = load ptr, ptr %third
+  store ptr %borrowed, ptr @borrowed
   %wanted = load i64, ptr %first
   %spins = load i64, ptr %second
   store i64 %spins, ptr @spins

@@ -18,6 +18,7 @@ import tvm
 from ...base.forks import fork_safe_lock
 from ...base.settings import setting
 from ...schedules.machine import host, thread_count
+from .borrowing import parallel_for
 from .files import parsed
 
 _DEFAULT_SPINS = 300_000
@@ -45,7 +46,8 @@ class _Pool:
                 # Never freed: the workers are still in its code while Python shuts down.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(module))
                 self._forget_workers = module["forget_workers"]
-                self._launcher = module["start"](1 if self._is_child else thread_count(), spins)
+                threads = 1 if self._is_child else thread_count()
+                self._launcher = module["start"](threads, spins, ctypes.addressof(parallel_for))
             return self._launcher
 
     def _in_child(self) -> None:
