@@ -8,6 +8,7 @@ import numpy as np
 import eingrad as eg
 from eingrad.codegen.llvm.binary import LlvmBinary
 from eingrad.codegen.llvm.build import compile_loops
+from eingrad.codegen.llvm.statements import prim_func
 from eingrad.dsl.ir import affine
 from eingrad.dsl.ir.algebra import apply
 from eingrad.dsl.ir.dtypes import FLOAT32
@@ -42,7 +43,8 @@ def peak_flops():
         *loop(builder.var(STEPS), [step]),
         Assign([memory.store(place, chain.load(own)) for chain, place in pairs]),
     ]
-    module = compile_loops(Schedule(builder.on_all_threads(task, body), 1, 0, "peak"), machine)
+    loops = Schedule(builder.on_all_threads(task, body), 1, 0, "peak")
+    module = compile_loops(prim_func(loops, machine), machine)
     kernel, table = LlvmBinary(module, 0, "peak").function, np.array([data.ctypes.data, 0])
     seconds = []
     for _ in range(100):

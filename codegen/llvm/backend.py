@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ...base.errors import DeviceError
-from ...base.forks import delaying_forks
+from ...base.forks import delaying_forks, fork_safe_lock
 from ...dsl.ir.kernel import Kernel
 from ...graph.planning.plan import Limits
 from ...schedules import cpu
@@ -30,6 +30,10 @@ _INSTRUCTION_SETS = re.compile(
     r"|neon|fp-armv8|sve.*|fullfp16|fp16fml|bf16|dotprod|i8mm|rdm"
     r"|sme.*|sha3|complxnum|fptoint|cssc|mops|faminmax|lut"
 )
+
+
+# Two threads that both call TVM from Python would pass its lock to and fro at each call.
+_in_python = fork_safe_lock()
 
 
 class LlvmBackend(Backend[LlvmBinary]):
@@ -57,11 +61,14 @@ class LlvmBackend(Backend[LlvmBinary]):
 
     def compile(self, kernel: Kernel, variant: Variant, aliases: Aliases, key: str) -> LlvmBinary:
         from .build import compile_loops, compile_stock
+        from .statements import prim_func
 
         if variant.trace:
             return LlvmBinary(compile_stock(kernel, self._cpu, variant.trace), 0, "stock")
-        loops = self.schedule(kernel, Choices(dict(variant.decisions)), aliases)
-        return LlvmBinary(compile_loops(loops, self._cpu), loops.workspace_bytes, loops.family)
+        with _in_python:
+            loops = self.schedule(kernel, Choices(dict(variant.decisions)), aliases)
+            function = prim_func(loops, self._cpu)
+        return LlvmBinary(compile_loops(function, self._cpu), loops.workspace_bytes, loops.family)
 
     def listing(self, binaries: Sequence[tuple[str, LlvmBinary]]) -> str:
         return "\n".join(f"; {b.family} kernel {name!a}\n{b.source()}" for name, b in binaries)

@@ -8,22 +8,20 @@ import tvm
 from tvm import tirx
 
 from ...dsl.ir.kernel import Kernel
-from ...schedules.families import Schedule
-from ...schedules.loops import Statement
 from ...schedules.machine import Cpu
-from .statements import ENTRY, allocating_on_cpu, prim_func, taking_table
+from .statements import ENTRY, allocating_on_cpu, taking_table
 
 
 def _module(function: Any, target: Any) -> Any:
     return tirx.transform.BindTarget(target.with_host(target))(tvm.IRModule({ENTRY: function}))
 
 
-def compile_loops(loops: Schedule[Statement], machine: Cpu) -> Any:
+def compile_loops(function: Any, machine: Cpu) -> Any:
     """Compile one of our own schedules."""
     target = machine.tvm_target(**{"opt-level": 2})
     # None of TVM's usual passes run. The loops need none, and its simplifier rewrites floats
     # unsafely: it turns x * 0 into 0, and (x + 1e8) - 1e8 into x.
-    module = tirx.transform.MakePackedAPI()(_module(prim_func(loops, machine), target))
+    module = tirx.transform.MakePackedAPI()(_module(function, target))
     return tvm.get_global_func("target.build.llvm")(module, target)
 
 
