@@ -322,6 +322,7 @@ from .pytorch import (
     from_torch as from_torch,
     to_torch as to_torch,
 )
+from .schedules.pinning import Schedule as Schedule
 from .schedules.records import export_tuning as export_tuning, import_tuning as import_tuning
 from .tools.explain import explain as explain
 from .tools.gradcheck import gradcheck as gradcheck

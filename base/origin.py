@@ -66,6 +66,10 @@ def here() -> Origin:
     return Origin(frame.f_code.co_filename, frame.f_lineno, *_operator.get())
 
 
+def current_operator() -> str:
+    return _operator.get()[0]
+
+
 def inside_operator(name: str, backward: bool = False) -> AbstractContextManager[None]:
     """Attribute what is traced to `name`. The outermost operator wins: the user called that one."""
     outer, was_backward = _operator.get()

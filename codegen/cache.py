@@ -35,6 +35,7 @@ class Request:
     variant: Variant = DEFAULT
     aliases: tuple[tuple[int, int], ...] = ()  # (output, input) argument numbers that share memory
     shifted: Kernel | None = None  # what to compile in its place, as `Job` has it
+    is_pinned: bool = False  # the variant is a user's, and no record's
 
     @property
     def code(self) -> Kernel:

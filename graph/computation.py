@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ..dsl.ir.operations import Op
 from ..dsl.ir.values import Check, Sizes, Stage, Value
@@ -17,6 +18,8 @@ class Computation:
     outputs: Sequence[Value]
     updates: Mapping[Value, Value] = field(default_factory=dict)
     checks: Sequence[Check] = ()
+    # What may have pinned schedules: one for each function that was traced, with its operator's name.
+    pins: Collection[tuple[Any, str]] = ()
     is_rewritten: bool = False  # the first passes have run, and only its planning is left
 
     @property
@@ -54,10 +57,9 @@ class Computation:
 
     def with_roots(self, roots: Sequence[Value]) -> Computation:
         new = iter(roots)
-        return Computation(
-            self.inputs,
-            [next(new) for _ in self.outputs],
-            {old: next(new) for old in self.updates},
-            [replace(check, flag=next(new)) for check in self.checks],
-            self.is_rewritten,
+        return replace(
+            self,
+            outputs=[next(new) for _ in self.outputs],
+            updates={old: next(new) for old in self.updates},
+            checks=[replace(check, flag=next(new)) for check in self.checks],
         )

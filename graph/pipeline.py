@@ -10,6 +10,7 @@ from ..base.settings import is_verifying
 from ..dsl.ir.expr import collector_paused
 from ..dsl.ir.values import Scan, Value
 from ..dsl.ir.verifier import Dialect, blaming
+from .choices import DEFAULTS, Regions
 from .computation import Computation
 from .passes.demand import find_domains
 from .passes.faults import defer_checks
@@ -18,6 +19,7 @@ from .passes.layouts import choose_layouts
 from .passes.masked_terms import skip_zero_terms, zero_masked_factors
 from .passes.masks import summarise_masks
 from .passes.precision import round_streamed_products
+from .passes.products import reorder_products
 from .passes.ragged import bound_lengths, pack_rows
 from .passes.recompute import recompute_bulky_stages, recompute_cheap_stages, recompute_checkpoints
 from .passes.results import copy_shared_values, drop_final_reshapes
@@ -52,6 +54,11 @@ def on_roots(rewrite: Callable[[Sequence[Value]], list[Value]]) -> Pass:
     return run
 
 
+def with_choices(rewrite: Callable[[Sequence[Value], Regions], list[Value]]) -> Pass:
+    """Likewise, for one that makes choices which the tuner may overrule."""
+    return lambda plan: on_roots(lambda roots: rewrite(roots, plan.regions))(plan)
+
+
 def _recompute_cheap_stages(plan: Plan) -> Plan:
     return on_roots(recompute_cheap_stages)(plan) if plan.limits.recomputes_cheap_stages else plan
 
@@ -66,7 +73,7 @@ def _plan_scan_bodies(plan: Plan) -> Plan:
         if isinstance(scan := job.task, Scan):
             results = [scan.results[k] for k in live_results(scan, job.writes)]
             body = Computation(scan.params, results)
-            bodies[scan] = make_plan(body, plan.limits, plan.out_of_place)
+            bodies[scan] = make_plan(body, plan.limits, plan.out_of_place, plan.regions)
     return replace(plan, bodies=bodies)
 
 
@@ -80,12 +87,13 @@ _REWRITES: Sequence[tuple[str, Pass]] = (
     ("move work out of scans", on_roots(move_out_of_scans)),
     ("pack rows", pack_rows),
     ("stream reductions", stream_reductions),
-    ("recompute bulky stages", on_roots(recompute_bulky_stages)),
+    ("recompute bulky stages", with_choices(recompute_bulky_stages)),
     ("merge equal values", on_roots(merge_equal_values)),
     ("inline views", on_roots(inline_views)),
     ("merge equal values again", on_roots(merge_equal_values)),
+    ("reorder products", with_choices(reorder_products)),
     ("reduce once", on_roots(reduce_once)),
-    ("inline arithmetic", on_roots(inline_arithmetic)),
+    ("inline arithmetic", with_choices(inline_arithmetic)),
     ("recompute cheap stages", _recompute_cheap_stages),
     ("group routed operands", group_routed_operands),
     ("inline conditions", on_roots(inline_conditions)),
@@ -132,25 +140,31 @@ def _last(plans: Iterator[tuple[str, Plan]]) -> Plan:
 
 
 def after_each_pass(
-    computation: Computation, limits: Limits, out_of_place: Container[str] = ()
+    computation: Computation,
+    limits: Limits,
+    out_of_place: Container[str] = (),
+    regions: Regions = DEFAULTS,
 ) -> Iterator[tuple[str, Plan]]:
     """Run the passes, and yield the name of each with the plan that it left."""
-    plan = Plan(computation, limits, out_of_place)
+    plan = Plan(computation, limits, out_of_place, regions)
     if computation.is_rewritten:
         return _after_each((("defer checks", defer_checks), *_PLANNING), plan, Dialect.SIMPLIFIED)
     return _after_each(PASSES, plan, Dialect.STAGED)
 
 
 def make_plan(
-    computation: Computation, limits: Limits | None = None, out_of_place: Container[str] = ()
+    computation: Computation,
+    limits: Limits | None = None,
+    out_of_place: Container[str] = (),
+    regions: Regions = DEFAULTS,
 ) -> Plan:
     """Run the passes, and keep only what the last one left."""
-    return _last(after_each_pass(computation, limits or Limits(), out_of_place))
+    return _last(after_each_pass(computation, limits or Limits(), out_of_place, regions))
 
 
-def rewritten(computation: Computation, limits: Limits) -> Computation:
+def rewritten(computation: Computation, limits: Limits, regions: Regions) -> Computation:
     """Run only the passes that come before a graph can be cut in parts, each with its own checks."""
-    plan = Plan(computation, replace(limits, defers_checks=False), ())
+    plan = Plan(computation, replace(limits, defers_checks=False), (), regions)
     return replace(
         _last(_after_each(_REWRITES, plan, Dialect.STAGED)).computation, is_rewritten=True
     )

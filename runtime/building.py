@@ -13,6 +13,7 @@ from ..dsl.ir.dtypes import DType
 from ..dsl.ir.fingerprint import graph_fingerprint
 from ..dsl.ir.kernel import Kernel
 from ..dsl.ir.values import Input
+from ..graph.choices import Offer, Regions, is_region
 from ..graph.computation import Computation
 from ..graph.pipeline import make_plan
 from ..graph.planning.plan import Plan
@@ -23,18 +24,30 @@ from . import plan_cache
 from .device import Device
 from .executable import CompiledPlan, Executable
 from .launch_list import LaunchList, requests_for
+from .pins import pinned_in
 
 _MOST_EXECUTABLES = 256
 _executables: OrderedDict[str, Executable] = OrderedDict()
 _executables_lock = fork_safe_lock()
 
 
-def plan_for(computation: Computation, machine: Machine, variants: Mapping[str, Variant]) -> Plan:
-    """Plan a computation within the limits of the machine's back end."""
+def regions_of(variants: Mapping[str, Variant], offers: dict[str, Offer] | None = None) -> Regions:
+    own = ((key, variant.decisions) for key, variant in variants.items() if is_region(key))
+    return Regions({key: decisions[0][1] for key, decisions in own if decisions}, offers)
+
+
+def plan_for(
+    computation: Computation,
+    machine: Machine,
+    variants: Mapping[str, Variant],
+    offers: dict[str, Offer] | None = None,
+) -> Plan:
+    """Plan a computation within the limits of the machine's back end. `offers` collects its choices."""
     backend = backend_for(machine)
     # TVM's stock schedules may use an output as scratch, so those kernels cannot work in place.
-    stock = {key for key, variant in variants.items() if variant.trace and backend.has_stock_space}
-    return make_plan(computation, backend.limits, stock)
+    every = (*variants.items(), *((own.key, own.variant) for own, _ in pinned_in(computation)))
+    stock = {key for key, variant in every if variant.trace and backend.has_stock_space}
+    return make_plan(computation, backend.limits, stock, regions_of(variants, offers))
 
 
 def compile_plan(
@@ -66,7 +79,8 @@ def build(plan: Plan, device: Device, variants: Mapping[str, Variant]) -> Execut
 
 def fingerprint_of(computation: Computation) -> str:
     replaced = [computation.inputs.index(old) for old in computation.updates]
-    layout = len(computation.outputs), replaced, computation.is_rewritten
+    pins = [(s.key, s.form, s.variant, s.origin.label, name) for s, name in pinned_in(computation)]
+    layout = len(computation.outputs), replaced, computation.is_rewritten, pins
     return graph_fingerprint(computation.inputs, computation.roots, layout)
 
 

@@ -13,14 +13,19 @@ from ..graph.planning.memory import aligned
 from ..graph.planning.plan import Plan, live_results
 from ..schedules.machine import Machine
 from ..schedules.records import DEFAULT, Variant
+from .pins import with_pins
 
 
 def requests_for(plan: Plan, machine: Machine, variants: Mapping[str, Variant]) -> list[Request]:
     """What to compile for each of `plan.kernels`. A kernel's number is its place in this list."""
+    return with_pins(_requests(plan, machine, variants), plan.computation)
+
+
+def _requests(plan: Plan, machine: Machine, variants: Mapping[str, Variant]) -> list[Request]:
     requests = []
     for job in plan.jobs:
         if isinstance(task := job.task, Scan):
-            requests += requests_for(plan.bodies[task], machine, variants)
+            requests += _requests(plan.bodies[task], machine, variants)
             continue
         memory = [plan.storage[value] for value in task.arguments]
         first = {storage: k for k, storage in reversed(list(enumerate(memory)))}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import lru_cache
@@ -61,12 +61,14 @@ class Record:
     variant: Variant
     seconds: float | None
     version: str
+    form: str = ""  # of the kernel, by which those of other sizes find it
 
     @classmethod
-    def of(cls, kernel: str, machine: Machine, variant: Variant, seconds: float | None) -> Record:
-        return cls(
-            kernel, machine.name, machine.threads, variant, seconds, _version_of(variant.space)
-        )
+    def of(
+        cls, kernel: str, machine: Machine, variant: Variant, seconds: float | None, form: str = ""
+    ) -> Record:
+        version = _version_of(variant.space)
+        return cls(kernel, machine.name, machine.threads, variant, seconds, version, form)
 
     @property
     def key(self) -> tuple[str, str, int]:
@@ -89,8 +91,9 @@ class Record:
             decisions = tuple(sorted((name, int(v)) for name, v in fields["decisions"].items()))
             seconds = None if fields["seconds"] is None else float(fields["seconds"])
             place = str(fields["kernel"]), str(fields["target"]), int(fields["threads"])
+            variant = Variant(decisions, str(fields["trace"]))
             record = cls(
-                *place, Variant(decisions, str(fields["trace"])), seconds, str(fields["version"])
+                *place, variant, seconds, str(fields["version"]), str(fields.get("form", ""))
             )
             is_usable = fields["format"] == FORMAT_VERSION and (
                 seconds is None or 0 < seconds < math.inf
@@ -140,8 +143,12 @@ def shipped_logs() -> list[Path]:
     return sorted(Path(tuning_logs.__file__).parent.glob("*.jsonl"))
 
 
+def note_change() -> None:
+    _Changes.count += 1
+
+
 def changes() -> int:
-    """Grows whenever this process adds a winner, after which its programs must be built again."""
+    """Grows whenever this process adds a winner or a pin, after which its programs must be built again."""
     return _Changes.count
 
 
@@ -202,6 +209,21 @@ def trials(kernel: str, machine: Machine) -> list[Record]:
         if uses_tuning_logs()
         else []
     )
+
+
+def seeds(form: str, options: Mapping[str, Sequence[int]], seconds: float) -> list[Variant]:
+    """What has won, on any machine, for the kernels most like one that has this form, space and time.
+
+    A record with no form may be for any kernel that has all of its choices.
+    """
+    ranked = []
+    for record in (record for table in _winner_tables() for record in table.values()):
+        decisions = record.variant.decisions
+        usable = tuple((name, k) for name, k in decisions if k in options.get(name, ())[1:])
+        has_all = all(name in options for name, _ in decisions)
+        if usable and record.seconds and (record.form == form if record.form else has_all):
+            ranked.append((not record.form, abs(math.log(record.seconds / seconds)), usable))
+    return list(dict.fromkeys(Variant(usable) for *_, usable in sorted(ranked)))
 
 
 def export_tuning(path: str | os.PathLike[str]) -> int:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..base.integers import ceil_div, rounded_up
 from ..dsl.ir import affine, algebra
 from ..dsl.ir.conditions import granule, is_blockwise
-from ..dsl.ir.expr import FALSE, ZERO, Expr, reads
+from ..dsl.ir.expr import FALSE, TRUE, ZERO, Expr, reads
 from ..dsl.ir.kernel import Kernel, Step
 from ..dsl.ir.values import Stage, topological
 from .loops import Block, Builder, let, live_points, loop, share, turns, when
@@ -126,6 +126,23 @@ def shares_reads_along(kernel: Kernel, axis: Axis) -> bool:
     leader = kernel.steps[0].leader
     streamed = (access for access in leader.reads if not access.free <= set(leader.axes))
     return any(axis[0] not in access.free for access in streamed)
+
+
+def is_side_of_cells(kernel: Kernel, axis: Axis, inner: Sequence[Axis]) -> bool:
+    """Whether the first step multiplies two reads, of which one ignores this axis and one an inner axis."""
+    leader = kernel.steps[0].leader
+    streamed = [access for access in leader.reads if not access.free <= set(leader.axes)]
+    own = (other[0] for other in inner if other[0] in leader.axes)
+    return (
+        len(streamed) == 2
+        and leader.where is TRUE
+        and any(
+            (axis[0] in a.free, var in a.free, axis[0] in b.free, var in b.free)
+            == (True, False, False, True)
+            for var in own
+            for a, b in (streamed, streamed[::-1])
+        )
+    )
 
 
 def step_points(step: Step) -> int:

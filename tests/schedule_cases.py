@@ -41,6 +41,11 @@ CASES = {
         (70, 35, 3, 3),
     ),
     "depthwise": (lambda x, w: F.conv2d(x, w, None, 2, 2, 1, 21), (3, 21, 13, 10), (21, 1, 5, 5)),
+    "channels that never mix": (
+        lambda a, b: eg.einsum("ikc,jkc->ijc", a, b),
+        (23, 19, 37),
+        (14, 19, 37),
+    ),
     "norm": (lambda x, w, b: F.layer_norm(x, (131,), w, b), (3, 101, 131), (131,), (131,)),
     "column softmax": (lambda x: x.softmax(0), (150, 333)),
     "causal": (lambda *x: F.scaled_dot_product_attention(*x, is_causal=True), *[(3, 139, 20)] * 3),

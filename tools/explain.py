@@ -22,6 +22,8 @@ from ..graph.passes.inlining import inline_views
 from ..graph.passes.simplify import merge_equal_values, settle_choices
 from ..graph.pipeline import after_each_pass
 from ..graph.planning.plan import Plan
+from ..runtime.building import regions_of
+from ..schedules.records import winners
 from ..tracing.function import as_function
 from .reports import Report
 
@@ -90,7 +92,9 @@ def explain(f: Callable[..., Any], *args: Any, passes: bool = False, **kwargs: A
         else:
             forward.append(value)
     sections = inputs, printer.lines(forward), printer.lines(backward)
-    plans = dict(after_each_pass(computation, backend_for(traced.device.machine).limits))
+    machine = traced.device.machine
+    regions = regions_of(winners(machine))
+    plans = dict(after_each_pass(computation, backend_for(machine).limits, (), regions))
     *_, plan = plans.values()
     kernels = _kernel_lines(plan, Printer(plan.computation.inputs))
     remarks = dict.fromkeys(

@@ -15,8 +15,10 @@ import numpy as np
 from ..dsl.ir.dtypes import INT64
 from ..dsl.ir.kernel import Kernel
 from ..dsl.ir.primitives import Array
+from ..graph.choices import Offer
 from ..graph.planning.plan import Plan
 from ..runtime.building import build, plan_for
+from ..runtime.device import DeviceArray
 from ..runtime.executable import Executable, Launch, Observer
 from ..schedules.records import Variant
 from ..tracing.function import as_function
@@ -59,14 +61,17 @@ class Rehearsal:
         self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self._traced, arguments = as_function(f).specialize(args, kwargs)
-        originals = self._traced.input_arrays(arguments)
+        originals = self._originals = self._traced.input_arrays(arguments)
         self._inputs = self._traced.runner.with_state_copied(originals)
         self.device = self._traced.device
         self._state = [(self._inputs[k], originals[k]) for k in self._traced.runner.written]
         self._outputs = self._traced.runner.new_outputs()
 
-    def build(self, variants: Mapping[str, Variant]) -> Candidate:
-        plan = plan_for(self._traced.computation, self.device.machine, variants)
+    def plan(self, variants: Mapping[str, Variant], offers: dict[str, Offer] | None = None) -> Plan:
+        return plan_for(self._traced.computation, self.device.machine, variants, offers)
+
+    def build(self, variants: Mapping[str, Variant], plan: Plan | None = None) -> Candidate:
+        plan = plan or self.plan(variants)
         return Candidate(plan, build(plan, self.device, variants))
 
     def run(self, built: Candidate, observer: Observer | None) -> float:
@@ -84,6 +89,20 @@ class Rehearsal:
     def results(self, built: Candidate) -> list[Array]:
         self.run(built, None)
         return [np.array(x.read()) for x in self._outputs]
+
+    def outcome(
+        self, built: Candidate, change: Callable[[Array], Array] | None
+    ) -> list[DeviceArray]:
+        """New results, and then the new state, of a call whose arrays of floats have had a `change`."""
+        inputs = list(self._originals)
+        for k, x in enumerate(inputs):
+            if change and x.shape and x.dtype.is_floating_point:
+                inputs[k] = DeviceArray.holding(change(x.read()).astype(x.dtype.numpy), self.device)
+        runner = self._traced.runner
+        inputs, outputs = runner.with_state_copied(inputs), runner.new_outputs()
+        runner.launch(built.executable, inputs, outputs)
+        self.device.synchronize()
+        return [*outputs, *(inputs[k] for k in runner.written)]
 
     def _timed_run(self, built: Candidate) -> tuple[float, dict[int, float], Counter[int]]:
         seconds: dict[int, float] = defaultdict(float)

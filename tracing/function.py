@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Protocol
 
 from ..base.errors import ArgumentError, TraceError
 from ..base.forks import fork_safe_lock
-from ..base.origin import inside_operator
+from ..base.origin import current_operator, inside_operator
 from ..runtime.foreign import is_array
+from ..schedules import records
+from ..schedules.pinning import Pins, Schedule
 from .autocast import Precision, in_precision
 from .calls.arguments import Arguments
 from .calls.family import Family, exact_shapes, is_exact
@@ -58,7 +60,7 @@ class Function(Generic[Result]):
         self._f = f
         self._traces: OrderedDict[Hashable, list[Specialization]] = OrderedDict()
         self._families: OrderedDict[Hashable, Family] = OrderedDict()
-        self._lock = fork_safe_lock()
+        self._lock, self._pins = fork_safe_lock(), Pins()
         self._recompiles = (
             None if is_built_in(getattr(f, "func", f)) else Recompiles(f, self.__name__)
         )
@@ -93,8 +95,34 @@ class Function(Generic[Result]):
         return result
 
     def _inline(self, *args: Any, **kwargs: Any) -> Result:
+        if trace := current_trace():
+            trace.pins[self._pins, current_operator()] = None
         name_arguments(self._f, args, kwargs)
         return self._f(*args, **kwargs)
+
+    def pin(self, *schedules: Schedule) -> None:
+        """Have its kernels run under these schedules, whatever tuning finds, wherever it is called.
+
+        At other sizes, those decisions count that differ from the defaults. Compiling raises if one does
+        not apply.
+
+        >>> square, a = eg.op(lambda a: a @ a), eg.ones(64, 64)
+        >>> square.pin(square.compile(a).kernels[0].schedule.replace(unroll=4))
+        >>> square.compile(eg.ones(80, 80)).kernels[0].schedule["unroll"]
+        4
+        """
+        if not all(isinstance(schedule, Schedule) for schedule in schedules):
+            raise ArgumentError("pin takes schedules, as `program.kernels[k].schedule` gives them")
+        self._pins.schedules = (*self._pins.schedules, *schedules)
+        records.note_change()
+
+    def unpin(self) -> None:
+        """Forget all that `pin` was given.
+
+        >>> eg.matmul.unpin()
+        """
+        self._pins.schedules = ()
+        records.note_change()
 
     def specialize(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -23,8 +23,10 @@ from ..graph.planning.plan import Plan
 from ..runtime.building import compile_plan, plan_for
 from ..runtime.executable import Executable
 from ..runtime.launch_list import requests_for
+from ..runtime.pins import schedule_of
 from ..schedules import records
 from ..schedules.machine import Machine
+from ..schedules.pinning import Schedule
 from ..schedules.records import DEFAULT, winners
 from . import saving
 from .autocast import half_type
@@ -51,7 +53,12 @@ class CompiledKernel:
     @property
     def tuned(self) -> bool:
         """Whether a tuning record chose its schedule."""
-        return self.request.variant != DEFAULT
+        return self.request.variant != DEFAULT and not self.request.is_pinned
+
+    @property
+    def schedule(self) -> Schedule:
+        """Its decisions, to print, or to change and pin."""
+        return schedule_of(self.request)
 
     @property
     def name(self) -> str:

@@ -77,6 +77,7 @@ class Trace:
         self.finishers: dict[Hashable, Callable[[], object]] = {}  # run after the function
         self.draws: dict[Hashable, int] = {}  # how many each random generator has made
         self.seeds: dict[Hashable, Any] = {}  # the tensors that stand for some generators' states
+        self.pins: dict[tuple[Any, str], None] = {}  # as `Computation` has them
         self.halving: Halving | None = None  # if its gradients are to run in a later call
         # Values that were read from a tensor with a vertex, each with the holder of that.
         self.tracked: dict[Value, Backing | View] = {}
@@ -212,7 +213,7 @@ class Trace:
         if self.symbols:
             inputs.append(Sizes(shape=(len(self.symbols),), dtype=INT64, symbols=self.symbols))
             supplied += map(itemgetter, range(self.first_size, self.first_size + len(self.symbols)))
-        computation = Computation(inputs, outputs, updates, self.checks)
+        computation = Computation(inputs, outputs, updates, self.checks, tuple(self.pins))
         accesses = [(self.first_write.get(x), self.last_read.get(x)) for x in arrays]
         if self.halving:
             return (

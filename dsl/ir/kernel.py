@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -120,6 +121,17 @@ class Kernel:
         axes = [[(var.value.slot, var.extent) for var in axis] for axis in self.shared_axes]
         layout = (steps, outputs, axes, *["streamed"] * self.is_streamed)
         return fingerprint(self.inputs, self.stages, layout)
+
+    @cached_property
+    def form(self) -> str:
+        """Equal for kernels whose steps begin alike, whatever their sizes, and whatever follows in each."""
+
+        def pattern(stage: Computed) -> object:
+            slots = [[sorted(v.value.slot for v in i.free) for i in e.args] for e in stage.reads]
+            return stage.reducer.name, stage.dtype.name, len(stage.shape), slots
+
+        text = repr([pattern(step.leader) for step in self.steps])
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def detached(self) -> Kernel:
         """The same kernel on placeholders, which does not drag the rest of its program along."""

@@ -8,7 +8,6 @@ from ...dsl.ir import affine, algebra
 from ...dsl.ir.dtypes import INT64
 from ...dsl.ir.expr import FALSE, ZERO
 from ...dsl.ir.values import Input, Stage, Value, mapped, topological
-from ..computation import Computation
 from ..network import rebuilt
 from ..planning.plan import Plan
 
@@ -53,4 +52,6 @@ def defer_checks(plan: Plan) -> Plan:
     }
     updates[word] = mapped(word, algebra.select(affine.is_zero(word.element), code, word.element))
     inputs = [*computation.inputs, ticket, word]
-    return replace(plan, computation=Computation(inputs, computation.outputs, updates))
+    return replace(
+        plan, computation=replace(computation, inputs=inputs, updates=updates, checks=())
+    )

@@ -12,6 +12,7 @@ from ...dsl.ir.expr import Expr, reads, walk
 from ...dsl.ir.kernel import Step
 from ...dsl.ir.operations import Op
 from ...dsl.ir.values import Computed, Scatter, Stage, Value, topological
+from ..choices import Regions
 
 _MOST_VIEW_NODES = 96
 _MOST_STAGE_NODES = 400
@@ -114,7 +115,7 @@ def _viewed(value: Value) -> Value:
     return value
 
 
-def inline_arithmetic(roots: Sequence[Value]) -> list[Value]:
+def inline_arithmetic(roots: Sequence[Value], regions: Regions) -> list[Value]:
     """Inline what is read once, and what is cheap enough to compute again for each reader."""
     stored = set(roots)
     sites: dict[Value, dict[_Site, None]] = defaultdict(dict)
@@ -128,6 +129,11 @@ def inline_arithmetic(roots: Sequence[Value]) -> list[Value]:
         hosts = [host for host, _ in sites[stage]]
         if any(host_nodes[host] > _MOST_STAGE_NODES for host in hosts):
             return False
+        is_streamed = any(getattr(own, "sweep", None) for own in (stage, *hosts))
+        is_possible = len(hosts) <= _MOST_REPEATS and not (is_streamed or _rounds_to_half(stage))
+        return bool(regions.pick("inlined", [stage], pays(stage, hosts), (0, 1) * is_possible))
+
+    def pays(stage: Stage, hosts: Sequence[Computed]) -> bool:
         if any(host.work > stage.size for host in hosts):
             return _is_cheap_table(stage, hosts)
         if len(hosts) == 1 or _rounds_to_half(stage):

@@ -10,6 +10,7 @@ from ...dsl.ir import algebra
 from ...dsl.ir.expr import point_count, walk
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import Checkpoint, Computed, Input, Stage, Value, topological
+from ..choices import Regions
 from ..network import rebuilt
 
 _EXPANSION = 8  # how many times larger than each ingredient
@@ -55,7 +56,7 @@ def _block_of(value: Value) -> int | None:
     return next((block for block in value.scope if type(block) is Checkpoint), None)
 
 
-def recompute_bulky_stages(roots: Sequence[Value]) -> list[Value]:
+def recompute_bulky_stages(roots: Sequence[Value], regions: Regions) -> list[Value]:
     """Give the values that `may_recompute` their own copy of what is far larger than its ingredients."""
     bulky: set[Value] = set()
     copies: dict[Value, Value] = {}
@@ -78,7 +79,7 @@ def recompute_bulky_stages(roots: Sequence[Value]) -> list[Value]:
                 else value.with_operands(lambda v: recomputed(v, value.order))
             )
         if isinstance(value, Stage) and is_bulky(value, bulky):
-            bulky.add(value)
+            bulky.update([value] * regions.pick("recomputed", [value], 1, (0, 1)))
         return value
 
     return rebuilt(roots, visit)

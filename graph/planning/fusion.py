@@ -62,7 +62,15 @@ def fuse(plan: Plan) -> Plan:
             _is_hindered(groups.members[a], axes[a], groups.members[b], shared) for a, b in sides
         ):
             return
-        if _is_worthwhile(members, shared, limits) and groups.merge(first, second):
+        if not _is_feasible(members, shared, limits):
+            return
+        passed = {access.value for _, _, access in _links(members)}
+        pays = all(_keeps_reuse(s, {axis[s] for axis in shared}, passed, limits) for s in members)
+        is_free = limits.reread_bytes == math.inf and not any(map(_needs_own_tiles, members))
+        options = (0, 1) if pays or is_free else ()
+        if plan.regions.pick("fused", [earlier, later], pays, options) and groups.merge(
+            first, second
+        ):
             axes[first] = shared
 
     # The largest values go first: they gain most by staying in cache.
@@ -264,7 +272,7 @@ def _is_hindered(
     return not any(outermost.items() <= axis.items() for axis in shared)
 
 
-def _is_worthwhile(steps: Sequence[Step], shared: Sequence[_Axis], limits: Limits) -> bool:
+def _is_feasible(steps: Sequence[Step], shared: Sequence[_Axis], limits: Limits) -> bool:
     stages = [stage for step in steps for stage in step.stages]
     if not shared or sum(1 for s in stages for _ in walk(*s.expressions)) > _MOST_KERNEL_NODES:
         return False
@@ -280,11 +288,7 @@ def _is_worthwhile(steps: Sequence[Step], shared: Sequence[_Axis], limits: Limit
         _are_columns(s.leader, {axis[s] for axis in shared}) for s in steps if s.leader.work == work
     ):
         rows //= limits.columns_at_once
-    if rows < limits.least_rows and work > limits.small_work:
-        return False
-    return all(
-        _keeps_reuse(step, {axis[step] for axis in shared}, passed, limits) for step in steps
-    )
+    return rows >= limits.least_rows or work <= limits.small_work
 
 
 def _are_columns(stage: Computed, shared: set[Expr]) -> bool:
@@ -293,6 +297,16 @@ def _are_columns(stage: Computed, shared: set[Expr]) -> bool:
     streamed = (access for access in stage.reads if access.value.size >= least)
     lasts = (index for access in streamed for index in access.args[-1:])
     return any(abs(coefficient(index, var)) < 2 for index in lasts for var in shared & index.free)
+
+
+def _needs_own_tiles(step: Step) -> bool:
+    """In another's, it would pack a routed operand, or its windows, again for each."""
+    leader = step.leader
+    if not (step.contraction and isinstance(leader, Stage)):
+        return False
+    return bool(find_routing(step.contraction, leader.reads)) or any(
+        map(leader.windows, leader.reads)
+    )
 
 
 def _keeps_reuse(step: Step, shared: set[Expr], passed: set[Value], limits: Limits) -> bool:
@@ -306,9 +320,8 @@ def _keeps_reuse(step: Step, shared: set[Expr], passed: set[Value], limits: Limi
             or leader.size < _EXPANSION
             or _EXPANSION * sum(v.size for v in passed) > leader.work
         )
-    assert isinstance(leader, Stage)
-    if find_routing(step.contraction, leader.reads) or any(map(leader.windows, leader.reads)):
-        return False  # each tile would pack its operand again
+    if _needs_own_tiles(step):
+        return False
     operands = [access for access in leader.reads if len(access.free) > 1]
     if any(
         all(var in access.free for access in operands) for var in shared.intersection(leader.axes)

@@ -10,6 +10,7 @@ from itertools import pairwise
 
 from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.values import Part, Scan, Value
+from ..choices import DEFAULTS, Regions
 from ..computation import Computation
 from ..network import Graph, graph_of
 
@@ -82,6 +83,7 @@ class Plan:
     computation: Computation
     limits: Limits
     out_of_place: Container[str]  # the keys of kernels that must not overwrite an operand
+    regions: Regions = DEFAULTS
     jobs: Sequence[Job] = ()
     checked_after: int = 0
     storage: Mapping[Value, Storage] = field(default_factory=dict)

@@ -12,6 +12,7 @@ from ..tiling import (
     axis_stride,
     block_size,
     has_reuse_along,
+    is_side_of_cells,
     is_transposed,
     is_uneven,
     mask_block,
@@ -72,7 +73,9 @@ def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
         elif not reducing and strides[axis] > 1 and shares_reads_along(kernel, axis):
             granule, least = 8, 16
         has_rows_further_in = any(strides[other] > 1 for other in order[position + 1 :])
-        if is_transposed(kernel, axis) and not has_reuse_along(kernel, axis):
+        if not (reducing or multiplies) and is_side_of_cells(kernel, axis, order[position + 1 :]):
+            granule, least, has_rows_further_in = 4, 16, False
+        elif is_transposed(kernel, axis) and not has_reuse_along(kernel, axis):
             granule, least, has_rows_further_in = _SQUARE, 2 * _SQUARE, False
         if points >= target and (least == 1 or has_rows_further_in):
             (serial if reducing else parallel).append(axis)

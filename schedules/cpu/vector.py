@@ -14,11 +14,13 @@ from ..nest import Nest, coalesced, loads
 from ..pieces import in_pieces
 from ..ranges import Span, live_blocks, nested, span_of, split_blockwise, tiles
 from .builder import CpuBuilder, scattered, widest
+from .cells import cell_loops, cell_sides
 from .dots import dot_loops, shared_loads_tile
 from .totals import across_lanes, reduction_loops
 from .transposing import turning_loops
 
 _HORIZONTAL_COST = 16
+_PLAUSIBLE = 3  # times the cost of the best axis, for another that the tuner is to try
 
 
 def vector_loops(builder: CpuBuilder, nest: Nest) -> Block:
@@ -48,10 +50,18 @@ def _piece_loops(builder: CpuBuilder, nest: Nest) -> Block:
         each_output = len(outer) + 2 * width * scattered(outer, axis, width, builder)
         return (each_term + each_output / nest.terms) / width
 
-    axis = min((*reversed(nest.axes), *reversed(nest.reduce_axes)), key=cost, default=ZERO)
+    axes = (*reversed(nest.axes), *reversed(nest.reduce_axes))
+    ranked = sorted(axes, key=cost) or [ZERO]
+    near = (k for k, var in enumerate(ranked[1:3], 1) if cost(var) < _PLAUSIBLE * cost(ranked[0]))
+    axis = ranked[builder.pick("vector_axis", 0, near)]
     along_terms = axis in nest.reduce_axes
     if along_terms and (tile := shared_loads_tile(builder, nest)):
         return dot_loops(builder, nest, axis, *tile)
+    if not along_terms and nest.reduce_axes and (sides := cell_sides(builder, nest, axis)):
+        width = min(
+            lanes * builder.pick("cell_vectors", 1, (1, 2) if len(sides) == 1 else ()), axis.extent
+        )
+        return cell_loops(builder, nest, axis, width, sides)
     # Several vectors at a time hide the latency of a chain of operations, or of an accumulator.
     is_bounded = span_of(axis, nest.where).stop.op is not Op.CONST
     is_chain = 14 <= arithmetic <= 96 and axis.extent >= 16 * lanes

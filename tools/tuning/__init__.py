@@ -1,4 +1,4 @@
-"""`tune`: searches for faster schedules of a program's kernels, within a time budget."""
+"""`tune`: searches for a faster plan, and faster schedules of its kernels, within a time budget."""
 
 from __future__ import annotations
 
@@ -16,19 +16,21 @@ from ...codegen.backends import backend_for
 from ...codegen.cache import Request, as_built
 from ...runtime.launch_list import requests_for
 from ...schedules import records
-from ...schedules.records import OURS, STOCK, Record, Variant
+from ...schedules.records import DEFAULT, OURS, STOCK, Record, Variant
 from ..rehearsal import Candidate, Rehearsal, Timings
 from ..reports import timed_progress
 from .bench import Bench
 from .kernel_search import KernelSearch
 from .process import Worker
 from .proposer import Proposer
+from .region_search import RegionSearch
 from .report import TunedKernel, Tuning
 
 _SHORTEST_VISIT = 1.0  # seconds; a kernel whose share comes to less leaves it to the others
 _GRACE_SECONDS = 1.5  # for a batch that was begun in time
 _FINAL_SHARE = 0.05  # of the budget, for the last comparison
 _FINAL_TURNS = 3
+_REGIONS_SHARE = 0.45  # of the search, at most. The rest is for the kernels that come of it.
 
 
 def tune(
@@ -80,13 +82,18 @@ class _Session:
     ) -> None:
         self._rehearsal, self._start, self._seconds, self._show = rehearsal, start, seconds, show
         self._machine = rehearsal.device.machine
-        self._variants = records.winners(self._machine)
-        self._original = rehearsal.build(self._variants)
-        self._requests = self._requests_of(self._original, self._variants)
-        timings = rehearsal.timings(self._original)
-        self._rows = self._table(timings)
+        self._variants = self._first_variants = records.winners(self._machine)
+        self._first = rehearsal.build(self._variants)
+        self._begin_with(self._first, timings := rehearsal.timings(self._first))
         self._history = [(0.0, timings.total)]
-        self._call_seconds = timings.total
+        self._rewrites: list[str] = []
+        self._rewrite_trials = 0
+
+    def _begin_with(self, built: Candidate, timings: Timings) -> None:
+        """The program whose kernels are to be searched."""
+        self._original, self._timings = built, timings
+        self._requests = self._requests_of(built, self._variants)
+        self._rows = self._table(timings)
 
     def _requests_of(self, built: Candidate, variants: Mapping[str, Variant]) -> dict[str, Request]:
         requests = requests_for(built.plan, self._machine, variants)
@@ -110,14 +117,20 @@ class _Session:
                     seconds / timings.total,
                     seconds,
                     seconds,
+                    had_record=request.variant != DEFAULT,
                 )
             )
         return sorted(rows, key=lambda row: -row.share)
 
     def search(self, bench: Worker, proposer: Worker, space: str) -> None:
-        reserve = max(_FINAL_SHARE * self._seconds, (2 * _FINAL_TURNS + 2) * self._call_seconds)
+        reserve = max(_FINAL_SHARE * self._seconds, 3 * (_FINAL_TURNS + 1) * self._timings.total)
         end = self._start + self._seconds - reserve
-        rows = _worth_a_visit(self._rows, end - time.monotonic())
+        if space == OURS and end - time.monotonic() > _SHORTEST_VISIT:
+            for worker in (bench, proposer):
+                worker.wait(end)
+            self._search_regions(end - (1 - _REGIONS_SHARE) * (end - time.monotonic()))
+        free = [row for row in self._rows if not self._requests[row.key].is_pinned]
+        rows = _worth_a_visit(free, end - time.monotonic())
         inputs = (
             self._rehearsal.kernel_inputs(self._original, {row.key for row in rows}) if rows else {}
         )
@@ -146,43 +159,61 @@ class _Session:
             )
             search.run(space, until)
 
+    def _search_regions(self, until: float) -> None:
+        def note_win(change: str, saved: float) -> None:
+            self._rewrites.append(change)
+            self._note_saving(saved)
+
+        self._show("the plan")
+        search = RegionSearch(self._rehearsal, self._variants, self._first, self._timings, note_win)
+        search.run(until)
+        self._variants, self._rewrite_trials = search.variants, search.trials
+        self._begin_with(search.built, search.timings)
+
+    def _note_saving(self, saved: float) -> None:
+        self._history.append((time.monotonic() - self._start, self._history[-1][1] - saved))
+
     def _note_win(self, row: TunedKernel, ratio: float) -> None:
         saved = row.after * (1 - ratio)
         row.after -= saved
-        self._history.append((time.monotonic() - self._start, self._history[-1][1] - saved))
+        self._note_saving(saved)
 
     def conclude(self) -> Tuning:
         """Time the old and the new program in turns.
 
-        A winner that is no faster in there, or that does not build there, is withdrawn.
+        A winner that is no faster in there, or that does not build there, is withdrawn. All are, if the
+        whole is no faster.
         """
         changed = [row for row in self._rows if row.variant != self._requests[row.key].variant]
         variants = self._variants | {row.key: row.variant for row in changed}
         tuned = self._rehearsal.build(variants)
         built = self._requests_of(tuned, variants)
-        old, new = self._compare(tuned, _FINAL_TURNS if changed else 1)
-        after = old.total
+        programs = [self._first] * bool(self._rewrites) + [self._original, tuned]
+        left = min(self._start + self._seconds - time.monotonic(), 2 * _FINAL_SHARE * self._seconds)
+        turns = _FINAL_TURNS if changed or self._rewrites else 1
+        *_, old, new = timings = self._rehearsal.timings_in_turns(programs, max(left, 0.3), turns)
+        before, after = timings[0].total, old.total
+        pays = min(old.total if self._rewrites else math.inf, new.total) < before
         for row in self._rows:
             row.before = row.after = old.by_kernel[row.key]
-            if (
-                row in changed
-                and built[row.key].variant == row.variant
-                and new.by_kernel[row.key] < row.before
-            ):
+            is_built = built[row.key].variant == row.variant
+            if row in changed and pays and is_built and new.by_kernel[row.key] < row.before:
                 row.after = new.by_kernel[row.key]
                 after -= row.before - row.after
             elif row in changed:
                 row.variant = self._requests[row.key].variant
-                seconds = row.before / old.launches[row.key]
-                records.append(
-                    records.own_log(), [Record.of(row.key, self._machine, row.variant, seconds)]
-                )
-        return Tuning(old.total, after, self._rows, time.monotonic() - self._start, self._history)
+                self._withdraw(row.key, row.variant, row.before / old.launches[row.key])
+        if after >= before or not pays:
+            after, self._rewrites = before, []
+            for key, _variant in self._variants.items() - self._first_variants.items():
+                self._withdraw(key, self._first_variants.get(key, DEFAULT), before)
+        seconds = time.monotonic() - self._start
+        return Tuning(
+            before, after, self._rows, seconds, self._history, self._rewrites, self._rewrite_trials
+        )
 
-    def _compare(self, tuned: Candidate, turns: int) -> tuple[Timings, Timings]:
-        left = min(self._start + self._seconds - time.monotonic(), 2 * _FINAL_SHARE * self._seconds)
-        old, new = self._rehearsal.timings_in_turns((self._original, tuned), max(left, 0.3), turns)
-        return old, new
+    def _withdraw(self, key: str, earlier: Variant, seconds: float) -> None:
+        records.append(records.own_log(), [Record.of(key, self._machine, earlier, seconds)])
 
 
 def _worth_a_visit(rows: list[TunedKernel], seconds: float) -> list[TunedKernel]:

@@ -1,22 +1,54 @@
-"""Compares two results of a kernel where they are, since on a GPU they may be gigabytes."""
+"""Compares two results of a kernel, or of a program, where they are, since on a GPU they may be gigabytes."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
 
+import numpy as np
+
+from ...base.errors import Error
 from ...dsl.ir import algebra
 from ...dsl.ir.algebra import apply
 from ...dsl.ir.dtypes import BOOL, DType
 from ...dsl.ir.expr import reads
 from ...dsl.ir.operations import Op, Reducer
+from ...dsl.ir.primitives import Array
 from ...dsl.ir.values import Input, Stage, Value, stage_over
 from ...graph.computation import Computation
 from ...runtime.building import executable_for
 from ...runtime.device import DeviceArray
+from ..rehearsal import Candidate, Rehearsal
 
+RANDOM_BLOCK = 65521  # a prime, so that repeating the block lines up with no axis
 # Of the largest element. Sums that are only reordered stay well within it.
 _ROUNDING = {DType.float64: 1e-11, DType.float32: 2e-5, DType.float16: 2e-3, DType.bfloat16: 2e-2}
+
+
+def programs_agree(rehearsal: Rehearsal, candidate: Candidate, known: Candidate) -> bool:
+    """Whether all results and all new state do: on the real inputs, on others, and around a NaN."""
+
+    def scaled(x: Array) -> Array:
+        factors = np.random.default_rng(0).uniform(0.5, 1.5, min(x.size, RANDOM_BLOCK))
+        return x * np.resize(factors.astype(x.dtype), x.shape)
+
+    def with_nan(x: Array) -> Array:
+        (own := x.copy()).reshape(-1)[x.size // 3 :][:1] = np.nan
+        return own
+
+    for change in (None, scaled, with_nan):
+        outcomes = []
+        for built in (candidate, known):
+            try:
+                outcomes.append(rehearsal.outcome(built, change))
+            except Error:  # a check has failed, as one may for inputs that were made up
+                outcomes.append([])
+        if len(outcomes[0]) != len(outcomes[1]):
+            return False
+        for a, b in zip(*outcomes, strict=True):
+            if not agree(Input(shape=(math.prod(a.shape),), dtype=a.dtype), a, b, {}):
+                return False
+    return True
 
 
 def agree(

@@ -20,11 +20,10 @@ from ...runtime.device import DeviceArray
 from ...runtime.registry import as_device
 from ...schedules.machine import host
 from ...schedules.records import DEFAULT, Variant
-from .agreement import agree
+from .agreement import RANDOM_BLOCK, agree
 
 _TURN_SECONDS = 0.002
 _HOPELESS = 1.25  # a first turn this many times slower than the best needs no second
-_RANDOM_BLOCK = 65521  # a prime, so that repeating the block lines up with no axis
 
 
 class Bench:
@@ -125,14 +124,14 @@ class Bench:
         for k, value in reversed(list(enumerate(self._request.kernel.arguments))):
             array, dtype = self._arrays[k], value.dtype
             if k >= count:
-                _repeat(array, np.full(_RANDOM_BLOCK, 0x7F * (dtype is not DType.bool), np.uint8))
+                _repeat(array, np.full(RANDOM_BLOCK, 0x7F * (dtype is not DType.bool), np.uint8))
             elif k in self._given and (inputs == "real" or not dtype.is_floating_point):
                 array.write(self._given[k])
             else:
                 draw = (
                     partial(rng.uniform, 0.25, 1) if inputs == "positive" else rng.standard_normal
                 )
-                _repeat(array, np.asarray(draw(_RANDOM_BLOCK), dtype.numpy))
+                _repeat(array, np.asarray(draw(RANDOM_BLOCK), dtype.numpy))
                 if inputs == "nan" and value.size > 1:
                     array.part(int(rng.integers(value.size)), ()).write(np.array(np.nan))
 

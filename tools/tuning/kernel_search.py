@@ -19,6 +19,7 @@ _LEAST_GAIN = 0.99  # a smaller one cannot be told from noise
 _FIRST_ROUNDS, _CONFIRMING_ROUNDS = 3, 11
 _PATIENCE_SECONDS, _PATIENCE_CALLS = 1.0, 400  # for a candidate; longer than both counts as a hang
 _BUILD_SECONDS = 20
+_MOST_SEEDS = 4
 
 
 @dataclass
@@ -47,12 +48,18 @@ class KernelSearch:
     def _search(self, space: str, until: float) -> None:
         request = self.request
         batch = min(max(2 * host().threads, 4), 16)
-        if not self.proposer.call("open", request, space, batch, deadline=self.deadline):
+        options = self.proposer.call("open", request, space, batch, deadline=self.deadline)
+        if options is None:
             return
         self._open_bench()
         self._unreported = records.trials(request.kernel.key, request.machine)
         self._unreported.append(self._record(request.variant, self._best_seconds))
         variants = [] if request.variant == DEFAULT else [DEFAULT]
+        known = {record.variant for record in self._unreported}
+        like = records.seeds(request.kernel.form, options, self._best_seconds)
+        seeds = [variant for variant in like if variant not in known][:_MOST_SEEDS]
+        self.row.seeds = len(seeds)
+        self._try(seeds)
         while time.monotonic() < until:
             measured, self._unreported = self._unreported, []
             variants += self.proposer.call("propose", measured, deadline=self.deadline)
@@ -68,7 +75,8 @@ class KernelSearch:
         self._best_seconds = self._best_seconds or seconds
 
     def _record(self, variant: Variant, seconds: float | None) -> Record:
-        return Record.of(self.request.kernel.key, self.request.machine, variant, seconds)
+        kernel = self.request.kernel
+        return Record.of(kernel.key, self.request.machine, variant, seconds, kernel.form)
 
     def _try(self, variants: list[Variant]) -> None:
         built: list[Variant] | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import socket
@@ -66,6 +67,11 @@ class Worker:
         if not self._connection.poll(max(deadline - time.monotonic(), 0)):
             raise TimeoutError("it ran out of time")
         return self._connection.recv()
+
+    def wait(self, deadline: float) -> None:
+        """Until it has started, and so no longer takes a core from what is being timed."""
+        with contextlib.suppress(OSError, EOFError):  # its next call will tell
+            self._is_ready = self._is_ready or self._receive(deadline)
 
     def call(self, method: str, *args: Any, deadline: float) -> Any:
         if not self.is_running:

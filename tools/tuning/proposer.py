@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ...codegen.backends import backend_for
 from ...codegen.cache import Request
 from ...schedules.machine import host
+from ...schedules.pinning import Options
 from ...schedules.records import OURS, STOCK, Record, Variant
 
 
@@ -14,8 +15,11 @@ class Proposer:
     def __init__(self) -> None:
         from ...schedules import search  # noqa: F401  (loads TVM while the other worker starts too)
 
-    def open(self, request: Request, space: str, batch: int) -> bool:
-        """Start on a kernel; False if there is nothing to choose. One with no choices gets TVM's space."""
+    def open(self, request: Request, space: str, batch: int) -> Options | None:
+        """Start on a kernel, and give our space for it; None if there is nothing to choose.
+
+        One with no choices gets TVM's space.
+        """
         from ...schedules.search import FamilySearch, Search
 
         backend = backend_for(request.machine)
@@ -26,8 +30,8 @@ class Proposer:
         elif stock := backend.stock_search(request.kernel, 4 * batch):
             self._search = stock
         else:
-            return False
-        return True
+            return None
+        return options if self._space == OURS else {}
 
     def propose(self, measured: Sequence[Record]) -> list[Variant]:
         self._search.learn([record for record in measured if record.variant.space == self._space])

@@ -26,8 +26,14 @@ class TunedKernel:
     before: float = 0.0
     after: float = 0.0
     trials: int = 0
+    had_record: bool = False  # one applied to it when tuning began
+    seeds: int = 0  # how many records for other kernels were tried first
     failures: list[str] = field(default_factory=list)  # why each skipped candidate was skipped
     error: str = ""  # why its search could not go on
+
+    @property
+    def start(self) -> str:
+        return ", ".join(["record"] * self.had_record + [f"{self.seeds} seeds"] * bool(self.seeds))
 
 
 @dataclass(repr=False)
@@ -43,6 +49,8 @@ class Tuning(Report):
     seconds: float = 0.0
     # Pairs of the time spent on tuning, and the time per call that was estimated then.
     history: list[tuple[float, float]] = field(default_factory=list)
+    rewrites: list[str] = field(default_factory=list)  # the choices of passes that it has changed
+    rewrite_trials: int = 0
 
     def __rich__(self) -> Table:
         rows = [
@@ -54,15 +62,21 @@ class Tuning(Report):
                 duration(k.after),
                 f"{k.flops / k.after / 1e9:.0f}" if k.flops else "",
                 str(k.trials),
+                k.start,
             )
             for k in self.kernels
             if k.trials or k.share >= 0.01
         ]
         change = f"{duration(self.before)} -> {duration(self.after)}"
         caption = f"{change} per call, after {self.seconds:.0f} s of tuning"
+        if self.rewrite_trials:
+            won = ", ".join(self.rewrites) or "none"
+            caption += f"\nOf {self.rewrite_trials} other plans, these won: {won}"
         caption += "".join(f"\n{k.name} was left: {k.error}" for k in self.kernels if k.error)
         return table(
-            ("kernel", "output", "share", "before", "after", "GFLOP/s", "trials"), rows, caption
+            ("kernel", "output", "share", "before", "after", "GFLOP/s", "trials", "from"),
+            rows,
+            caption,
         )
 
     def plot(self, path: str | os.PathLike[str]) -> None:

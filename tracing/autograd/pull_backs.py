@@ -158,6 +158,7 @@ def _traced(call: Call, request: _Request, guards: Guards | None) -> _PullBack:
         call.given_floats,
         dict(zip(guards.sizing.symbols, call.sizes, strict=True)) if guards else {},
     )
+    fresh.pins = dict.fromkeys(taping.computation.pins)
     fresh.numbers, fresh.device, fresh.is_open = (
         _supplied(call),
         taping.device,

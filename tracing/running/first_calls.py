@@ -8,6 +8,7 @@ from ...dsl.ir.expr import point_count, walk
 from ...dsl.ir.values import Computed, Scan, Value, topological
 from ...graph.computation import Computation
 from ...runtime.building import fingerprint_of
+from ...runtime.pins import pinned_in
 
 INTERPRETED_CALLS = 4
 # In operations on one element, of which NumPy does about a million in a millisecond.
@@ -23,7 +24,7 @@ def is_early(computation: Computation) -> bool:
     What writes is always compiled, so that a seed's draws and a model's first weights have the same bits
     whatever ran before.
     """
-    if computation.updates or computation.sizes:
+    if computation.updates or computation.sizes or pinned_in(computation):
         return False
     if sum(map(_work, topological(computation.roots))) > _MOST_WORK:
         return False

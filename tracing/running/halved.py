@@ -15,8 +15,10 @@ from ...graph.computation import Computation
 from ...graph.halves import Halves, halves_of, inputs_used
 from ...graph.pipeline import rewritten
 from ...graph.unreached import reached_by_each
+from ...runtime.building import regions_of
 from ...runtime.device import Device
 from ...runtime.executable import Executable
+from ...schedules.records import winners
 from .overlaps import Access
 from .runner import GraphRunner
 
@@ -51,8 +53,9 @@ class HalvedRunner(GraphRunner):
     def _halves(self) -> Halves:
         results, _, cotangents, _ = self.halving
         whole = replace(self.computation, inputs=[*self.computation.inputs, *cotangents])
-        limits = backend_for(self.device.machine).limits
-        return halves_of(rewritten(whole, limits), results, len(cotangents))
+        machine = self.device.machine
+        whole = rewritten(whole, backend_for(machine).limits, regions_of(winners(machine)))
+        return halves_of(whole, results, len(cotangents))
 
     @cached_property
     def forward(self) -> GraphRunner:

@@ -13,22 +13,47 @@ from ....dsl.ir import affine, algebra
 from ....dsl.ir.expr import TRUE, Expr, Role, point_count
 from ....dsl.ir.operations import Op
 from ....dsl.ir.values import Stage, Value, stage_over
+from ...choices import Regions
 from .storage import Copies, proper, reordered, stride_in
-from .windows import LEAST_CHANNELS, Layout, as_tall_product, sliding_variables, with_channels_last
+from .windows import (
+    LEAST_CHANNELS,
+    Layout,
+    as_tall_product,
+    sliding_variables,
+    with_channels_last,
+    with_last_axis,
+)
 
+_LEAST_REUSE = 4  # of an operand's elements, for a copy in another order to be worth trying
 _LEAST_GROUP = 256  # elements that share a statistic
 
 
 class Channels:
     """Gives each stage in turn, operands first, its layout."""
 
-    def __init__(self) -> None:
+    def __init__(self, regions: Regions) -> None:
+        self._regions = regions
         self._turned: set[Value] = set()
         self._copies = Copies()
 
     def element(self, old: Value, stage: Stage, is_fixed: bool) -> Expr | None:
         """A read that gives the stage's element, if its layout is to change."""
-        if not (layout := _layout(stage, self._turned, self._copies, is_fixed)):
+        # By position from 1 up, the axis that is to be last, whatever the rules say.
+        long = [k for k, var in enumerate(stage.axes, 1) if var.capacity >= LEAST_CHANNELS]
+        is_open = len(proper(stage.axes)) > 1 and (stage.reducer or not is_fixed)
+        if chosen := self._regions.pick("last_axis", [old], 0, long if is_open else ()):
+            last = stage.axes[chosen - 1]
+            across = [
+                e
+                for e in stage.reads
+                if last in e.free
+                and stride_in(e, last) != 1
+                and e.value.size * _LEAST_REUSE <= stage.work
+            ]
+            layout: Layout | None = with_last_axis(stage, last, across, self._copies)
+        else:
+            layout = _layout(stage, self._turned, self._copies, is_fixed)
+        if not layout:
             return _in_groups(stage)
         self._turned.add(turned := reordered(*layout))
         return algebra.read(turned, layout[1])

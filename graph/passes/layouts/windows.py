@@ -7,7 +7,7 @@ none of these, so they become the last axis.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from ....dsl.ir import affine, algebra
@@ -134,14 +134,19 @@ def with_channels_last(stage: Stage, image: Expr, copies: Copies) -> Layout | No
     across = [e for e in stage.reads if channel in e.free and stride_in(e, channel) != 1]
     if any(access.value.size > _MOST_WASTE * _reach(access) for access in across):
         return None
+    return with_last_axis(stage, channel, across, copies)
+
+
+def with_last_axis(stage: Stage, last: Expr, across: Container[Expr], copies: Copies) -> Layout:
+    """The reads that run `across` that axis get copies that have it last too."""
 
     def turned(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
         if node not in across:
             return None
         whole = node.value
-        order = sorted(zip(whole.axes, args, strict=True), key=lambda pair: channel in pair[1].free)
+        order = sorted(zip(whole.axes, args, strict=True), key=lambda pair: last in pair[1].free)
         copy = copies.of(whole.element, proper([axis for axis, _ in order]), stage)
         return at_subscripts(copy, whole, args)
 
-    axes = [var for var in proper(stage.axes) if var is not channel]
-    return stage.rewritten(turned), [*axes, channel], list(stage.reduce_axes)
+    axes = [var for var in proper(stage.axes) if var is not last]
+    return stage.rewritten(turned), [*axes, last], list(stage.reduce_axes)

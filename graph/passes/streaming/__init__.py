@@ -57,7 +57,7 @@ def stream_reductions(plan: Plan) -> Plan:
             continue
         try:
             sweeps = Sweeps(region, graph)
-            _require_gain(region, sweeps, limits)
+            _require_gain(region, sweeps, plan)
         except NotStreamed as reason:
             tried.update(region.readers)
             remarks[product] = f"a product of shape {product.shape} is not streamed, as {reason}"
@@ -89,8 +89,8 @@ def _shortest_row(values: Iterable[Value], limits: Limits) -> float:
     return min(limits.streamed_row, _SHORTEST_MASKED_ROW) if is_masked else limits.streamed_row
 
 
-def _require_gain(region: Region, sweeps: Sweeps, limits: Limits) -> None:
-    product = region.product
+def _require_gain(region: Region, sweeps: Sweeps, plan: Plan) -> None:
+    product, limits = region.product, plan.limits
     plain = sum(stage.work for stage in (*sweeps.copied, *region.readers) if stage.contraction)
     if is_bulky(product):
         # The plain form holds whole rows, and its backward pass computes them again.
@@ -101,5 +101,8 @@ def _require_gain(region: Region, sweeps: Sweeps, limits: Limits) -> None:
         is_too_large = product.nbytes >= limits.stored_bytes
     if any(stage.size >= product.size for stage in sweeps.reductions):
         raise NotStreamed("one of its reductions would be as large as it is")
-    if sweeps.work > plain * _TOLERATED and not is_too_large:
-        raise NotStreamed(f"that would take {sweeps.work / plain:.1f} times the work")
+    pays = is_too_large or sweeps.work <= plain * _TOLERATED
+    # One that is too large is never stored, as no gain in time would be worth the memory.
+    if not plan.regions.pick("streamed", [product], pays, () if is_too_large else (0, 1)):
+        reason = f"that would take {sweeps.work / plain:.1f} times the work"
+        raise NotStreamed("tuning has found it faster stored" if pays else reason)

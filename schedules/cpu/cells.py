@@ -1,0 +1,83 @@
+"""A register tile for a reduction whose vectors lie along an axis that all of its operands have.
+
+That is a batch of products with the batch in the lanes, as when channels are last and never mix.
+"""
+
+from __future__ import annotations
+
+import itertools
+
+from ...dsl.ir import affine, algebra
+from ...dsl.ir.expr import TRUE, ZERO, Expr
+from ..loops import Block, lane
+from ..nest import Nest, loads
+from ..ranges import Span, nested, tiles
+from .builder import CpuBuilder
+from .totals import reduction_loops
+
+_CHEAP_TERM = 4  # instructions
+_LEAST_TERMS = 16  # for a default. With fewer, the stores take as long as the loads.
+
+Sides = dict[Expr, int]  # for some of a nest's axes, how many outputs along each are in a tile
+
+
+def cell_sides(builder: CpuBuilder, nest: Nest, axis: Expr) -> Sides:
+    """Along up to two axes, each of which some load ignores. Empty if there is to be no tile."""
+    if not nest.reducer or nest.domain is not TRUE or algebra.cost(nest.body) > _CHEAP_TERM:
+        return {}
+    streamed = [e for e in loads(nest.body) if not e.free.isdisjoint(nest.reduce_axes)]
+    sharing: dict[frozenset[Expr], Expr] = {}  # by the loads that are shared
+    for var in reversed(nest.axes):
+        shared = frozenset(e for e in streamed if var not in e.free)
+        if shared and var not in (axis, ZERO) and var not in nest.where.free:
+            sharing.setdefault(shared, var)
+    chosen = list(sharing.values())[:2]
+    most = 4 if builder.machine.registers >= 32 else 3
+    pays = len(chosen) == 2 and nest.terms >= _LEAST_TERMS and nest.where is TRUE
+    if not (chosen and builder.pick("cells", pays, (0, 1))):
+        return {}
+
+    def side(var: Expr, name: str) -> int:
+        dividing = (n for n in (most, most - 1) if var.extent % n == 0)
+        default = next(dividing, min(most, var.extent))
+        return builder.pick(name, default, (n for n in (2, 3, 4, 6) if n <= var.extent))
+
+    return {
+        var: side(var, name)
+        for var, name in zip(chosen, ("cell_columns", "cell_rows"), strict=False)
+    }
+
+
+def cell_loops(builder: CpuBuilder, nest: Nest, axis: Expr, width: int, sides: Sides) -> Block:
+    """The vectors are outermost, so that what the tiles share of one stays in cache."""
+
+    def tile(corner: dict[Expr, Expr], counts: Sides, width: int) -> Block:
+        cells = [
+            nest.substituted(
+                corner
+                | {var: affine.plus(corner[var], k) for var, k in zip(counts, place, strict=True)}
+            )
+            for place in itertools.product(*map(range, counts.values()))
+        ]
+        totals, body = reduction_loops(builder, cells, nest.reduce_axes[-1], 1, width)
+        for cell, total in zip(cells, totals, strict=True):
+            body += cell.finish(total.load(lane(width)))
+        return body
+
+    def cut(corner: dict[Expr, Expr], counts: Sides, width: int) -> Block:
+        if not (left := [var for var in sides if var not in counts]):
+            return tile(corner, counts, width)
+        var = left[-1]
+        return tiles(
+            builder,
+            var.extent,
+            sides[var],
+            Span.of(var),
+            lambda start, count: cut(corner | {var: start}, counts | {var: count}, width),
+        )
+
+    def vector(start: Expr, width: int) -> Block:
+        return cut({axis: affine.plus(start, lane(width))}, {}, width)
+
+    others = [var for var in nest.axes if var is not axis and var not in sides]
+    return nested(others, TRUE, tiles(builder, axis.extent, width, Span.of(axis), vector))

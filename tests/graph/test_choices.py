@@ -1,0 +1,125 @@
+"""Whatever the passes choose, and however a product is ordered, the results are the interpreter's."""
+
+import random
+from contextlib import nullcontext
+from dataclasses import replace
+from unittest import mock
+
+import grammar
+import layout_grammar
+import numpy as np
+import product_grammar
+import pytest
+import streamed_forms
+from instruction_sets import compiled_for, machines
+from support import assert_close, is_float
+
+import eingrad as eg
+from eingrad.dsl.ir.values import topological
+from eingrad.graph import choices
+from eingrad.graph.passes.products import network
+from eingrad.runtime.building import plan_for
+from eingrad.schedules.machine import host
+from eingrad.schedules.records import Variant
+from eingrad.tools.rehearsal import Rehearsal
+from eingrad.tracing.trees import leaves_of
+
+
+def with_slopes(f):
+    @eg.jit
+    def both(*xs):
+        ys = list(filter(is_float, leaves_of(f(*xs))))
+        return *ys, *eg.gradients(
+            ys, filter(is_float, xs), [y.detach().clamp(-9, 9).cos() for y in ys]
+        )
+
+    return both
+
+
+def check_any_choices(f, arrays, seed):
+    """A choice changes the regions after it, so they are drawn in rounds."""
+    rng, variants, offered = random.Random(seed), {}, set()
+    with eg.interpreted():
+        expected = f(*arrays)
+    with mock.patch.object(choices, "_LEAST_WORK", 0):
+        rehearsal = Rehearsal(f, tuple(arrays), {})
+        for _ in range(4):
+            rehearsal.plan(variants, offers := {})
+            for key, (name, options, *_) in offers.items():
+                if key not in offered and rng.random() < (
+                    0.7 if name in ("order", "dissolved") else 0.25
+                ):
+                    variants[key] = Variant(((name, rng.choice(options)),))
+            offered.update(offers)
+        results = rehearsal.results(rehearsal.build(variants))
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_close(actual.reshape(wanted.shape), wanted, 1e-9)
+
+
+def products(seed):
+    return product_grammar.network(seed)[1:]
+
+
+def operators(seed):
+    operator = grammar.Generator(random.Random(5000 + seed)).operator()
+    return operator.function(), operator.arguments()
+
+
+def layouts(seed):
+    made = layout_grammar.network(seed)
+    return made.function(eg), made.arrays("float64")
+
+
+def streamed(seed):
+    form, _, arrays = streamed_forms.generated(seed)
+    return replace(form, dropout=False) if hasattr(form, "dropout") else form, arrays
+
+
+@pytest.mark.parametrize(
+    ("family", "seed"),
+    [
+        pytest.param(family, seed, marks=pytest.mark.slow if seed >= quick else pytest.mark.bulk)
+        for family, quick, every in (
+            (products, 4, 200),
+            (operators, 0, 60),
+            (layouts, 1, 40),
+            (streamed, 0, 30),
+        )
+        for seed in range(every)
+    ],
+)
+def test_generated_forms(family, seed):
+    f, arrays = family(seed)
+    if not arrays or not any(x.dtype == np.float64 for x in arrays):
+        pytest.skip("it has nothing to differentiate")
+    every = machines(seed)
+    with (
+        compiled_for(every[seed % len(every)]),
+        streamed_forms.always_streaming(host()) if family is streamed else nullcontext(),
+        # With no cost for a launch or an element, small networks are worth reordering too.
+        mock.patch.multiple(network, _LAUNCH_COST=0, _ELEMENT_COST=0),
+    ):
+        check_any_choices(with_slopes(f), arrays, seed)
+
+
+def terms(f, *shapes):
+    traced, _ = with_slopes(f).specialize(tuple(map(np.ones, shapes)), {})
+    plan = plan_for(traced.computation, host(), {})
+    return sum(
+        value.work for value in topological(plan.computation.roots) if hasattr(value, "work")
+    )
+
+
+def test_many_factors_are_multiplied_in_pairs():
+    def kronecker(x, a, c):
+        return eg.compute(lambda b, p, q: eg.sum(lambda i, j: a[p, i] * c[q, j] * x[b, i, j]))
+
+    def separable(x, u, v):
+        return eg.compute(lambda i, j: eg.sum(lambda p, q: u[p] * v[q] * x[i + p, j + q]))
+
+    assert terms(kronecker, (64, 32, 32), (32, 32), (32, 32)) < 9 * 64 * 32**3
+    assert terms(separable, (270, 270), (15,), (15,)) < 9 * 15 * 280**2
+
+
+def test_a_product_of_low_rank_is_never_formed():
+    assert terms(lambda x, a, b: x @ (a @ b), (64, 512), (512, 8), (8, 512)) < 10 * 64 * 512 * 8
