@@ -1,4 +1,4 @@
-"""Tunes the GPT configurations from scratch, and adds the winners to this machine's shipped log."""
+"""Tunes the GPT configurations from scratch, and makes the winners this machine's shipped log."""
 
 import argparse
 import os
@@ -9,6 +9,8 @@ from unittest import mock
 from steps import GPTS, STEPS
 
 import eingrad as eg
+from eingrad.runtime.building import plan_for
+from eingrad.schedules import records
 from eingrad.schedules.machine import host
 
 
@@ -25,7 +27,18 @@ def main():
         for name in GPTS:
             step, arguments = STEPS[name].eingrad()
             print(name, eg.tune(step, *arguments, seconds=seconds), sep="\n", flush=True)
-        print(f"Wrote {eg.export_tuning(log)} records to {log}")
+        # A winner that was withdrawn, or whose region a later one took away, is of no use.
+        winners, met = records.winners(host()), set()
+        for name in GPTS:
+            step, arguments = STEPS[name].eingrad()
+            plan = plan_for(
+                step.specialize(arguments, {})[0].computation, host(), winners, offers := {}
+            )
+            met.update(offers, (kernel.key for kernel in plan.kernels))
+        found = records.winning_records(host())
+        lines = sorted(r.line() for r in found if r.kernel in met and r.variant != records.DEFAULT)
+        log.write_text("".join(lines))
+        print(f"Wrote {len(lines)} records to {log}")
 
 
 if __name__ == "__main__":

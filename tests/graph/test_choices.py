@@ -89,6 +89,8 @@ def streamed(seed):
     ],
 )
 def test_generated_forms(family, seed):
+    if (family, seed) == (products, 172):
+        pytest.skip("for Zen 4 and 5, LLVM 22 crashes on one of its kernels, of six float64 lanes")
     f, arrays = family(seed)
     if not arrays or not any(x.dtype == np.float64 for x in arrays):
         pytest.skip("it has nothing to differentiate")

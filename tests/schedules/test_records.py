@@ -5,9 +5,11 @@ from subprocess import Popen
 
 import numpy as np
 import pytest
+from steps import GPTS, STEPS
 from support import assert_close
 
 import eingrad as eg
+from eingrad.runtime.building import plan_for
 from eingrad.schedules import records
 from eingrad.schedules.machine import host
 from eingrad.schedules.records import Record, Variant
@@ -80,6 +82,35 @@ def test_every_shipped_record_is_whole_and_current():
     for log in records.shipped_logs():
         found = records.read_log(log)
         assert len(found) == len(log.read_text().splitlines()) and all(r.is_current for r in found)
+
+
+@pytest.mark.bulk
+def test_every_shipped_record_is_for_a_kernel_or_a_region_of_today():
+    for log in records.shipped_logs():
+        shipped, met = {record.kernel: record.variant for record in records.read_log(log)}, set()
+        for name in GPTS:
+            # The layers between the first and the last have no kernels of their own.
+            step, arguments = replace(STEPS[name], layers=3).eingrad()
+            computation = step.specialize(arguments, {})[0].computation
+            plan = plan_for(computation, host(), shipped, offers := {})
+            met.update(offers, (kernel.key for kernel in plan.kernels))
+        assert not shipped.keys() - met, "run benchmarks/ship_logs.py"
+
+
+def test_seeds_come_from_kernels_of_the_same_form_or_of_none(monkeypatch):
+    monkeypatch.setattr(records, "shipped_logs", list)
+    variants = [Variant((("unroll", k),)) for k in (2, 4, 8, 16)]
+    elsewhere = replace(host(), threads=99)
+    records.append(
+        records.own_log(),
+        [
+            Record.of("old", elsewhere, variants[0], 1.0),
+            Record.of("far", elsewhere, variants[1], 9.0, "mine"),
+            Record.of("near", host(), variants[2], 1.1, "mine"),
+            Record.of("unlike", host(), variants[3], 1.0, "other"),
+        ],
+    )
+    assert records.seeds("mine", {"unroll": (1, 2, 4, 8, 16)}, 1.0) == variants[2::-1]
 
 
 def test_several_writers_keep_every_record():

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -16,14 +17,23 @@ from support import assert_close, run_python
 import eingrad as eg
 from eingrad import nn, optim
 from eingrad.cli import main
+from eingrad.dsl.ir import algebra
+from eingrad.dsl.ir.operations import Op
+from eingrad.dsl.ir.values import mapped
+from eingrad.graph.passes.products.pairs import in_pairs
 from eingrad.schedules import records
 from eingrad.schedules.machine import host
 from eingrad.schedules.records import Record, Variant
 from eingrad.tools import tuning
+from eingrad.tools.rehearsal import Rehearsal
+from eingrad.tools.tuning.region_search import RegionSearch
 
 SLOW = Variant((("tile_rows", 2), ("tile_vectors", 1), ("unroll", 1)))
 A = np.random.default_rng(0).standard_normal((96, 96), "f")
-SETUP = "import numpy as np, eingrad as eg; a = np.ones((96, 96), 'f'); "
+SETUP = (
+    "import numpy as np, eingrad as eg; from eingrad.tools import tuning; "
+    "tuning._REGIONS_SHARE = 0; a = np.ones((96, 96), 'f'); "
+)
 
 
 @pytest.fixture(autouse=True)
@@ -33,8 +43,9 @@ def own_cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def key():
+def key(monkeypatch):
     """Of the matrix product, which is now recorded with the slow schedule."""
+    monkeypatch.setattr(tuning, "_REGIONS_SHARE", 0)  # another plan would be rid of that schedule
     (kernel,) = eg.matmul.compile(A, A).kernels
     records.append(records.own_log(), [Record.of(kernel.key, host(), SLOW, 1.0)])
     return kernel.key
@@ -179,3 +190,68 @@ def test_tuning_goes_on_from_the_default_if_the_record_cannot_be_built(key):
     records.append(records.own_log(), [Record.of(key, host(), UNUSABLE[0], 1.0)])
     (kernel,) = eg.tune(eg.matmul, A, A, seconds=15).kernels
     assert kernel.variant != UNUSABLE[0] and kernel.trials and not kernel.error
+
+
+def kronecker(x, a, c):
+    return eg.compute(lambda b, p, q: eg.sum(lambda i, j: a[p, i] * c[q, j] * x[b, i, j]))
+
+
+FACTORS = A[:, :32, None] * A[:32, :32].T, A[:32, :32].copy(), A[32:64, :32].copy()
+
+
+@pytest.fixture
+def region():
+    """The key of the product's order, which is now recorded to be as it was written."""
+    Rehearsal(eg.jit(kronecker), FACTORS, {}).plan({}, offers := {})
+    (key,) = (key for key, offer in offers.items() if offer.name == "order")
+    records.append(records.own_log(), [Record.of(key, host(), Variant((("order", 0),)), 1.0)])
+    return key
+
+
+def searched(f):
+    rehearsal, variants, wins = Rehearsal(f, FACTORS, {}), records.winners(host()), []
+    built = rehearsal.build(variants)
+    search = RegionSearch(
+        rehearsal, variants, built, rehearsal.timings(built), lambda change, _: wins.append(change)
+    )
+    search.run(time.monotonic() + 3)
+    return wins
+
+
+def products_in(f):
+    return sum(
+        bool(stage.reducer) for kernel in f.compile(*FACTORS).kernels for stage in kernel.stages
+    )
+
+
+@pytest.mark.bulk
+def test_a_better_plan_is_found_and_carries_over_to_other_programs(region):
+    other = eg.jit(lambda *xs: kronecker(*xs).tanh())
+    assert products_in(other) == 1
+    assert any(change.startswith("order") for change in searched(eg.jit(kronecker)))
+    assert products_in(other) == 2
+    assert_close(other(*FACTORS), np.tanh(np.einsum("bij,pi,qj->bpq", *FACTORS)), 1e-3)
+
+
+@pytest.mark.slow
+def test_a_plan_whose_results_differ_does_not_win(region, monkeypatch):
+    def faulty(stage, *rest):
+        right = in_pairs(stage, *rest)
+        return mapped(right, algebra.apply(Op.MUL, right.element, 1.01))
+
+    monkeypatch.setattr("eingrad.graph.passes.products.in_pairs", faulty)
+    assert not any(change.startswith("order") for change in searched(eg.jit(kronecker)))
+    assert None in {record.seconds for record in records.trials(region, host())}
+
+
+@pytest.mark.slow
+def test_a_log_of_the_first_release_applies_or_seeds_the_search():
+    log = Path(__file__).parents[1] / "formats" / "tuning-1.jsonl"
+    assert eg.import_tuning(log) == 1
+    (kernel,) = eg.tune(eg.matmul, A, A, seconds=0.1).kernels
+    assert kernel.had_record
+    (kernel,) = (report := eg.tune(eg.matmul, A[:80], A, seconds=10)).kernels
+    assert records.read_log(log)[0].variant in {
+        r.variant for r in records.trials(kernel.key, host())
+    }
+    assert kernel.seeds and f"{kernel.seeds} seeds" in str(report)
