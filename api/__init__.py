@@ -317,6 +317,7 @@ from .ops import (
 )
 from .ops.limits import finfo as finfo, iinfo as iinfo
 from .ops.pointwise import elementwise as elementwise
+from .ops.te_operator import from_te as from_te
 from .pytorch import (
     backend_report as backend_report,
     from_torch as from_torch,
