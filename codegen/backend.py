@@ -94,6 +94,26 @@ class Backend(Protocol[B]):
     def fetch(self, key: str) -> B | None:
         """Read it back. Gives None if its file is missing, damaged or cannot be loaded."""
 
+    # For users of TVM
+
+    def exported_target(self) -> Any:
+        """The TVM target for which `tvm.compile` builds what the next two give."""
+        raise self._not_exported()
+
+    def exported_function(self, kernel: Kernel, aliases: Aliases) -> tuple[Any, int]:
+        """A private PrimFunc from its table's address to a status, and its workspace's bytes."""
+        raise self._not_exported()
+
+    def stock_workload(self, kernel: Kernel) -> Any | None:
+        """The PrimFunc that the stock space's traces apply to, if the kernel has one."""
+        return None
+
+    def _not_exported(self) -> DeviceError:
+        return DeviceError(
+            f"a program for {self.device} cannot be given to TVM, whose runtime could not launch its "
+            "kernels; use program.source() or program.save(path), or compile it for a CPU"
+        )
+
     # Saved programs
 
     def pack(self, binary: B) -> tuple[bytes, Json]:

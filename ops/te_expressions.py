@@ -156,8 +156,17 @@ class Translator:
         self._variables, self._subscripts = set(variables), subscripts
         self._done: dict[int, Formula] = {}
 
-    def knowing(self, variables: Collection[int], subscripts: Picker | None = None) -> Translator:
-        return Translator({*self._variables, *variables}, subscripts or self._subscripts)
+    def knowing(self, variables: Collection[int]) -> Translator:
+        inner = Translator({*self._variables, *variables}, self._subscripts)
+        inner._done |= self._done
+        return inner
+
+    def defining(
+        self, variable: int, value: Formula, subscripts: Picker | None = None
+    ) -> Translator:
+        inner = Translator(self._variables, subscripts or self._subscripts)
+        inner._done = self._done | {variable: value}
+        return inner
 
     def __call__(self, node: Node) -> Formula:
         if (key := key_of(node)) not in self._done:
@@ -193,7 +202,7 @@ class Translator:
             case "likely":
                 return self(node.args[0])
             case "Let":
-                return self._let(node)
+                return self.defining(key_of(node.var), self(node.value))(node.body)
             case "Not" | "BitwiseNot":
                 on_ints = operator.not_ if dtype is DType.bool else operator.invert
                 return _applied(_either(on_ints, operator.invert), [self(node.a)])
@@ -220,9 +229,3 @@ class Translator:
             return source[subscripts(scope)] if parts else as_scalar(source).to(source.dtype)
 
         return Formula(read, subscripts.variables, False)
-
-    def _let(self, node: Node) -> Formula:
-        key, value = key_of(node.var), self(node.value)
-        inner = self.knowing([key])
-        inner._done[key] = value
-        return inner(node.body)

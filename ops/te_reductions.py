@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .. import ops
+from ..base.errors import ArgumentError
 from ..dsl.ir.dtypes import DType
 from ..dsl.scalar import as_scalar
 from .limits import finfo, iinfo
@@ -16,7 +17,10 @@ from .te_expressions import Node, Scope, Translator, branches_of, dtype_of, key_
 _ARITHMETIC = {"Add": "sum", "Mul": "prod", "Or": "max", "And": "min"}
 _ORDER_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     **{name: getattr(operator, name.lower()) for name in ("EQ", "NE", "LT", "LE", "GT", "GE")},
-    **{"And": operator.and_, "Or": operator.or_, "Min": min, "Max": max},
+    "And": operator.and_,
+    "Or": operator.or_,
+    "Min": min,
+    "Max": max,
 }
 _ORDERS = [(0, 1), (1, 0), (0, 0)]
 _EXTREMES: dict[str, Callable[[int, int], int]] = {"max": max, "min": min}
@@ -77,7 +81,10 @@ def _followed(combiner: Node, k: int, kinds: Sequence[str | None]) -> tuple[int,
             for (a, b), own in itertools.product(_ORDERS, _ORDERS)
         ):
             return leader, name
-    refuse(f"the reducer {combiner.result[k]}, which is no sum, product, max, min, argmax or argmin")
+    raise ArgumentError(
+        f"from_te cannot translate the reducer {combiner.result[k]}, which is no sum, product, "
+        "max, min, argmax or argmin"
+    )
 
 
 def _is_neutral(start: Node, kind: str | None, may_be_empty: bool) -> bool:
@@ -127,7 +134,9 @@ class Reduction:
         extent = self._extents[k]
         used = list(extent.variables & self._outer.keys())
         points = itertools.product(*(range(self._outer[axis](scope)) for axis in used))
-        return max((extent(scope.binding(dict(zip(used, p, strict=True)))) for p in points), default=0)
+        return max(
+            (extent(scope.binding(dict(zip(used, p, strict=True)))) for p in points), default=0
+        )
 
     def __call__(self, scope: Scope) -> list[Any]:
         shape = [self._longest(k, scope) for k in range(len(self._axes))]
@@ -135,7 +144,9 @@ class Reduction:
         if any(size <= 0 for size in shape):
             return starts
         terms = _Terms(self, scope, shape)
-        totals = {k: terms.reduce(kind, self._terms[k]) for k, kind in enumerate(self._kinds) if kind}
+        totals = {
+            k: terms.reduce(kind, self._terms[k]) for k, kind in enumerate(self._kinds) if kind
+        }
         for k, (leader, tie) in self._follows.items():
             totals[k] = terms.of_winner(self._terms[k], self._terms[leader], totals[leader], tie)
         found = [totals[k] for k in range(len(starts))]

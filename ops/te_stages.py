@@ -8,10 +8,21 @@ from typing import Any
 
 from .. import ops
 from ..base.errors import ShapeError
+from ..dsl.scalar import as_scalar
 from ..tracing.notation import compute
 from ..tracing.scan import scan
 from ..tracing.tensor import Tensor
-from .te_expressions import Node, Scope, Translator, dtype_of, key_of, kind_of, refuse, tensor_key
+from .te_expressions import (
+    Formula,
+    Node,
+    Scope,
+    Translator,
+    dtype_of,
+    key_of,
+    kind_of,
+    refuse,
+    tensor_key,
+)
 from .te_reductions import Reduction
 
 Stage = Callable[[Scope], None]  # adds its results to the scope's tensors
@@ -61,7 +72,9 @@ def _cell_of(scan_op: Node) -> list[Node]:
     for op in _in_order(scan_op.update, _operands):
         if key_of(op) in updates or any(key_of(x.op) in varying for x in _operands(op)):
             if kind_of(op) != "ComputeOp" or not op.axis:
-                refuse(f"the scan {scan_op.name}, as {op.name} in its step is no te.compute over time")
+                refuse(
+                    f"the scan {scan_op.name}, as {op.name} in its step is no te.compute over time"
+                )
             varying.add(key_of(op))
             cell.append(op)
     return cell
@@ -89,9 +102,16 @@ class _Compute:
 
         shape = tuple(extent(scope) for extent in self._extents.values())
         if any(size < 0 for size in shape):
-            raise ShapeError(f"these arguments are too small: {self._name} would have shape {shape}")
+            raise ShapeError(
+                f"these arguments are too small: {self._name} would have shape {shape}"
+            )
         for k, tensor in enumerate(compute(element, shape)):
             scope.tensors[self._key, k] = tensor
+
+
+def _step_number(time: int) -> Formula:
+    """To a step it is data, and so cannot set an extent."""
+    return Formula(lambda scope: as_scalar(scope.variables[time]), is_index=False)
 
 
 class _Scan:
@@ -108,7 +128,7 @@ class _Scan:
         self._length = sizes(op.state_placeholder[0].shape[0])
         self._times = [key_of(stage.axis[0].var) for stage in cell]
         self._cell = [
-            _Compute(stage, sizes.knowing([time], self._without(time)), skip=1)
+            _Compute(stage, sizes.defining(time, _step_number(time), self._without(time)), skip=1)
             for stage, time in zip(cell, self._times, strict=True)
         ]
 

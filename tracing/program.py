@@ -26,7 +26,7 @@ from ..runtime.launch_list import requests_for
 from ..schedules import records
 from ..schedules.machine import Machine
 from ..schedules.records import DEFAULT, winners
-from . import saving
+from . import saving, tvm_export
 from .autocast import half_type
 from .calls.arguments import Arguments
 from .calls.specialization import Specialization
@@ -244,3 +244,48 @@ class Program:
         return (
             f"<Program for {self.machine.name}: {len(self.kernels)} kernels, {distinct} distinct>"
         )
+
+    def ir_module(self) -> Any:
+        """Give its kernels as a `tvm.IRModule`, with a function `main` that runs them.
+
+        `main` takes TVM tensors: the array arguments, the `captured_values`, and then the outputs.
+
+        >>> import tvm
+        >>> program = eg.jit(lambda x: x * 2).compile(eg.ones(3))
+        >>> main = tvm.compile(program.ir_module(), program.machine.tvm_target())["main"]
+        >>> main(tvm.runtime.tensor(eg.ones(3).numpy()), y := tvm.runtime.empty((3,)))
+        >>> y.numpy().tolist()
+        [2.0, 2.0, 2.0]
+        """
+        self._require_current(self._arguments)
+        return tvm_export.ir_module(self._traced, self._arguments, self.machine)
+
+    def captured_values(self) -> dict[str, Any]:
+        """Copy what `main` takes after the arguments, by name and in order: state, and then floats.
+
+        >>> w = eg.ones(2)
+        >>> eg.jit(lambda x, scale: x * w * scale).compile(eg.ones(2), 0.5).captured_values()
+        {'state0': array([1., 1.], dtype=float32), 'float_argument0': array(0.5)}
+        """
+        self._require_current(self._arguments)
+        return tvm_export.captured_values(self._traced, self._arguments)
+
+    def export_library(self, path: str | os.PathLike[str]) -> None:
+        """Write `ir_module` as a shared library for TVM's runtime. Linking needs a C++ compiler.
+
+        The `captured_values` go beside it, in a file with the suffix `.params`.
+
+        >>> eg.jit(lambda x: x * 2).compile(eg.ones(3)).export_library("double.so")
+        """
+        self._require_current(self._arguments)
+        tvm_export.export_library(self._traced, self._arguments, self.machine, path)
+
+    def export_database(self, folder: str | os.PathLike[str]) -> dict[str, Any]:
+        """Add its kernels' records from the stock space to a `JSONDatabase` of MetaSchedule's.
+
+        Returns the workload to query for each kernel that has such records, by the kernel's `key`.
+
+        >>> eg.jit(lambda x: x * 2).compile(eg.ones(3)).export_database("database")  # never tuned
+        {}
+        """
+        return tvm_export.export_database([k.kernel for k in self.kernels], self.machine, folder)

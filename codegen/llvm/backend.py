@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...base.errors import DeviceError
 from ...base.forks import delaying_forks, fork_safe_lock
@@ -91,6 +91,21 @@ class LlvmBackend(Backend[LlvmBinary]):
         if self._cpu == host():
             _ = binary.function
         return binary
+
+    def exported_target(self) -> Any:
+        return self._cpu.tvm_target(**{"opt-level": 2})
+
+    def exported_function(self, kernel: Kernel, aliases: Aliases) -> tuple[Any, int]:
+        from .exporting import exported
+
+        loops = self.schedule(kernel, Choices(), aliases)
+        return exported(loops, self._cpu), loops.workspace_bytes
+
+    def stock_workload(self, kernel: Kernel) -> Any | None:
+        from .te import has_te_form
+        from .workload import workload_function
+
+        return workload_function(kernel) if has_te_form(kernel) else None
 
     def pack(self, binary: LlvmBinary) -> tuple[bytes, Json]:
         can_link = _platform(self._cpu.triple) == _platform(host().triple)

@@ -66,6 +66,11 @@ def intrinsics(x):
     )
 
 
+def lets(x):
+    a, b = tirx.Var("a", "float32"), tirx.Var("b", "float32")
+    return tirx.Let(a, x * x, tirx.Let(b, a + 1, a / b))
+
+
 def pool(kind, **options):
     return lambda x: nn.pool2d(x, (3, 3), (2, 2), (1, 1), (1, 1, 1, 1), kind, **options)
 
@@ -90,6 +95,7 @@ QUICK = {
 }
 WIDE = {
     "intrinsics": (each(intrinsics), (7,)),
+    "lets": (each(lets), (4,)),
     "batch_matmul": (nn.batch_matmul, (2, 3, 4), (2, 5, 4)),
     "conv1d ncw": (lambda x, w: nn.conv1d_ncw(x, w, 2, "SAME", 1), (2, 3, 8), (2, 3, 3)),
     "conv1d nwc": (lambda x, w: nn.conv1d_nwc(x, w, 1, 1, 2), (2, 8, 3), (3, 3, 2)),
