@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 from ..base.errors import ArgumentError
 from ..codegen.backends import backend_for
 from ..codegen.cache import Request
+from ..dsl.ir.kernel import Kernel
 from ..graph.computation import Computation
 from ..schedules.choices import Choices
 from ..schedules.pinning import Options, Schedule, kernels_for, require_offered
@@ -37,7 +38,8 @@ def pinned_in(computation: Computation) -> list[tuple[Schedule, str]]:
 
 def with_pins(requests: Sequence[Request], computation: Computation) -> list[Request]:
     """A pin counts for more than a tuning record, and one that does not apply raises."""
-    kernels, pinned = [request.kernel for request in requests], {}
+    kernels = [request.kernel for request in requests]
+    pinned: dict[Kernel, Schedule] = {}
     for schedule, operator in pinned_in(computation):
         pinned |= dict.fromkeys(kernels_for(schedule, operator, kernels), schedule)
     found = list(requests)

@@ -55,9 +55,9 @@ def reorder_products(roots: Sequence[Value], regions: Regions) -> list[Value]:
             orders = [
                 own for own in network.orders[:_MOST_ORDERS] if own.cost < 2 * _LEAST_GAIN * best
             ]
-            options = range(value in grown, 1 + len(orders))
+            places = range(value in grown, 1 + len(orders))
             default = 1 if value in grown or best * _LEAST_GAIN < written else _AS_WRITTEN
-            if chosen := regions.pick("order", [value], default, options):
+            if chosen := regions.pick("order", [value], default, places):
                 new[value] = in_pairs(value, network, orders[chosen - 1])
             elif (stage := regrouped(value)).body is not value.body:
                 new[value] = stage

@@ -71,7 +71,8 @@ def _stored(
         subscripts[place] = affine.plus(window, -window.lo)
         sides = [algebra.replace(e, {window: affine.plus(place, window.lo)}) for e in sides]
         where = algebra.replace(where, {window: affine.plus(place, window.lo)})
-    axes = _laid_out(*sides, (sides[0].free | sides[1].free).difference(summed))
+    first, second = sides
+    axes = _laid_out(first, second, (first.free | second.free).difference(summed))
     stage = stage_over(axes, algebra.multiplied(sides), Reducer.SUM, summed, where, **details)
     return algebra.read(stage, [subscripts.get(axis, axis) for axis in axes])
 
