@@ -18,6 +18,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_aggregate, map_arg
 
+from .evaluating import settings_of
 from .modes import Modes
 from .private import (
     TorchDispatchMode,
@@ -68,6 +69,7 @@ class Notes:
     is_repeated: bool = False
     out_of_place: tuple[Any, Any] | None = None  # of a write: that operator, and its fake result
     writers: list[Node] = field(default_factory=list)  # of its memory, if it is no view
+    written: Sequence[Node] = ()  # the bases of what it writes to
 
 
 def notes(node: Node) -> Notes:
@@ -108,12 +110,26 @@ def _out_of_place(write: Any) -> Any:
         own = enumerate(schema_of(overload).arguments)
         return [(p.name if k else "self", str(p.type)) for k, p in own]
 
+    if not isinstance(schema_of(write).arguments[0].type, torch.TensorType):
+        return None  # it writes to a list
     name = write.overloadpacket.__name__
     stem = re.sub("^__i", "__", name) if name.startswith("__i") else name.removesuffix("_")
     packets = (getattr(aten, own, None) for own in (stem, f"{stem}_functional"))
     overloads = (getattr(p, own) for p in packets if p for own in p.overloads())
     pure = (o for o in overloads if write.namespace == "aten" and not schema_of(o).is_mutable)
     return next((o for o in pure if parameters(o) == parameters(write)), None)
+
+
+def _note_writes(node: Node) -> None:
+    """A norm's schema does not say that it writes to its statistics."""
+    settings, found = settings_of(node), list[Node]()
+    is_updating = settings.get("training") or settings.get("use_input_stats")
+    for p in schema_of(node.target).arguments:
+        if (p.alias_info and p.alias_info.is_write) or (is_updating and "running_" in p.name):
+            map_arg(settings[p.name], found.append)
+    notes(node).written = list(map(base_of, found))
+    for base in notes(node).written:
+        notes(base).writers.append(node)
 
 
 class _Recording(TorchDispatchMode):  # type: ignore[misc]
@@ -260,7 +276,9 @@ class _Lowering:
             for k, item in enumerate(value):
                 if _tensors(item):
                     part = self.graph.call_function(operator.getitem, (node, k))
-                    part.meta.update(val=item, eingrad=replace(own, writers=[], out_of_place=None))
+                    part.meta.update(
+                        val=item, eingrad=replace(own, writers=[], written=(), out_of_place=None)
+                    )
                     self._register(part, item)
 
     def _copied(self, source: Node, call: Any) -> Any:
@@ -359,6 +377,7 @@ class _Lowering:
         shared = [any(_share(y, x) for x in operands) for y in made]
         is_view = bool(made) and all(shared) and len(operands) == 1 and operands[0] is args[0]
         self._noted(node, result, is_repeated=is_view, is_opaque=any(shared) and not is_view)
+        _note_writes(node)
         self._register(node, result)
 
     def _add_write(self, node: Node, args: Any, kwargs: Any) -> None:
@@ -369,8 +388,7 @@ class _Lowering:
         with below_autograd(), self._notes.modes.in_force():
             out_of_place = pure and (pure, pure(*args, **kwargs))
         self._noted(node, out_of_place=out_of_place, is_opaque=not pure)
-        for x in node.all_input_nodes[: 1 if pure else None]:
-            notes(base_of(x)).writers.append(node)
+        _note_writes(node)
 
 
 def lowered(module: Any, examples: Sequence[Any]) -> Graph:

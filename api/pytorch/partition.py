@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -125,14 +125,14 @@ class Partition:
         return [*groups, latest] if latest else groups
 
 
-def _may_precede(node: Node, stretch: Container[Node]) -> bool:
+def _may_precede(node: Node, stretch: Collection[Node]) -> bool:
     """Whether it can run before nodes that it follows, and so need not part them from the next ones."""
-    is_pure = (
-        is_part(node)
-        or node.op == "get_attr"
-        or not (notes(node).is_opaque or notes(node).out_of_place)
-    )
-    return is_pure and not any(x in stretch or notes(x).writers for x in _sources(node))
+    if is_part(node) or node.op == "get_attr":
+        return True
+    if notes(node).is_opaque or notes(node).written or any(x in stretch for x in _sources(node)):
+        return False
+    # Any two tensors from outside the stretch may turn out to share memory.
+    return all(x in stretch for own in stretch for x in notes(own).written)
 
 
 def _is_work(node: Node) -> bool:

@@ -138,6 +138,12 @@ def mixed(x, w):
         return y, z, torch.linalg.svdvals(z).sum() * (z @ w).float()
 
 
+def scaled_together(x, y):
+    both = [x * 2, y * 2]
+    torch._foreach_mul_(both, 3)
+    return both
+
+
 HABITS = {
     "views and strides": (views, leaves((4, 3), (3, 5)), {}),
     "writes": (writes, [*leaves((3, 4)), torch.ones(4)], {}),
@@ -177,6 +183,16 @@ HABITS = {
         leaves((4, 4), (4, 4)),
         {"fallbacks": ["aten.linalg_svdvals"], "tolerance": 3e-2},
     ),
+    "statistics that are read after their update": (
+        lambda x, m, v: (F.batch_norm(x, m, v, training=True), torch.special.bessel_j0(m)),
+        [*leaves((4, 3)), torch.zeros(3), torch.ones(3)],
+        {"fallbacks": ["aten.special_bessel_j0"]},
+    ),
+    "a write to a list": (
+        scaled_together,
+        leaves((3,), (2,)),
+        {"fallbacks": ["aten._foreach_mul_"]},
+    ),
 }
 
 
@@ -204,6 +220,8 @@ def test_inputs_in_the_same_memory():
     ours, x = compiled(f), torch.zeros(4)
     assert ours(x[:3], torch.zeros(3)).tolist() == [0, 0, 0]
     assert ours(x[:3], x[1:]).tolist() == [4, 4, 0]
+    lacking = compiled(lambda a, b: (a.add_(1), torch.special.bessel_j0(b))[1])
+    torch.testing.assert_close(lacking(x[:3], x[1:]), torch.special.bessel_j0(x[1:]))
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
