@@ -258,6 +258,8 @@ class _Lowering:
             is_plain = type(x).__name__ in ("FakeTensor", "Tensor", "Parameter")
             if not is_plain or x.layout is not torch.strided or x.is_nested or x.is_quantized:
                 raise NotLowered("it has a tensor of a subclass, or one that is not strided")
+            if x.is_conj() or x.is_neg():
+                raise NotLowered("it has a tensor that is lazily conjugated or negated")
             return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
 
         value = pytree.tree_map_only(torch.Tensor, fresh, example)
@@ -376,7 +378,10 @@ class _Lowering:
             return
         shared = [any(_share(y, x) for x in operands) for y in made]
         is_view = bool(made) and all(shared) and len(operands) == 1 and operands[0] is args[0]
-        self._noted(node, result, is_repeated=is_view, is_opaque=any(shared) and not is_view)
+        # It counts in the storage, and nothing says where in that a tensor from outside starts.
+        is_placed = "as_strided" in f.name() and notes(base_of(node.args[0])).is_opaque
+        is_opaque = is_placed or (any(shared) and not is_view)
+        self._noted(node, result, is_repeated=is_view and not is_opaque, is_opaque=is_opaque)
         _note_writes(node)
         self._register(node, result)
 

@@ -12,14 +12,14 @@ from torch.fx import Graph, GraphModule, Node
 
 from ..base.errors import DeviceError, Error
 from ..dsl.ir.dtypes import DType
-from .evaluating import name_of
+from .evaluating import name_of, settings_of
 from .lowering import base_of, is_part, name_of_call, notes
 from .modes import Modes
-from .private import Operator, is_in_forward_mode, is_transforming, pytree
+from .private import Operator, Overload, is_in_forward_mode, is_transforming, python_kernel, pytree
 from .programs import Program
 from .reports import Fallback, GraphReport
 from .skeletons import span_of
-from .stretches import Lacking, Stretch, inverse, memory_order, packed
+from .stretches import LIBRARY, Lacking, Stretch, inverse, memory_order, packed
 from .symbols import SYMBOLIC
 
 _Group: TypeAlias = Node | dict[Node, None]  # a call for PyTorch, or a stretch
@@ -37,6 +37,20 @@ def _devices(node: Node) -> set[Any]:
     return {x.device for x in (*operands, *_fakes([node]))} or {torch.device("cpu")}
 
 
+def _difference(node: Node) -> str:
+    """How ours would differ from PyTorch's, in ways that only an imported model can accept."""
+    if not isinstance(node.target, Overload):
+        return ""
+    name, settings = name_of(node.target), settings_of(node)
+    if notes(node).has_gradient and (settings.get("sparse") or settings.get("sparse_grad")):
+        return "its gradient is sparse"
+    if settings.get("check_errors") is False and name != "aten.linalg_lu_factor_ex":
+        return "eingrad raises where it returns a code"
+    if python_kernel(node.target) and not LIBRARY.function(node.target):
+        return "a custom operator's Python must run at each call"
+    return ""
+
+
 def _objection(node: Node, stretch: Container[Node]) -> str:
     """Why it cannot come next in a program."""
     if is_part(node):
@@ -47,6 +61,8 @@ def _objection(node: Node, stretch: Container[Node]) -> str:
         return f"eingrad has no {others.pop()}"
     if len(devices := _devices(node)) > 1 or devices.pop().type not in ("cpu", "cuda"):
         return "it is not all on the CPU, nor all on one GPU"
+    if reason := _difference(node):
+        return reason
     is_tracked_write = notes(node).out_of_place and notes(node).has_gradient
     if is_tracked_write and base_of(node.args[0]) not in stretch:
         return "it writes to an input, with a gradient"

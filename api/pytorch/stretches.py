@@ -22,7 +22,7 @@ from .lowering import base_of, notes
 from .symbols import Formula, current_value, example_of
 
 aten = torch.ops.aten
-_LIBRARY = Library({})
+LIBRARY = Library({})
 
 
 class Lacking(Exception):
@@ -100,7 +100,7 @@ class Stretch:
 
     def require_operators(self) -> None:
         calls = (n for n in self._sources if not isinstance(n.target, Formula))
-        found = {self._sources[n]: _LIBRARY.lacking([n]) for n in calls}
+        found = {self._sources[n]: LIBRARY.lacking([n]) for n in calls}
         if reasons := {n: f"eingrad has no {', '.join(sorted(x))}" for n, x in found.items() if x}:
             raise Lacking(reasons)
 
@@ -121,7 +121,7 @@ class Stretch:
 
     def __call__(self, _: Tensor, *args: Any) -> list[Tensor]:
         values = dict(zip(self._inputs, args, strict=True))
-        evaluation = Evaluation(_LIBRARY, values)
+        evaluation = Evaluation(LIBRARY, values)
         calls = (node for node in self._graph.nodes if node.op != "placeholder")
         for block, nodes in itertools.groupby(calls, self._checkpoint_of):
             with new_scope(Checkpoint) if block else contextlib.nullcontext():

@@ -193,6 +193,16 @@ HABITS = {
         leaves((3,), (2,)),
         {"fallbacks": ["aten._foreach_mul_"]},
     ),
+    "a sparse gradient": (
+        lambda w, ids: F.embedding(ids, w, sparse=True) * 2,
+        [*leaves((5, 3)), torch.tensor([1, 2])],
+        {"fallbacks": ["aten.embedding"]},
+    ),
+    "a code for an error": (
+        lambda a: torch.linalg.cholesky_ex(-a).info,
+        [torch.eye(3)],
+        {"fallbacks": ["aten.linalg_cholesky_ex"]},
+    ),
 }
 
 
@@ -273,6 +283,28 @@ def test_an_exported_operator_fuses_with_the_model():
     ours, x = compiled(f), torch.zeros(5)
     for scale in (2.0, 3.0):  # noqa: B007
         torch.testing.assert_close(ours(x), f(x))
+
+
+def test_inputs_that_are_more_than_their_strides():
+    def strided(x):
+        return x.as_strided((2,), (1,), 3) * 2
+
+    assert compiled(strided)(torch.arange(8.0)[2:]).tolist() == [6, 8]
+    z = torch.tensor([1 + 1j])
+    compiled(lambda x: x.mul_(1j))(z.conj())
+    assert z.item() == 1 - 1j
+
+
+def test_a_custom_operator_runs_at_each_call():
+    scales = [3, 2]
+
+    @torch.library.custom_op("test_backend::scaled", mutates_args=())
+    def scaled(x: torch.Tensor) -> torch.Tensor:
+        return x * scales.pop()
+
+    scaled.register_fake(torch.empty_like)
+    ours = compiled(lambda x: scaled(x) + 1)
+    assert [ours(torch.ones(1)).item() for _ in range(2)] == [3, 4]
 
 
 @pytest.mark.slow
