@@ -10,6 +10,7 @@ import functools
 import operator
 import re
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,6 +24,7 @@ from .modes import Modes
 from .private import (
     TorchDispatchMode,
     below_autograd,
+    enter_inference_mode,
     fake_mode_of,
     is_checkpoint,
     is_composite,
@@ -149,13 +151,16 @@ class _Recording(TorchDispatchMode):  # type: ignore[misc]
             with self:  # views of several tensors, as from meshgrid, are taken one by one
                 return f.decompose(*args, **(kwargs or {}))
         if f.namespace != "prim":  # which only ask for the device and the like
-            self.calls.append((f, args, kwargs or {}, result, Modes(torch.is_grad_enabled())))
+            self.calls.append(
+                (f, args, kwargs or {}, result, Modes.current()._replace(autocast=()))
+            )
         return result
 
 
 class _Lowering:
     def __init__(self) -> None:
         self.graph = Graph(owning_module=torch.nn.Module())
+        self.entered = ExitStack()  # the modes to leave, if it stops inside them
         self._notes = Notes(Modes.current())
         self._fakes: dict[int, tuple[Any, Node]] = {}  # by identity, so each is kept alive
         self._symbols: dict[Any, Node] = {}
@@ -201,6 +206,10 @@ class _Lowering:
         ) or name in _NEED_EVERY_GRADIENT:
             raise NotLowered(f"it calls {name}")
         args, kwargs = map_arg((source.args, source.kwargs), self._values.__getitem__)
+        if target is enter_inference_mode:
+            if not args[0] and torch.is_inference_mode_enabled():
+                raise NotLowered("it leaves inference mode")
+            return self.entered.push(target(*args))
         if is_mode_switch(target):
             return target(*args, **kwargs)
         if "autocast" in name or source.op == "call_module":
@@ -400,11 +409,11 @@ def lowered(module: Any, examples: Sequence[Any]) -> Graph:
     if is_transforming():
         raise NotLowered("it is called under torch.func")
     lowering, modes = _Lowering(), Modes.current()
-    with modes.in_force(), fake_mode_of(examples):
+    with modes.in_force(), fake_mode_of(examples), lowering.entered:
         try:
             graph = lowering.finish(lowering.run(module))
         finally:
             leave_vmaps()
-        if Modes.current().autocast != modes.autocast:
-            raise NotLowered("it enters autocast, and does not leave it")
+        if Modes.current()._replace(has_gradients=modes.has_gradients) != modes:
+            raise NotLowered("it enters autocast or inference mode, and does not leave it")
     return graph

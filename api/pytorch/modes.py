@@ -1,4 +1,4 @@
-"""Whether PyTorch has gradients and autocast on, as a value that can be put in force."""
+"""Whether PyTorch has gradients, autocast and inference mode on, as a value that can be put in force."""
 
 from __future__ import annotations
 
@@ -18,17 +18,19 @@ class Modes(NamedTuple):
     autocast: tuple[
         tuple[str, Any], ...
     ] = ()  # the kinds of device that it is on for, and their dtypes
+    is_inference: bool = False
 
     @classmethod
     def current(cls) -> Modes:
-        if not is_any_autocast_enabled():
-            return cls(torch.is_grad_enabled())
-        kinds = filter(torch.is_autocast_enabled, _DEVICES)
-        return cls(torch.is_grad_enabled(), tuple((k, torch.get_autocast_dtype(k)) for k in kinds))
+        kinds = filter(torch.is_autocast_enabled, _DEVICES) if is_any_autocast_enabled() else ()
+        autocast = tuple([(k, torch.get_autocast_dtype(k)) for k in kinds])
+        return cls(torch.is_grad_enabled(), autocast, torch.is_inference_mode_enabled())
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
         with ExitStack() as stack:
+            if self.is_inference:
+                stack.enter_context(torch.inference_mode())
             stack.enter_context(torch.set_grad_enabled(self.has_gradients))
             wanted = dict(self.autocast)
             for kind in wanted | dict(Modes.current().autocast):

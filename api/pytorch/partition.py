@@ -37,6 +37,11 @@ def _devices(node: Node) -> set[Any]:
     return {x.device for x in (*operands, *_fakes([node]))} or {torch.device("cpu")}
 
 
+def _setting(node: Node) -> Any:
+    """What all the nodes of a program have in common."""
+    return _devices(node), notes(node).modes.is_inference
+
+
 def _difference(node: Node) -> str:
     """How ours would differ from PyTorch's, in ways that only an imported model can accept."""
     if not isinstance(node.target, Overload):
@@ -133,7 +138,7 @@ class Partition:
                     groups.append(latest)
                     latest = {}
                 groups.append(node)
-            elif latest and not is_part(node) and _devices(node) != _devices(next(iter(latest))):
+            elif latest and not is_part(node) and _setting(node) != _setting(next(iter(latest))):
                 groups.append(latest)
                 latest = {node: None}
             else:
@@ -198,14 +203,10 @@ class Region:
             if y.is_complex() or memory_order(y)
         ]
         # Our backward pass may need an input of which PyTorch's would have kept only some result.
-        self._written_later = [
-            k
-            for k, x in enumerate(self.inputs)
-            if own.isdisjoint(writers := notes(x).writers) and any(w > nodes[0] for w in writers)
-        ]
+        self._copied = [k for k, x in enumerate(self.inputs) if _cannot_be_saved(x, nodes)]
         self._in_parts: Callable[..., Any] | None = None
         has_gradients = any(notes(node).modes.has_gradients for node in nodes)
-        self.call = Modes(has_gradients).around(self._call)
+        self.call = Modes(has_gradients, (), notes(nodes[0]).modes.is_inference).around(self._call)
 
     @cached_property
     def _stretch(self) -> Stretch:
@@ -251,7 +252,7 @@ class Region:
 
     def _compiled(self, given: Sequence[Any]) -> Sequence[Any]:
         args = list(given)
-        for k in self._written_later if torch.is_grad_enabled() else ():
+        for k in self._copied if torch.is_grad_enabled() else ():
             args[k] = args[k].clone()
         for k, order in self._packing:
             args[k] = packed(args[k], order)
@@ -269,6 +270,16 @@ class Region:
             y = torch.view_as_complex(results[k]) if is_complex else results[k]
             results[k] = y.permute(inverse(order)) if order else y
         return results
+
+
+def _cannot_be_saved(x: Node, stretch: Sequence[Node]) -> bool:
+    """Whether autograd would refuse an input, or may find it changed: later on, or by the next call."""
+    writers = notes(x).writers
+    if not set(writers).isdisjoint(stretch):
+        return False
+    is_state = x.op == "placeholder" and any(not notes(w).has_gradient for w in writers)
+    is_inference = notes(x).modes.is_inference and isinstance(x.meta["val"], torch.Tensor)
+    return is_state or is_inference or any(w > stretch[0] for w in writers)
 
 
 def _overlap(tensors: Sequence[Any], written: Sequence[int]) -> bool:

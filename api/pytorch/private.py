@@ -75,6 +75,7 @@ is_transforming = torch._C._are_functorch_transforms_active
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 is_in_old_vmap = torch._C._functorch.is_legacy_batchedtensor
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+enter_inference_mode = torch.autograd.grad_mode._enter_inference_mode
 
 
 def is_in_forward_mode() -> bool:
@@ -178,10 +179,11 @@ def is_checkpoint(target: Any) -> bool:
 
 
 def is_mode_switch(target: Any) -> bool:
-    """Whether it is how Dynamo's graphs switch gradients or autocast, or count a use of a module."""
+    """Whether it is how Dynamo's graphs switch one of the `Modes`, or count a use of a module."""
     autocast = torch.amp.autocast_mode
     switches = torch._C._set_grad_enabled, autocast._enter_autocast, autocast._exit_autocast
-    return target in (*switches, torch._C._log_api_usage_once)
+    inference = enter_inference_mode, torch.autograd.grad_mode._exit_inference_mode
+    return target in (*switches, *inference, torch._C._log_api_usage_once)
 
 
 def is_of_transformation(target: Any) -> bool:

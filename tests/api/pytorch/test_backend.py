@@ -144,6 +144,12 @@ def scaled_together(x, y):
     return both
 
 
+def inferring(x, w):
+    with torch.inference_mode():
+        y = x * w
+    return y.clone() * w, y
+
+
 HABITS = {
     "views and strides": (views, leaves((4, 3), (3, 5)), {}),
     "writes": (writes, [*leaves((3, 4)), torch.ones(4)], {}),
@@ -203,6 +209,7 @@ HABITS = {
         [torch.eye(3)],
         {"fallbacks": ["aten.linalg_cholesky_ex"]},
     ),
+    "inference mode": (inferring, leaves((3,), (3,)), {}),
 }
 
 
@@ -305,6 +312,14 @@ def test_a_custom_operator_runs_at_each_call():
     scaled.register_fake(torch.empty_like)
     ours = compiled(lambda x: scaled(x) + 1)
     assert [ours(torch.ones(1)).item() for _ in range(2)] == [3, 4]
+
+
+def test_state_may_be_updated_again_before_the_backward_pass():
+    layer, x = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)), torch.randn(2, 3)
+    twin = copy.deepcopy(layer)
+    for f in (compiled(layer), twin):
+        (f(x) * f(x)).sum().backward()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (layer, twin)))
 
 
 @pytest.mark.slow
