@@ -122,13 +122,21 @@ def _out_of_place(write: Any) -> Any:
     return next((o for o in pure if parameters(o) == parameters(write)), None)
 
 
+def _is_detached(node: Node) -> bool:
+    """Such a view has a history of its own, which those who make it again from its base would lack."""
+    is_view = notes(node).is_repeated and bool(node.args)
+    return is_view and (node.target is aten.detach.default or _is_detached(node.args[0]))
+
+
 def _note_writes(node: Node) -> None:
     """A norm's schema does not say that it writes to its statistics."""
     settings, found = settings_of(node), list[Node]()
-    is_updating = settings.get("training") or settings.get("use_input_stats")
+    is_updating = settings.get("training", settings.get("use_input_stats", True))
     for p in schema_of(node.target).arguments:
         if (p.alias_info and p.alias_info.is_write) or (is_updating and "running_" in p.name):
             map_arg(settings[p.name], found.append)
+    if notes(node).has_gradient and any(map(_is_detached, found)):
+        raise NotLowered("it writes to a detached tensor, with a gradient")
     notes(node).written = list(map(base_of, found))
     for base in notes(node).written:
         notes(base).writers.append(node)

@@ -210,6 +210,11 @@ HABITS = {
         {"fallbacks": ["aten.linalg_cholesky_ex"]},
     ),
     "inference mode": (inferring, leaves((3,), (3,)), {}),
+    "a write to a detached tensor": (
+        lambda x, w: (x * 2).detach().add_(w),
+        leaves((3,), (3,)),
+        {"fallbacks": ["a whole graph"]},
+    ),
 }
 
 
