@@ -102,6 +102,12 @@ class Call:
         return [k for k in self.halved.inputs_read_later if k < self._count]
 
     @cached_property
+    def _saved_bytes(self) -> list[int]:
+        assert self.halved
+        inputs = self.traced.computation.inputs
+        return [self.halved.kept_offsets[-1], *(inputs[k].nbytes for k in self._read_later)]
+
+    @cached_property
     def _cotangent_rooms(self) -> list[_Room]:
         assert self.halved
         return self._rooms_for(self.halved.halving.cotangents)
@@ -161,7 +167,7 @@ class Call:
         """From a cotangent, or None, for each result to a gradient, or None, for each target."""
         halved = self.halved
         assert halved
-        dys = [dy if (dy := dys[k]) is None else readable(dy) for k in halved.halving.smooth]
+        dys = [dy if (dy := dys[k]) is None else readable(dy, True) for k in halved.halving.smooth]
         given = tuple([dy is not None for dy in dys])
         runner, taken, targets = halved.backward(given)
         if given not in self._backwards:
@@ -170,6 +176,11 @@ class Call:
         for k, allocate, _ in self._cotangent_rooms:
             dys[k] = dys[k] if dys[k] is None else with_room(dys[k], allocate)
         kept, *inputs = map(readable, saved)  # a hook may have moved them
+        if [x.nbytes for x in saved] != self._saved_bytes:
+            raise GradientError(
+                "a tensor that was saved for the backward pass has another size or dtype now; a hook "
+                "must unpack what it was given, and `.data` must not be replaced in between"
+            )
         addresses: list[Any] = [0] * self._count
         for k, x in zip(self._read_later, inputs, strict=False):
             addresses[k] = x.data_ptr()

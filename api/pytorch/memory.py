@@ -38,9 +38,11 @@ def _pooled(pool: Pool, count: int, shape: Sequence[int], dtype: Any) -> Any:
     return torch.frombuffer(block, dtype=dtype, count=count, offset=skipped).resize_(shape)
 
 
-def readable(x: Any) -> Any:
+def readable(x: Any, may_be_sparse: bool = False) -> Any:
     """The tensor, or a copy if a kernel could not find its elements from its address."""
     if x.layout is not torch.strided:
+        if may_be_sparse:
+            return readable(x.to_dense())
         raise ArgumentError(f"a tensor of layout {x.layout} is not supported; use .to_dense()")
     if not (address := x.data_ptr()) and x.numel() and not is_symbolic_zero(x):
         raise ArgumentError("a tensor's storage has been freed")

@@ -200,8 +200,8 @@ HABITS = {
         {"fallbacks": ["aten._foreach_mul_"]},
     ),
     "a sparse gradient": (
-        lambda w, ids: F.embedding(ids, w, sparse=True) * 2,
-        [*leaves((5, 3)), torch.tensor([1, 2])],
+        lambda w, v, ids: F.embedding(ids, w, sparse=True) * F.embedding(ids, v * 2, sparse=True),
+        [*leaves((5, 3), (5, 3)), torch.tensor([1, 2])],
         {"fallbacks": ["aten.embedding"]},
     ),
     "a code for an error": (
@@ -277,6 +277,10 @@ def test_what_cannot_be_done_raises():
     loss = ours(x, w)
     w.detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    loss = ours(x, w)
+    w.data = torch.ones(1)
+    with pytest.raises(eg.GradientError, match="another size or dtype"):
         loss.backward()
     with pytest.raises(IndexError):
         compiled(lambda w, ids: F.embedding(ids, w) * 2)(torch.ones(3, 2), torch.tensor([3]))
