@@ -9,7 +9,7 @@ import pkgutil
 import re
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,13 @@ from ..base.errors import ArgumentError, GradientError
 from ..tracing.function import as_function, name_to_pickle
 from ..tracing.tensor import Tensor
 from ..tracing.trees import leaves_of
-from .private import is_any_autocast_enabled, is_intercepted
+from .private import (
+    break_graph,
+    is_any_autocast_enabled,
+    is_in_forward_mode,
+    is_intercepted,
+    is_transforming,
+)
 from .programs import Program
 from .registering import HALF, Order
 
@@ -72,9 +78,14 @@ class TorchOperator(torch.library.CustomOpDef):  # type: ignore[misc]
             half = torch.get_autocast_dtype(device)
         if is_plain:
             results = self._program(self._positional(args, kwargs), half)
-        else:
-            results = self._in_graphs(*args, **kwargs, **{HALF: half})
-        return results[0] if len(results) == 1 else tuple(results)
+            return results[0] if len(results) == 1 else tuple(results)
+        if torch.compiler.is_dynamo_compiling() and (is_transforming() or is_in_forward_mode()):
+            break_graph("under torch.func or forward mode, an operator of eingrad's runs eagerly")
+            return torch.compiler.disable(self.__call__)(*args, **kwargs)
+        results = self._in_graphs(*args, **kwargs, **{HALF: half})
+        if isinstance(results, torch.fx.Proxy):  # which has no length
+            return results.tracer.create_proxy("call_function", _unlisted, (results,), {})
+        return _unlisted(results)
 
     def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         if not kwargs and self._required <= len(args) <= len(self._defaults):
@@ -91,6 +102,10 @@ class TorchOperator(torch.library.CustomOpDef):  # type: ignore[misc]
         if name := name_to_pickle(self, self._source):
             return _found, (self._source.__module__, name)
         return TorchOperator, (self._source,)
+
+
+def _unlisted(results: Sequence[Any]) -> Any:
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def _found(module: str, name: str) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..base.errors import ArgumentError
+from ..base.errors import ArgumentError, GradientError
 from ..dsl.ir.lengths import evaluated
 from ..runtime.cpu import CPU
 from ..tracing.autocast import autocast
@@ -25,7 +25,7 @@ from ..tracing.function import Function
 from ..tracing.trees import leaves_of, map_leaves
 from ..tracing.watched import Watched
 from .calls import draws
-from .private import overload_of
+from .private import is_in_forward_mode, overload_of
 from .programs import SEED, Program, device_among, new_seed, require_same_state, traced_arguments
 from .symbols import example_of
 
@@ -40,6 +40,10 @@ _WIDEST_RANGE, _INDEX_BITS = 1 << 20, 54  # the product of all ranges must fit a
 
 def _is_tensor(x: Any) -> bool:
     return isinstance(x, torch.Tensor)
+
+
+def _has_tangent(x: Any) -> bool:
+    return _is_tensor(x) and torch.autograd.forward_ad.unpack_dual(x).tangent is not None
 
 
 def _traced_for(
@@ -104,6 +108,11 @@ class Order:
 
         def kernel(*args: Any, **options: Any) -> Any:
             own, _ = self._apart(args)
+            if is_in_forward_mode() and any(map(_has_tangent, leaves_of(own))):
+                raise GradientError(  # PyTorch would take the result's for zero
+                    f"{self._program.name} has no forward mode in a graph, such as that of "
+                    "torch.func.linearize; use torch.func.jvp on the function itself"
+                )
             with exact_shapes():
                 traced = self._program.function.trace_for(self._arguments(own, options))
             seed = new_seed(device_among(leaves_of(own))) if draws(traced) else None

@@ -200,7 +200,9 @@ HABITS = {
         {"fallbacks": ["aten._foreach_mul_"]},
     ),
     "a sparse gradient": (
-        lambda w, v, ids: F.embedding(ids, w, sparse=True) * F.embedding(ids, v * 2, sparse=True),
+        lambda w, v, ids: (
+            F.embedding(ids, w, sparse=True) * F.embedding(ids, v @ v[:3], sparse=True)
+        ),
         [*leaves((5, 3), (5, 3)), torch.tensor([1, 2])],
         {"fallbacks": ["aten.embedding"]},
     ),
