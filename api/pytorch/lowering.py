@@ -10,6 +10,7 @@ import functools
 import operator
 import re
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,10 +19,12 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_aggregate, map_arg
 
+from .evaluating import settings_of
 from .modes import Modes
 from .private import (
     TorchDispatchMode,
     below_autograd,
+    enter_inference_mode,
     fake_mode_of,
     is_checkpoint,
     is_composite,
@@ -68,6 +71,7 @@ class Notes:
     is_repeated: bool = False
     out_of_place: tuple[Any, Any] | None = None  # of a write: that operator, and its fake result
     writers: list[Node] = field(default_factory=list)  # of its memory, if it is no view
+    written: Sequence[Node] = ()  # the bases of what it writes to
 
 
 def notes(node: Node) -> Notes:
@@ -108,12 +112,34 @@ def _out_of_place(write: Any) -> Any:
         own = enumerate(schema_of(overload).arguments)
         return [(p.name if k else "self", str(p.type)) for k, p in own]
 
+    if not isinstance(schema_of(write).arguments[0].type, torch.TensorType):
+        return None  # it writes to a list
     name = write.overloadpacket.__name__
     stem = re.sub("^__i", "__", name) if name.startswith("__i") else name.removesuffix("_")
     packets = (getattr(aten, own, None) for own in (stem, f"{stem}_functional"))
     overloads = (getattr(p, own) for p in packets if p for own in p.overloads())
     pure = (o for o in overloads if write.namespace == "aten" and not schema_of(o).is_mutable)
     return next((o for o in pure if parameters(o) == parameters(write)), None)
+
+
+def _is_detached(node: Node) -> bool:
+    """Such a view has a history of its own, which those who make it again from its base would lack."""
+    is_view = notes(node).is_repeated and bool(node.args)
+    return is_view and (node.target is aten.detach.default or _is_detached(node.args[0]))
+
+
+def _note_writes(node: Node) -> None:
+    """A norm's schema does not say that it writes to its statistics."""
+    settings, found = settings_of(node), list[Node]()
+    is_updating = settings.get("training", settings.get("use_input_stats", True))
+    for p in schema_of(node.target).arguments:
+        if (p.alias_info and p.alias_info.is_write) or (is_updating and "running_" in p.name):
+            map_arg(settings[p.name], found.append)
+    if notes(node).has_gradient and any(map(_is_detached, found)):
+        raise NotLowered("it writes to a detached tensor, with a gradient")
+    notes(node).written = list(map(base_of, found))
+    for base in notes(node).written:
+        notes(base).writers.append(node)
 
 
 class _Recording(TorchDispatchMode):  # type: ignore[misc]
@@ -133,13 +159,16 @@ class _Recording(TorchDispatchMode):  # type: ignore[misc]
             with self:  # views of several tensors, as from meshgrid, are taken one by one
                 return f.decompose(*args, **(kwargs or {}))
         if f.namespace != "prim":  # which only ask for the device and the like
-            self.calls.append((f, args, kwargs or {}, result, Modes(torch.is_grad_enabled())))
+            self.calls.append(
+                (f, args, kwargs or {}, result, Modes.current()._replace(autocast=()))
+            )
         return result
 
 
 class _Lowering:
     def __init__(self) -> None:
         self.graph = Graph(owning_module=torch.nn.Module())
+        self.entered = ExitStack()  # the modes to leave, if it stops inside them
         self._notes = Notes(Modes.current())
         self._fakes: dict[int, tuple[Any, Node]] = {}  # by identity, so each is kept alive
         self._symbols: dict[Any, Node] = {}
@@ -185,6 +214,10 @@ class _Lowering:
         ) or name in _NEED_EVERY_GRADIENT:
             raise NotLowered(f"it calls {name}")
         args, kwargs = map_arg((source.args, source.kwargs), self._values.__getitem__)
+        if target is enter_inference_mode:
+            if not args[0] and torch.is_inference_mode_enabled():
+                raise NotLowered("it leaves inference mode")
+            return self.entered.push(target(*args))
         if is_mode_switch(target):
             return target(*args, **kwargs)
         if "autocast" in name or source.op == "call_module":
@@ -242,6 +275,8 @@ class _Lowering:
             is_plain = type(x).__name__ in ("FakeTensor", "Tensor", "Parameter")
             if not is_plain or x.layout is not torch.strided or x.is_nested or x.is_quantized:
                 raise NotLowered("it has a tensor of a subclass, or one that is not strided")
+            if x.is_conj() or x.is_neg():
+                raise NotLowered("it has a tensor that is lazily conjugated or negated")
             return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
 
         value = pytree.tree_map_only(torch.Tensor, fresh, example)
@@ -260,7 +295,9 @@ class _Lowering:
             for k, item in enumerate(value):
                 if _tensors(item):
                     part = self.graph.call_function(operator.getitem, (node, k))
-                    part.meta.update(val=item, eingrad=replace(own, writers=[], out_of_place=None))
+                    part.meta.update(
+                        val=item, eingrad=replace(own, writers=[], written=(), out_of_place=None)
+                    )
                     self._register(part, item)
 
     def _copied(self, source: Node, call: Any) -> Any:
@@ -358,7 +395,11 @@ class _Lowering:
             return
         shared = [any(_share(y, x) for x in operands) for y in made]
         is_view = bool(made) and all(shared) and len(operands) == 1 and operands[0] is args[0]
-        self._noted(node, result, is_repeated=is_view, is_opaque=any(shared) and not is_view)
+        # It counts in the storage, and nothing says where in that a tensor from outside starts.
+        is_placed = "as_strided" in f.name() and notes(base_of(node.args[0])).is_opaque
+        is_opaque = is_placed or (any(shared) and not is_view)
+        self._noted(node, result, is_repeated=is_view and not is_opaque, is_opaque=is_opaque)
+        _note_writes(node)
         self._register(node, result)
 
     def _add_write(self, node: Node, args: Any, kwargs: Any) -> None:
@@ -369,19 +410,18 @@ class _Lowering:
         with below_autograd(), self._notes.modes.in_force():
             out_of_place = pure and (pure, pure(*args, **kwargs))
         self._noted(node, out_of_place=out_of_place, is_opaque=not pure)
-        for x in node.all_input_nodes[: 1 if pure else None]:
-            notes(base_of(x)).writers.append(node)
+        _note_writes(node)
 
 
 def lowered(module: Any, examples: Sequence[Any]) -> Graph:
     if is_transforming():
         raise NotLowered("it is called under torch.func")
     lowering, modes = _Lowering(), Modes.current()
-    with modes.in_force(), fake_mode_of(examples):
+    with modes.in_force(), fake_mode_of(examples), lowering.entered:
         try:
             graph = lowering.finish(lowering.run(module))
         finally:
             leave_vmaps()
-        if Modes.current().autocast != modes.autocast:
-            raise NotLowered("it enters autocast, and does not leave it")
+        if Modes.current()._replace(has_gradients=modes.has_gradients) != modes:
+            raise NotLowered("it enters autocast or inference mode, and does not leave it")
     return graph

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -12,14 +12,14 @@ from torch.fx import Graph, GraphModule, Node
 
 from ..base.errors import DeviceError, Error
 from ..dsl.ir.dtypes import DType
-from .evaluating import name_of
+from .evaluating import name_of, settings_of
 from .lowering import base_of, is_part, name_of_call, notes
 from .modes import Modes
-from .private import Operator, is_in_forward_mode, is_transforming, pytree
+from .private import Operator, Overload, is_in_forward_mode, is_transforming, python_kernel, pytree
 from .programs import Program
 from .reports import Fallback, GraphReport
 from .skeletons import span_of
-from .stretches import Lacking, Stretch, inverse, memory_order, packed
+from .stretches import LIBRARY, Lacking, Stretch, inverse, memory_order, packed
 from .symbols import SYMBOLIC
 
 _Group: TypeAlias = Node | dict[Node, None]  # a call for PyTorch, or a stretch
@@ -37,6 +37,25 @@ def _devices(node: Node) -> set[Any]:
     return {x.device for x in (*operands, *_fakes([node]))} or {torch.device("cpu")}
 
 
+def _setting(node: Node) -> Any:
+    """What all the nodes of a program have in common."""
+    return _devices(node), notes(node).modes.is_inference
+
+
+def _difference(node: Node) -> str:
+    """How ours would differ from PyTorch's, in ways that only an imported model can accept."""
+    if not isinstance(node.target, Overload):
+        return ""
+    name, settings = name_of(node.target), settings_of(node)
+    if notes(node).has_gradient and (settings.get("sparse") or settings.get("sparse_grad")):
+        return "its gradient is sparse"
+    if settings.get("check_errors") is False and name != "aten.linalg_lu_factor_ex":
+        return "eingrad raises where it returns a code"
+    if python_kernel(node.target) and not LIBRARY.function(node.target):
+        return "a custom operator's Python must run at each call"
+    return ""
+
+
 def _objection(node: Node, stretch: Container[Node]) -> str:
     """Why it cannot come next in a program."""
     if is_part(node):
@@ -47,6 +66,8 @@ def _objection(node: Node, stretch: Container[Node]) -> str:
         return f"eingrad has no {others.pop()}"
     if len(devices := _devices(node)) > 1 or devices.pop().type not in ("cpu", "cuda"):
         return "it is not all on the CPU, nor all on one GPU"
+    if reason := _difference(node):
+        return reason
     is_tracked_write = notes(node).out_of_place and notes(node).has_gradient
     if is_tracked_write and base_of(node.args[0]) not in stretch:
         return "it writes to an input, with a gradient"
@@ -117,7 +138,7 @@ class Partition:
                     groups.append(latest)
                     latest = {}
                 groups.append(node)
-            elif latest and not is_part(node) and _devices(node) != _devices(next(iter(latest))):
+            elif latest and not is_part(node) and _setting(node) != _setting(next(iter(latest))):
                 groups.append(latest)
                 latest = {node: None}
             else:
@@ -125,14 +146,14 @@ class Partition:
         return [*groups, latest] if latest else groups
 
 
-def _may_precede(node: Node, stretch: Container[Node]) -> bool:
+def _may_precede(node: Node, stretch: Collection[Node]) -> bool:
     """Whether it can run before nodes that it follows, and so need not part them from the next ones."""
-    is_pure = (
-        is_part(node)
-        or node.op == "get_attr"
-        or not (notes(node).is_opaque or notes(node).out_of_place)
-    )
-    return is_pure and not any(x in stretch or notes(x).writers for x in _sources(node))
+    if is_part(node) or node.op == "get_attr":
+        return True
+    if notes(node).is_opaque or notes(node).written or any(x in stretch for x in _sources(node)):
+        return False
+    # Any two tensors from outside the stretch may turn out to share memory.
+    return all(x in stretch for own in stretch for x in notes(own).written)
 
 
 def _is_work(node: Node) -> bool:
@@ -182,14 +203,10 @@ class Region:
             if y.is_complex() or memory_order(y)
         ]
         # Our backward pass may need an input of which PyTorch's would have kept only some result.
-        self._written_later = [
-            k
-            for k, x in enumerate(self.inputs)
-            if own.isdisjoint(writers := notes(x).writers) and any(w > nodes[0] for w in writers)
-        ]
+        self._copied = [k for k, x in enumerate(self.inputs) if _cannot_be_saved(x, nodes)]
         self._in_parts: Callable[..., Any] | None = None
         has_gradients = any(notes(node).modes.has_gradients for node in nodes)
-        self.call = Modes(has_gradients).around(self._call)
+        self.call = Modes(has_gradients, (), notes(nodes[0]).modes.is_inference).around(self._call)
 
     @cached_property
     def _stretch(self) -> Stretch:
@@ -235,7 +252,7 @@ class Region:
 
     def _compiled(self, given: Sequence[Any]) -> Sequence[Any]:
         args = list(given)
-        for k in self._written_later if torch.is_grad_enabled() else ():
+        for k in self._copied if torch.is_grad_enabled() else ():
             args[k] = args[k].clone()
         for k, order in self._packing:
             args[k] = packed(args[k], order)
@@ -253,6 +270,16 @@ class Region:
             y = torch.view_as_complex(results[k]) if is_complex else results[k]
             results[k] = y.permute(inverse(order)) if order else y
         return results
+
+
+def _cannot_be_saved(x: Node, stretch: Sequence[Node]) -> bool:
+    """Whether autograd would refuse an input, or may find it changed: later on, or by the next call."""
+    writers = notes(x).writers
+    if not set(writers).isdisjoint(stretch):
+        return False
+    is_state = x.op == "placeholder" and any(not notes(w).has_gradient for w in writers)
+    is_inference = notes(x).modes.is_inference and isinstance(x.meta["val"], torch.Tensor)
+    return is_state or is_inference or any(w > stretch[0] for w in writers)
 
 
 def _overlap(tensors: Sequence[Any], written: Sequence[int]) -> bool:

@@ -138,6 +138,18 @@ def mixed(x, w):
         return y, z, torch.linalg.svdvals(z).sum() * (z @ w).float()
 
 
+def scaled_together(x, y):
+    both = [x * 2, y * 2]
+    torch._foreach_mul_(both, 3)
+    return both
+
+
+def inferring(x, w):
+    with torch.inference_mode():
+        y = x * w
+    return y.clone() * w, y
+
+
 HABITS = {
     "views and strides": (views, leaves((4, 3), (3, 5)), {}),
     "writes": (writes, [*leaves((3, 4)), torch.ones(4)], {}),
@@ -177,6 +189,34 @@ HABITS = {
         leaves((4, 4), (4, 4)),
         {"fallbacks": ["aten.linalg_svdvals"], "tolerance": 3e-2},
     ),
+    "statistics that are read after their update": (
+        lambda x, m, v: (F.batch_norm(x, m, v, training=True), torch.special.bessel_j0(m)),
+        [*leaves((4, 3)), torch.zeros(3), torch.ones(3)],
+        {"fallbacks": ["aten.special_bessel_j0"]},
+    ),
+    "a write to a list": (
+        scaled_together,
+        leaves((3,), (2,)),
+        {"fallbacks": ["aten._foreach_mul_"]},
+    ),
+    "a sparse gradient": (
+        lambda w, v, ids: (
+            F.embedding(ids, w, sparse=True) * F.embedding(ids, v @ v[:3], sparse=True)
+        ),
+        [*leaves((5, 3), (5, 3)), torch.tensor([1, 2])],
+        {"fallbacks": ["aten.embedding"]},
+    ),
+    "a code for an error": (
+        lambda a: torch.linalg.cholesky_ex(-a).info,
+        [torch.eye(3)],
+        {"fallbacks": ["aten.linalg_cholesky_ex"]},
+    ),
+    "inference mode": (inferring, leaves((3,), (3,)), {}),
+    "a write to a detached tensor": (
+        lambda x, w: (x * 2).detach().add_(w),
+        leaves((3,), (3,)),
+        {"fallbacks": ["a whole graph"]},
+    ),
 }
 
 
@@ -204,6 +244,8 @@ def test_inputs_in_the_same_memory():
     ours, x = compiled(f), torch.zeros(4)
     assert ours(x[:3], torch.zeros(3)).tolist() == [0, 0, 0]
     assert ours(x[:3], x[1:]).tolist() == [4, 4, 0]
+    lacking = compiled(lambda a, b: (a.add_(1), torch.special.bessel_j0(b))[1])
+    torch.testing.assert_close(lacking(x[:3], x[1:]), torch.special.bessel_j0(x[1:]))
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
@@ -238,6 +280,10 @@ def test_what_cannot_be_done_raises():
     w.detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+    loss = ours(x, w)
+    w.data = torch.ones(1)
+    with pytest.raises(eg.GradientError, match="another size or dtype"):
+        loss.backward()
     with pytest.raises(IndexError):
         compiled(lambda w, ids: F.embedding(ids, w) * 2)(torch.ones(3, 2), torch.tensor([3]))
     with pytest.raises(Exception, match="takes no mode"):
@@ -255,6 +301,36 @@ def test_an_exported_operator_fuses_with_the_model():
     ours, x = compiled(f), torch.zeros(5)
     for scale in (2.0, 3.0):  # noqa: B007
         torch.testing.assert_close(ours(x), f(x))
+
+
+def test_inputs_that_are_more_than_their_strides():
+    def strided(x):
+        return x.as_strided((2,), (1,), 3) * 2
+
+    assert compiled(strided)(torch.arange(8.0)[2:]).tolist() == [6, 8]
+    z = torch.tensor([1 + 1j])
+    compiled(lambda x: x.mul_(1j))(z.conj())
+    assert z.item() == 1 - 1j
+
+
+def test_a_custom_operator_runs_at_each_call():
+    scales = [3, 2]
+
+    @torch.library.custom_op("test_backend::scaled", mutates_args=())
+    def scaled(x: torch.Tensor) -> torch.Tensor:
+        return x * scales.pop()
+
+    scaled.register_fake(torch.empty_like)
+    ours = compiled(lambda x: scaled(x) + 1)
+    assert [ours(torch.ones(1)).item() for _ in range(2)] == [3, 4]
+
+
+def test_state_may_be_updated_again_before_the_backward_pass():
+    layer, x = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)), torch.randn(2, 3)
+    twin = copy.deepcopy(layer)
+    for f in (compiled(layer), twin):
+        (f(x) * f(x)).sum().backward()
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (layer, twin)))
 
 
 @pytest.mark.slow
