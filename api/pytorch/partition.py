@@ -49,6 +49,13 @@ def _difference(node: Node) -> str:
     name, settings = name_of(node.target), settings_of(node)
     if notes(node).has_gradient and (settings.get("sparse") or settings.get("sparse_grad")):
         return "its gradient is sparse"
+    sizes = (n for x in _fakes(node.all_input_nodes) for n in x.shape)
+    if (
+        notes(node).has_gradient
+        and name != "aten.cat"
+        and any(type(n) is int and not n for n in sizes)
+    ):
+        return "an empty operand would leave gradients None that are zeros in PyTorch"
     if settings.get("check_errors") is False and name != "aten.linalg_lu_factor_ex":
         return "eingrad raises where it returns a code"
     if python_kernel(node.target) and not LIBRARY.function(node.target):

@@ -167,7 +167,16 @@ HABITS = {
     ),
     "a transposed input": (lambda w: (w @ w.T).relu(), [torch.randn(3, 4).T.requires_grad_()], {}),
     "no inputs": (lambda: torch.arange(6.0).view(2, 3).T * 2, [], {}),
-    "an empty input": (lambda x, e: (torch.cat([e, x]) * 2, e * 2), leaves((2, 3), (0, 3)), {}),
+    "an empty input": (
+        lambda x, e: (torch.cat([e, x]) * 2, e * 2),
+        leaves((2, 3), (0, 3)),
+        {"fallbacks": ["aten.mul"]},
+    ),
+    "an empty batch": (
+        lambda x, w: F.linear(x, w.sin()).sum(),
+        leaves((0, 3), (2, 3)),
+        {"fallbacks": ["aten.linear", "aten.sum"]},
+    ),
     "a missing operator": (
         lambda x: torch.linalg.svdvals(x.T.sin()).exp(),
         leaves((3, 4)),
