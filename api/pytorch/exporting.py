@@ -18,13 +18,7 @@ from ..base.errors import ArgumentError, GradientError
 from ..tracing.function import as_function, name_to_pickle
 from ..tracing.tensor import Tensor
 from ..tracing.trees import leaves_of
-from .private import (
-    break_graph,
-    is_any_autocast_enabled,
-    is_in_forward_mode,
-    is_intercepted,
-    is_transforming,
-)
+from .private import is_any_autocast_enabled, is_intercepted
 from .programs import Program
 from .registering import HALF, Order
 
@@ -79,9 +73,6 @@ class TorchOperator(torch.library.CustomOpDef):  # type: ignore[misc]
         if is_plain:
             results = self._program(self._positional(args, kwargs), half)
             return results[0] if len(results) == 1 else tuple(results)
-        if torch.compiler.is_dynamo_compiling() and (is_transforming() or is_in_forward_mode()):
-            break_graph("under torch.func or forward mode, an operator of eingrad's runs eagerly")
-            return torch.compiler.disable(self.__call__)(*args, **kwargs)
         results = self._in_graphs(*args, **kwargs, **{HALF: half})
         if isinstance(results, torch.fx.Proxy):  # which has no length
             return results.tracer.create_proxy("call_function", _unlisted, (results,), {})

@@ -162,10 +162,6 @@ def never_compiled(f: Decorated) -> Decorated:
     return f
 
 
-def break_graph(reason: str) -> None:
-    torch._dynamo.graph_break(msg=reason)
-
-
 def fake_mode_of(values: Any) -> Any:
     """The one that Dynamo is compiling with."""
     from torch._guards import detect_fake_mode

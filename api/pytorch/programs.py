@@ -54,7 +54,6 @@ class Program:
         self.function = Function(partial(derived.with_gradients, f))
         self._forms: dict[Hashable, Form] = {}
 
-    @never_compiled
     def __call__(self, args: Sequence[Any], half: Any = None, seed: Any = None) -> Sequence[Any]:
         """Without a `seed`, it takes one from PyTorch's generator, if it draws."""
         if not (is_transforming() or is_in_forward_mode()):

@@ -110,8 +110,8 @@ class Order:
             own, _ = self._apart(args)
             if is_in_forward_mode() and any(map(_has_tangent, leaves_of(own))):
                 raise GradientError(  # PyTorch would take the result's for zero
-                    f"{self._program.name} has no forward mode in a graph, such as that of "
-                    "torch.func.linearize; use torch.func.jvp on the function itself"
+                    f"{self._program.name} has no forward mode in a graph, as under torch.compile "
+                    "or torch.func.linearize; use torch.func.jvp outside those"
                 )
             with exact_shapes():
                 traced = self._program.function.trace_for(self._arguments(own, options))

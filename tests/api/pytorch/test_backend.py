@@ -209,10 +209,8 @@ HABITS = {
         {"fallbacks": ["aten._foreach_mul_"]},
     ),
     "a sparse gradient": (
-        lambda w, v, ids: (
-            F.embedding(ids, w, sparse=True) * F.embedding(ids, v @ v[:3], sparse=True)
-        ),
-        [*leaves((5, 3), (5, 3)), torch.tensor([1, 2])],
+        lambda w, ids: F.embedding(ids, w, sparse=True) * 2,
+        [*leaves((5, 3)), torch.tensor([1, 2])],
         {"fallbacks": ["aten.embedding"]},
     ),
     "a code for an error": (
@@ -340,6 +338,12 @@ def test_state_may_be_updated_again_before_the_backward_pass():
     for f in (compiled(layer), twin):
         (f(x) * f(x)).sum().backward()
     torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (layer, twin)))
+
+
+def test_a_sparse_cotangent():
+    (w,) = leaves((3, 1))
+    compiled(lambda w, ids: F.embedding(ids, w * 2, sparse=True))(w, torch.tensor([1])).backward()
+    assert w.grad.flatten().tolist() == [0, 2, 0]
 
 
 @pytest.mark.slow

@@ -188,19 +188,13 @@ def test_transformations(name):
     torch.testing.assert_close(actual, expected(*inputs))
 
 
-@pytest.mark.parametrize("name", ["vmap", "jacrev", "forward mode"])
-def test_transformations_under_torch_compile(name):
-    torch.compiler.reset()
-    f, inputs = TRANSFORMATIONS[name](eg.to_torch(rms_norm)), tensors((2, 3), (3,))
-    with eg.interpreted():
-        torch.testing.assert_close(torch.compile(f, backend="eingrad")(*inputs), f(*inputs))
-
-
 def test_fx_traces_it_but_not_its_tangents():
     exported, x = eg.to_torch(lambda x: x * x), torch.arange(3.0)
     assert torch.fx.symbolic_trace(lambda x: exported(x) + 1)(x).tolist() == [1, 2, 5]
     with pytest.raises(eg.GradientError, match="no forward mode in a graph"):
         torch.func.linearize(exported, x)
+    with pytest.raises(RuntimeError, match="no forward mode in a graph"):
+        torch.compile(lambda x: torch.func.jvp(exported, (x,), (x,)), backend="eingrad")(x)
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager", "eingrad"])
