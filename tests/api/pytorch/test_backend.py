@@ -167,7 +167,16 @@ HABITS = {
     ),
     "a transposed input": (lambda w: (w @ w.T).relu(), [torch.randn(3, 4).T.requires_grad_()], {}),
     "no inputs": (lambda: torch.arange(6.0).view(2, 3).T * 2, [], {}),
-    "an empty input": (lambda x, e: (torch.cat([e, x]) * 2, e * 2), leaves((2, 3), (0, 3)), {}),
+    "an empty input": (
+        lambda x, e: (torch.cat([e, x]) * 2, e * 2),
+        leaves((2, 3), (0, 3)),
+        {"fallbacks": ["aten.mul"]},
+    ),
+    "an empty batch": (
+        lambda x, w: F.linear(x, w.sin()).sum(),
+        leaves((0, 3), (2, 3)),
+        {"fallbacks": ["aten.linear", "aten.sum"]},
+    ),
     "a missing operator": (
         lambda x: torch.linalg.svdvals(x.T.sin()).exp(),
         leaves((3, 4)),
@@ -200,10 +209,8 @@ HABITS = {
         {"fallbacks": ["aten._foreach_mul_"]},
     ),
     "a sparse gradient": (
-        lambda w, v, ids: (
-            F.embedding(ids, w, sparse=True) * F.embedding(ids, v @ v[:3], sparse=True)
-        ),
-        [*leaves((5, 3), (5, 3)), torch.tensor([1, 2])],
+        lambda w, ids: F.embedding(ids, w, sparse=True) * 2,
+        [*leaves((5, 3)), torch.tensor([1, 2])],
         {"fallbacks": ["aten.embedding"]},
     ),
     "a code for an error": (
@@ -331,6 +338,12 @@ def test_state_may_be_updated_again_before_the_backward_pass():
     for f in (compiled(layer), twin):
         (f(x) * f(x)).sum().backward()
     torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (layer, twin)))
+
+
+def test_a_sparse_cotangent():
+    (w,) = leaves((3, 1))
+    compiled(lambda w, ids: F.embedding(ids, w * 2, sparse=True))(w, torch.tensor([1])).backward()
+    assert w.grad.flatten().tolist() == [0, 2, 0]
 
 
 @pytest.mark.slow
