@@ -1,8 +1,9 @@
 """Compares the defaults, what tuning makes of them, and stock MetaSchedule, on the unusual operators.
 
-Each is timed forward and backward. Stock MetaSchedule cannot schedule our row kernels, whose space grows
-exponentially with their stages. It is given one reduction and its elementwise tail at a time, which is how TVM
-itself would fuse them, and products in the order that they were written. A kernel for which it finds nothing keeps our default.
+Each is timed forward and backward. Stock MetaSchedule cannot schedule our row kernels, whose space
+grows exponentially with their stages. It is given one reduction and its elementwise tail at a time,
+which is how TVM itself would fuse them, and products in the order that they were written. A kernel
+for which it finds nothing keeps our default.
 """
 
 import argparse

@@ -48,7 +48,11 @@ def _author_of_package(package: str, imported: int) -> Author:
 def _uses_eingrad(package: str) -> bool:
     modules = [m for name, m in list(sys.modules.items()) if name.partition(".")[0] == package]
     for module in modules:
-        for x in list(getattr(module, "__dict__", {}).values()):
+        for name, x in list(getattr(module, "__dict__", {}).items()):
+            if str(name).startswith(
+                "__"
+            ):  # Dynamo leaves such imports in the modules that it traces
+                continue
             # By type alone, since a lazy module or a proxy would run code to answer anything else.
             if type(x) is ModuleType:
                 home = x.__name__

@@ -14,6 +14,7 @@ from torch_modules import Apply
 import eingrad as eg
 from eingrad.dsl.ir.values import topological
 from eingrad.tracing.running.runner import GraphRunner
+from eingrad.tracing.state import authors
 
 
 @pytest.fixture(autouse=True)
@@ -241,6 +242,13 @@ def test_nothing_is_silently_wrong():
     with pytest.raises(eg.GradientError, match="changed between"):
         torch.autograd.grad(y, x, create_graph=True, retain_graph=True)
     assert torch.autograd.grad(y, x)[0].item() == 6
+
+
+def test_pytorch_is_not_taken_for_the_users_code_once_it_has_compiled_one():
+    model = torch.nn.Sequential(Apply(eg.to_torch(lambda x: x * x)))
+    torch.compile(model, backend="eager")(torch.ones(3))
+    authors._author_of_package.cache_clear()
+    assert authors.author_of(torch.nn.Linear) is authors.Author.OTHER
 
 
 def test_it_can_be_imported_again():
