@@ -92,3 +92,19 @@ def test_tuning_1(tmp_path, monkeypatch):
     )
     (kernel,) = eg.matmul.compile(a, a, target=machine).kernels
     assert kernel.request.variant.decisions == (("tile_rows", 4), ("unroll", 2))
+
+
+def test_tuning_1_with_a_region_and_a_form(tmp_path, monkeypatch):
+    monkeypatch.setenv("EINGRAD_CACHE_DIR", str(tmp_path))
+    machine = replace(host(), triple="x86_64-pc-linux-gnu", cpu="znver5", threads=2)
+    f, factors = eg.jit(lambda x, a, b: x @ (a @ b)), [(64, 256), (256, 4), (4, 256)]
+
+    def shapes():
+        kernels = f.compile(*(np.ones(shape, "f") for shape in factors), target=machine).kernels
+        return {stage.shape for kernel in kernels for stage in kernel.stages}
+
+    assert (256, 256) not in shapes()
+    assert eg.import_tuning(FORMATS / "tuning-1-regions.jsonl") == 2
+    assert (256, 256) in shapes()
+    (kernel,) = eg.matmul.compile(np.ones((80, 64), "f"), np.ones((64, 48), "f")).kernels
+    assert kernel.schedule.form == records.read_log(records.own_log())[1].form
