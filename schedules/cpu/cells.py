@@ -17,6 +17,7 @@ from .totals import reduction_loops
 
 _CHEAP_TERM = 4  # instructions
 _LEAST_TERMS = 16  # for a default. With fewer, the stores take as long as the loads.
+_MOST_ROWS = 6  # of four totals each, which leaves 8 of 32 registers for the operands
 
 Sides = dict[Expr, int]  # for some of a nest's axes, how many outputs along each are in a tile
 
@@ -40,7 +41,9 @@ def cell_sides(builder: CpuBuilder, nest: Nest, axis: Expr) -> Sides:
     def side(var: Expr, name: str) -> int:
         dividing = (n for n in (most, most - 1) if var.extent % n == 0)
         default = next(dividing, min(most, var.extent))
-        return builder.pick(name, default, (n for n in (2, 3, 4, 6) if n <= var.extent))
+        if name == "cell_rows" and most == 4 and var.extent >= 2 * _MOST_ROWS:
+            default = _MOST_ROWS
+        return builder.pick(name, default, (n for n in (2, 3, 4, _MOST_ROWS) if n <= var.extent))
 
     return {
         var: side(var, name)
