@@ -142,6 +142,13 @@ def _note_writes(node: Node) -> None:
         notes(base).writers.append(node)
 
 
+def _is_factory(call: tuple[Any, ...], x: Any) -> bool:
+    """Whether the call made `x` from no tensor's values. PyTorch detaches those, which changes nothing."""
+    f, args, _, result, _ = call
+    name = f.overloadpacket.__name__
+    return result is x and (not _tensors(args) or name.endswith("_like") or name.startswith("new_"))
+
+
 class _Recording(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
@@ -153,6 +160,9 @@ class _Recording(TorchDispatchMode):  # type: ignore[misc]
         if torch.Tag.inplace_view in f.tags:
             raise NotImplementedError("it changes the shape of a tensor in place")
         result = f(*args, **(kwargs or {}))
+        if f is aten.detach.default and self.calls and _is_factory(self.calls[-1], args[0]):
+            self.calls[-1] = (*self.calls[-1][:3], result, self.calls[-1][4])
+            return result
         operands = _tensors(args)
         is_many = isinstance(result, tuple | list) and len(operands) > 1 and is_composite(f)
         if is_many and any(_share(y, x) for y in _tensors(result) for x in operands):

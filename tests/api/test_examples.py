@@ -56,7 +56,7 @@ def test_a_name_that_builds_no_model_is_refused(name, capsys):
     assert name in capsys.readouterr().err
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_a_mixture_of_experts_learns_from_the_command_line(normal, tmp_path):
     path = EXAMPLES / "experts.py"
     chosen = eg.tensor([[[0, 2], [2, 1], [1, 0]]])
@@ -87,7 +87,7 @@ def number_pairs():
     )
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_the_translator_learns_a_small_language(tmp_path, capsys):
     (tmp_path / "pairs.tsv").write_text(number_pairs())
     bleu, chrf = translate.main(
@@ -140,7 +140,7 @@ def test_a_flag_that_the_users_model_does_not_take_is_refused(tmp_path, capsys):
     assert "--layers would do nothing" in capsys.readouterr().err
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_linear_attention_trains_from_the_command_line(tmp_path):
     model = ["--model", f"{EXAMPLES / 'linear_attention.py'}:model"]
     options = ["--layers", "1", "--steps", "150", "--warmup", "10", "--lr", "3e-3"]

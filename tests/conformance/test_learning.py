@@ -267,7 +267,7 @@ def test_the_cifar_network_follows_pytorch(normal):
     assert history.losses == pytest.approx(list(torch_steps(theirs, [(x, labels)] * 5)), rel=1e-3)
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_a_translation_step_stays_finite():
     from translate import Translator
 

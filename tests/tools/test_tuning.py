@@ -103,7 +103,7 @@ def start_tuner(seconds):
     return subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE)
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_ctrl_c_keeps_what_was_found_and_the_next_run_goes_on(key):
     tuner, deadline = start_tuner(600), time.monotonic() + 120
     while len(records.trials(key, host())) < 8 and time.monotonic() < deadline:
@@ -129,7 +129,7 @@ def test_two_tuners_at_once_lose_nothing(key):
     assert records.read_log(records.own_log())[0].variant == SLOW
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_a_schedule_from_tvms_stock_space_can_be_found_and_replayed():
     def f(a, b):
         return eg.compute(

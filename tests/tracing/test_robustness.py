@@ -195,7 +195,7 @@ def check_chain(length):
     np.testing.assert_allclose(found[1], slope, rtol=1e-9, atol=1e-300)
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_the_work_for_a_chain_grows_linearly():
     """It counts calls, of Python's functions and of built-in ones, so no clock is involved."""
 

@@ -219,6 +219,15 @@ HABITS = {
         {"fallbacks": ["aten.linalg_cholesky_ex"]},
     ),
     "inference mode": (inferring, leaves((3,), (3,)), {}),
+    "writes to new tensors": (
+        lambda x, ids: (
+            torch.empty_like(x).index_copy_(0, ids, x * x)
+            + torch.zeros(3).add_(x)
+            + x.new_ones(3).mul_(x)
+        ),
+        [*leaves((3,)), torch.tensor([2, 0, 1])],
+        {},
+    ),
     "a write to a detached tensor": (
         lambda x, w: (x * 2).detach().add_(w),
         leaves((3,), (3,)),
