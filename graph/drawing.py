@@ -71,7 +71,7 @@ def _rows(graph: nx.DiGraph[str]) -> list[list[str]]:
     for row in rows:
         row.sort(
             key=lambda node: (
-                sum(column[r] for r in graph.successors(node)) / (graph.out_degree(node) or 1)
+                sum(column[r] for r in graph.successors(node)) / (len(graph.succ[node]) or 1)
             )
         )
         column |= {node: k - (len(row) - 1) / 2 for k, node in enumerate(row)}
