@@ -14,6 +14,13 @@ from eingrad.schedules import records
 from eingrad.schedules.machine import host
 
 
+def keys_in(workload, variants):
+    """Those of the regions and the kernels that its step has under these records."""
+    step, arguments = workload.eingrad()
+    plan = plan_for(step.specialize(arguments, {})[0].computation, host(), variants, offers := {})
+    return {*offers, *(kernel.key for kernel in plan.kernels)}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=120, help="for each configuration")
@@ -28,13 +35,8 @@ def main():
             step, arguments = STEPS[name].eingrad()
             print(name, eg.tune(step, *arguments, seconds=seconds), sep="\n", flush=True)
         # A winner that was withdrawn, or whose region a later one took away, is of no use.
-        winners, met = records.winners(host()), set()
-        for name in GPTS:
-            step, arguments = STEPS[name].eingrad()
-            plan = plan_for(
-                step.specialize(arguments, {})[0].computation, host(), winners, offers := {}
-            )
-            met.update(offers, (kernel.key for kernel in plan.kernels))
+        winners = records.winners(host())
+        met = {key for name in GPTS for key in keys_in(STEPS[name], winners)}
         found = records.winning_records(host())
         lines = sorted(r.line() for r in found if r.kernel in met and r.variant != records.DEFAULT)
         log.write_text("".join(lines))

@@ -5,11 +5,11 @@ from subprocess import Popen
 
 import numpy as np
 import pytest
+from ship_logs import keys_in
 from steps import GPTS, STEPS
 from support import assert_close
 
 import eingrad as eg
-from eingrad.runtime.building import plan_for
 from eingrad.schedules import records
 from eingrad.schedules.machine import host
 from eingrad.schedules.records import Record, Variant
@@ -90,10 +90,7 @@ def test_every_shipped_record_is_for_a_kernel_or_a_region_of_today():
         shipped, met = {record.kernel: record.variant for record in records.read_log(log)}, set()
         for name in GPTS:
             # The layers between the first and the last have no kernels of their own.
-            step, arguments = replace(STEPS[name], layers=3).eingrad()
-            computation = step.specialize(arguments, {})[0].computation
-            plan = plan_for(computation, host(), shipped, offers := {})
-            met.update(offers, (kernel.key for kernel in plan.kernels))
+            met |= keys_in(replace(STEPS[name], layers=3), shipped)
         assert not shipped.keys() - met, "run benchmarks/ship_logs.py"
 
 

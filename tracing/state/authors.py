@@ -49,9 +49,8 @@ def _uses_eingrad(package: str) -> bool:
     modules = [m for name, m in list(sys.modules.items()) if name.partition(".")[0] == package]
     for module in modules:
         for name, x in list(getattr(module, "__dict__", {}).items()):
-            if str(name).startswith(
-                "__"
-            ):  # Dynamo leaves such imports in the modules that it traces
+            # Dynamo leaves such imports in the modules that it traces.
+            if str(name).startswith("__"):
                 continue
             # By type alone, since a lazy module or a proxy would run code to answer anything else.
             if type(x) is ModuleType:
