@@ -1,4 +1,5 @@
 import os
+import sys
 import zlib
 from contextlib import nullcontext
 
@@ -53,6 +54,8 @@ def private_cache(tmp_path_factory, pytestconfig):
 @pytest.fixture(autouse=True)
 def seeded():
     eg.manual_seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)

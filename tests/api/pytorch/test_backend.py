@@ -19,7 +19,6 @@ import eingrad as eg
 @pytest.fixture(autouse=True)
 def fresh():
     torch.compiler.reset()
-    torch.manual_seed(0)
     eg.backend_report(clear=True)
 
 
@@ -150,6 +149,7 @@ def inferring(x, w):
     return y.clone() * w, y
 
 
+torch.manual_seed(0)  # these are drawn at import, before any fixture
 HABITS = {
     "views and strides": (views, leaves((4, 3), (3, 5)), {}),
     "writes": (writes, [*leaves((3, 4)), torch.ones(4)], {}),
