@@ -62,6 +62,17 @@ def intrinsic(name: str, result: str, *args: Tir) -> Tir:
     return tirx.call_llvm_pure_intrin(result, name, *args)
 
 
+def kept_apart(stored: Tir) -> Tir:
+    """A value whose store must not be merged with its neighbours'.
+
+    For AVX-512, LLVM 22 crashes as it merges four stores of one pair out of five to seven 64-bit lanes.
+    """
+    if lanes_of(stored) != 2 or stored.ty.dtype.bits != 64:
+        return stored
+    floats = tirx.reinterpret("float64x2", stored)  # only floats can be fenced
+    return tirx.reinterpret(stored.ty, intrinsic("llvm.arithmetic.fence", "float64x2", floats))
+
+
 def _paired_fma(a: Tir, b: Tir, total: Tir) -> Tir:
     """The instruction takes 16 lanes, so a shorter vector repeats its own."""
     lanes = lanes_of(total)

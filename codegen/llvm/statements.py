@@ -40,7 +40,14 @@ from ..tir import (
     sequence,
     widened,
 )
-from .expressions import PAIRED_FMA_SOURCE, LlvmExpressions, constant, shuffle, type_name
+from .expressions import (
+    PAIRED_FMA_SOURCE,
+    LlvmExpressions,
+    constant,
+    kept_apart,
+    shuffle,
+    type_name,
+)
 from .masked_load import masked_load, pieces_of
 
 ENTRY = "kernel"
@@ -207,6 +214,8 @@ class _Function(Statements, LocalsWriter):
         for store, value, place in zip(stores, values, places, strict=True):
             value = converted(value, "uint8") if store.buffer.dtype is BOOL else value
             value = widened(value, lanes_of(place))
+            if store.buffer.kind != "local":
+                value = kept_apart(value)
             self.written.append(tirx.BufferStore(self.buffer(store.buffer), value, [place]))
 
     def _indices(self, address: Expr, lower: Expressions) -> Tir:

@@ -78,19 +78,17 @@ def streamed(seed):
 @pytest.mark.parametrize(
     ("family", "seed"),
     [
-        pytest.param(family, seed, marks=pytest.mark.slow if seed >= quick else pytest.mark.bulk)
+        pytest.param(family, seed, marks=pytest.mark.bulk if seed in quick else pytest.mark.slow)
         for family, quick, every in (
-            (products, 4, 200),
-            (operators, 0, 60),
-            (layouts, 1, 40),
-            (streamed, 0, 30),
+            (products, (0, 1, 2, 172), 200),  # the last has stores that LLVM must not merge
+            (operators, (), 60),
+            (layouts, (0,), 40),
+            (streamed, (), 30),
         )
         for seed in range(every)
     ],
 )
 def test_generated_forms(family, seed):
-    if (family, seed) == (products, 172):
-        pytest.skip("for Zen 4 and 5, LLVM 22 crashes on one of its kernels, of six float64 lanes")
     f, arrays = family(seed)
     if not arrays or not any(x.dtype == np.float64 for x in arrays):
         pytest.skip("it has nothing to differentiate")
