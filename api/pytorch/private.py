@@ -83,8 +83,14 @@ def is_in_forward_mode() -> bool:
 
 
 def is_intercepted() -> bool:
-    """Whether something is recording the operators that are called."""
+    """Whether something is watching the operators that are called."""
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state())
+
+
+def is_recorded() -> bool:
+    """Whether those calls are to become a graph, which would lack all that goes past the dispatcher."""
+    proxies = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    return proxies is not None or bool(torch._C._get_tracing_state())
 
 
 def saved_tensor_hooks() -> Any:

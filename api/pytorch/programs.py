@@ -26,6 +26,7 @@ from .memory import readable, stand_in
 from .private import (
     is_in_forward_mode,
     is_in_old_vmap,
+    is_recorded,
     is_transformed,
     is_transforming,
     never_compiled,
@@ -204,6 +205,14 @@ def require_same_state(program: Program, traced: Specialization, captured: Seque
         )
 
 
+def _require_no_record(program: Program) -> None:
+    if is_recorded():
+        raise GradientError(
+            f"the backward pass of {program.name} is being traced, but its forward pass was not; "
+            "trace a function that has both"
+        )
+
+
 def _derivable_gradients(ctx: Any, saved: Sequence[Any], dys: Sequence[Any]) -> tuple[Any, ...]:
     form, (seed, *tensors) = ctx.form, saved
     require_same_state(form.program, form.call.traced, ctx.captured)
@@ -227,6 +236,7 @@ class _Halved(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     @never_compiled
     def backward(ctx: Any, *dys: Any) -> Any:
+        _require_no_record(ctx.form.program)
         form, saved = ctx.form, ctx.saved_tensors
         if not (torch.is_grad_enabled() or is_in_forward_mode() or any(map(_is_batched, dys))):
             found = iter(form.call.backward(saved[: ctx.count], ctx.own, dys))
@@ -272,6 +282,7 @@ class _Transformable(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     @never_compiled
     def backward(ctx: Any, *dys: Any) -> Any:
+        _require_no_record(ctx.form.program)
         return _derivable_gradients(ctx, ctx.saved_tensors, dys)
 
     @staticmethod

@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import assert_close
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch_modules import Apply
 
 import eingrad as eg
@@ -242,6 +243,19 @@ def test_nothing_is_silently_wrong():
     with pytest.raises(eg.GradientError, match="changed between"):
         torch.autograd.grad(y, x, create_graph=True, retain_graph=True)
     assert torch.autograd.grad(y, x)[0].item() == 6
+
+
+def test_a_backward_pass_is_traced_only_with_its_forward():
+    f, (x, w) = eg.to_torch(rms_norm), tensors((3, 4), (4,))
+    y = f(x, w)
+    with pytest.raises(eg.GradientError, match="its forward pass was not"):
+        make_fx(lambda dy: torch.autograd.grad(y, x, dy))(torch.ones_like(y))
+
+    def both(x, dy):
+        return torch.autograd.grad(f(x, w), x, dy)
+
+    graph, dy = make_fx(both)(x, torch.ones_like(y)), torch.randn_like(y)
+    torch.testing.assert_close(graph(x * 2, dy), both(x * 2, dy))
 
 
 def test_pytorch_is_not_taken_for_the_users_code_once_it_has_compiled_one():
