@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
+from ..base.backtraces import prepare_for_tvm
 from ..base.forks import delaying_forks
 from ..base.resources import cache_bytes, usable_cpus
 from ..base.settings import setting
@@ -85,6 +86,7 @@ def thread_count() -> int:
 @collector_paused()  # which would go through all of PyTorch's objects, several times, while TVM loads
 def host() -> Cpu:
     """The CPU that this process runs on."""
+    prepare_for_tvm()
     import tvm
 
     triple, cpu, features = (

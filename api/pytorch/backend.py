@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 
+from ..base.backtraces import prepare_for_tvm
 from ..base.errors import ArgumentError
 from .lowering import NotLowered, lowered, notes
 from .partition import Partition
 from .private import leaves_sizes_open_unasked
 from .reports import Fallback, new_report
+
+prepare_for_tvm()  # while Dynamo traces
 
 
 def compile_graph(module: Any, examples: Sequence[Any], **options: Any) -> Callable[..., Any]:

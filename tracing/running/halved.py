@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ...base.integers import rounded_up
 from ...codegen.backends import backend_for
+from ...dsl.ir.expr import collector_paused
 from ...dsl.ir.values import Value
 from ...graph.computation import Computation
 from ...graph.halves import Halves, halves_of, inputs_used
@@ -50,6 +51,7 @@ class HalvedRunner(GraphRunner):
         self.halving, self._backwards = halving, dict[tuple[bool, ...], Backward]()
 
     @cached_property
+    @collector_paused()
     def _halves(self) -> Halves:
         results, _, cotangents, _ = self.halving
         whole = replace(self.computation, inputs=[*self.computation.inputs, *cotangents])
