@@ -90,7 +90,8 @@ def as_built(request: Request) -> Request:
 def binaries(requests: Sequence[Request]) -> list[Binary]:
     """Compile each distinct kernel once, on all cores."""
     requests = list(map(as_built, requests))
-    by_key = {request.key: request for request in requests}
+    # The longest to compile go first, so that no core is left with one at the end.
+    by_key = {r.key: r for r in sorted(requests, key=lambda r: -len(r.kernel.stages))}
     found = _in_use_or(by_key, lambda key: _prepared(by_key[key]))
     if failed := by_key.keys() - found.keys():
         _given_up.update(failed)
