@@ -7,8 +7,25 @@ import numpy as np
 import eingrad as eg
 
 
-def network(seed):
-    """Its source, the function, and arrays for it."""
+def batch_of_products(seed):
+    """An einsum of two operands, each with its axes in any order, and arrays for it."""
+    rng = random.Random(seed)
+    batch, rows, columns, depth = (
+        names[: rng.randint(least, 2)]
+        for names, least in (("ab", 0), ("ij", 1), ("mn", 1), ("pq", 1))
+    )
+    sizes = {name: rng.choice([2, 3, 5, 9, 17]) for name in batch + rows + columns + depth}
+    left, right, result = (
+        "".join(rng.sample(names, len(names)))
+        for names in (batch + rows + depth, batch + depth + columns, batch + rows + columns)
+    )
+    numbers = np.random.default_rng(seed)
+    arrays = [numbers.standard_normal([sizes[name] for name in names]) for names in (left, right)]
+    return f"{left},{right}->{result}", arrays
+
+
+def network(seed, waves=False):
+    """Its source, the function, and arrays for it. `waves` are factors that use an index as a number."""
     rng = random.Random(seed)
     sizes = {name: rng.choice([1, 2, 3, 5, 8, 17]) for name in "abcdef"[: rng.randint(3, 6)]}
     shapes, lines = [], []
@@ -32,6 +49,9 @@ def network(seed):
         if rng.random() < 0.3:
             factors[0] = f"({factors[0]} - {factor(axes + summed)})"
         factors += rng.choice([[], [], ["-0.5"], [factors[0]]])
+        if waves:
+            phase = rng.choice([factor(axes + summed), f"x[0][{'0, ' * len(shapes[0])}]"])
+            factors.append(f"eg.cos({phase} * {rng.choice(summed)} + {rng.choice(axes + summed)})")
         rng.shuffle(factors)
         own = ", ".join(summed)
         bound = f", where=lambda {own}: {summed[0]} <= {rng.choice(axes + summed)}" * (

@@ -33,22 +33,21 @@ def cell_sides(builder: CpuBuilder, nest: Nest, axis: Expr) -> Sides:
         if shared and var not in (axis, ZERO) and var not in nest.where.free:
             sharing.setdefault(shared, var)
     chosen = list(sharing.values())[:2]
-    most = 4 if builder.machine.registers >= 32 else 3
+    has_room = builder.machine.registers >= 32
+    most = 4 if has_room else 3
     pays = len(chosen) == 2 and nest.terms >= _LEAST_TERMS and nest.where is TRUE
     if not (chosen and builder.pick("cells", pays, (0, 1))):
         return {}
 
-    def side(var: Expr, name: str) -> int:
+    def side(var: Expr, name: str, longest: int) -> int:
         dividing = (n for n in (most, most - 1) if var.extent % n == 0)
         default = next(dividing, min(most, var.extent))
-        if name == "cell_rows" and most == 4 and var.extent >= 2 * _MOST_ROWS:
-            default = _MOST_ROWS
+        if longest > most and var.extent >= 2 * longest:
+            default = longest
         return builder.pick(name, default, (n for n in (2, 3, 4, _MOST_ROWS) if n <= var.extent))
 
-    return {
-        var: side(var, name)
-        for var, name in zip(chosen, ("cell_columns", "cell_rows"), strict=False)
-    }
+    kinds = ("cell_columns", most), ("cell_rows", _MOST_ROWS if has_room else most)
+    return {var: side(var, *kind) for var, kind in zip(chosen, kinds, strict=False)}
 
 
 def cell_loops(builder: CpuBuilder, nest: Nest, axis: Expr, width: int, sides: Sides) -> Block:

@@ -15,6 +15,8 @@ from instruction_sets import compiled_for, machines
 from support import assert_close, is_float
 
 import eingrad as eg
+from eingrad.dsl.ir.expr import walk
+from eingrad.dsl.ir.operations import Op
 from eingrad.dsl.ir.values import topological
 from eingrad.graph import choices
 from eingrad.graph.passes.products import network
@@ -60,6 +62,15 @@ def products(seed):
     return product_grammar.network(seed)[1:]
 
 
+def waves(seed):
+    return product_grammar.network(seed, waves=True)[1:]
+
+
+def batches(seed):
+    equation, arrays = product_grammar.batch_of_products(seed)
+    return lambda a, b: eg.einsum(equation, a, b).tanh(), arrays
+
+
 def operators(seed):
     operator = grammar.Generator(random.Random(5000 + seed)).operator()
     return operator.function(), operator.arguments()
@@ -81,6 +92,8 @@ def streamed(seed):
         pytest.param(family, seed, marks=pytest.mark.bulk if seed in quick else pytest.mark.slow)
         for family, quick, every in (
             (products, (0, 1, 2, 172), 200),  # the last has stores that LLVM must not merge
+            (waves, (0, 1), 60),
+            (batches, (0, 1, 2), 80),
             (operators, (), 60),
             (layouts, (0,), 40),
             (streamed, (), 30),
@@ -98,6 +111,7 @@ def test_generated_forms(family, seed):
         streamed_forms.always_streaming(host()) if family is streamed else nullcontext(),
         # With no cost for a launch or an element, small networks are worth reordering too.
         mock.patch.multiple(network, _LAUNCH_COST=0, _ELEMENT_COST=0),
+        mock.patch("eingrad.graph.passes.layouts.products._LEAST_SIDE", 2),
     ):
         check_any_choices(with_slopes(f), arrays, seed)
 
@@ -119,6 +133,19 @@ def test_many_factors_are_multiplied_in_pairs():
 
     assert terms(kronecker, (64, 32, 32), (32, 32), (32, 32)) < 9 * 64 * 32**3
     assert terms(separable, (270, 270), (15,), (15,)) < 9 * 15 * 280**2
+
+
+def test_a_costly_factor_of_indices_is_computed_once_for_the_batch():
+    def cosines(x):
+        return eg.compute(lambda b, k: eg.sum(lambda n: x[b, n] * eg.cos(0.1 * k * n)), x.shape)
+
+    def waves_computed(shape):
+        traced, _ = eg.jit(cosines).specialize((np.ones(shape),), {})
+        stages = [s for k in plan_for(traced.computation, host(), {}).kernels for s in k.stages]
+        return sum(s.work for s in stages if any(e.op is Op.COS for e in walk(s.body)))
+
+    assert waves_computed((32, 100)) == 100 * 100
+    assert waves_computed((8, 20_000)) == 8 * 20_000**2  # that table would dwarf the tensors
 
 
 def test_a_product_of_low_rank_is_never_formed():

@@ -82,6 +82,22 @@ def test_a_network_is_turned_only_at_its_ends_and_its_products_need_no_masks():
     assert all(inside(e.args, e.value.shape) is TRUE for stage in products for e in stage.reads)
 
 
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("ikc,jkc->ijc", [(20, 17, 9), (33, 17, 9)]),
+        ("nic,io->noc", [(11, 24, 3), (24, 19)]),
+    ],
+)
+def test_a_product_with_a_poor_last_axis_gets_wide_columns(equation, shapes, normal):
+    def f(a, b):
+        return [eg.einsum(equation, a, b)]
+
+    (product,) = (stage for stage in stages_of(f, *shapes) if stage.reducer)
+    assert product.contraction.columns[-1].extent >= 16
+    check_against_interpreter(with_own_gradients(f), *(normal(*shape) for shape in shapes))
+
+
 def correlation(x):
     def element(c, i, d, p):
         return eg.sum(lambda b, k: x[b, c, i + k] * x[b, d, p + k], (8, 194))

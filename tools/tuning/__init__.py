@@ -188,11 +188,8 @@ class _Session:
         variants = self._variants | {row.key: row.variant for row in changed}
         tuned = self._rehearsal.build(variants)
         built = self._requests_of(tuned, variants)
-        programs = [self._first] * bool(self._rewrites) + [self._original, tuned]
-        left = min(self._start + self._seconds - time.monotonic(), 2 * _FINAL_SHARE * self._seconds)
-        turns = _FINAL_TURNS if changed or self._rewrites else 1
-        *_, old, new = timings = self._rehearsal.timings_in_turns(programs, max(left, 0.3), turns)
-        before, after = timings[0].total, old.total
+        first, old, new = self._compared(tuned, _FINAL_TURNS if changed or self._rewrites else 1)
+        before, after = first.total, old.total
         pays = min(old.total if self._rewrites else math.inf, new.total) < before
         for row in self._rows:
             row.before = row.after = old.by_kernel[row.key]
@@ -205,12 +202,22 @@ class _Session:
                 self._withdraw(row.key, row.variant, row.before / old.launches[row.key])
         if after >= before or not pays:
             after, self._rewrites = before, []
-            for key, _variant in self._variants.items() - self._first_variants.items():
-                self._withdraw(key, self._first_variants.get(key, DEFAULT), before)
+            self._withdraw_plan(before)
         seconds = time.monotonic() - self._start
         return Tuning(
             before, after, self._rows, seconds, self._history, self._rewrites, self._rewrite_trials
         )
+
+    def _compared(self, tuned: Candidate, turns: int) -> tuple[Timings, Timings, Timings]:
+        """Of the program as it came, with its new plan, and with its new schedules too."""
+        programs = [self._first] * bool(self._rewrites) + [self._original, tuned]
+        left = min(self._start + self._seconds - time.monotonic(), 2 * _FINAL_SHARE * self._seconds)
+        timings = self._rehearsal.timings_in_turns(programs, max(left, 0.3), turns)
+        return timings[0], timings[-2], timings[-1]
+
+    def _withdraw_plan(self, seconds: float) -> None:
+        for key, _ in self._variants.items() - self._first_variants.items():
+            self._withdraw(key, self._first_variants.get(key, DEFAULT), seconds)
 
     def _withdraw(self, key: str, earlier: Variant, seconds: float) -> None:
         records.append(records.own_log(), [Record.of(key, self._machine, earlier, seconds)])

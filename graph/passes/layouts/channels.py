@@ -1,7 +1,8 @@
 """Chooses the order of each stage's axes for a target whose vectors must lie along a contiguous one.
 
-Reductions over windows ask for their channels to be last. The stages after them follow their
-operands, so a network of convolutions is turned once on the way in and once on the way out.
+Reductions over windows ask for their channels to be last, and products for a long row of columns.
+The stages after them follow their operands, so a network of convolutions is turned once on the way
+in and once on the way out.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from ....dsl.ir.expr import TRUE, Expr, Role, point_count
 from ....dsl.ir.operations import Op
 from ....dsl.ir.values import Stage, Value, stage_over
 from ...choices import Regions
+from .products import as_wide_product
 from .storage import Copies, proper, reordered, stride_in
 from .windows import (
     LEAST_CHANNELS,
@@ -53,6 +55,9 @@ class Channels:
             layout: Layout | None = with_last_axis(stage, last, across, self._copies)
         else:
             layout = _layout(stage, self._turned, self._copies, is_fixed)
+            # Left as it lies, a convolution packs its windows, and a batch of products has it in the lanes.
+            if layout and stage.reducer and not self._regions.pick("turned", [old], 1, (0,)):
+                layout = None
         if not layout:
             return _in_groups(stage)
         self._turned.add(turned := reordered(*layout))
@@ -73,6 +78,8 @@ def _layout(
         return as_tall_product(stage, image, copies) or (
             None if has_reuse else with_channels_last(stage, image, copies)
         )
+    if wide := as_wide_product(stage, copies):
+        return wide
     if not any(access.value in turned for access in stage.reads):
         return None
     if stage.contraction:

@@ -14,6 +14,7 @@ from ...network import graph_of, replaced
 from ..simplify import merge_equal_values
 from .network import Network, cost_as_written
 from .pairs import in_pairs, regrouped
+from .tables import with_tables
 
 _LEAST_GAIN = (
     1.5  # for a default, as costs are rough. The tuner tries what is within as much the other way.
@@ -23,6 +24,7 @@ _AS_WRITTEN = 0
 
 
 def reorder_products(roots: Sequence[Value], regions: Regions) -> list[Value]:
+    roots = with_tables(roots)
     graph = graph_of(roots)
     networks = {value: network for value in graph if (network := Network.of(value))}
     grown: set[Value] = set()

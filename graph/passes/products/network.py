@@ -191,5 +191,15 @@ def cost_as_written(stage: Stage) -> float:
     """With the outer products that it reads."""
     outer = [x for x in stage.operands if _is_outer_product(x)]
     elements = sum(x.size for x in (stage, *stage.operands, *outer))
-    each = 1 if stage.contraction else _UNSHARED_COST
-    return stage.work * each + _ELEMENT_COST * elements + _LAUNCH_COST
+    return stage.work * _term_cost(stage) + _ELEMENT_COST * elements + _LAUNCH_COST
+
+
+def _term_cost(stage: Stage) -> int:
+    """No packed operand holds a factor that varies with rows and columns, as `x[b, i] - mean[k, i]` does."""
+    if not (roles := stage.contraction):
+        return _UNSHARED_COST
+    is_mixed = any(
+        all(e.free.intersection(group) for group in (roles.rows, roles.columns, stage.reduce_axes))
+        for e in factors_of(stage.body, opens=False)
+    )
+    return _UNSHARED_COST if is_mixed else 1
