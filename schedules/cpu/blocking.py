@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from ...base.integers import ceil_div, rounded_up
+from ...dsl.ir.expr import Expr
 from ...dsl.ir.operations import Op
 from ..loops import CACHE_LINE, stride
 from ..nest import loads
@@ -95,6 +97,9 @@ def _depth(product: Product, rows: Span, columns: Span, depths: Span, packed: li
         # One that must be transposed shares the cache with its packed copy.
         if any(not operand.runs_along_depth(builder) for operand in product.left):
             deepest = min(deepest, 256)
+        # Read where it lies, it takes a line or two for each depth.
+        if any(_is_read_across(product, o) and not _crowds(product, o) for o in product.left):
+            deepest = min(deepest, machine.l1_bytes // (4 * CACHE_LINE))
     options = (128, 192, 256, 384, 512, 768, 1024) if depths.most > 128 else ()
     deepest = builder.pick("depth_block", deepest, options)
     is_deep = depths.most > deepest * 4 // 3
@@ -103,14 +108,14 @@ def _depth(product: Product, rows: Span, columns: Span, depths: Span, packed: li
 
 def _is_far_apart(product: Product, operand: Operand, depth: int) -> bool:
     """Whether a walk along the depth would touch more cache lines, or pages, than stay put."""
-    step = _depth_step(product, operand)
+    step = _step(operand, product.k)
     return step > CACHE_LINE and step * depth > 2 * product.builder.machine.l1_bytes
 
 
-def _depth_step(product: Product, operand: Operand) -> int:
+def _step(operand: Operand, var: Expr) -> int:
     """In bytes. Scratch counts as contiguous: it was just written, and is padded against conflicts."""
     access = loads(operand.expr)[-1]
-    step = stride(access.args[0], product.k) if access.value.kind == "argument" else 0
+    step = stride(access.args[0], var) if access.value.kind == "argument" else 0
     return abs(step or 0) * access.dtype.itemsize
 
 
@@ -118,15 +123,39 @@ def _is_distant(product: Product, operand: Operand, rows: Span) -> bool:
     """Whether it cannot be in a near cache, and is used so little that the wait for it would show."""
     nbytes = operand.axis.extent * product.k.extent * operand.expr.dtype.itemsize
     is_amortised = operand.axis is product.n and rows.most > _MOST_WAITING_ROWS
-    return nbytes > product.builder.machine.l2_bytes and not is_amortised
+    is_crowded = operand.axis is product.m and _evicts_own_rows(product, operand)
+    return nbytes > product.builder.machine.l2_bytes and not (is_amortised or is_crowded)
+
+
+def _evicts_own_rows(product: Product, operand: Operand) -> bool:
+    """Whether a tile's rows and the next tile's would not fit in the one cache set that they all fall in."""
+    step = _step(operand, product.m)
+    return step > 0 and 2 * product.tile_rows > _lines_kept(product, step)
+
+
+def _lines_kept(product: Product, step: int) -> int:
+    """How many lines that are `step` bytes apart the first cache holds. Each of its ways is a page."""
+    return product.builder.machine.l1_bytes // max(math.gcd(step, _PAGE), CACHE_LINE)
+
+
+def _is_read_across(product: Product, operand: Operand) -> bool:
+    """Whether a left operand needs a new line at each depth, faster than the second cache gives them."""
+    is_quick = product.tile_columns * product.body.dtype.itemsize <= CACHE_LINE
+    return is_quick and not product.is_narrow and _step(operand, product.k) > CACHE_LINE
+
+
+def _crowds(product: Product, operand: Operand) -> bool:
+    """Whether its depths fall in so few cache sets that not even a shallow block stays."""
+    return _lines_kept(product, _step(operand, product.k)) < product.builder.machine.l1_bytes // 128
 
 
 def _packs_left(product: Product, operand: Operand, depth: int) -> bool:
     if not operand.is_strided_load or operand.expr.op is not Op.LOAD:
         return True
     # Lines that spread over the cache's sets, and share pages, are best read where they lie.
-    step = _depth_step(product, operand)
+    step = _step(operand, product.k)
     default = _is_far_apart(product, operand, depth) and (step > _PAGE or step % (_PAGE // 2) == 0)
+    default |= _is_read_across(product, operand) and _crowds(product, operand)
     return bool(product.builder.pick("pack_left", default, (0, 1)))
 
 

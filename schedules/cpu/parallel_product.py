@@ -27,6 +27,7 @@ _SHARED_OUTPUTS_PER_THREAD = 4096  # with fewer, each thread would pack more tha
 # In multiply-adds of one element: what it costs to stream in an element of each operand.
 _LEFT_COST, _RIGHT_COST = 6, 12
 _JOINING_COST = 64  # of an output that has a share on every thread
+_CROSSING_COST = 24  # of an output that another thread reads, as most kernels share out rows
 _LEAST_OWN_DEPTH = 256
 _LEAST_ROWS = 2  # even so few should not each go through the right operand
 
@@ -117,7 +118,8 @@ def _partition(builder: CpuBuilder, product: Product, batch: int) -> tuple[tuple
     def time(row_parts: int, column_parts: int) -> int:
         rows = longest(product.m, product.band, row_parts)
         columns = longest(product.n, product.tile_columns, column_parts)
-        return ceil_div(batch * row_parts * column_parts, threads) * _time(rows, columns)
+        crossing = _CROSSING_COST * rows * columns // product.k.extent if column_parts > 1 else 0
+        return ceil_div(batch * row_parts * column_parts, threads) * (_time(rows, columns) + crossing)
 
     splits = [(parts, cuts // parts) for parts in range(cuts, 0, -1) if cuts % parts == 0]
     best = min((1, 1), *splits, key=lambda split: time(*split))

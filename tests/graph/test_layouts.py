@@ -98,6 +98,11 @@ def test_a_product_with_a_poor_last_axis_gets_wide_columns(equation, shapes, nor
     check_against_interpreter(with_own_gradients(f), *(normal(*shape) for shape in shapes))
 
 
+def test_a_convolution_whose_pixels_are_half_a_page_apart(normal):
+    both = with_own_gradients(lambda x, w: [F.conv2d(x, w, None, 1, 1)])
+    check_against_interpreter(both, normal(1, 512, 4, 5), normal(16, 512, 3, 3), tolerance=2e-4)
+
+
 def correlation(x):
     def element(c, i, d, p):
         return eg.sum(lambda b, k: x[b, c, i + k] * x[b, d, p + k], (8, 194))

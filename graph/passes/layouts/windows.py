@@ -26,6 +26,7 @@ _FULL_VECTOR = 16
 _LEAST_DEPTH = 48  # with fewer terms, turning the result back costs more than is gained
 _MOST_WASTE = 4  # times the elements that are read, which a copy may have
 _LONG_ROW = 48  # outputs, which fill their vectors as they lie
+_CROWDING_STEP = 2048  # bytes: pixels that are a multiple of this apart share two sets of a first cache
 
 
 def sliding_variables(stage: Stage, access: Expr) -> set[Expr]:
@@ -62,9 +63,12 @@ def as_tall_product(stage: Stage, image: Expr, copies: Copies) -> Layout | None:
 
     batch = [var for var in axes if var not in rows + columns]
     depths, (weights,) = list(stage.reduce_axes), reads(right)
-    if not (_is_contiguous(weights, columns) or _is_contiguous(weights, depths)):
+    (pixels,) = reads(padded[0])
+    step = stride_in(pixels, depths[-1]) * pixels.dtype.itemsize
+    is_crowded = step > 0 and step % _CROWDING_STEP == 0
+    if is_crowded or not (_is_contiguous(weights, columns) or _is_contiguous(weights, depths)):
         # The image's order, in which the taps that a phase lacks are neighbours
-        depths.sort(key=lambda var: (var not in uneven, -stride_in(reads(padded[0])[0], var)))
+        depths.sort(key=lambda var: (var not in uneven, -stride_in(pixels, var)))
         own = [var for var in (*batch, *depths, *columns) if var in right.free]
         if point_count(own) > _MOST_WASTE * weights.value.size:  # it has windows of its own
             return None
