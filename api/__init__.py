@@ -368,7 +368,7 @@ from .tracing.tensor import (
 )
 from .tracing.trace import untraced as untraced
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 bool, uint8, int8, int16 = DType.bool, DType.uint8, DType.int8, DType.int16
 int32, int64, long = DType.int32, DType.int64, DType.int64

@@ -2,8 +2,8 @@
 
 Each is timed forward and backward. Stock MetaSchedule cannot schedule our row kernels, whose space
 grows exponentially with their stages. It is given one reduction and its elementwise tail at a time,
-which is how TVM itself would fuse them, and products in the order that they were written. A kernel
-for which it finds nothing keeps our default.
+which is how TVM itself would fuse them, and products in the order that they were written. It keeps
+our other rewrites, and a kernel for which it finds nothing keeps our default.
 """
 
 import argparse
