@@ -119,7 +119,8 @@ def _partition(builder: CpuBuilder, product: Product, batch: int) -> tuple[tuple
         rows = longest(product.m, product.band, row_parts)
         columns = longest(product.n, product.tile_columns, column_parts)
         crossing = _CROSSING_COST * rows * columns // product.k.extent if column_parts > 1 else 0
-        return ceil_div(batch * row_parts * column_parts, threads) * (_time(rows, columns) + crossing)
+        turns = ceil_div(batch * row_parts * column_parts, threads)
+        return turns * (_time(rows, columns) + crossing)
 
     splits = [(parts, cuts // parts) for parts in range(cuts, 0, -1) if cuts % parts == 0]
     best = min((1, 1), *splits, key=lambda split: time(*split))

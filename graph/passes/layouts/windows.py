@@ -26,7 +26,7 @@ _FULL_VECTOR = 16
 _LEAST_DEPTH = 48  # with fewer terms, turning the result back costs more than is gained
 _MOST_WASTE = 4  # times the elements that are read, which a copy may have
 _LONG_ROW = 48  # outputs, which fill their vectors as they lie
-_CROWDING_STEP = 2048  # bytes: pixels that are a multiple of this apart share two sets of a first cache
+_CROWDING_STEP = 2048  # bytes; pixels a multiple of this apart share two sets of a first cache
 
 
 def sliding_variables(stage: Stage, access: Expr) -> set[Expr]:
