@@ -42,7 +42,7 @@ SETTLE_SECONDS = 0.2  # idle thread pools spin for a while before they sleep
 TRANSPOSED_SHARE = 0.15  # of the calls: their first array is given as a transposed view
 TOLERANCES = {"float32": 2e-3, "float64": 1e-9, "bfloat16": 3e-2}  # of the norm of a result
 CONTIGUOUS_ONLY = {"view", "nll_loss"}  # in PyTorch
-RANDOM = {"dropout", "dropout2d"}
+RANDOM = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
 
 
 @dataclass
@@ -101,7 +101,10 @@ class Pair:
         def their_results():
             ys = leaves_of(theirs(*inputs))
             wanted = [inputs[k] for k in trained] + weights[1]
-            return ys, torch.autograd.grad([ys[k] for k in seeded], wanted, seeds) if seeds else ()
+            if not seeds:
+                return ys, ()
+            outputs = [ys[k] for k in seeded]
+            return ys, torch.autograd.grad(outputs, wanted, seeds, materialize_grads=True)
 
         # Inside a program a view costs neither library anything. Alone, both are to make a copy.
         is_view = [x.untyped_storage().data_ptr() in given for x in leaves_of(their_results())]

@@ -132,6 +132,10 @@ def above_one(*shape):
     return Drawn(shape, lambda x: 1.2 + x * x)
 
 
+def distinct(*shape):
+    return Drawn(shape, lambda x: x.argsort(None).reshape(shape))
+
+
 def increasing(length):
     return np.linspace(-3, 3, length, dtype="f")
 
@@ -308,7 +312,7 @@ timed("reductions", "renorm", on_matrix(2, 0, 1.0))
 timed("cumulative", "cummax cummin logcumsumexp", *ALONG_EACH)
 timed("cumulative", "cumulative_trapezoid diff", alike(N))
 timed("cumulative", "vander", lambda s: C(U(s.points // 8), N=8))
-timed("sort", "msort", alike(N))
+timed("sort", "msort", alike(distinct))  # PyTorch's is not stable
 timed("sort", "median nanmedian", on_matrix(1))
 timed("sort", "quantile nanquantile", on_matrix(0.3, 1))
 timed("searching", "searchsorted", lambda s: C(increasing(s.between(100, 50000)), N(s.points)))
@@ -369,7 +373,8 @@ timed("linear systems", "solve", with_shape(product, lambda s, m, n, k: C(domina
 timed("linear systems", "inv slogdet logdet", lambda s: C(dominant(*s.rows(*[s.between(3, 32)] * 2))))
 timed("linear systems", "cholesky", with_shape(product, lambda s, m, n, k: C(Drawn((m, m), lambda x: x @ x.T / m + np.eye(m)))))
 timed("linear systems", "matrix_power", with_shape(product, lambda s, m, n, k: C(dominant(m, m), 5)))
-timed("losses", "soft_margin_loss hinge_embedding_loss multilabel_soft_margin_loss poisson_nll_loss", alike(N, U))
+timed("losses", "soft_margin_loss hinge_embedding_loss", with_shape(matrix, lambda s, r, c: C(N(r, c), 2 * s.ids(2, r, c) - 1)))
+timed("losses", "multilabel_soft_margin_loss poisson_nll_loss", alike(N, U))
 timed("losses", "margin_ranking_loss triplet_margin_loss gaussian_nll_loss", alike(N, N, P))
 timed("losses", "cosine_embedding_loss", with_shape(matrix, lambda s, r, c: C(N(r, c), N(r, c), 2 * s.ids(2, r) - 1)))
 timed("losses", "multi_margin_loss", with_shape(matrix, lambda s, r, c: C(N(r, c), s.ids(c, r))))
