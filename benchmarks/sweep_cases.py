@@ -133,6 +133,7 @@ def above_one(*shape):
 
 
 def distinct(*shape):
+    """For what PyTorch sorts unstably, so that a tie may get another's gradient."""
     return Drawn(shape, lambda x: x.argsort(None).reshape(shape))
 
 
@@ -312,9 +313,9 @@ timed("reductions", "renorm", on_matrix(2, 0, 1.0))
 timed("cumulative", "cummax cummin logcumsumexp", *ALONG_EACH)
 timed("cumulative", "cumulative_trapezoid diff", alike(N))
 timed("cumulative", "vander", lambda s: C(U(s.points // 8), N=8))
-timed("sort", "msort", alike(distinct))  # PyTorch's is not stable
-timed("sort", "median nanmedian", on_matrix(1))
-timed("sort", "quantile nanquantile", on_matrix(0.3, 1))
+timed("sort", "msort", alike(distinct))
+timed("sort", "median nanmedian", alike(distinct, dim=1))
+timed("sort", "quantile nanquantile", alike(distinct, q=0.3, dim=1))
 timed("searching", "searchsorted", lambda s: C(increasing(s.between(100, 50000)), N(s.points)))
 timed("searching", "bucketize", lambda s: C(N(*s.matrix()), increasing(s.between(8, 300))))
 timed("searching", "isin", lambda s: C(s.ids(5000, s.points), s.ids(5000, 500)))

@@ -372,8 +372,6 @@ from .searching import (
     searchsorted as searchsorted,
     take as take,
     take_along_dim as take_along_dim,
-    tril_indices as tril_indices,
-    triu_indices as triu_indices,
     unique as unique,
     unique_consecutive as unique_consecutive,
     unravel_index as unravel_index,
@@ -446,6 +444,7 @@ from .statistics import (
     sum_to_size as sum_to_size,
     var_mean as var_mean,
 )
+from .triangles import tril_indices as tril_indices, triu_indices as triu_indices
 from .updates import (
     diagonal_scatter as diagonal_scatter,
     index_add as index_add,

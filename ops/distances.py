@@ -15,7 +15,7 @@ from .creation import zeros
 from .formulas import with_gradient_of
 from .pointwise import where
 from .reductions import amax, amin, norm, p_norm, require_floats
-from .searching import triu_indices
+from .triangles import triu_indices
 from .views import broadcast_tensors
 
 # How PyTorch may trade digits for speed. Differences are as fast here, so all three keep their digits.

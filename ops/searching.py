@@ -21,7 +21,7 @@ from ..tracing.sizes import capacity
 from ..tracing.tensor import Tensor, as_tensor, tensor
 from ..tracing.trace import current_trace
 from .axes import axis_of, broadcast_shapes, with_index
-from .creation import full, ones, tril, triu, zeros
+from .creation import full, zeros
 from .cumulative import cumsum
 from .pointwise import isnan, maximum, minimum, where
 from .reductions import require_floats
@@ -152,26 +152,6 @@ def masked_select(input: TensorLike, mask: TensorLike, *, size: int | None = Non
     if flags.dtype is not BOOL:
         raise DTypeError(f"a mask must hold bools, not {flags.dtype}")
     return _selected(x, flags, _size_from_data("masked_select", size, flags.sum))
-
-
-@op
-def tril_indices(
-    row: int, col: int, offset: int = 0, *, dtype: object = INT64, device: object = None
-) -> Tensor:
-    """List the rows, and then the columns, of the elements that `tril` keeps."""
-    count = sum(min(max(i + offset + 1, 0), col) for i in range(row))
-    kept = tril(ones(row, col, dtype=BOOL, device=device), offset)
-    return nonzero_static(kept, size=count).t().to(dtype).contiguous()
-
-
-@op
-def triu_indices(
-    row: int, col: int, offset: int = 0, *, dtype: object = INT64, device: object = None
-) -> Tensor:
-    """List the rows, and then the columns, of the elements that `triu` keeps."""
-    count = sum(min(max(col - i - offset, 0), col) for i in range(row))
-    kept = triu(ones(row, col, dtype=BOOL, device=device), offset)
-    return nonzero_static(kept, size=count).t().to(dtype).contiguous()
 
 
 @op

@@ -337,7 +337,7 @@ record("new_zeros new_ones", C(IDS, (2, 3)), C(MASK, 2, dtype=torch.float16))
 record("new_full", C(IDS, (2, 3), 7))
 record("scalar_tensor", C(3))
 record("logspace", C(-1, 2, 7), C(0, 4, 5, 2, dtype=torch.int64))
-record("tril_indices triu_indices", C(4, 5), C(5, 3, -1), C(3, 3, 7))
+record("tril_indices triu_indices", C(4, 5), C(5, 3, -1), C(3, 3, 7), C(3, 3, -7), C(0, 3), C(3, 0), C(150, 70, 9), C(70, 150, -9), Bad(-1, 3))
 
 record("select_scatter", C(N("n", 4), N("n"), 1, 2))
 record("slice_scatter", C(N("n", 7), N("n", 2), 1, 1, 6, 3))
