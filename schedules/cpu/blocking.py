@@ -17,6 +17,8 @@ from .product import Product
 
 _PAGE = 4096
 _STREAMS = 16  # rows of an operand that are read side by side
+_LEAST_PANELS = 5  # of the right operand in a block, for each pass through the left one
+_DEEPEST = 768
 _MOST_WAITING_ROWS = 768  # with more, the wait for a right operand is a small part of the time
 
 
@@ -46,7 +48,10 @@ def choose_blocking(
     if not is_packed_ahead:
         depth = _depth(product, rows, columns, depths, right)
         is_large = columns.most * depth * itemsize > 64 << 10
-        share = builder.pick("cache_eighths", 4, (1, 2, 3, 4, 6, 8, 16) if is_large else ())
+        # A tight fit beats transposing the larger operand again for a second block of columns.
+        is_tight = 4 < 8 * columns.most * depth * itemsize / builder.machine.l2_bytes <= 6
+        share = 6 if is_tight and rows.most > columns.most and not _lies_along_depth(product) else 4
+        share = builder.pick("cache_eighths", share, (1, 2, 3, 4, 6, 8, 16) if is_large else ())
         most = builder.machine.l2_bytes * share // (8 * depth * itemsize)
         width = _even_block(columns.most, most, product.tile_columns)
 
@@ -94,9 +99,12 @@ def _depth(product: Product, rows: Span, columns: Span, depths: Span, packed: li
     else:
         # A tile's rows of the left operand stay in the first cache, while the right one streams by.
         deepest = rounded_up(machine.l1_bytes // 128, 128)
-        # One that must be transposed shares the cache with its packed copy.
-        if any(not operand.runs_along_depth(builder) for operand in product.left):
+        if not _lies_along_depth(product):  # it shares the cache with its transposed copy
             deepest = min(deepest, 256)
+        elif all(o.is_strided_load for o in product.left) and _rereads_right(product, rows.most):
+            # Rows that are read in place can stream by as well, which spares the partial sums.
+            fitting = machine.l2_bytes // (2 * _LEAST_PANELS * product.tile_columns * itemsize)
+            deepest = max(deepest, min(fitting // 128 * 128, _DEEPEST))
         # Read where it lies, it takes a line or two for each depth.
         if any(_is_read_across(product, o) and not _crowds(product, o) for o in product.left):
             deepest = min(deepest, machine.l1_bytes // (4 * CACHE_LINE))
@@ -104,6 +112,10 @@ def _depth(product: Product, rows: Span, columns: Span, depths: Span, packed: li
     deepest = builder.pick("depth_block", deepest, options)
     is_deep = depths.most > deepest * 4 // 3
     return _even_block(depths.most, deepest, product.depth_granule) if is_deep else depths.most
+
+
+def _lies_along_depth(product: Product) -> bool:
+    return all(operand.runs_along_depth(product.builder) for operand in product.left)
 
 
 def _is_far_apart(product: Product, operand: Operand, depth: int) -> bool:

@@ -132,3 +132,16 @@ def test_a_reduction_is_not_repeated_along_an_axis_that_it_ignores():
 
     assert max(stage.work for stage in stages_of(f, (20, 30))) == 50 * 20
     check_against_interpreter(eg.jit(f), np.full((20, 30), np.inf, "f"))
+
+
+@pytest.mark.parametrize(("batch", "heads", "width"), [(2, 3, 10), (1, 4, 8), (3, 2, 17)])
+def test_heads_that_a_product_merges_are_stored_side_by_side(batch, heads, width, normal):
+    def project(weights, values, w):
+        mixed = (weights @ values).transpose(1, 2).flatten(2)
+        return (F.linear(mixed, w),)
+
+    arrays = normal(batch, heads, 21, 21), normal(batch, heads, 21, width), normal(9, heads * width)
+    check_against_interpreter(with_own_gradients(project), *arrays, tolerance=2e-4)
+    traced, _ = eg.jit(project).specialize(tuple(map(eg.tensor, arrays)), {})
+    mixing, _ = make_plan(traced.computation).kernels
+    assert mixing.outputs[0].shape[-3:] == (21, heads, width)

@@ -8,13 +8,14 @@ in and once on the way out.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from ....dsl.ir import affine, algebra
 from ....dsl.ir.expr import TRUE, Expr, Role, point_count
 from ....dsl.ir.operations import Op
 from ....dsl.ir.values import Stage, Value, stage_over
 from ...choices import Regions
+from .merged import merged_axes
 from .products import as_wide_product
 from .storage import Copies, proper, reordered, stride_in
 from .windows import (
@@ -33,7 +34,8 @@ _LEAST_GROUP = 256  # elements that share a statistic
 class Channels:
     """Gives each stage in turn, operands first, its layout."""
 
-    def __init__(self, regions: Regions) -> None:
+    def __init__(self, order: Iterable[Value], regions: Regions) -> None:
+        self._merged = merged_axes(order)
         self._regions = regions
         self._turned: set[Value] = set()
         self._copies = Copies()
@@ -59,9 +61,18 @@ class Channels:
             if layout and stage.reducer and not self._regions.pick("turned", [old], 1, (0,)):
                 layout = None
         if not layout:
-            return _in_groups(stage)
+            return self._as_read(old, stage, is_fixed) or _in_groups(stage)
         self._turned.add(turned := reordered(*layout))
         return algebra.read(turned, layout[1])
+
+    def _as_read(self, old: Value, stage: Stage, is_fixed: bool) -> Expr | None:
+        if is_fixed or old not in self._merged:
+            return None
+        axes = list(stage.axes)
+        axes.insert(len(axes) - 2, axes.pop(self._merged[old]))
+        if (axes := proper(axes)) == proper(stage.axes):
+            return None
+        return algebra.read(reordered(stage, axes, stage.reduce_axes), axes)
 
 
 def _layout(
