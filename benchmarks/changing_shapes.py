@@ -14,6 +14,7 @@ import eingrad as eg
 
 VOCABULARY, TAGS, WIDTH, HEADS = 2000, 17, 256, 4
 SEEN, TIMED, TURNS = 100, 8, 15
+SETTLE_SECONDS = 0.04
 
 
 def tagger(library):
@@ -47,6 +48,14 @@ def seconds(f, *args):
     return time.perf_counter() - start
 
 
+def settled_seconds(f, *args):
+    """Of a call that finds the caches warm, and the other library's idle threads asleep."""
+    end = time.perf_counter() + SETTLE_SECONDS
+    while time.perf_counter() < end:
+        f(*args)
+    return seconds(f, *args)
+
+
 def changing_shapes(rng):
     def batch(shape):
         return [torch.tensor(rng.integers(0, count, shape)) for count in (VOCABULARY, TAGS)]
@@ -61,13 +70,8 @@ def changing_shapes(rng):
     ratios = []
     for shape in sorted([(3, 20), *shapes[SEEN : SEEN + TIMED]], key=np.prod):
         x = batch(shape)
-        turns = [
-            [seconds(f, *x) for f in (step, step, exact, exact, theirs, theirs)]
-            for _ in range(TURNS)
-        ]
-        ours, own, eager = np.median(turns, 0)[
-            1::2
-        ]  # the second of each pair finds the caches warm
+        turns = [[settled_seconds(f, *x) for f in (step, exact, theirs)] for _ in range(TURNS)]
+        ours, own, eager = np.median(turns, 0)
         ratios.append((eager / ours, ours / own))
         print(
             f"{shape[0]} x {shape[1]:3}: {1e3 * ours:5.1f} ms, {eager / ours:.2f}x eager, "

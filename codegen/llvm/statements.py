@@ -52,6 +52,13 @@ from .masked_load import masked_load, pieces_of
 
 ENTRY = "kernel"
 _WIDEST_SHUFFLED_LOAD = 4  # in vectors
+# TIR has no way to forbid unrolling. But LLVM leaves a loop alone if it has assembly, however empty.
+_STAY_ROLLED_SOURCE = """
+define linkonce_odr i32 @eg_stay_rolled() {
+  call void asm sideeffect "", ""() nounwind willreturn memory(inaccessiblemem: readwrite)
+  ret i32 0
+}
+"""
 
 
 def prim_func(loops: Schedule[Statement], machine: Cpu) -> Tir:
@@ -136,7 +143,7 @@ class _Function(Statements, LocalsWriter):
     def __init__(self, loops: Schedule[Statement], machine: Cpu) -> None:
         super().__init__()
         self._loops, self._machine = loops, machine
-        self._multiplies_pairs = False
+        self._imports: dict[str, None] = {}  # the source of each function that it calls
         self._parameter = tirx.Var("table", "int64")
         self._table, declaration = _declare(
             "addresses", "int64", loops.arguments + 1, self._parameter
@@ -145,8 +152,8 @@ class _Function(Statements, LocalsWriter):
 
     def build(self) -> Tir:
         body = self.block(self._loops.body)
-        if self._multiplies_pairs:
-            body = tirx.AttrStmt(0, "pragma_import_llvm", PAIRED_FMA_SOURCE, body)
+        for source in self._imports:
+            body = tirx.AttrStmt(0, "pragma_import_llvm", source, body)
         return _entry(self._parameter, [*self.declarations, *self._locals, body])
 
     def declare(self, buffer: Buffer) -> Tir:
@@ -188,12 +195,22 @@ class _Function(Statements, LocalsWriter):
 
     def loop_body(self, loop: For) -> Tir:
         """Each thread of a parallel loop has locals of its own."""
+        if self._fills_registers(loop):
+            self._imports[_STAY_ROLLED_SOURCE] = None
+            call = tirx.Evaluate(tirx.call_extern("int32", "eg_stay_rolled"))
+            return sequence([self.block(loop.body), call])
         if not loop.parallel:
             return self.block(loop.body)
         outer, self._locals = self._locals, []
         body = self.block(loop.body)
         own, self._locals = self._locals, outer
         return sequence([*own, body])
+
+    def _fills_registers(self, loop: For) -> bool:
+        """LLVM would unroll such a loop, and at times load so far ahead that the totals spill."""
+        stores = [store for s in loop.body if isinstance(s, Assign) for store in s.stores]
+        totals = {store.buffer for store in stores if store.buffer.kind == "local"}
+        return not loop.unrolled and 2 * len(totals) > self._machine.registers
 
     def instruction(self, statement: Statement) -> None:
         match statement:
@@ -207,7 +224,8 @@ class _Function(Statements, LocalsWriter):
 
     def _assign(self, stores: Sequence[Store]) -> None:
         legal = legalize([e for store in stores for e in (store.address, store.value)])
-        self._multiplies_pairs |= any(e.op is Op.PAIRED_FMA for e in walk(*legal))
+        if any(e.op is Op.PAIRED_FMA for e in walk(*legal)):
+            self._imports[PAIRED_FMA_SOURCE] = None
         lower = LlvmExpressions(legal, self._leaf, self._keep)
         values = [lower(e) if len(stores) == 1 else self._keep(lower(e)) for e in legal[1::2]]
         places = [self._indices(address, lower) for address in legal[::2]]

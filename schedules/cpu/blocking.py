@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from ...base.integers import ceil_div, rounded_up
-from ...dsl.ir.expr import Expr
+from ...dsl.ir.expr import Expr, walk
 from ...dsl.ir.operations import Op
 from ..loops import CACHE_LINE, stride
 from ..nest import loads
@@ -108,6 +108,8 @@ def _depth(product: Product, rows: Span, columns: Span, depths: Span, packed: li
         # Read where it lies, it takes a line or two for each depth.
         if any(_is_read_across(product, o) and not _crowds(product, o) for o in product.left):
             deepest = min(deepest, machine.l1_bytes // (4 * CACHE_LINE))
+    if loads(product.limited_depths.stop):  # its blocks are not evened out, so they get the slack
+        deepest = deepest * 4 // 3
     options = (128, 192, 256, 384, 512, 768, 1024) if depths.most > 128 else ()
     deepest = builder.pick("depth_block", deepest, options)
     is_deep = depths.most > deepest * 4 // 3
@@ -168,6 +170,8 @@ def _packs_left(product: Product, operand: Operand, depth: int) -> bool:
     step = _step(operand, product.k)
     default = _is_far_apart(product, operand, depth) and (step > _PAGE or step % (_PAGE // 2) == 0)
     default |= _is_read_across(product, operand) and _crowds(product, operand)
+    # To find a row by a length that changes takes a division, which each tile would do again.
+    default |= any(e.op is Op.FLOORDIV and loads(e.args[1]) for e in walk(*operand.addresses))
     return bool(product.builder.pick("pack_left", default, (0, 1)))
 
 

@@ -29,6 +29,7 @@ _LEFT_COST, _RIGHT_COST = 6, 12
 _JOINING_COST = 64  # of an output that has a share on every thread
 _CROSSING_COST = 24  # of an output that another thread reads, as most kernels share out rows
 _LEAST_OWN_DEPTH = 256
+_SPARE_DEPTH = 32  # the capacity of a batch times a length, over what a short call has
 _LEAST_ROWS = 2  # even so few should not each go through the right operand
 
 
@@ -131,12 +132,9 @@ def _partition(builder: CpuBuilder, product: Product, batch: int) -> tuple[tuple
 
 def _splits_depth(builder: CpuBuilder, product: Product, batch: int, time: int) -> bool:
     """Whether it is so short and deep that each thread had better take a share of the terms."""
-    threads, rows, columns, depth = (
-        builder.threads,
-        product.m.extent,
-        product.n.extent,
-        product.k.extent,
-    )
+    threads, rows, columns = builder.threads, product.m.extent, product.n.extent
+    # The cost of joining is the same for a call that uses little of the room that its depth has.
+    depth = product.k.extent // (_SPARE_DEPTH if loads(product.limited_depths.stop) else 1)
     if (
         threads == 1
         or not product.nest.is_unconditional

@@ -111,9 +111,12 @@ class Tile:
         if partial_sums and builder.pick("prefetch_sums", 1, (0, 1)):
             per_line = CACHE_LINE // partial_sums.buffer.dtype.itemsize
             offsets = range(0, self.rows * self.columns, per_line)
-            body += [
+            lines: Block = [
                 Prefetch(partial_sums.buffer, affine.plus(partial_sums.start, k)) for k in offsets
             ]
+            # A call whose depth is short has only one block, and no use for them.
+            is_alone = algebra.both(self._is_first, self._is_last)
+            body += when(is_alone, [], lines) if loads(self.all_depths.stop) else lines
         return body
 
     def _cell(self, row: Expr, column: Expr) -> Expr:
