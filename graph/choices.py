@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -20,6 +20,9 @@ class Offer(NamedTuple):
     options: tuple[int, ...]
     chosen: int
     orders: set[int]  # those of the values in all such regions
+
+
+Pick = Callable[[str, Sequence[Value], int, Sequence[int]], int]  # such as `Regions.pick`
 
 
 def is_region(key: str) -> bool:
@@ -53,11 +56,19 @@ class Regions:
             return default
         given = list({x: None for value in values for x in value.operands if x not in values})
         key = f"{beginning}:{fingerprint(given, values)}"
-        chosen = decided if (decided := self.decisions.get(key, default)) in options else default
+        chosen = self._among(key, options)
         if self.offers is not None:
             offer = self.offers.setdefault(key, Offer(name, options, int(chosen), set()))
             offer.orders.update(value.order for value in values)
         return chosen
+
+    def agrees_with(self, offers: Mapping[str, Offer]) -> bool:
+        return all(self._among(key, own.options) == own.chosen for key, own in offers.items())
+
+    def _among(self, key: str, options: Sequence[int]) -> int:
+        return (
+            decided if (decided := self.decisions.get(key, options[0])) in options else options[0]
+        )
 
 
 DEFAULTS = Regions({})

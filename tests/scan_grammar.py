@@ -57,6 +57,7 @@ def rewriting_eagerly():
             "_LEAST_CARRIED": 0,
             "_MOST_GROWTH": 8,
             "_MOST_COST": float("inf"),
+            "_MOST_TRIED_COST": float("inf"),
         },
         "scans.nesting": {
             "_LEAST_SAVED_BYTES": 0,

@@ -12,15 +12,20 @@ from typing import Any
 
 import numpy as np
 
+from ..base.contexts import set_to
 from ..dsl.ir.dtypes import INT64
 from ..dsl.ir.kernel import Kernel
 from ..dsl.ir.primitives import Array
 from ..graph.choices import Offer
 from ..graph.planning.plan import Plan
-from ..runtime.building import build, plan_for
+from ..runtime.building import build, plan_for, regions_of
 from ..runtime.device import DeviceArray
 from ..runtime.executable import Executable, Launch, Observer
 from ..schedules.records import Variant
+from ..tracing.calls.arguments import Arguments
+from ..tracing.calls.family import exact_shapes
+from ..tracing.calls.specialization import Specialization
+from ..tracing.forms import on_trial
 from ..tracing.function import as_function
 
 _LEAST_SECONDS = 0.3
@@ -56,11 +61,19 @@ class Timings:
         return Counter(self.kernels[number].key for number in self.counts.elements())
 
 
+def _interface(traced: Specialization) -> object:
+    runner = traced.runner
+    inputs = [(value.shape, value.dtype) for value in traced.computation.inputs]
+    return inputs, runner.outputs, runner.written, len(runner.checks)
+
+
 class Rehearsal:
     def __init__(
         self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        self._traced, arguments = as_function(f).specialize(args, kwargs)
+        self._function, self._call = as_function(f), (args, kwargs)
+        self._traced, arguments = self._function.specialize(args, kwargs)
+        self._forms = [self._traced]
         originals = self._originals = self._traced.input_arrays(arguments)
         self._inputs = self._traced.runner.with_state_copied(originals)
         self.device = self._traced.device
@@ -68,7 +81,23 @@ class Rehearsal:
         self._outputs = self._traced.runner.new_outputs()
 
     def plan(self, variants: Mapping[str, Variant], offers: dict[str, Offer] | None = None) -> Plan:
-        return plan_for(self._traced.computation, self.device.machine, variants, offers)
+        traced = self._in_form(variants)
+        if offers is not None:
+            offers.update(traced.offers)
+        return plan_for(traced.computation, self.device.machine, variants, offers)
+
+    def _in_form(self, variants: Mapping[str, Variant]) -> Specialization:
+        """Some choices are made while tracing, so those take another trace."""
+        regions = regions_of(variants)
+        for traced in self._forms:
+            if regions.agrees_with(traced.offers):
+                return traced
+        with set_to(on_trial, variants), exact_shapes():
+            traced = self._function.traced_once(Arguments(*self._call))
+        if _interface(traced) != _interface(self._traced):  # it is to run on the same arrays
+            return self._traced
+        self._forms.append(traced)
+        return traced
 
     def build(self, variants: Mapping[str, Variant], plan: Plan | None = None) -> Candidate:
         plan = plan or self.plan(variants)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..base.errors import ArgumentError, ShapeError
@@ -13,6 +14,7 @@ from ..dsl.ir import affine
 from ..dsl.ir.values import Value, new_scope, stage_over
 from ..graph.scans.building import make_scan, placeholder
 from ..graph.scans.nesting import in_best_form
+from .forms import pick_form
 from .function import needs_trace
 from .notation import reduce
 from .printing import Loop, with_tensors
@@ -107,7 +109,8 @@ def scan(
 
     flags = [check.flag for check in checks]
     parts = in_best_form(
-        make_scan(carries, sliced, [*new, *outputs, *shown, *flags], count, reverse, origin)
+        make_scan(carries, sliced, [*new, *outputs, *shown, *flags], count, reverse, origin),
+        partial(pick_form, trace),
     )
     for check, stacked in zip(
         checks if count else (), parts[len(parts) - len(flags) :], strict=False

@@ -14,6 +14,7 @@ from ..dsl.capture import capturing
 from ..dsl.ir.dtypes import INT64
 from ..dsl.ir.lengths import Symbol
 from ..dsl.ir.values import Check, Input, Scope, Sizes, Value, topological
+from ..graph.choices import Offer
 from ..graph.computation import Computation
 from ..runtime.cpu import CPU
 from ..runtime.device import Device
@@ -78,6 +79,7 @@ class Trace:
         self.draws: dict[Hashable, int] = {}  # how many each random generator has made
         self.seeds: dict[Hashable, Any] = {}  # the tensors that stand for some generators' states
         self.pins: dict[tuple[Any, str], None] = {}  # as `Computation` has them
+        self.offers: dict[str, Offer] = {}  # the choices of `forms.py`
         self.halving: Halving | None = None  # if its gradients are to run in a later call
         # Values that were read from a tensor with a vertex, each with the holder of that.
         self.tracked: dict[Value, Backing | View] = {}

@@ -368,6 +368,11 @@ class Scan(Bundle):
         return replace(super().renewed(), identity=next(_clock))
 
     @property
+    def work(self) -> int:
+        """The least that it can be: what its steps give."""
+        return capacity(self.length) * sum(result.size for result in self.results)
+
+    @property
     def layouts(self) -> list[tuple[Shape, DType]]:
         return [
             (

@@ -32,6 +32,7 @@ from ...dsl.ir.values import (
     stage_over,
     topological,
 )
+from ..choices import Pick
 from .building import RunChunk, make_scan, over_steps, placeholder, some_steps, view
 from .intervals import largest_magnitude
 from .products import Product, added, expanded, spread_stages, summed
@@ -42,16 +43,20 @@ _MOST_VALUES = 200  # of a step
 _CONTRACTION_COST = 0.3  # of one term, where one of any other loop costs 1
 _MOST_GROWTH = 2.0**32  # of a product of decays in one chunk
 _MOST_COST = 0.9  # of the plain form's
+_MOST_TRIED_COST = (
+    1.5  # of the cheapest form's, for a size that the tuner tries with its half and double
+)
 
 
 class NotLinearError(Exception):
     """The scan stays as it was written. The text says why, if a user might wonder."""
 
 
-def chunk_size(scan: Scan) -> int:
+def chunk_size(scan: Scan, pick: Pick) -> int:
     """Choose how many steps a chunk should have, by deriving each size and counting its work."""
     carries = scan.params[: scan.carries]
-    sizes = [size for size in CHUNK_SIZES if 2 * size <= capacity(scan.length)]
+    longest = capacity(scan.length) // 2
+    sizes = [size for size in CHUNK_SIZES if size <= longest]
     if not sizes or sum(carry.size for carry in carries) < _LEAST_CARRIED:
         raise NotLinearError("")
 
@@ -63,9 +68,15 @@ def chunk_size(scan: Scan) -> int:
 
     costs = {size: cost(size) for size in sizes}
     best = min(costs, key=costs.__getitem__)
-    if costs[best] > _MOST_COST * _cost(scan.results, scan.carries):
-        raise NotLinearError("a linear recurrence, but in chunks it would do no less work")
-    return best
+    plain = _cost(scan.results, scan.carries)
+    pays = costs[best] <= _MOST_COST * plain
+    close = (size for size in sizes if costs[size] <= _MOST_TRIED_COST * min(costs[best], plain))
+    others = [n for size in close for n in (size // 2, size, 2 * size) if n <= longest]
+    size = pick("chunk", [scan], best if pays else 1, [1, *others])
+    if size == 1:
+        reason = "tuning found it slower" if pays else "it would do no less work"
+        raise NotLinearError(f"a linear recurrence, but in chunks {reason}")
+    return size
 
 
 def _cost(results: Sequence[Value], carries: int) -> float:
@@ -73,7 +84,7 @@ def _cost(results: Sequence[Value], carries: int) -> float:
     total = float(sum(result.size for result in results[:carries]))
     for value in topological(results):
         if isinstance(value, Scan):
-            total += capacity(value.length) * sum(result.size for result in value.results)
+            total += value.work
         elif isinstance(value, Computed) and value.reducer:
             total += value.work * (_CONTRACTION_COST if Step((value,)).contraction else 1)
     return total

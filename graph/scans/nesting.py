@@ -11,6 +11,7 @@ import math
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.lengths import capacity
 from ...dsl.ir.values import Input, Part, Scan, Stage, Value, new_scope
+from ..choices import Pick
 from ..unreached import reached_from
 from .building import RunChunk, make_scan, placeholder, some_steps, view
 from .linear import NotLinearError, chunk_size, linear_chunks
@@ -24,14 +25,14 @@ _LEAST_STEPS = 16
 _LEAST_CHUNKS = 100  # for another level of checkpoints, which computes every step once more
 
 
-def in_best_form(parts: list[Value]) -> list[Value]:
+def in_best_form(parts: list[Value], pick: Pick) -> list[Value]:
     """Given the parts of a new scan, return values that equal them and are cheaper to differentiate."""
     if not (parts and isinstance(parts[0], Part) and isinstance(scan := parts[0].bundle, Scan)):
         return parts
     scan = with_sums_factored(with_lookups_outside(scan))
     parts = scan.parts()
     try:
-        size = chunk_size(scan)
+        size = chunk_size(scan, pick)
     except NotLinearError as reason:
         smooth = (value for value in reached_from(scan.inputs) if value.dtype.is_floating_point)
         if not any(isinstance(value, Input) for value in smooth):  # as in a sort

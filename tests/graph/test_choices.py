@@ -10,6 +10,7 @@ import layout_grammar
 import numpy as np
 import product_grammar
 import pytest
+import scan_grammar
 import streamed_forms
 from instruction_sets import compiled_for, machines
 from support import assert_close, is_float
@@ -49,7 +50,7 @@ def check_any_choices(f, arrays, seed):
             rehearsal.plan(variants, offers := {})
             for key, (name, options, *_) in offers.items():
                 if key not in offered and rng.random() < (
-                    0.7 if name in ("order", "dissolved") else 0.25
+                    0.7 if name in ("order", "dissolved", "chunk") else 0.25
                 ):
                     variants[key] = Variant(((name, rng.choice(options)),))
             offered.update(offers)
@@ -86,6 +87,12 @@ def streamed(seed):
     return replace(form, dropout=False) if hasattr(form, "dropout") else form, arrays
 
 
+def scans(seed):
+    recurrence, names = scan_grammar.Recurrence.generated(seed), {}
+    exec(recurrence.source, names)
+    return lambda *xs: names["f"](eg, eg.scan, *xs), recurrence.arrays
+
+
 @pytest.mark.parametrize(
     ("family", "seed"),
     [
@@ -97,6 +104,7 @@ def streamed(seed):
             (operators, (), 60),
             (layouts, (0,), 40),
             (streamed, (), 30),
+            (scans, (), 40),
         )
         for seed in range(every)
     ],
@@ -109,6 +117,7 @@ def test_generated_forms(family, seed):
     with (
         compiled_for(every[seed % len(every)]),
         streamed_forms.always_streaming(host()) if family is streamed else nullcontext(),
+        scan_grammar.rewriting_eagerly() if family is scans else nullcontext(),
         # With no cost for a launch or an element, small networks are worth reordering too.
         mock.patch.multiple(network, _LAUNCH_COST=0, _ELEMENT_COST=0),
         mock.patch("eingrad.graph.passes.layouts.products._LEAST_SIDE", 2),

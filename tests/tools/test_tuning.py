@@ -233,6 +233,32 @@ def test_a_better_plan_is_found_and_carries_over_to_other_programs(region):
     assert_close(other(*FACTORS), np.tanh(np.einsum("bij,pi,qj->bpq", *FACTORS)), 1e-3)
 
 
+def decaying_sums(q, k, v):
+    def step(state, token):
+        q, k, v = token
+        state = 0.9 * state + k[:, None] * v
+        return state, q @ state
+
+    return eg.scan(step, eg.zeros(32, 32), (q, k, v))[1]
+
+
+@pytest.mark.parametrize(("size", "remark"), [(8, "chunks of 8 steps"), (1, "found it slower")])
+def test_a_record_changes_the_form_of_a_scan_that_was_traced_before(size, remark):
+    f, tokens = eg.jit(decaying_sums), tuple(A[:64, k : k + 32].copy() for k in (0, 32, 64))
+    rehearsal = Rehearsal(f, tokens, {})
+    rehearsal.plan({}, offers := {})
+    (key,) = (key for key, offer in offers.items() if offer.name == "chunk")
+    variant, expected = Variant((("chunk", size),)), f(*tokens)
+    tried = rehearsal.build({key: variant})
+    assert_close(rehearsal.results(tried)[0], expected, 1e-3)
+    assert remark not in str(eg.explain(f, *tokens))
+
+    records.append(records.own_log(), [Record.of(key, host(), variant, 1.0)])
+    assert remark in str(eg.explain(f, *tokens))
+    assert {k.kernel.key for k in f.compile(*tokens).kernels} == {k.key for k in tried.plan.kernels}
+    assert_close(f(*tokens), expected, 1e-3)
+
+
 @pytest.mark.slow
 def test_a_plan_whose_results_differ_does_not_win(region, monkeypatch):
     def faulty(stage, *rest):

@@ -9,6 +9,7 @@ from typing import Any
 from ...base.errors import ArgumentError
 from ...base.origin import Origin
 from ...dsl.ir.values import Value
+from ...graph.choices import Offer
 from ...graph.computation import Computation
 from ..backing import Backing
 from ..running.runner import GraphRunner
@@ -37,6 +38,7 @@ class Specialization(EntryPoint):
     # The plain values that it reads and then changes: each one's key and line, and a hash of it.
     counts: Mapping[tuple[Any, Origin | None], int]
     rebound: dict[Value, Value] | None  # the effects as assignments, if they can be that
+    offers: Mapping[str, Offer]  # the choices that were made while tracing
     sizing: Sizing | None = None  # if it serves calls of other shapes too
 
     @property

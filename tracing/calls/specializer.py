@@ -239,6 +239,7 @@ class _Attempt:
             rebound=None
             if trace.printed
             else rebound_tensors([c for c, _ in read], walk, trace.initial),
+            offers=trace.offers,
             taping=_taping(trace, runner, given + captured, [value for _, value in roots]),
             differentiated=[k for k, x in enumerate(given + captured) if x in trace.differentiated],
             unreached=still_unreached(runner.computation.outputs, trace.unreached),
