@@ -197,6 +197,8 @@ def case(seed, device="cpu", longest=150):
     table, holds = mask(rng, heads, rows, columns)
     arrays = [rng.standard_normal((heads, n, width), np.float32) for n in (rows, columns, columns)]
     arrays = [x / 2 for x in arrays]  # or the sines of large sums would magnify their rounding
+    if columns == 1:  # a softmax is then constant, and in float32 its gradients are only rounding
+        arrays = [x.astype(np.float64) for x in arrays]
     if rng.random() < 0.3:  # a `where` hides it from some rows, and a zero does not
         arrays[2][0, rng.integers(columns), 0] = choose([math.nan, math.inf])
     order = choose([1, 1, 2])

@@ -139,7 +139,7 @@ def _settled(value: Value) -> Value:
     choice = as_masked(body) if value.reducer else None
     if choice and choice[2] is identity_of(value.reducer, value.dtype):
         body, where = choice[1], algebra.both(where, choice[0])
-    where = pruned(where, value.domain)
+    where = pruned(where, value.domain) if value.reducer else where
     body = simplified(body, algebra.both(where, value.domain))
     return (
         value

@@ -83,3 +83,14 @@ def test_explain_shows_the_graph_after_each_pass():
     assert scans == [3, 2]
     assert "arena byte" in shown.passes["assign storage"] and "arena" not in shown.passes["fuse"]
     assert "= scan(" in shown.passes["fuse"] and "= scan(" not in shown.passes["compile scans"]
+
+
+def test_a_stage_that_is_needed_nowhere_stays_well_formed():
+    def never(x):
+        def element(i, j):
+            return eg.logsumexp(lambda k, n: x[n], (5, None), lambda k, n: j < j // 2).tanh()
+
+        return eg.compute(element, (5, 3))
+
+    y, dx = eg.jit(lambda x: (y := never(x), *eg.gradients(y.sum(), [x])))(eg.ones(2))
+    assert (y.tolist(), dx.tolist()) == ([[-1] * 3] * 5, [0, 0])
