@@ -101,6 +101,8 @@ CASES = {
         routed.choices(290, 3, 2),
     ),
     "embedding": (lambda table, ids: F.embedding(ids, table), (11, 300), IDS),
+    "chosen columns": (lambda x, ids: x[:, ids], (21, 11), IDS),
+    "sampled image": (F.grid_sample, (3, 11, 7, 9), (3, 6, 5, 2)),
 }
 
 
