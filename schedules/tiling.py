@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..base.integers import ceil_div, rounded_up
@@ -16,6 +16,7 @@ from .loops import Block, Builder, let, live_points, loop, share, turns, when
 from .nest import Boxes, Places, with_loads
 from .ranges import Span, is_limit, relaxed, split_limits, tiles
 
+_ENOUGH_USES = 64  # of a read within one row, for other rows to add nothing
 _MOST_TILE_FLAGS = 64  # of a blockwise mask, that are worth testing to skip a stretch
 
 Axis = tuple[Expr, ...]  # a shared axis: its variable in each step
@@ -121,11 +122,21 @@ def has_reuse_along(kernel: Kernel, axis: Axis) -> bool:
     )
 
 
+def within_row(kernel: Kernel, step: Step, variables: Iterable[Expr]) -> int:
+    """How many points some of a step's variables have, for one value of the shared axes."""
+    shared = {axis[kernel.steps.index(step)] for axis in kernel.shared_axes}
+    return math.prod(var.extent for var in variables if var not in shared)
+
+
 def shares_reads_along(kernel: Kernel, axis: Axis) -> bool:
     """Whether the first step's terms read what ignores the axis, as a matrix's rows do a vector."""
-    leader = kernel.steps[0].leader
+    leader = (step := kernel.steps[0]).leader
     streamed = (access for access in leader.reads if not access.free <= set(leader.axes))
-    return any(axis[0] not in access.free for access in streamed)
+    return any(
+        within_row(kernel, step, set(leader.axes) - access.free) < _ENOUGH_USES
+        for access in streamed
+        if axis[0] not in access.free
+    )
 
 
 def is_side_of_cells(kernel: Kernel, axis: Axis, inner: Sequence[Axis]) -> bool:

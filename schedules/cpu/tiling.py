@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from ...base.integers import ceil_div, rounded_up
 from ...dsl.ir.kernel import Kernel
 from ..tiling import (
     Axis,
@@ -20,6 +21,7 @@ from ..tiling import (
     shares_reads_along,
     step_points,
     streamed_tiling,
+    within_row,
 )
 from .builder import CpuBuilder
 
@@ -28,6 +30,7 @@ _SHORTEST_SPLIT_REDUCTION = 32
 _LEAST_ACCUMULATED_ROWS = 4  # for each update of a partial result
 _VECTOR_GRANULE = 64
 _SQUARE = 16  # the side of the widest that is turned in registers
+_WORTH_THREADS = 1 << 16  # points, for which an idle thread costs more than a short block
 _MOST_PARTIAL_BYTES = 256 << 20
 
 
@@ -69,7 +72,8 @@ def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
         if has_reuse_along(kernel, axis):
             least = builder.pick("block_rows", 64, (16, 24, 32, 48, 64, 96, 128))
         elif reducing and strides[axis] > 1:
-            least = _LEAST_ACCUMULATED_ROWS
+            terms = min(within_row(kernel, step, step.leader.reduce_axes) for step in reducing)
+            least = ceil_div(_LEAST_ACCUMULATED_ROWS, terms)
         elif not reducing and strides[axis] > 1 and shares_reads_along(kernel, axis):
             granule, least = 8, 16
         has_rows_further_in = any(strides[other] > 1 for other in order[position + 1 :])
@@ -81,6 +85,12 @@ def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
             (serial if reducing else parallel).append(axis)
             continue
         block = block_size(extent, max(least, target // max(points, 1)), granule)
+        tasks = math.prod(other[0].extent for other in (*parallel, *serial))
+        if tasks * ceil_div(extent, block) < threads and points * extent >= _WORTH_THREADS:
+            block = rounded_up(
+                ceil_div(extent * tasks, threads),
+                min(granule, _SQUARE) if strides[axis] == 1 else 1,
+            )
         if strides[axis] > 1 and (flagged := mask_block(kernel, axis)):
             # A tile within one block of a mask has the same flags in all of its rows.
             block = max(size for size in range(1, block * 3 // 2 + 1) if flagged % size == 0)
