@@ -110,9 +110,14 @@ def axis_stride(kernel: Kernel, axis: Axis) -> int:
 
 def is_transposed(kernel: Kernel, axis: Axis) -> bool:
     """Whether the axis is contiguous in one of the large tensors, and not in another."""
+    return least_stride(kernel, axis) == 1
+
+
+def least_stride(kernel: Kernel, axis: Axis) -> float:
+    """The axis's shortest stride in the large tensors, or infinity if they all agree on it."""
     found = _strides(kernel, axis)
     large = {c for size, c in found if 4 * size >= max(found)[0]}
-    return 1 in large and len(large) > 1
+    return min(large) if len(large) > 1 else math.inf
 
 
 def has_reuse_along(kernel: Kernel, axis: Axis) -> bool:

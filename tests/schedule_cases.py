@@ -32,6 +32,12 @@ CASES = {
     "one row": (F.linear, (530,), (301, 530)),
     "deep": (lambda a, b: (a.t() @ b).tanh(), (2111, 45), (2111, 50)),
     "distant operands": (F.linear, (70, 1210), (260, 1210)),
+    "windows moved first": (lambda w: w.permute(2, 3, 1, 0).sin(), (37, 45, 3, 3)),
+    "a few large images": (
+        lambda x, w: F.silu(F.conv2d(x.tanh(), w, padding=1, groups=32)).sum((0, 2, 3)),
+        (3, 32, 20, 21),
+        (32, 1, 3, 3),
+    ),
     "transposes": (lambda x, y: x.permute(2, 0, 1) * y, (3, 37, 70), (70, 3, 37)),
     "parts": (lambda x, y: eg.cat([x, y.exp(), x], 1).roll(7, 1), (50, 37), (50, 70)),
     "channels last": (

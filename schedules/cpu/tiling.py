@@ -16,6 +16,7 @@ from ..tiling import (
     is_side_of_cells,
     is_transposed,
     is_uneven,
+    least_stride,
     mask_block,
     reducing_steps,
     shares_reads_along,
@@ -31,6 +32,7 @@ _LEAST_ACCUMULATED_ROWS = 4  # for each update of a partial result
 _VECTOR_GRANULE = 64
 _SQUARE = 16  # the side of the widest that is turned in registers
 _WORTH_THREADS = 1 << 16  # points, for which an idle thread costs more than a short block
+_CROWDING_PITCH = 256
 _MOST_PARTIAL_BYTES = 256 << 20
 
 
@@ -55,8 +57,11 @@ def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
     block = 1
     order = sorted(strides, key=lambda axis: (-strides[axis], len(reducing_steps(kernel, axis))))
     multiplies = any(step.contraction for step in kernel.steps)
-    if not multiplies and any(is_transposed(kernel, axis) for axis in order):
+    turns = not multiplies and any(is_transposed(kernel, axis) for axis in order)
+    if turns:
         order.sort(key=lambda axis: axis[0].value.slot)  # tensors disagree, so follow the stores
+        # An axis that lies within one cache line stays whole, or each task would fetch all the lines.
+        order = [a for a in order if least_stride(kernel, a) * a[0].extent >= _SQUARE] or order
     for position, axis in enumerate(order):
         extent, reducing = axis[0].extent, reducing_steps(kernel, axis)
         if reducing:
@@ -79,13 +84,19 @@ def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
         has_rows_further_in = any(strides[other] > 1 for other in order[position + 1 :])
         if not (reducing or multiplies) and is_side_of_cells(kernel, axis, order[position + 1 :]):
             granule, least, has_rows_further_in = 4, 16, False
-        elif is_transposed(kernel, axis) and not has_reuse_along(kernel, axis):
+        elif least_stride(kernel, axis) < (_SQUARE if turns else 2) and not has_reuse_along(
+            kernel, axis
+        ):
             granule, least, has_rows_further_in = _SQUARE, 2 * _SQUARE, False
         if points >= target and (least == 1 or has_rows_further_in):
             (serial if reducing else parallel).append(axis)
             continue
         block = block_size(extent, max(least, target // max(points, 1)), granule)
         tasks = math.prod(other[0].extent for other in (*parallel, *serial))
+        # Pieces of such rows fall in few cache sets, and fill the cache as soon as whole ones would.
+        is_crowded = strides[axis] == 1 and extent % _CROWDING_PITCH == 0
+        if is_crowded and tasks % threads == 0 and points * block > builder.machine.l2_bytes // 8:
+            block = extent
         if tasks * ceil_div(extent, block) < threads and points * extent >= _WORTH_THREADS:
             block = rounded_up(
                 ceil_div(extent * tasks, threads),

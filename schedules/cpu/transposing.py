@@ -104,6 +104,22 @@ def _with_longer_rows(builder: CpuBuilder, nest: Nest) -> Iterator[Nest]:
     yield nest
 
 
+def _with_longer_columns(builder: CpuBuilder, nest: Nest) -> Iterator[Nest]:
+    """Likewise for the axes along which a load runs on, if the first is short, as a window's is."""
+    *others, last = nest.axes
+    addresses = (access.args[0] for access in loads(*(store.value for store in nest.stores)))
+    address = next((a for a in addresses if stride(a, last) not in (0, 1)), None)
+    by_stride = {stride(address, var): var for var in others} if address else {}
+    run: list[Expr] = []
+    while (size := point_count(run)) < builder.machine.lanes(nest.dtype) and size in by_stride:
+        run.insert(0, by_stride.pop(size))
+    if len(run) > 1:
+        flat, digits = flattened(builder, run)
+        rest = (var for var in others if var not in run)
+        yield replace(nest.substituted(digits), axes=(*rest, flat, last))
+    yield nest
+
+
 def turning_loops(builder: CpuBuilder, whole: Nest) -> Block | None:
     """A nest with vectors along its last axis, if some of its loads are contiguous along another."""
     if whole.reducer or whole.domain is not TRUE or len(whole.axes) < 2:
@@ -111,9 +127,10 @@ def turning_loops(builder: CpuBuilder, whole: Nest) -> Block | None:
     addresses = [access.args[0] for access in loads(*(store.value for store in whole.stores))]
     if all(stride(address, whole.axes[-1]) in (0, 1) for address in addresses):
         return None
-    for nest in _with_longer_rows(builder, whole):
-        if found := _turnable(builder, nest):
-            return _in_squares(builder, nest, *found)
+    for rows in _with_longer_rows(builder, whole):
+        for nest in _with_longer_columns(builder, rows):
+            if found := _turnable(builder, nest):
+                return _in_squares(builder, nest, *found)
     return None
 
 
