@@ -18,11 +18,13 @@ from eingrad.schedules.machine import host
 @pytest.mark.parametrize(("batch", "channels"), [(2, 32), (4, 96), (8, 256)])
 def test_a_few_large_images_are_shared_among_threads(batch, channels):
     @eg.jit
-    def step(x, w):
-        y = F.conv2d(F.silu(x * 2), w, padding=1, groups=channels)
-        return eg.gradients(F.batch_norm(y, None, None, training=True).sin().sum(), [x, w])
+    def step(x, *weights):
+        for w, groups in zip(weights, (1, channels, 1), strict=True):
+            x = F.conv2d(x, w, padding="same", groups=groups)
+            x = F.silu(F.batch_norm(x, None, None, training=True))
+        return eg.gradients(x.sum(), weights)
 
-    shapes = (batch, channels, 56, 56), (channels, 1, 3, 3)
+    shapes = (batch, 32, 56, 56), (channels, 32, 3, 3), (channels, 1, 3, 3), (32, channels, 1, 1)
     traced, _ = step.specialize(tuple(np.zeros(shape, np.float32) for shape in shapes), {})
     machine, tasks, choose = replace(host(), threads=2), [], rows.choose_tiling
 
