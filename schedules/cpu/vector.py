@@ -63,7 +63,8 @@ def _piece_loops(builder: CpuBuilder, nest: Nest) -> Block:
         )
         return cell_loops(builder, nest, axis, width, sides)
     # Several vectors at a time hide the latency of a chain of operations, or of an accumulator.
-    is_bounded = span_of(axis, nest.where).stop.op is not Op.CONST
+    own = algebra.all_of(term for term in algebra.conjuncts(nest.where) if axis in term.free)
+    is_bounded = span_of(axis, own).stop.op is not Op.CONST
     is_chain = 14 <= arithmetic <= 96 and axis.extent >= 16 * lanes
     default = 4 if (is_chain or (nest.reducer and arithmetic <= 8)) and not is_bounded else 2
     most = lanes * builder.pick("vectors", default, (1, 2, 4, 8) if axis.extent > lanes else ())
