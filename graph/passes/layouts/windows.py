@@ -131,7 +131,10 @@ def with_channels_last(stage: Stage, image: Expr, copies: Copies) -> Layout | No
     channel = options[-1]
     if stride_in(image, channel) != 1:
         row = max(image.args[-1].free, key=lambda var: var.capacity, default=None)
-        is_long = row is None or (row.capacity >= _LONG_ROW and stride_in(image, row) == 1)
+        is_long = row is None or (
+            row.capacity >= _LONG_ROW
+            and all(stride_in(e, row) == 1 for e in stage.reads if row in e.free)
+        )
         if is_long or len(windows) < 2 or image.args[-1] not in windows:
             return None
 
