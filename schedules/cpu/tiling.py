@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ...base.integers import ceil_div, rounded_up
-from ...dsl.ir.kernel import Kernel
+from ...dsl.ir.kernel import Kernel, Step
 from ..tiling import (
     Axis,
     Tiling,
@@ -31,7 +32,7 @@ _SHORTEST_SPLIT_REDUCTION = 32
 _LEAST_ACCUMULATED_ROWS = 4  # for each update of a partial result
 _VECTOR_GRANULE = 64
 _SQUARE = 16  # the side of the widest that is turned in registers
-_WORTH_THREADS = 1 << 16  # points, for which an idle thread costs more than a short block
+_WORTH_THREADS = 1 << 16  # points, for which an idle thread costs more than to share them out
 _CROWDING_PITCH = 256
 _MOST_PARTIAL_BYTES = 256 << 20
 
@@ -64,13 +65,9 @@ def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
         order = [a for a in order if least_stride(kernel, a) * a[0].extent >= _SQUARE] or order
     for position, axis in enumerate(order):
         extent, reducing = axis[0].extent, reducing_steps(kernel, axis)
-        if reducing:
-            is_short = any(
-                math.prod(step.leader.extents) < _SHORTEST_SPLIT_REDUCTION for step in reducing
-            )
-            has_tasks = math.prod(other[0].extent for other in parallel) >= 4 * threads
-            if is_short or (strides[axis] == 1 and has_tasks):
-                continue
+        has_tasks = math.prod(other[0].extent for other in parallel) >= 4 * threads
+        if reducing and (_is_too_short(kernel, reducing) or (strides[axis] == 1 and has_tasks)):
+            continue
         points //= extent
         granule = _VECTOR_GRANULE if strides[axis] == 1 else 1
         least = granule
@@ -93,15 +90,7 @@ def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
             continue
         block = block_size(extent, max(least, target // max(points, 1)), granule)
         tasks = math.prod(other[0].extent for other in (*parallel, *serial))
-        # Pieces of such rows fall in few cache sets, and fill the cache as soon as whole ones would.
-        is_crowded = strides[axis] == 1 and extent % _CROWDING_PITCH == 0
-        if is_crowded and tasks % threads == 0 and points * block > builder.machine.l2_bytes // 8:
-            block = extent
-        if tasks * ceil_div(extent, block) < threads and points * extent >= _WORTH_THREADS:
-            block = rounded_up(
-                ceil_div(extent * tasks, threads),
-                min(granule, _SQUARE) if strides[axis] == 1 else 1,
-            )
+        block = _evened(builder, kernel, axis, block, points, tasks)
         if strides[axis] > 1 and (flagged := mask_block(kernel, axis)):
             # A tile within one block of a mask has the same flags in all of its rows.
             block = max(size for size in range(1, block * 3 // 2 + 1) if flagged % size == 0)
@@ -109,6 +98,31 @@ def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
         break
 
     return _dealt(builder, kernel, Tiling(tuple(parallel), tuple(serial), blocked, block))
+
+
+def _is_too_short(kernel: Kernel, reducing: Sequence[Step]) -> bool:
+    """Whether to join the partial results of these steps would take much of the kernel's time."""
+    work = max(step.leader.work for step in kernel.steps)
+    return any(
+        math.prod(step.leader.extents) < _SHORTEST_SPLIT_REDUCTION
+        and work < max(_WORTH_THREADS, _SHORTEST_SPLIT_REDUCTION * step.leader.size)
+        for step in reducing
+    )
+
+
+def _evened(
+    builder: CpuBuilder, kernel: Kernel, axis: Axis, block: int, points: int, tasks: int
+) -> int:
+    """A block of the axis that leaves no thread idle. Each of `tasks` has `points` for each of its values."""
+    extent, threads = axis[0].extent, builder.threads
+    is_contiguous = axis_stride(kernel, axis) == 1
+    # Pieces of such rows fall in few cache sets, and fill the cache as soon as whole ones would.
+    is_crowded = is_contiguous and extent % _CROWDING_PITCH == 0
+    if is_crowded and tasks % threads == 0 and points * block > builder.machine.l2_bytes // 8:
+        return extent
+    if tasks * ceil_div(extent, block) < threads and points * extent >= _WORTH_THREADS:
+        return rounded_up(ceil_div(extent * tasks, threads), _SQUARE if is_contiguous else 1)
+    return block
 
 
 def _streamed_sizes(builder: CpuBuilder, kernel: Kernel) -> Tiling:
