@@ -63,7 +63,9 @@ class Nest:
 
     axes: tuple[Expr, ...]
     stores: tuple[Store, ...]
-    domain: Expr = TRUE  # outside it, the stores may be skipped
+    domain: Expr = (
+        TRUE  # outside it, the stores may be skipped; those that are made must heed `where`
+    )
     reducer: Reducer = Reducer.NONE
     reduce_axes: tuple[Expr, ...] = ()
     body: Expr = ZERO

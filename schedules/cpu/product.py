@@ -54,14 +54,12 @@ class Product:
         )
         self.period = _window_size(nest.reduce_axes)
         nest = nest.substituted(rows | columns | depths)
-        # A tile may run past the limits of its outputs, so those only end loops.
+        # A tile may run past the limits of its outputs, so those of the domain only end loops.
         self.rows, domain = split_limits(nest.domain, self.m, (self.n,))
         self.columns, domain = split_limits(domain, self.n, (self.m,))
         self.limited_depths, where = split_limits(nest.where, self.k, (self.m, self.n))
         if self.limited_depths.stop.lo < 1:  # a tile takes one step at least
             self.limited_depths, where = Span.of(self.k), nest.where
-        stopped = set(algebra.conjuncts(nest.domain)) - set(algebra.conjuncts(domain))
-        where = algebra.all_of(set(algebra.conjuncts(where)) - stopped)
         self.whole = replace(nest, axes=(self.m, self.n), reduce_axes=(self.k,))
         self.nest = nest = replace(self.whole, where=where, domain=domain)
         # The conditions that change only between blocks. No register tile straddles two of those.

@@ -73,7 +73,7 @@ def _sharing_lookups(indices: Sequence[Expr], where: Expr) -> Expr:
 
 
 def _sharing(builder: CpuBuilder, var: Expr, is_alone: bool) -> int:
-    """How many values share a lookup. Their rows may all fall in one cache set, and each thread needs some."""
+    """How many values share a lookup. Their rows may fall in one cache set, and all threads need some."""
     count = ceil_div(var.extent, max(builder.machine.l1_bytes // _WAY * 2 // 3, 1))
     width = ceil_div(var.extent, rounded_up(count, builder.threads if is_alone else 1))
     return builder.pick("sharing", width, (n for n in (1, 2, 4, 8) if n <= var.extent))

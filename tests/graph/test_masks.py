@@ -1,6 +1,7 @@
 """Skipping the blocks that a mask rules out must change no result."""
 
 import random
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -117,3 +118,17 @@ def test_zero_terms_are_kept_where_they_would_be_nan(form, is_data, normal):
         assert "made zero are skipped" in eg.explain(step, *arguments()).rewrites
         for args in (arguments(), *map(arguments, range(4)), arguments(first=40)):
             check_against_interpreter(step, *args, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("length", [0, 18, 95])
+def test_rows_past_a_length_get_no_terms_when_threads_share_the_sum(length, normal):
+    @eg.jit
+    def product(a, b, lengths):
+        return eg.compute(
+            lambda j, d: eg.sum(lambda i: a[i, j] * b[i, d], None, lambda i: j < lengths[0])
+        )
+
+    a, b = normal(150, 96), normal(150, 4)
+    with compiled_for(replace(host(), threads=2)):
+        found = product(a, b, np.array([length]))
+    assert_close(found, a.T @ b * (np.arange(96) < length)[:, None])
