@@ -23,7 +23,7 @@ from mask_grammar import (
     times,
     zeroed_scores,
 )
-from support import check_against_interpreter
+from support import assert_close, check_against_interpreter
 from tiers import mostly_bulk
 
 import eingrad as eg
