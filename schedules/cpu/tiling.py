@@ -74,7 +74,9 @@ def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
         if has_reuse_along(kernel, axis):
             least = builder.pick("block_rows", 64, (16, 24, 32, 48, 64, 96, 128))
         elif reducing and strides[axis] > 1:
-            terms = min(within_row(kernel, step, step.leader.reduce_axes) for step in reducing)
+            terms = min(
+                within_row(kernel, s, s.leader.variables[len(s.leader.shape) :]) for s in reducing
+            )
             least = ceil_div(_LEAST_ACCUMULATED_ROWS, terms)
         elif not reducing and strides[axis] > 1 and shares_reads_along(kernel, axis):
             granule, least = 8, 16
