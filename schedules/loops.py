@@ -19,6 +19,7 @@ from ..dsl.ir.operations import Op
 from .choices import Choices
 
 CACHE_LINE = 64
+PAGE = 4096  # bytes, which is also one way of a first cache
 
 
 @dataclass(frozen=True, eq=False)

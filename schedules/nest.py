@@ -63,9 +63,8 @@ class Nest:
 
     axes: tuple[Expr, ...]
     stores: tuple[Store, ...]
-    domain: Expr = (
-        TRUE  # outside it, the stores may be skipped; those that are made must heed `where`
-    )
+    # Outside it, the stores may be skipped. Those that are made must heed `where`.
+    domain: Expr = TRUE
     reducer: Reducer = Reducer.NONE
     reduce_axes: tuple[Expr, ...] = ()
     body: Expr = ZERO

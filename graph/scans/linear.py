@@ -43,9 +43,8 @@ _MOST_VALUES = 200  # of a step
 _CONTRACTION_COST = 0.3  # of one term, where one of any other loop costs 1
 _MOST_GROWTH = 2.0**32  # of a product of decays in one chunk
 _MOST_COST = 0.9  # of the plain form's
-_MOST_TRIED_COST = (
-    1.5  # of the cheapest form's, for a size that the tuner tries with its half and double
-)
+# Of the cheapest form's, for a size that the tuner tries with its half and double.
+_MOST_TRIED_COST = 1.5
 
 
 class NotLinearError(Exception):

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from ...base.integers import ceil_div, rounded_up
 from ...dsl.ir.expr import Expr, walk
 from ...dsl.ir.operations import Op
-from ..loops import CACHE_LINE, stride
+from ..loops import CACHE_LINE, PAGE, stride
 from ..nest import loads
 from ..ranges import Span
 from .builder import scattered
 from .packing import Operand
 from .product import Product
 
-_PAGE = 4096
 _STREAMS = 16  # rows of an operand that are read side by side
 _LEAST_PANELS = 5  # of the right operand in a block, for each pass through the left one
 _DEEPEST = 768
@@ -149,7 +148,7 @@ def _evicts_own_rows(product: Product, operand: Operand) -> bool:
 
 def _lines_kept(product: Product, step: int) -> int:
     """How many lines that are `step` bytes apart the first cache holds. Each of its ways is a page."""
-    return product.builder.machine.l1_bytes // max(math.gcd(step, _PAGE), CACHE_LINE)
+    return product.builder.machine.l1_bytes // max(math.gcd(step, PAGE), CACHE_LINE)
 
 
 def _is_read_across(product: Product, operand: Operand) -> bool:
@@ -168,7 +167,7 @@ def _packs_left(product: Product, operand: Operand, depth: int) -> bool:
         return True
     # Lines that spread over the cache's sets, and share pages, are best read where they lie.
     step = _step(operand, product.k)
-    default = _is_far_apart(product, operand, depth) and (step > _PAGE or step % (_PAGE // 2) == 0)
+    default = _is_far_apart(product, operand, depth) and (step > PAGE or step % (PAGE // 2) == 0)
     default |= _is_read_across(product, operand) and _crowds(product, operand)
     # To find a row by a length that changes takes a division, which each tile would do again.
     default |= any(e.op is Op.FLOORDIV and loads(e.args[1]) for e in walk(*operand.addresses))

@@ -17,11 +17,10 @@ from ..tiling import AxisBoxes, Tiling, is_uneven_along, one_way
 from .builder import CpuBuilder
 from .product import Product
 from .product_loops import Setup, product_loops
-from .tiling import choose_tiling, has_large_partials
+from .tiling import CONFLICTING_PITCH, choose_tiling, has_large_partials
 from .vector import vector_loops
 
-# Rows a multiple of this apart fall into the same few cache sets, so a walk down a column thrashes.
-_CONFLICTING_PITCH, _ROW_PADDING = 256, 16
+_ROW_PADDING = 16
 
 
 def serial_loops(builder: CpuBuilder, nest: Nest) -> Block:
@@ -68,7 +67,7 @@ class _CpuRows(RowKernel[CpuBuilder]):
         return self.builder.on_all_threads(task, let(digits, body), in_turns, count) if body else []
 
     def scratch(self, dtype: DType, shape: Shape, corner: tuple[Expr, ...]) -> Placement:
-        has_conflicts = math.prod(shape[:-1]) > 1 and shape[-1] % _CONFLICTING_PITCH == 0
+        has_conflicts = math.prod(shape[:-1]) > 1 and shape[-1] % CONFLICTING_PITCH == 0
         if has_conflicts and self.builder.pick("pad_rows", 1, (0, 1)):
             shape = (*shape[:-1], shape[-1] + _ROW_PADDING)
         pointer = self.builder.scratch(dtype, math.prod(shape))

@@ -10,12 +10,10 @@ from ...dsl.ir import affine, algebra
 from ...dsl.ir.expr import TRUE, ZERO, Expr
 from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.operations import Op
-from ..loops import Assign, Block, lane, share, stride, when
+from ..loops import PAGE, Assign, Block, lane, share, stride, when
 from ..nest import Places, combined, loads, scatter_terms
 from ..ranges import Span, nested, tiles
 from .builder import CpuBuilder
-
-_WAY = 4096  # bytes of the first cache, in which a line has one place
 
 
 def scatter_loops(builder: CpuBuilder, kernel: Kernel, places: Places) -> Block:
@@ -49,17 +47,17 @@ def scatter_loops(builder: CpuBuilder, kernel: Kernel, places: Places) -> Block:
             affine.nonnegative(affine.minus(split_axis, first)), affine.less(split_axis, stop)
         )
 
-    def over(variables: Sequence[Expr], body: Block) -> Block:
-        return nested(variables, algebra.both(where, mine), when(mine, when(where, body)))
+    def over_others(body: Block) -> Block:
+        others = [var for var in scatter.variables if var is not tiled and var is not ZERO]
+        return nested(others, algebra.both(where, mine), when(mine, when(where, body)))
 
     each_tile = partial(
         tiles, builder, tiled.extent, width, owned if split_axis is tiled else Span.of(tiled)
     )
-    others = [var for var in scatter.variables if var is not tiled and var is not ZERO]
     if is_vector or tiled is ZERO:
-        return builder.on_all_threads(part, over(others, each_tile(update)))
+        return builder.on_all_threads(part, over_others(each_tile(update)))
     # Each of its values has a row of its own, and only a few of those stay in cache.
-    return builder.on_all_threads(part, each_tile(lambda *tile: over(others, update(*tile))))
+    return builder.on_all_threads(part, each_tile(lambda *tile: over_others(update(*tile))))
 
 
 def _sharing_lookups(indices: Sequence[Expr], where: Expr) -> Expr:
@@ -74,6 +72,6 @@ def _sharing_lookups(indices: Sequence[Expr], where: Expr) -> Expr:
 
 def _sharing(builder: CpuBuilder, var: Expr, is_alone: bool) -> int:
     """How many values share a lookup. Their rows may fall in one cache set, and all threads need some."""
-    count = ceil_div(var.extent, max(builder.machine.l1_bytes // _WAY * 2 // 3, 1))
+    count = ceil_div(var.extent, max(builder.machine.l1_bytes // PAGE * 2 // 3, 1))
     width = ceil_div(var.extent, rounded_up(count, builder.threads if is_alone else 1))
     return builder.pick("sharing", width, (n for n in (1, 2, 4, 8) if n <= var.extent))

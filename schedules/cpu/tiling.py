@@ -33,7 +33,8 @@ _LEAST_ACCUMULATED_ROWS = 4  # for each update of a partial result
 _VECTOR_GRANULE = 64
 _SQUARE = 16  # the side of the widest that is turned in registers
 _WORTH_THREADS = 1 << 16  # points, for which an idle thread costs more than to share them out
-_CROWDING_PITCH = 256
+# Rows a multiple of this apart fall into the same few cache sets, so a walk down a column thrashes.
+CONFLICTING_PITCH = 256
 _MOST_PARTIAL_BYTES = 256 << 20
 
 
@@ -119,7 +120,7 @@ def _evened(
     extent, threads = axis[0].extent, builder.threads
     is_contiguous = axis_stride(kernel, axis) == 1
     # Pieces of such rows fall in few cache sets, and fill the cache as soon as whole ones would.
-    is_crowded = is_contiguous and extent % _CROWDING_PITCH == 0
+    is_crowded = is_contiguous and extent % CONFLICTING_PITCH == 0
     if is_crowded and tasks % threads == 0 and points * block > builder.machine.l2_bytes // 8:
         return extent
     if tasks * ceil_div(extent, block) < threads and points * extent >= _WORTH_THREADS:
