@@ -20,6 +20,7 @@ from eingrad.dsl.ir.expr import walk
 from eingrad.dsl.ir.operations import Op
 from eingrad.dsl.ir.values import topological
 from eingrad.graph import choices
+from eingrad.graph.passes.layouts import product_costs
 from eingrad.graph.passes.products import network
 from eingrad.runtime.building import plan_for
 from eingrad.schedules.machine import host
@@ -50,7 +51,7 @@ def check_any_choices(f, arrays, seed):
             rehearsal.plan(variants, offers := {})
             for key, (name, options, *_) in offers.items():
                 if key not in offered and rng.random() < (
-                    0.7 if name in ("order", "dissolved", "chunk") else 0.25
+                    0.7 if name in ("order", "dissolved", "chunk", "form") else 0.25
                 ):
                     variants[key] = Variant(((name, rng.choice(options)),))
             offered.update(offers)
@@ -120,7 +121,7 @@ def test_generated_forms(family, seed):
         scan_grammar.rewriting_eagerly() if family is scans else nullcontext(),
         # With no cost for a launch or an element, small networks are worth reordering too.
         mock.patch.multiple(network, _LAUNCH_COST=0, _ELEMENT_COST=0),
-        mock.patch("eingrad.graph.passes.layouts.products._LEAST_SIDE", 2),
+        mock.patch.dict(product_costs.WEIGHTS, launch=0),
     ):
         check_any_choices(with_slopes(f), arrays, seed)
 
@@ -142,6 +143,13 @@ def test_many_factors_are_multiplied_in_pairs():
 
     assert terms(kronecker, (64, 32, 32), (32, 32), (32, 32)) < 9 * 64 * 32**3
     assert terms(separable, (270, 270), (15,), (15,)) < 9 * 15 * 280**2
+
+
+def test_a_factor_sums_by_itself_what_no_other_has():
+    def f(x, w):
+        return eg.compute(lambda b, o: eg.sum(lambda i, k: x[b, i] * w[o, i, k]))
+
+    assert terms(f, (256, 64), (64, 64, 16)) < 5 * 256 * 64 * 64
 
 
 def test_a_costly_factor_of_indices_is_computed_once_for_the_batch():

@@ -52,7 +52,7 @@ def reorder_products(roots: Sequence[Value], regions: Regions) -> list[Value]:
     new: dict[Value, Value] = {}
     for value, network in networks.items():
         assert isinstance(value, Stage)
-        if len(network.factors) > 2:
+        if network.has_orders:
             best, written = network.orders[0].cost, cost_as_written(value)
             orders = [
                 own for own in network.orders[:_MOST_ORDERS] if own.cost < 2 * _LEAST_GAIN * best

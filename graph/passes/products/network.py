@@ -140,10 +140,16 @@ class Network:
     def kept_by(self, members: int) -> Variables:
         """The variables that the product of these factors still has."""
         own = variables_in(self.among(members))
-        if members.bit_count() == 1:
-            return own
         kept = variables_in((*self.axes, *self.among(self.whole & ~members)))
         return own & (kept | variables_in(b for b in self.bounds if not b.free <= own))
+
+    def lone(self, member: int) -> Variables:
+        """The variables that only this factor has, and that it can so sum by itself."""
+        return variables_in(self.among(member)) - self.kept_by(member)
+
+    @property
+    def has_orders(self) -> bool:
+        return len(self.factors) > 2 or bool(self.lone(1) or self.lone(2))
 
     def _sizes(self, members: int) -> tuple[int, float]:
         """The elements of that product, and by what factor its windows overlap."""
@@ -153,6 +159,10 @@ class Network:
         windows = windows_in(factors, kept) if members != self.whole else ()
         overlap = math.prod(point_count(e.free) / (e.hi - e.lo + 1) for e in windows)
         return round(point_count(kept) / overlap), overlap
+
+    def _lone_cost(self, member: int) -> float:
+        terms = point_count(variables_in(self.among(member)))
+        return _ELEMENT_COST * terms + _LAUNCH_COST if self.lone(member) else 0
 
     def _pair_cost(self, left: int, right: int, sizes: dict[int, tuple[int, float]]) -> float:
         a, b, kept = self.kept_by(left), self.kept_by(right), self.kept_by(left | right)
@@ -171,7 +181,7 @@ class Network:
     def orders(self) -> list[Order]:
         """The best for each last pair, the cheapest first."""
         sizes = {members: self._sizes(members) for members in range(1, self.whole + 1)}
-        best = {1 << k: Order(0, 1 << k) for k in range(len(self.factors))}
+        best = {1 << k: Order(self._lone_cost(1 << k), 1 << k) for k in range(len(self.factors))}
         found: list[Order] = []
         for members in (members for members in sizes if members not in best):
             lefts = (k for k in range(1, members) if k & members == k and k < members ^ k)
@@ -196,10 +206,12 @@ def cost_as_written(stage: Stage) -> float:
 
 def _term_cost(stage: Stage) -> int:
     """No packed operand holds a factor that varies with rows and columns, as `x[b, i] - mean[k, i]` does."""
+    factors = [e for e in factors_of(stage.body, opens=False) if e.free]
+    unshared = _UNSHARED_COST + max(len(factors) - 2, 0)
     if not (roles := stage.contraction):
-        return _UNSHARED_COST
+        return unshared
     is_mixed = any(
         all(e.free.intersection(group) for group in (roles.rows, roles.columns, stage.reduce_axes))
-        for e in factors_of(stage.body, opens=False)
+        for e in factors
     )
-    return _UNSHARED_COST if is_mixed else 1
+    return unshared if is_mixed else 1

@@ -27,6 +27,7 @@ def in_pairs(stage: Stage, network: Network, order: Order) -> Stage:
         """The two parts, the variables to sum, and the bounds on those."""
         # By what they read, so that equal products of different networks come out alike, and merge.
         sides = sorted(map(product, own.parts), key=lambda e: [x.value.order for x in reads(e)])
+        sides = sides or [*network.among(own.members), algebra.const(1, stage.dtype)]
         gone = (sides[0].free | sides[1].free) - network.kept_by(own.members)
         summed = sorted(in_order(gone), key=lambda var: _stride(var, sides), reverse=True)
         bounds = {b for b in pending if own is order or not b.free.isdisjoint(summed)}
@@ -34,7 +35,7 @@ def in_pairs(stage: Stage, network: Network, order: Order) -> Stage:
         return sides, summed, algebra.all_of(bounds)
 
     def product(own: Order) -> Expr:
-        if not own.parts:
+        if not (own.parts or network.lone(own.members)):
             return network.among(own.members)[0]
         sides, summed, where = operands(own)
         return _stored(sides, summed, where, network.kept_by(own.members), details)
