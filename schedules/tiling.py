@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..base.integers import ceil_div, rounded_up
 from ..dsl.ir import affine, algebra
 from ..dsl.ir.conditions import granule, is_blockwise
-from ..dsl.ir.expr import FALSE, TRUE, ZERO, Expr, reads
+from ..dsl.ir.expr import FALSE, TRUE, ZERO, Expr, point_count, reads
 from ..dsl.ir.kernel import Kernel, Step
 from ..dsl.ir.values import Stage, topological
 from .loops import Block, Builder, let, live_points, loop, share, turns, when
@@ -125,6 +125,17 @@ def has_reuse_along(kernel: Kernel, axis: Axis) -> bool:
         step.contraction and (var not in step.contraction.batch)
         for step, var in zip(kernel.steps, axis, strict=True)
     )
+
+
+def reuse_within(kernel: Kernel, axis: Axis, outer: Sequence[Axis]) -> int:
+    """The shortest side that a product keeps, in one value of this axis and of the `outer` ones."""
+    sides = []
+    for number, step in enumerate(kernel.steps):
+        if roles := step.contraction:
+            gone = {own[number] for own in (axis, *outer)}
+            groups = roles.rows, roles.columns, step.leader.reduce_axes
+            sides += [point_count(set(own) - gone) for own in groups if axis[number] in own]
+    return min(sides)
 
 
 def within_row(kernel: Kernel, step: Step, variables: Iterable[Expr]) -> int:

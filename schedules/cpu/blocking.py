@@ -168,6 +168,7 @@ def _packs_left(product: Product, operand: Operand, depth: int) -> bool:
     # Lines that spread over the cache's sets, and share pages, are best read where they lie.
     step = _step(operand, product.k)
     default = _is_far_apart(product, operand, depth) and (step > PAGE or step % (PAGE // 2) == 0)
+    default &= product.n.extent > product.tile_columns or _crowds(product, operand)
     default |= _is_read_across(product, operand) and _crowds(product, operand)
     # To find a row by a length that changes takes a division, which each tile would do again.
     default |= any(e.op is Op.FLOORDIV and loads(e.args[1]) for e in walk(*operand.addresses))
@@ -181,7 +182,11 @@ def _packs_right(product: Product, operand: Operand, rows: int) -> bool:
         return True
     is_aligned = n.extent % width == 0 and operand.expr.op is Op.LOAD
     is_panel = n.extent <= product.tile_columns and is_aligned
-    return bool(builder.pick("pack_right", _rereads_right(product, rows) and not is_panel, (0, 1)))
+    pitch = max(_step(operand, product.k), n.extent * operand.expr.dtype.itemsize)
+    stays_near = is_aligned and pitch * product.k.extent <= builder.machine.l1_bytes // 2
+    # A copy that only moves it takes twice the uses to pay, of one that converts it too.
+    pays = _rereads_right(product, rows // 2 if operand.expr.op is Op.LOAD else rows)
+    return bool(builder.pick("pack_right", pays and not (is_panel or stays_near), (0, 1)))
 
 
 def _rereads_right(product: Product, rows: int) -> bool:

@@ -16,7 +16,7 @@ from .builder import CpuBuilder
 from .totals import reduction_loops
 
 _CHEAP_TERM = 4  # instructions
-_LEAST_TERMS = 16  # for a default. With fewer, the stores take as long as the loads.
+_LEAST_TERMS = 8  # for a default. With fewer, the stores take as long as the loads.
 _MOST_ROWS = 6  # of four totals each, which leaves 8 of 32 registers for the operands
 
 Sides = dict[Expr, int]  # for some of a nest's axes, how many outputs along each are in a tile
@@ -35,7 +35,7 @@ def cell_sides(builder: CpuBuilder, nest: Nest, axis: Expr) -> Sides:
     chosen = list(sharing.values())[:2]
     has_room = builder.machine.registers >= 32
     most = 4 if has_room else 3
-    pays = len(chosen) == 2 and nest.terms >= _LEAST_TERMS and nest.where is TRUE
+    pays = nest.terms >= _LEAST_TERMS
     if not (chosen and builder.pick("cells", pays, (0, 1))):
         return {}
 

@@ -19,7 +19,7 @@ from ...dsl.ir.expr import TRUE, ZERO, Expr, make, walk
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.primitives import COST
 from ...dsl.ir.values import identity_of
-from ..loops import flattened, stride
+from ..loops import PAGE, flattened, stride
 from ..nest import Nest, loads
 from ..ranges import Span, span_of, split_limits
 from .builder import CpuBuilder, scattered
@@ -136,6 +136,13 @@ class Product:
         is_straddling = granule(self.flags, self.m) % self.tile_rows
         return self._flagged_rows if is_straddling else self.tile_rows
 
+    @property
+    def _most_rows(self) -> int:
+        """Rows that lie unevenly take a register each, and those a page apart take the ways of one set."""
+        steps = [stride(address, self.m) for operand in self.left for address in operand.addresses]
+        per_page = PAGE // self.body.dtype.itemsize
+        return 8 if any(step is None or (step and step % per_page == 0) for step in steps) else 12
+
     def _tile_shape(self) -> tuple[int, int]:
         builder, machine = self.builder, self.builder.machine
         lanes = machine.lanes(self.body.dtype)
@@ -162,7 +169,7 @@ class Product:
             if arithmetic < 16
             else 4
         )
-        most = max(min(budget // vectors, 12, self.m.extent), 1)
+        fitting = max(min(budget // vectors, self.m.extent), 1)
 
         def cycles(rows: int) -> float:
             whole, rest = divmod(self._flagged_rows or self.m.extent, rows)
@@ -175,8 +182,8 @@ class Product:
 
         rows = builder.pick(
             "tile_rows",
-            min(range(most, 0, -1), key=cycles),
-            (r for r in (2, 3, 4, 5, 6, 8, 12) if r <= most + 2),
+            min(range(min(fitting, self._most_rows), 0, -1), key=cycles),
+            (r for r in (2, 3, 4, 5, 6, 8, 12) if r <= fitting + 2),
         )
         return rows, vectors * lanes
 

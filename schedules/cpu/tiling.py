@@ -20,6 +20,7 @@ from ..tiling import (
     least_stride,
     mask_block,
     reducing_steps,
+    reuse_within,
     shares_reads_along,
     step_points,
     streamed_tiling,
@@ -59,6 +60,7 @@ def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
     block = 1
     order = sorted(strides, key=lambda axis: (-strides[axis], len(reducing_steps(kernel, axis))))
     multiplies = any(step.contraction for step in kernel.steps)
+    order.sort(key=lambda axis: has_reuse_along(kernel, axis))
     turns = not multiplies and any(is_transposed(kernel, axis) for axis in order)
     if turns:
         order.sort(key=lambda axis: axis[0].value.slot)  # tensors disagree, so follow the stores
@@ -82,6 +84,8 @@ def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
         elif not reducing and strides[axis] > 1 and shares_reads_along(kernel, axis):
             granule, least = 8, 16
         has_rows_further_in = any(strides[other] > 1 for other in order[position + 1 :])
+        if has_reuse_along(kernel, axis):
+            has_rows_further_in &= reuse_within(kernel, axis, order[:position]) >= 32
         if not (reducing or multiplies) and is_side_of_cells(kernel, axis, order[position + 1 :]):
             granule, least, has_rows_further_in = 4, 16, False
         elif least_stride(kernel, axis) < (_SQUARE if turns else 2) and not has_reuse_along(
