@@ -11,7 +11,7 @@ import networkx as nx
 
 from ...dsl.ir.affine import coefficient
 from ...dsl.ir.contraction import find_routing
-from ...dsl.ir.expr import Expr, walk
+from ...dsl.ir.expr import ZERO, Expr, walk
 from ...dsl.ir.kernel import Kernel, Step
 from ...dsl.ir.operations import Op
 from ...dsl.ir.values import Computed, Scan, Stage, Sweep, Value
@@ -66,6 +66,7 @@ def fuse(plan: Plan) -> Plan:
             return
         passed = {access.value for _, _, access in _links(members)}
         pays = all(_keeps_reuse(s, {axis[s] for axis in shared}, passed, limits) for s in members)
+        pays &= not (any(s.contraction for s in members) and any(map(_only_turns, members)))
         is_free = limits.reread_bytes == math.inf and not any(map(_needs_own_tiles, members))
         options = (0, 1) if pays or is_free else ()
         if plan.regions.pick("fused", [earlier, later], pays, options) and groups.merge(
@@ -294,7 +295,7 @@ def _is_feasible(steps: Sequence[Step], shared: Sequence[_Axis], limits: Limits)
 def _are_columns(stage: Computed, shared: set[Expr]) -> bool:
     slides = isinstance(stage, Stage) and any(map(stage.windows, stage.reads))
     least = stage.size if slides else stage.work
-    streamed = (access for access in stage.reads if access.value.size >= least)
+    streamed = (e for e in (stage.element, *stage.reads) if e.value.size >= least)
     lasts = (index for access in streamed for index in access.args[-1:])
     return any(abs(coefficient(index, var)) < 2 for index in lasts for var in shared & index.free)
 
@@ -307,6 +308,13 @@ def _needs_own_tiles(step: Step) -> bool:
     return bool(find_routing(step.contraction, leader.reads)) or any(
         map(leader.windows, leader.reads)
     )
+
+
+def _only_turns(step: Step) -> bool:
+    """Whether it is a copy with its axes in another order. A product's tiles would cut its squares apart."""
+    leader, subscripts = step.leader, step.leader.body.args
+    is_copy = len(step.stages) == 1 and not leader.reducer and leader.body.op is Op.READ
+    return is_copy and subscripts != leader.axes and set(subscripts) <= {*leader.axes, ZERO}
 
 
 def _keeps_reuse(step: Step, shared: set[Expr], passed: set[Value], limits: Limits) -> bool:

@@ -1,19 +1,24 @@
 """Putting channels last, and padding an image once, must change no result."""
 
 import random
+from functools import partial
 
 import numpy as np
+import product_grammar
 import pytest
 from instruction_sets import compiled_for, machines
 from layout_grammar import network
-from support import check_against_interpreter, check_against_torch
+from support import assert_close, check_against_interpreter, check_against_torch
 from tiers import mostly_bulk
 
 import eingrad as eg
 import eingrad.nn.functional as F
 from eingrad.dsl.ir.algebra import inside
 from eingrad.dsl.ir.expr import TRUE
+from eingrad.graph.passes.layouts import channels, products
 from eingrad.graph.pipeline import make_plan
+from eingrad.tools.rehearsal import Rehearsal
+from eingrad.tracing.trees import leaves_of
 
 
 def seeds(count, every, slow):
@@ -77,16 +82,17 @@ def test_a_network_is_turned_only_at_its_ends_and_its_products_need_no_masks():
 
     stages = stages_of(f, (2, 32, 9, 9), (32, 32, 3, 3))
     assert [stage.shape[-1] for stage in stages[1:-1] if stage.shape[-1] != 32] == []
-    products = [stage for stage in stages if stage.contraction]
-    assert len(products) == 3
-    assert all(inside(e.args, e.value.shape) is TRUE for stage in products for e in stage.reads)
+    tall = [stage for stage in stages if stage.contraction]
+    assert len(tall) == 3
+    assert all(inside(e.args, e.value.shape) is TRUE for stage in tall for e in stage.reads)
 
 
 @pytest.mark.parametrize(
     ("equation", "shapes"),
     [
-        ("ikc,jkc->ijc", [(20, 17, 9), (33, 17, 9)]),
-        ("nic,io->noc", [(11, 24, 3), (24, 19)]),
+        ("ikc,jkc->ijc", [(60, 67, 9), (63, 67, 9)]),
+        ("nic,io->noc", [(211, 64, 3), (64, 59)]),
+        ("dab,adc->bca", [(64, 10, 128), (10, 64, 8)]),
     ],
 )
 def test_a_product_with_a_poor_last_axis_gets_wide_columns(equation, shapes, normal):
@@ -95,7 +101,58 @@ def test_a_product_with_a_poor_last_axis_gets_wide_columns(equation, shapes, nor
 
     (product,) = (stage for stage in stages_of(f, *shapes) if stage.reducer)
     assert product.contraction.columns[-1].extent >= 16
-    check_against_interpreter(with_own_gradients(f), *(normal(*shape) for shape in shapes))
+    arrays = (normal(*shape) for shape in shapes)
+    check_against_interpreter(with_own_gradients(f), *arrays, tolerance=2e-4)
+
+
+def locally_connected(x, w):
+    return eg.compute(lambda b, o, t: eg.sum(lambda c, k: x[b, c, 2 * t + k] * w[o, c, t, k]))
+
+
+def looked_up(x, w):
+    rows = eg.arange(5).flip(0)
+    return eg.compute(lambda b, o, c: eg.sum(lambda i: x[rows[b], i, c] * w[i, c, o].tanh()))
+
+
+def any_product(seed):
+    numbers = np.random.default_rng(seed)
+    if seed % 4 == 0:
+        equation, arrays = product_grammar.batch_of_products(seed)
+        return partial(eg.einsum, equation), arrays
+    if seed % 4 == 1:
+        return product_grammar.network(seed)[1:]
+    f, shapes = [
+        (locally_connected, [(9, 3, 13), (5, 3, 6, 3)]),
+        (looked_up, [(5, 7, 3), (7, 3, 9)]),
+    ][seed % 2]
+    return f, list(map(numbers.standard_normal, shapes))
+
+
+@seeds(12, 3, 240)
+def test_every_form_of_a_product_gives_its_values(seed, monkeypatch):
+    rng = random.Random(seed)
+
+    def in_any_form(stage, copies, _):
+        forms = list(products.forms_of(stage))
+        return forms and products.in_form(stage, rng.choice(forms), copies)
+
+    monkeypatch.setattr(channels, "in_best_form", in_any_form)
+    f, arrays = any_product(seed)
+    both = with_own_gradients(lambda *xs: [f(*xs)])
+    with eg.interpreted():
+        expected = leaves_of(both(*arrays))
+    with compiled_for(rng.choice(machines(seed))):
+        rehearsal = Rehearsal(both, tuple(arrays), {})  # it keeps no plan for later calls
+        results = rehearsal.results(rehearsal.build({}))
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_close(actual.reshape(wanted.shape), wanted, 1e-9)
+
+
+def test_a_copy_that_turns_a_result_shares_no_tiles_with_its_product():
+    f = eg.jit(partial(eg.einsum, "bjpq,ijrq->bipr"))
+    traced, _ = f.specialize((eg.zeros(64, 32, 4, 4), eg.zeros(72, 32, 4, 4)), {})
+    kernels = make_plan(traced.computation).kernels
+    assert len(kernels) > 1 and all(len(kernel.steps) == 1 for kernel in kernels)
 
 
 def test_a_convolution_whose_pixels_are_half_a_page_apart(normal):

@@ -1,6 +1,6 @@
 """Chooses the order of each stage's axes for a target whose vectors must lie along a contiguous one.
 
-Reductions over windows ask for their channels to be last, and products for a long row of columns.
+Reductions over windows ask for their channels to be last, and products for their cheapest form.
 The stages after them follow their operands, so a network of convolutions is turned once on the way
 in and once on the way out.
 """
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Container, Iterable
+from functools import partial
 
 from ....dsl.ir import affine, algebra
 from ....dsl.ir.expr import TRUE, Expr, Role, point_count
@@ -16,7 +17,7 @@ from ....dsl.ir.operations import Op
 from ....dsl.ir.values import Stage, Value, stage_over
 from ...choices import Regions
 from .merged import merged_axes
-from .products import as_wide_product
+from .products import in_best_form
 from .storage import Copies, proper, reordered, stride_in
 from .windows import (
     LEAST_CHANNELS,
@@ -42,28 +43,56 @@ class Channels:
 
     def element(self, old: Value, stage: Stage, is_fixed: bool) -> Expr | None:
         """A read that gives the stage's element, if its layout is to change."""
-        # By position from 1 up, the axis that is to be last, whatever the rules say.
-        long = [k for k, var in enumerate(stage.axes, 1) if var.capacity >= LEAST_CHANNELS]
-        is_open = len(proper(stage.axes)) > 1 and (stage.reducer or not is_fixed)
-        if chosen := self._regions.pick("last_axis", [old], 0, long if is_open else ()):
-            last = stage.axes[chosen - 1]
-            across = [
-                e
-                for e in stage.reads
-                if last in e.free
-                and stride_in(e, last) != 1
-                and e.value.size * _LEAST_REUSE <= stage.work
-            ]
-            layout: Layout | None = with_last_axis(stage, last, across, self._copies)
-        else:
-            layout = _layout(stage, self._turned, self._copies, is_fixed)
-            # Left as it lies, a convolution packs its windows, and a batch of products has it in the lanes.
-            if layout and stage.reducer and not self._regions.pick("turned", [old], 1, (0,)):
-                layout = None
+        layout = (
+            self._as_recorded(old, stage, is_fixed)
+            or self._for_images(old, stage)
+            or in_best_form(stage, self._copies, partial(self._regions.pick, "form", [old]))
+            or self._like_operands(stage, is_fixed)
+        )
         if not layout:
             return self._as_read(old, stage, is_fixed) or _in_groups(stage)
         self._turned.add(turned := reordered(*layout))
         return algebra.read(turned, layout[1])
+
+    def _as_recorded(self, old: Value, stage: Stage, is_fixed: bool) -> Layout | None:
+        """A tuning record can name the last axis, by position from 1 up, whatever the rules say."""
+        long = [k for k, var in enumerate(stage.axes, 1) if var.capacity >= LEAST_CHANNELS]
+        is_open = len(proper(stage.axes)) > 1 and (stage.reducer or not is_fixed)
+        if not (chosen := self._regions.pick("last_axis", [old], 0, long if is_open else ())):
+            return None
+        last = stage.axes[chosen - 1]
+        across = [
+            e
+            for e in stage.reads
+            if last in e.free
+            and stride_in(e, last) != 1
+            and e.value.size * _LEAST_REUSE <= stage.work
+        ]
+        return with_last_axis(stage, last, across, self._copies)
+
+    def _for_images(self, old: Value, stage: Stage) -> Layout | None:
+        """Left as it lies instead, a convolution packs its windows."""
+        layout = _image_layout(stage, self._turned, self._copies)
+        return layout if layout and self._regions.pick("turned", [old], 1, (0,)) else None
+
+    def _like_operands(self, stage: Stage, is_fixed: bool) -> Layout | None:
+        """In the order that most of its operands' bytes have, if one of them was turned."""
+        if stage.contraction or self._turned.isdisjoint(stage.operands):
+            return None
+        # A result turns what it loads, which saves a copy.
+        if any(map(stage.windows, stage.reads)) or (is_fixed and not stage.reducer):
+            return None
+        votes: Counter[Expr] = Counter()
+        for access in stage.reads:
+            votes.update(
+                {var: access.value.size for var in stage.variables if stride_in(access, var) == 1}
+            )
+        axes = proper(stage.axes)
+        last = max(reversed(stage.variables), key=votes.__getitem__, default=None)
+        if last not in axes[:-1] or not votes[last]:
+            return None
+        model = next(access for access in _largest_first(stage) if stride_in(access, last) == 1)
+        return stage, _like(model, axes), list(stage.reduce_axes)
 
     def _as_read(self, old: Value, stage: Stage, is_fixed: bool) -> Expr | None:
         if is_fixed or old not in self._merged:
@@ -75,12 +104,13 @@ class Channels:
         return algebra.read(reordered(stage, axes, stage.reduce_axes), axes)
 
 
-def _layout(
-    stage: Stage, turned: Container[Value], copies: Copies, is_fixed: bool
-) -> Layout | None:
-    """How to lay the stage out, unless it is best as it is."""
-    largest_first = sorted(stage.reads, key=lambda access: -access.value.size)
-    if sliding := [access for access in largest_first if stage.windows(access)]:
+def _largest_first(stage: Stage) -> list[Expr]:
+    return sorted(stage.reads, key=lambda access: -access.value.size)
+
+
+def _image_layout(stage: Stage, turned: Container[Value], copies: Copies) -> Layout | None:
+    """For a reduction over windows, or a product over the channels of what has them last."""
+    if sliding := [access for access in _largest_first(stage) if stage.windows(access)]:
         # Behind a stride the weights slide too, over the phases.
         image = max(
             sliding, key=lambda e: point_count(set(stage.axes) & sliding_variables(stage, e))
@@ -89,28 +119,12 @@ def _layout(
         return as_tall_product(stage, image, copies) or (
             None if has_reuse else with_channels_last(stage, image, copies)
         )
-    if wide := as_wide_product(stage, copies):
-        return wide
-    if not any(access.value in turned for access in stage.reads):
+    images = [access for access in _largest_first(stage) if access.value in turned]
+    if not (images and stage.contraction):
         return None
-    if stage.contraction:
-        image = next(access for access in largest_first if access.value in turned)
-        runs_along_depth = any(stride_in(image, var) == 1 for var in stage.reduce_axes)
-        is_right = stage.contraction.columns[-1] in image.free
-        return as_tall_product(stage, image, copies) if runs_along_depth and is_right else None
-    axes = proper(stage.axes)
-    if is_fixed and not stage.reducer:  # it turns what it loads, which saves a copy
-        return None
-    votes: Counter[Expr] = Counter()
-    for access in stage.reads:
-        votes.update(
-            {var: access.value.size for var in stage.variables if stride_in(access, var) == 1}
-        )
-    last = max(reversed(stage.variables), key=votes.__getitem__, default=None)
-    if last not in axes[:-1] or not votes[last]:
-        return None
-    model = next(access for access in largest_first if stride_in(access, last) == 1)
-    return stage, _like(model, axes), list(stage.reduce_axes)
+    runs_along_depth = any(stride_in(images[0], var) == 1 for var in stage.reduce_axes)
+    is_right = stage.contraction.columns[-1] in images[0].free
+    return as_tall_product(stage, images[0], copies) if runs_along_depth and is_right else None
 
 
 def _in_groups(stage: Stage) -> Expr | None:

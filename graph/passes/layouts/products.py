@@ -1,59 +1,145 @@
-"""Products whose last axis makes poor columns: both operands have it, or it fills no vector.
-
-With another axis last they are batches of ordinary matrix products, and the result is turned back.
-"""
+"""Chooses which axes of a product run along its vectors, and which operands are first copied for that."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from ....dsl.ir import algebra
 from ....dsl.ir.contraction import Contraction, find_contraction
-from ....dsl.ir.expr import TRUE, Expr, point_count
+from ....dsl.ir.expr import Expr, in_order, point_count
+from ....dsl.ir.operations import Op
 from ....dsl.ir.values import Stage
-from .storage import Copies, proper, stride_in
-from .windows import LEAST_CHANNELS, Layout
+from .product_costs import VECTOR, Memory, copy_cost, dots_cost, lanes_cost, tiled_cost
+from .storage import Copies, proper, stride_in, with_last
+from .windows import Layout
 
-_LEAST_SIDE = 16  # of the matrices, for the product to outweigh the turning
+_LEAST_GAIN = 1.1  # for a default, as costs are rough
+_PLAUSIBLE = 1.5  # times the least cost, for a form that the tuner is to try
+_MOST_FORMS = 3
+_MOST_OPERANDS = 4
+_LEAST_ROWS, _THIN_ROWS = 2, 8
+
+Operands = Mapping[Expr, Memory]
+Order = tuple[Expr, ...]
 
 
-def as_wide_product(stage: Stage, copies: Copies) -> Layout | None:
-    """With batch, rows and columns in that order, if that gives the product whole vectors of columns."""
-    if stage.where is not TRUE or stage.domain is not TRUE:
+@dataclass(frozen=True)
+class Form:
+    """The order of a product's variables, and of those in each operand that is copied."""
+
+    axes: Order
+    depths: Order
+    copied: Mapping[Expr, Order]
+    cost: float
+
+
+def in_best_form(
+    stage: Stage, copies: Copies, pick: Callable[[int, Sequence[int]], int]
+) -> Layout | None:
+    """None if it is best as it is, or no product. To `pick`, that is 0, and the other forms go by rank."""
+    if not (forms := list(forms_of(stage))):
         return None
-    is_wide = stage.contraction and point_count(stage.contraction.columns) >= LEAST_CHANNELS
-    if is_wide or point_count(stage.reduce_axes) < _LEAST_SIDE or not (roles := _best_roles(stage)):
-        return None
-    order = [*roles.batch, *roles.rows, *stage.reduce_axes, *roles.columns]
+    written, *others = forms
+    least = min(form.cost for form in forms)
+    ranked = sorted((f for f in others if f.cost < _PLAUSIBLE * least), key=lambda f: f.cost)
+    rank = pick(least * _LEAST_GAIN < written.cost, range(min(len(ranked), _MOST_FORMS) + 1))
+    return in_form(stage, ranked[rank - 1], copies) if rank else None
+
+
+def in_form(stage: Stage, form: Form, copies: Copies) -> Layout:
     apart = {
-        access: copies.of(access, [var for var in order if var in access.free], stage)
-        for access in stage.reads
-        if _is_interleaved(stage, access, roles)
+        access: with_last(access, order[-1], copies, stage)
+        if stage.windows(access)
+        else copies.of(access, order, stage)
+        for access, order in form.copied.items()
     }
     turned = replace(stage, body=algebra.replace(stage.body, apart))
-    return turned, [*roles.batch, *roles.rows, *roles.columns], list(stage.reduce_axes)
+    return turned, list(form.axes), list(form.depths)
 
 
-def _best_roles(stage: Stage) -> Contraction | None:
-    """Preferably with columns that lie side by side in an operand."""
-    axes, options = proper(stage.axes), []
-    for last in reversed(axes[:-1]):
-        order = [*(var for var in axes if var is not last), last]
-        roles = find_contraction(order, stage.reduce_axes, stage.reads, _LEAST_SIDE)
-        if roles and point_count(roles.columns) >= _LEAST_SIDE:
-            options.append(roles)
-    return max(
-        options,
-        key=lambda roles: any(stride_in(e, roles.columns[-1]) == 1 for e in stage.reads),
-        default=None,
+def forms_of(stage: Stage) -> Iterator[Form]:
+    """The first is the stage as it is. There are none unless some order of its axes makes it a product."""
+    axes, summed = tuple(proper(stage.axes)), tuple(proper(stage.reduce_axes))
+    operands = {e: _memory(e) for e in stage.reads if not e.free.isdisjoint(summed)}
+    if not (1 < len(operands) <= _MOST_OPERANDS and _is_open(stage, operands)):
+        return
+    limited = stage.where.free | stage.domain.free
+    orders = {
+        order: find_contraction(order, summed, list(operands), _LEAST_ROWS)
+        for order in (axes, *_other_orders(axes, summed, operands))
+        if order == axes or order[-1] not in limited
+    }
+    if not any(orders.values()):
+        return
+    depth_orders = dict.fromkeys((summed, *(own.in_order(summed) for own in operands.values())))
+    yield Form(axes, summed, {}, _cost(list(operands.values()), axes, summed, orders[axes]))
+    for (order, roles), depths in itertools.product(orders.items(), depth_orders):
+        back = copy_cost(Memory.dense(order), axes) if order != axes else 0
+        options = (_copy_orders(own, order, depths, roles) for own in operands.values())
+        for chosen in itertools.product(*options):
+            copied = {e: own for e, own in zip(operands, chosen, strict=True) if own}
+            if copied or (order, depths) != (axes, summed):
+                read = [Memory.dense(copied[e]) if e in copied else operands[e] for e in operands]
+                copying = sum(copy_cost(operands[e], own) for e, own in copied.items())
+                cost = copying + _cost(read, order, depths, roles) + back
+                yield Form(order, depths, copied, cost)
+
+
+def _memory(access: Expr) -> Memory:
+    strides = {var: stride_in(access, var) for var in in_order(access.free)}
+    return Memory(strides, min(point_count(access.free), access.value.size))
+
+
+def _is_open(stage: Stage, operands: Operands) -> bool:
+    """The costs are of two plain reads. Any other product stays as it is, if it has columns enough."""
+    slides = any(map(stage.windows, operands))
+    if (stage.where.free or stage.domain.free) and not slides:  # its conditions skip whole tiles
+        return False
+    if any(point_count(e.free) > e.value.size and not stage.windows(e) for e in operands):
+        return False  # a copy would repeat its elements
+    is_plain = len(stage.reads) == 2 and all(
+        all(own.strides.values()) and all(i.op in (Op.VAR, Op.CONST, Op.LINEAR) for i in e.args)
+        for e, own in operands.items()
     )
+    is_wide = stage.contraction and point_count(stage.contraction.columns) >= VECTOR
+    return (is_plain and not slides) or not is_wide
 
 
-def _is_interleaved(stage: Stage, access: Expr, roles: Contraction) -> bool:
-    """Whether an operand's matrices share lines of the cache, so that each would use little of one."""
-    own = access.free.difference(roles.batch)
-    return (
-        not own.isdisjoint(stage.reduce_axes)
-        and any(stride_in(access, var) == 1 for var in roles.batch)
-        and all(stride_in(access, var) >= LEAST_CHANNELS for var in own)
-    )
+def _other_orders(axes: Order, summed: Order, operands: Operands) -> Iterator[Order]:
+    """With either side's axes as the columns, or with an axis of the batch in the lanes."""
+    groups: dict[frozenset[Expr], Order] = {}  # by the operands that have them
+    for var in axes:
+        users = frozenset(e for e in operands if var in e.free)
+        groups[users] = (*groups.get(users, ()), var)
+    for users, group in groups.items():
+        if len(users) == len(operands):
+            yield from ((*(var for var in axes if var is not last), last) for last in group)
+            continue
+        others = [var for var in axes if var not in group]
+        for columns in (group, *(operands[e].in_order(group) for e in operands if e in users)):
+            if roles := find_contraction([*others, *columns], summed, list(operands), _LEAST_ROWS):
+                for rows in (roles.rows, *(own.in_order(roles.rows) for own in operands.values())):
+                    yield (*roles.batch, *rows, *roles.columns)
+
+
+def _copy_orders(
+    memory: Memory, axes: Order, depths: Order, roles: Contraction | None
+) -> list[Order]:
+    """What an operand could be copied to. An empty order leaves it where it lies."""
+    if not roles:
+        turned = memory.among((*memory.in_order((*axes[:-1], *depths)), axes[-1]))
+        return [turned if memory.step(axes[-1:]) > 1 else ()]
+    side = memory.among(roles.columns) or roles.rows
+    orders = (memory.among((*roles.batch, *a, *b)) for a, b in ((depths, side), (side, depths)))
+    return [(), *(order for order in orders if memory.run(order) < point_count(order))]
+
+
+def _cost(read: Sequence[Memory], axes: Order, depths: Order, roles: Contraction | None) -> float:
+    """Under the schedule that such operands get."""
+    terms = point_count(depths)
+    is_thin = point_count(roles.rows) <= _THIN_ROWS and terms >= 4 * VECTOR if roles else True
+    if is_thin and terms >= VECTOR and all(own.run(depths) == terms for own in read):
+        return dots_cost(axes, depths)
+    return tiled_cost(read, roles, depths) if roles else lanes_cost(read, axes, depths)

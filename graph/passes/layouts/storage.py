@@ -68,3 +68,11 @@ class Copies:
         """A read that gives `e`, from memory that has these axes."""
         stage = stage_over(axes, e, origin=reader.origin, order=reader.order)
         return algebra.read(self._made.setdefault(stage.content, stage), axes)
+
+
+def with_last(access: Expr, last: Expr, copies: Copies, reader: Stage) -> Expr:
+    """The same read, from a copy of the whole tensor in which the subscript with this variable is last."""
+    whole = access.value
+    order = sorted(zip(whole.axes, access.args, strict=True), key=lambda pair: last in pair[1].free)
+    copy = copies.of(whole.element, proper([axis for axis, _ in order]), reader)
+    return at_subscripts(copy, whole, access.args)

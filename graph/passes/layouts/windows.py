@@ -16,7 +16,7 @@ from ....dsl.ir.expr import TRUE, Expr, Role, in_order, point_count, reads
 from ....dsl.ir.lengths import capacities
 from ....dsl.ir.operations import Op, Reducer
 from ....dsl.ir.values import Stage
-from .storage import Copies, at_subscripts, by_stride, proper, stride_in
+from .storage import Copies, by_stride, proper, stride_in, with_last
 
 # The order of a stage's axes, and of its reduce axes.
 Layout = tuple[Stage, list[Expr], list[Expr]]
@@ -150,10 +150,7 @@ def with_last_axis(stage: Stage, last: Expr, across: Container[Expr], copies: Co
     def turned(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
         if node not in across:
             return None
-        whole = node.value
-        order = sorted(zip(whole.axes, args, strict=True), key=lambda pair: last in pair[1].free)
-        copy = copies.of(whole.element, proper([axis for axis, _ in order]), stage)
-        return at_subscripts(copy, whole, args)
+        return with_last(algebra.read(node.value, args), last, copies, stage)
 
     axes = [var for var in proper(stage.axes) if var is not last]
     return stage.rewritten(turned), [*axes, last], list(stage.reduce_axes)
