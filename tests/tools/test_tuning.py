@@ -214,7 +214,7 @@ def searched(f):
     search = RegionSearch(
         rehearsal, variants, built, rehearsal.timings(built), lambda change, _: wins.append(change)
     )
-    search.run(time.monotonic() + 3)
+    search.run(*[time.monotonic() + 3] * 2)
     return wins
 
 

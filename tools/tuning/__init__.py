@@ -30,7 +30,8 @@ _SHORTEST_VISIT = 1.0  # seconds; a kernel whose share comes to less leaves it t
 _GRACE_SECONDS = 1.5  # for a batch that was begun in time
 _FINAL_SHARE = 0.05  # of the budget, for the last comparison
 _FINAL_TURNS = 3
-_REGIONS_SHARE = 0.45  # of the search, at most. The rest is for the kernels that come of it.
+_REGIONS_SHARES = 0.35, 0.7  # of the search: at most, and at most if it keeps on winning
+_STARTING_SHARE = 0.5  # of the budget, at most, to wait for the workers
 
 
 def tune(
@@ -59,8 +60,8 @@ def tune(
         rehearsal = Rehearsal(f, args, kwargs)
         if space == STOCK and not backend_for(rehearsal.device.machine).has_stock_space:
             raise ArgumentError("TVM's stock space is only searched on the CPU")
-        session = _Session(rehearsal, start, seconds, show)
-        session.search(bench, proposer, space)
+        session = _Session(rehearsal, (bench, proposer), start, seconds, show)
+        session.search(space)
     return session.conclude()
 
 
@@ -78,12 +79,19 @@ def _workers() -> Iterator[tuple[Worker, Worker]]:
 
 class _Session:
     def __init__(
-        self, rehearsal: Rehearsal, start: float, seconds: float, show: Callable[[str], None]
+        self,
+        rehearsal: Rehearsal,
+        workers: tuple[Worker, Worker],
+        start: float,
+        seconds: float,
+        show: Callable[[str], None],
     ) -> None:
         self._rehearsal, self._start, self._seconds, self._show = rehearsal, start, seconds, show
-        self._machine = rehearsal.device.machine
+        self._machine, self._workers = rehearsal.device.machine, workers
         self._variants = self._first_variants = records.winners(self._machine)
         self._first = rehearsal.build(self._variants)
+        for worker in workers:
+            worker.wait(start + _STARTING_SHARE * seconds)
         self._begin_with(self._first, timings := rehearsal.timings(self._first))
         self._history = [(0.0, timings.total)]
         self._rewrites: list[str] = []
@@ -122,13 +130,11 @@ class _Session:
             )
         return sorted(rows, key=lambda row: -row.share)
 
-    def search(self, bench: Worker, proposer: Worker, space: str) -> None:
+    def search(self, space: str) -> None:
         reserve = max(_FINAL_SHARE * self._seconds, 3 * (_FINAL_TURNS + 1) * self._timings.total)
         end = self._start + self._seconds - reserve
         if space == OURS and end - time.monotonic() > _SHORTEST_VISIT:
-            for worker in (bench, proposer):
-                worker.wait(end)
-            self._search_regions(end - (1 - _REGIONS_SHARE) * (end - time.monotonic()))
+            self._search_regions(end - time.monotonic())
         free = [row for row in self._rows if not self._requests[row.key].is_pinned]
         rows = _worth_a_visit(free, end - time.monotonic())
         inputs = (
@@ -148,8 +154,7 @@ class _Session:
                 aliases=request.aliases if space == OURS else (),
             )
             search = KernelSearch(
-                bench,
-                proposer,
+                *self._workers,
                 request,
                 self._rehearsal.device.name,
                 inputs[row.key],
@@ -159,14 +164,14 @@ class _Session:
             )
             search.run(space, until)
 
-    def _search_regions(self, until: float) -> None:
+    def _search_regions(self, seconds: float) -> None:
         def note_win(change: str, saved: float) -> None:
             self._rewrites.append(change)
             self._note_saving(saved)
 
         self._show("the plan")
         search = RegionSearch(self._rehearsal, self._variants, self._first, self._timings, note_win)
-        search.run(until)
+        search.run(*(time.monotonic() + share * seconds for share in _REGIONS_SHARES))
         self._variants, self._rewrite_trials = search.variants, search.trials
         self._begin_with(search.built, search.timings)
 

@@ -40,14 +40,17 @@ class RegionSearch:
     trials: int = 0
     _seen: set[object] = field(default_factory=set)  # changes, and lists of kernels
 
-    def run(self, until: float) -> None:
-        longest = 0.0  # that a trial has taken
+    def run(self, until: float, latest: float) -> None:
+        """Each win leaves at least half of the first allowance again, up to the `latest` moment."""
+        grace, longest = (until - time.monotonic()) / 2, 0.0  # that a trial has taken
         while ranked := self._ranked(until):
             for change, plan in ranked:
                 if (start := time.monotonic()) + longest > until:
                     return
-                self._try(change, plan)
+                has_won = self._try(change, plan)
                 longest = max(longest, time.monotonic() - start)
+                if has_won:
+                    until = min(max(until, time.monotonic() + grace), latest)
 
     def _plan(self, change: Change) -> Plan:
         return self.rehearsal.plan(self.variants | dict([change]))
@@ -102,19 +105,19 @@ class RegionSearch:
         rate = statistics.median_low(rates[: (len(rates) + 1) // 2] or [0.0])
         return sum(each.get(kernel.key) or rate * cost_of(kernel) for kernel in plan.kernels)
 
-    def _try(self, change: Change, planned: tuple[Plan, Candidate]) -> None:
+    def _try(self, change: Change, planned: tuple[Plan, Candidate]) -> bool:
         (key, variant), machine = change, self.rehearsal.device.machine
         variants = self.variants | {key: variant}
         plan = planned[0] if planned[1] is self.built else self._plan(change)
         if _keys(plan) == _keys(self.built.plan):  # a winner since has taken its region away
-            return
+            return False
         self.trials += 1
         try:
             candidate = self.rehearsal.build(variants, plan)
             old, new, saved = self._compared(candidate)
         except Exception:  # whatever a bad candidate makes a schedule or TVM raise
             records.append(records.trial_log(key), [Record.of(key, machine, variant, None)])
-            return
+            return False
         is_wrong = saved and not programs_agree(self.rehearsal, candidate, self.built)
         record = Record.of(key, machine, variant, None if is_wrong else new.total)
         records.append(records.trial_log(key), [record])
@@ -122,6 +125,7 @@ class RegionSearch:
             records.append(records.own_log(), [record])
             self.variants, self.built, self.timings = variants, candidate, new
             self.on_win("{} = {}".format(*variant.decisions[0]), min(saved, old.total - new.total))
+        return self.built is candidate
 
     def _compared(self, candidate: Candidate) -> tuple[Timings, Timings, float]:
         """With the seconds that its new kernels save, if they do in each series, or else 0."""
