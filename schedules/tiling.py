@@ -133,7 +133,7 @@ def reuse_within(kernel: Kernel, axis: Axis, outer: Sequence[Axis]) -> int:
     for number, step in enumerate(kernel.steps):
         if roles := step.contraction:
             gone = {own[number] for own in (axis, *outer)}
-            groups = roles.rows, roles.columns, step.leader.reduce_axes
+            groups = roles.rows, roles.columns, step.leader.variables[len(step.leader.shape) :]
             sides += [point_count(set(own) - gone) for own in groups if axis[number] in own]
     return min(sides)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from ...base.integers import ceil_div, rounded_up
 from ...dsl.ir.kernel import Kernel, Step
@@ -31,6 +32,7 @@ from .builder import CpuBuilder
 _TILE_POINTS = 4096
 _SHORTEST_SPLIT_REDUCTION = 32
 _LEAST_ACCUMULATED_ROWS = 4  # for each update of a partial result
+_LEAST_SIDE = 32  # of a product in one tile
 _VECTOR_GRANULE = 64
 _SQUARE = 16  # the side of the widest that is turned in registers
 _WORTH_THREADS = 1 << 16  # points, for which an idle thread costs more than to share them out
@@ -39,16 +41,21 @@ CONFLICTING_PITCH = 256
 _MOST_PARTIAL_BYTES = 256 << 20
 
 
+class _Cut(NamedTuple):
+    """A block of an axis is a multiple of `granule`, and has `least` values unless it `may_be_one`."""
+
+    granule: int
+    least: int
+    may_be_one: bool
+
+
 def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
+    """From the outside in, a tile has one value of each axis, until a block of one makes it small enough."""
     if kernel.is_streamed:
         return _dealt(builder, kernel, _streamed_sizes(builder, kernel))
-    threads = builder.threads
-    strides = {axis: axis_stride(kernel, axis) for axis in kernel.shared_axes}
-    points = max(map(step_points, kernel.steps))
-    if (
-        threads == 1
-        and (len(kernel.steps) == 1 or points <= _TILE_POINTS)
-        and points < 16 * _TILE_POINTS
+    threads, points = builder.threads, max(map(step_points, kernel.steps))
+    if threads == 1 and (
+        points < 16 * _TILE_POINTS if len(kernel.steps) == 1 else points <= _TILE_POINTS
     ):
         return Tiling((), (), (), 1)
     target = builder.pick("tile_points", _TILE_POINTS, (512, 1024, 2048, 4096, 16384, 65536))
@@ -58,53 +65,76 @@ def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
     serial: list[Axis] = []
     blocked: Axis = ()
     block = 1
-    order = sorted(strides, key=lambda axis: (-strides[axis], len(reducing_steps(kernel, axis))))
-    multiplies = any(step.contraction for step in kernel.steps)
-    order.sort(key=lambda axis: has_reuse_along(kernel, axis))
-    turns = not multiplies and any(is_transposed(kernel, axis) for axis in order)
-    if turns:
-        order.sort(key=lambda axis: axis[0].value.slot)  # tensors disagree, so follow the stores
-        # An axis that lies within one cache line stays whole, or each task would fetch all the lines.
-        order = [a for a in order if least_stride(kernel, a) * a[0].extent >= _SQUARE] or order
-    for position, axis in enumerate(order):
+    for position, axis in enumerate(order := _outermost_first(kernel)):
         extent, reducing = axis[0].extent, reducing_steps(kernel, axis)
+        is_contiguous = axis_stride(kernel, axis) == 1
         has_tasks = math.prod(other[0].extent for other in parallel) >= 4 * threads
-        if reducing and (_is_too_short(kernel, reducing) or (strides[axis] == 1 and has_tasks)):
+        if reducing and (_is_too_short(kernel, reducing) or (is_contiguous and has_tasks)):
             continue
         points //= extent
-        granule = _VECTOR_GRANULE if strides[axis] == 1 else 1
-        least = granule
-        if has_reuse_along(kernel, axis):
-            least = builder.pick("block_rows", 64, (16, 24, 32, 48, 64, 96, 128))
-        elif reducing and strides[axis] > 1:
-            terms = min(
-                within_row(kernel, s, s.leader.variables[len(s.leader.shape) :]) for s in reducing
-            )
-            least = ceil_div(_LEAST_ACCUMULATED_ROWS, terms)
-        elif not reducing and strides[axis] > 1 and shares_reads_along(kernel, axis):
-            granule, least = 8, 16
-        has_rows_further_in = any(strides[other] > 1 for other in order[position + 1 :])
-        if has_reuse_along(kernel, axis):
-            has_rows_further_in &= reuse_within(kernel, axis, order[:position]) >= 32
-        if not (reducing or multiplies) and is_side_of_cells(kernel, axis, order[position + 1 :]):
-            granule, least, has_rows_further_in = 4, 16, False
-        elif least_stride(kernel, axis) < (_SQUARE if turns else 2) and not has_reuse_along(
-            kernel, axis
-        ):
-            granule, least, has_rows_further_in = _SQUARE, 2 * _SQUARE, False
-        if points >= target and (least == 1 or has_rows_further_in):
+        cut = _cut_of(builder, kernel, axis, order[:position], order[position + 1 :])
+        if points >= target and cut.may_be_one:
             (serial if reducing else parallel).append(axis)
             continue
-        block = block_size(extent, max(least, target // max(points, 1)), granule)
+        block = block_size(extent, max(cut.least, target // max(points, 1)), cut.granule)
         tasks = math.prod(other[0].extent for other in (*parallel, *serial))
         block = _evened(builder, kernel, axis, block, points, tasks)
-        if strides[axis] > 1 and (flagged := mask_block(kernel, axis)):
+        if axis_stride(kernel, axis) > 1 and (flagged := mask_block(kernel, axis)):
             # A tile within one block of a mask has the same flags in all of its rows.
             block = max(size for size in range(1, block * 3 // 2 + 1) if flagged % size == 0)
         blocked, block = (axis, block) if block < extent else ((), 1)
         break
 
     return _dealt(builder, kernel, Tiling(tuple(parallel), tuple(serial), blocked, block))
+
+
+def _multiplies(kernel: Kernel) -> bool:
+    return any(step.contraction for step in kernel.steps)
+
+
+def _turns(kernel: Kernel) -> bool:
+    return not _multiplies(kernel) and any(is_transposed(kernel, a) for a in kernel.shared_axes)
+
+
+def _outermost_first(kernel: Kernel) -> list[Axis]:
+    """The shared axes that may be cut. A batch of products goes first, as to cut that costs them nothing."""
+
+    def place(axis: Axis) -> tuple[int, ...]:
+        reuses, reducing = has_reuse_along(kernel, axis), reducing_steps(kernel, axis)
+        return reuses, -axis_stride(kernel, axis), len(reducing)
+
+    order = sorted(kernel.shared_axes, key=place)
+    if not _turns(kernel):
+        return order
+    order.sort(key=lambda axis: axis[0].value.slot)  # tensors disagree, so follow the stores
+    # An axis that lies within one cache line stays whole, or each task would fetch all the lines.
+    return [a for a in order if least_stride(kernel, a) * a[0].extent >= _SQUARE] or order
+
+
+def _cut_of(
+    builder: CpuBuilder, kernel: Kernel, axis: Axis, outer: Sequence[Axis], inner: Sequence[Axis]
+) -> _Cut:
+    stride, reducing = axis_stride(kernel, axis), reducing_steps(kernel, axis)
+    granule = _VECTOR_GRANULE if stride == 1 else 1
+    has_rows_inside = any(axis_stride(kernel, other) > 1 for other in inner)
+    if has_reuse_along(kernel, axis):
+        least = builder.pick("block_rows", 64, (16, 24, 32, 48, 64, 96, 128))
+        return _Cut(
+            granule, least, has_rows_inside and reuse_within(kernel, axis, outer) >= _LEAST_SIDE
+        )
+    if not (reducing or _multiplies(kernel)) and is_side_of_cells(kernel, axis, inner):
+        return _Cut(4, 16, may_be_one=False)
+    if least_stride(kernel, axis) < (_SQUARE if _turns(kernel) else 2):
+        return _Cut(_SQUARE, 2 * _SQUARE, may_be_one=False)
+    least = granule
+    if reducing and stride > 1:
+        terms = min(
+            within_row(kernel, s, s.leader.variables[len(s.leader.shape) :]) for s in reducing
+        )
+        least = ceil_div(_LEAST_ACCUMULATED_ROWS, terms)
+    elif stride > 1 and shares_reads_along(kernel, axis):
+        granule, least = 8, 16
+    return _Cut(granule, least, least == 1 or has_rows_inside)
 
 
 def _is_too_short(kernel: Kernel, reducing: Sequence[Step]) -> bool:
