@@ -9,6 +9,7 @@ from functools import partial
 
 import networkx as nx
 
+from ...dsl.ir import algebra
 from ...dsl.ir.affine import coefficient
 from ...dsl.ir.contraction import find_routing
 from ...dsl.ir.expr import ZERO, Expr, walk
@@ -66,7 +67,7 @@ def fuse(plan: Plan) -> Plan:
             return
         passed = {access.value for _, _, access in _links(members)}
         pays = all(_keeps_reuse(s, {axis[s] for axis in shared}, passed, limits) for s in members)
-        pays &= not (any(s.contraction for s in members) and any(map(_only_turns, members)))
+        pays &= not (any(map(_has_own_order, members)) and any(map(_only_turns, members)))
         is_free = limits.reread_bytes == math.inf and not any(map(_needs_own_tiles, members))
         options = (0, 1) if pays or is_free else ()
         if plan.regions.pick("fused", [earlier, later], pays, options) and groups.merge(
@@ -262,15 +263,23 @@ def _is_hindered(
     shared: list[_Axis],
 ) -> bool:
     """Whether some steps would lose their outermost axis, only to join some that are next to no work."""
-    if len(own) == 1 or not axes:
+    spreads = len(own) == 1 and _only_stores(own[0])
+    if not axes or (len(own) == 1 and not spreads):
         return False
     own_work, other_work = (
         max(step.leader.work for step in steps if isinstance(step, Step)) for steps in (own, other)
     )
-    if own_work < _NEGLIGIBLE * other_work:
+    if own_work < (_EXPANSION if spreads else _NEGLIGIBLE) * other_work:
         return False
     outermost = min(axes, key=lambda axis: min(var.value.slot for var in axis.values()))
     return not any(outermost.items() <= axis.items() for axis in shared)
+
+
+def _only_stores(step: Step | Value) -> bool:
+    """Whether its time goes to its stores, which are fastest in whole rows."""
+    return isinstance(step, Step) and all(
+        not stage.reducer and algebra.cost(stage.body) <= 1 for stage in step.stages
+    )
 
 
 def _is_feasible(steps: Sequence[Step], shared: Sequence[_Axis], limits: Limits) -> bool:
@@ -310,8 +319,16 @@ def _needs_own_tiles(step: Step) -> bool:
     )
 
 
+def _has_own_order(step: Step) -> bool:
+    """Whether it is a reduction whose tiles go by its own needs. One over windows has whole images."""
+    leader = step.leader
+    return isinstance(leader, Stage) and bool(
+        step.contraction or (leader.reducer and not any(map(leader.windows, leader.reads)))
+    )
+
+
 def _only_turns(step: Step) -> bool:
-    """Whether it is a copy with its axes in another order. A product's tiles would cut its squares apart."""
+    """Whether it is a copy with its axes in another order. A reduction's tiles would cut its squares apart."""
     leader, subscripts = step.leader, step.leader.body.args
     is_copy = len(step.stages) == 1 and not leader.reducer and leader.body.op is Op.READ
     return is_copy and subscripts != leader.axes and set(subscripts) <= {*leader.axes, ZERO}

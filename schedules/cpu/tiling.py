@@ -71,6 +71,8 @@ def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
         has_tasks = math.prod(other[0].extent for other in parallel) >= 4 * threads
         if reducing and (_is_too_short(kernel, reducing) or (is_contiguous and has_tasks)):
             continue
+        if reducing and _has_outputs_enough(kernel, reducing, order[position + 1 :]):
+            continue
         points //= extent
         cut = _cut_of(builder, kernel, axis, order[:position], order[position + 1 :])
         if points >= target and cut.may_be_one:
@@ -134,6 +136,8 @@ def _cut_of(
         least = ceil_div(_LEAST_ACCUMULATED_ROWS, terms)
     elif stride > 1 and shares_reads_along(kernel, axis):
         granule, least = 8, 16
+    if 1 < stride < _VECTOR_GRANULE:  # or threads would share lines of the cache
+        return _Cut(granule, max(least, ceil_div(_VECTOR_GRANULE, stride)), may_be_one=False)
     return _Cut(granule, least, least == 1 or has_rows_inside)
 
 
@@ -144,6 +148,14 @@ def _is_too_short(kernel: Kernel, reducing: Sequence[Step]) -> bool:
         math.prod(step.leader.extents) < _SHORTEST_SPLIT_REDUCTION
         and work < max(_WORTH_THREADS, _SHORTEST_SPLIT_REDUCTION * step.leader.size)
         for step in reducing
+    )
+
+
+def _has_outputs_enough(kernel: Kernel, reducing: Sequence[Step], inner: Sequence[Axis]) -> bool:
+    """Whether tiles can take whole rows of outputs, and so keep their totals in registers."""
+    return all(step.leader.size >= _TILE_POINTS for step in reducing) and any(
+        axis_stride(kernel, axis) >= _VECTOR_GRANULE and not reducing_steps(kernel, axis)
+        for axis in inner
     )
 
 
