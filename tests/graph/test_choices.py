@@ -20,7 +20,7 @@ from eingrad.dsl.ir.expr import walk
 from eingrad.dsl.ir.operations import Op
 from eingrad.dsl.ir.values import topological
 from eingrad.graph import choices
-from eingrad.graph.passes.layouts import product_costs
+from eingrad.graph.passes.layouts import crossing, product_costs
 from eingrad.graph.passes.products import network
 from eingrad.runtime.building import plan_for
 from eingrad.schedules.machine import host
@@ -121,6 +121,7 @@ def test_generated_forms(family, seed):
         scan_grammar.rewriting_eagerly() if family is scans else nullcontext(),
         # With no cost for a launch or an element, small networks are worth reordering too.
         mock.patch.multiple(network, _LAUNCH_COST=0, _ELEMENT_COST=0),
+        mock.patch.object(crossing, "_LEAST_WORK", 0),
         mock.patch.dict(product_costs.WEIGHTS, launch=0),
     ):
         check_any_choices(with_slopes(f), arrays, seed)

@@ -148,6 +148,16 @@ def test_every_form_of_a_product_gives_its_values(seed, monkeypatch):
         assert_close(actual.reshape(wanted.shape), wanted, 1e-9)
 
 
+def test_a_reduction_over_operands_that_lie_across_each_other_turns_one(normal):
+    def f(x, y):
+        return [eg.compute(lambda a: eg.max(lambda b, c: x[a, b, c] * y[c, b, a]))]
+
+    shapes = (37, 80, 101), (101, 80, 37)
+    (reduction,) = (stage for stage in stages_of(f, *shapes) if stage.reducer)
+    assert len({access.args for access in reduction.reads}) == 1
+    check_against_interpreter(with_own_gradients(f), *(normal(*shape) for shape in shapes))
+
+
 def test_a_copy_that_turns_a_result_shares_no_tiles_with_its_product():
     f = eg.jit(partial(eg.einsum, "bjpq,ijrq->bipr"))
     traced, _ = f.specialize((eg.zeros(64, 32, 4, 4), eg.zeros(72, 32, 4, 4)), {})

@@ -16,6 +16,7 @@ from ....dsl.ir.expr import TRUE, Expr, Role, point_count
 from ....dsl.ir.operations import Op
 from ....dsl.ir.values import Stage, Value, stage_over
 from ...choices import Regions
+from .crossing import with_operands_alike
 from .merged import merged_axes
 from .products import in_best_form
 from .storage import Copies, proper, reordered, stride_in
@@ -48,6 +49,7 @@ class Channels:
             or self._for_images(old, stage)
             or in_best_form(stage, self._copies, partial(self._regions.pick, "form", [old]))
             or self._like_operands(stage, is_fixed)
+            or with_operands_alike(stage, self._copies)
         )
         if not layout:
             return self._as_read(old, stage, is_fixed) or _in_groups(stage)
