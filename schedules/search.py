@@ -60,7 +60,7 @@ class Search:
     def propose(self) -> list[Variant]:
         """Variants that have not been tried; none if the space is exhausted."""
         while candidates := self._context.generate_measure_candidates():
-            proposed = {self._variant_of(candidate.sch): candidate for candidate in candidates}
+            proposed = {self._variant_of(c.sch): c for c in candidates if not _adds_twice(c.sch)}
             self._pending = {
                 v: candidate for v, candidate in proposed.items() if v not in self._seen
             }
@@ -90,6 +90,18 @@ class Search:
                 self._database.commit_tuning_record(tuned)
         if candidates:
             self._model.update(self._context, candidates, results)
+
+
+def _adds_twice(schedule: Any) -> bool:
+    """Whether it repeats a reduction's terms. TVM may then move the reset out of the loop that repeats them."""
+    for name in schedule.get_child_blocks(schedule.get_sblock("root")):
+        block, loops = schedule.get(name), map(schedule.get, schedule.get_loops(name))
+        reduces = any(var.iter_type == tvm.tirx.IterVar.CommReduce for var in block.iter_vars)
+        points = math.prod(int(var.dom.extent) for var in block.iter_vars)
+        extents = [getattr(loop.extent, "value", math.inf) for loop in loops]
+        if reduces and block.init is None and math.prod(extents) > points:
+            return True
+    return False
 
 
 def _picks(schedule: Any) -> list[int]:

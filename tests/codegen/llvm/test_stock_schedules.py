@@ -14,7 +14,9 @@ import eingrad as eg
 import eingrad.nn.functional as F
 from eingrad.codegen.llvm.te import has_te_form, te_function
 from eingrad.schedules import records
+from eingrad.schedules.machine import host
 from eingrad.schedules.search import StockSearch
+from eingrad.tools.rehearsal import Rehearsal
 from eingrad.tracing.trees import leaves_of
 
 
@@ -107,6 +109,23 @@ def test_a_long_sum_is_as_exact_as_ours():
     with stock_winners(f, [x], machines()[-1]) as count:
         assert count == 1
         assert_close(f(x), x.astype("d").sum(1), 1e-7)
+
+
+@pytest.mark.slow
+def test_no_proposal_adds_the_terms_of_a_recomputed_sum_twice():
+    def f(x, g):
+        y = eg.compute(
+            lambda i, j: eg.tanh(eg.min(lambda k: x[()], 8, lambda k: k < 4 * i)), g.shape
+        )
+        return eg.gradients([y], [x], [g])
+
+    rehearsal = Rehearsal(f, (np.array(-0.55), np.ones((8, 130))), {})
+    (expected,) = rehearsal.results(built := rehearsal.build({}))
+    kernel = max(built.plan.kernels, key=lambda kernel: len(kernel.steps))
+    variants = StockSearch(te_function(kernel), host(), 60).propose()
+    assert len(variants) > 30
+    for variant in variants:
+        assert_close(*rehearsal.results(rehearsal.build({kernel.key: variant})), expected, 1e-9)
 
 
 @pytest.mark.slow
