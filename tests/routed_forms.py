@@ -174,6 +174,10 @@ class Segments:
         self.dtype = rng.choice(["float32", "float64"])
         self.ids = rng.choice(["int64", "int32", "int8"])
         self.fault = rng.choice([None, None, np.nan, -np.inf]) if self.order < 2 else None
+        if self.fault and self.term == "message" and self.kind in ("max", "min"):
+            self.fault = np.nan  # PyTorch multiplies a loser's zero by its infinite factor
+        if self.kind == "softmax" and self.edges < self.nodes and self.order == 2:
+            self.dtype = "float64"  # with an edge for each node, results are zero but for rounding
 
     def __repr__(self):
         return f"Segments({ {k: v for k, v in vars(self).items() if k != 'numbers'} })"
