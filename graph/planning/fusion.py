@@ -328,7 +328,7 @@ def _has_own_order(step: Step) -> bool:
 
 
 def _only_turns(step: Step) -> bool:
-    """Whether it is a copy with its axes in another order. A reduction's tiles would cut its squares apart."""
+    """Whether it is a copy with its axes turned. A reduction's tiles would cut its squares apart."""
     leader, subscripts = step.leader, step.leader.body.args
     is_copy = len(step.stages) == 1 and not leader.reducer and leader.body.op is Op.READ
     return is_copy and subscripts != leader.axes and set(subscripts) <= {*leader.axes, ZERO}
