@@ -13,7 +13,7 @@ from ....dsl.ir.operations import Op
 from ....dsl.ir.values import Stage
 from .product_costs import VECTOR, Memory, copy_cost, dots_cost, lanes_cost, tiled_cost
 from .storage import Copies, proper, stride_in, with_last
-from .windows import Layout
+from .windows import Layout, sliding_variables
 
 _LEAST_GAIN = 1.1  # for a default, as costs are rough
 _PLAUSIBLE = 1.5  # times the least cost, for a form that the tuner is to try
@@ -65,15 +65,21 @@ def forms_of(stage: Stage) -> Iterator[Form]:
     operands = {e: _memory(e) for e in stage.reads if not e.free.isdisjoint(summed)}
     if not (1 < len(operands) <= _MOST_OPERANDS and _is_open(stage, operands)):
         return
-    limited = stage.where.free | stage.domain.free
-    orders = {
+    every = {
         order: find_contraction(order, summed, list(operands), _LEAST_ROWS)
         for order in (axes, *_other_orders(axes, summed, operands))
-        if order == axes or order[-1] not in limited
+    }
+    # Vectors along these would be cut at the edges of windows.
+    limited = stage.needed.free.union(*(sliding_variables(stage, e) for e in operands))
+    orders = {
+        order: roles
+        for order, roles in every.items()
+        if order == axes or limited.isdisjoint(roles.columns if roles else order[-1:])
     }
     if not any(orders.values()):
         return
-    depth_orders = dict.fromkeys((summed, *(own.in_order(summed) for own in operands.values())))
+    others = (own.in_order(summed) for own in operands.values() if not limited)
+    depth_orders = dict.fromkeys((summed, *others))
     yield Form(axes, summed, {}, _cost(list(operands.values()), axes, summed, orders[axes]))
     for (order, roles), depths in itertools.product(orders.items(), depth_orders):
         back = copy_cost(Memory.dense(order), axes) if order != axes else 0

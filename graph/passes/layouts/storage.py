@@ -73,6 +73,8 @@ class Copies:
 def with_last(access: Expr, last: Expr, copies: Copies, reader: Stage) -> Expr:
     """The same read, from a copy of the whole tensor in which the subscript with this variable is last."""
     whole = access.value
+    if last in access.args[-1].free:
+        return access
     order = sorted(zip(whole.axes, access.args, strict=True), key=lambda pair: last in pair[1].free)
     copy = copies.of(whole.element, proper([axis for axis, _ in order]), reader)
     return at_subscripts(copy, whole, access.args)
