@@ -93,7 +93,7 @@ class Search:
 
 
 def _adds_twice(schedule: Any) -> bool:
-    """Whether it repeats a reduction's terms. TVM may then move the reset out of the loop that repeats them."""
+    """Whether a loop repeats a reduction's terms. TVM may have moved the reset out of that loop."""
     for name in schedule.get_child_blocks(schedule.get_sblock("root")):
         block, loops = schedule.get(name), map(schedule.get, schedule.get_loops(name))
         reduces = any(var.iter_type == tvm.tirx.IterVar.CommReduce for var in block.iter_vars)
