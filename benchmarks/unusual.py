@@ -1,6 +1,6 @@
 """Thirty operators from the literature, each written as its paper has it, for which no rule was made.
 
-They come in pairs of a kind. The defaults were shaped on the first of each, and the second is `KEPT_ASIDE`.
+They come in pairs of a kind. The defaults were first shaped on one of each, and the other is `KEPT_ASIDE`.
 """
 
 from operators import Operator
