@@ -32,7 +32,7 @@ SLOW = Variant((("tile_rows", 2), ("tile_vectors", 1), ("unroll", 1)))
 A = np.random.default_rng(0).standard_normal((96, 96), "f")
 SETUP = (
     "import numpy as np, eingrad as eg; from eingrad.tools import tuning; "
-    "tuning._REGIONS_SHARE = 0; a = np.ones((96, 96), 'f'); "
+    "tuning._REGIONS_SHARES = 0, 0; a = np.ones((96, 96), 'f'); "
 )
 
 
