@@ -45,7 +45,9 @@ def own_cache(tmp_path, monkeypatch):
 @pytest.fixture
 def key(monkeypatch):
     """Of the matrix product, which is now recorded with the slow schedule."""
-    monkeypatch.setattr(tuning, "_REGIONS_SHARES", (0, 0))  # another plan would be rid of that schedule
+    monkeypatch.setattr(
+        tuning, "_REGIONS_SHARES", (0, 0)
+    )  # another plan would be rid of that schedule
     (kernel,) = eg.matmul.compile(A, A).kernels
     records.append(records.own_log(), [Record.of(kernel.key, host(), SLOW, 1.0)])
     return kernel.key
