@@ -101,8 +101,7 @@ def test_a_product_with_a_poor_last_axis_gets_wide_columns(equation, shapes, nor
 
     (product,) = (stage for stage in stages_of(f, *shapes) if stage.reducer)
     assert product.contraction.columns[-1].extent >= 16
-    arrays = (normal(*shape) for shape in shapes)
-    check_against_interpreter(with_own_gradients(f), *arrays, tolerance=2e-4)
+    check_against_interpreter(with_own_gradients(f), *(normal(*shape) for shape in shapes))
 
 
 def locally_connected(x, w):
