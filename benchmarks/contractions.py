@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 import torch
 from peak import peak_flops
-from sweep import SETTLE_SECONDS, keep_freed_memory
+from sweep import SETTLE_SECONDS, keep_freed_memory, median_seconds
 
 import eingrad as eg
 from eingrad.graph.passes.layouts import channels, products
@@ -44,15 +44,6 @@ def drawn(seed):
             return "{},{}->{}".format(*map("".join, tensors)), list(map(torch.randn, shapes[:2]))
 
 
-def seconds(call):
-    times = []
-    while len(times) < 5 or sum(times) < 0.02:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
-
-
 def speed(equation, a, b):
     program, ours = eg.jit(lambda x, y: eg.einsum(equation, x, y)), (eg.tensor(a), eg.tensor(b))
     expected = torch.einsum(equation, a, b)
@@ -60,7 +51,7 @@ def speed(equation, a, b):
     turns = []
     for call in (lambda: program(*ours), lambda: torch.einsum(equation, a, b).contiguous()) * 2:
         time.sleep(SETTLE_SECONDS)
-        turns.append(seconds(call))
+        turns.append(median_seconds(call))
     return min(turns[1::2]) / min(turns[::2])
 
 

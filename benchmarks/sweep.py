@@ -159,7 +159,7 @@ def _described(call):
     return ", ".join([*map(text, call.args), *(f"{k}={text(x)}" for k, x in call.kwargs.items())])
 
 
-def _median_seconds(step):
+def median_seconds(step):
     step()
     seconds = []
     while sum(seconds) < TURN_SECONDS or (len(seconds) < 3 and sum(seconds) < 10 * TURN_SECONDS):
@@ -175,7 +175,7 @@ def measured(pairs):
     for _, side in itertools.product(range(TURNS), ("theirs", "ours")):
         time.sleep(SETTLE_SECONDS)
         for pair, timing in zip(pairs, timings, strict=True):
-            setattr(timing, side, min(getattr(timing, side), _median_seconds(pair.steps[side])))
+            setattr(timing, side, min(getattr(timing, side), median_seconds(pair.steps[side])))
     return timings
 
 
