@@ -242,6 +242,11 @@ class Stage(Computed):
     def contraction(self) -> Contraction | None:
         return find_contraction(self.axes, self.reduce_axes, self.reads)
 
+    @property
+    def slides(self) -> bool:
+        """Whether any of its reads has a window."""
+        return any(map(self.windows, self.reads))
+
     def windows(self, access: Expr) -> list[Expr]:
         """The subscripts of a read that slide, as `2 * i + k` does with an axis and a reduce axis.
 

@@ -302,7 +302,7 @@ def _is_feasible(steps: Sequence[Step], shared: Sequence[_Axis], limits: Limits)
 
 
 def _are_columns(stage: Computed, shared: set[Expr]) -> bool:
-    slides = isinstance(stage, Stage) and any(map(stage.windows, stage.reads))
+    slides = isinstance(stage, Stage) and stage.slides
     least = stage.size if slides else stage.work
     streamed = (e for e in (stage.element, *stage.reads) if e.value.size >= least)
     lasts = (index for access in streamed for index in access.args[-1:])
@@ -314,16 +314,14 @@ def _needs_own_tiles(step: Step) -> bool:
     leader = step.leader
     if not (step.contraction and isinstance(leader, Stage)):
         return False
-    return bool(find_routing(step.contraction, leader.reads)) or any(
-        map(leader.windows, leader.reads)
-    )
+    return bool(find_routing(step.contraction, leader.reads)) or leader.slides
 
 
 def _has_own_order(step: Step) -> bool:
     """Whether it is a reduction whose tiles go by its own needs. One over windows has whole images."""
     leader = step.leader
     return isinstance(leader, Stage) and bool(
-        step.contraction or (leader.reducer and not any(map(leader.windows, leader.reads)))
+        step.contraction or (leader.reducer and not leader.slides)
     )
 
 

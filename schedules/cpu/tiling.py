@@ -155,7 +155,7 @@ def _is_too_short(kernel: Kernel, reducing: Sequence[Step]) -> bool:
 def _has_outputs_enough(kernel: Kernel, reducing: Sequence[Step], inner: Sequence[Axis]) -> bool:
     """Whether tiles can take whole rows of outputs, and so keep their totals in registers."""
     leaders = [step.leader for step in reducing]
-    if any(isinstance(own, Stage) and any(map(own.windows, own.reads)) for own in leaders):
+    if any(isinstance(own, Stage) and own.slides for own in leaders):
         return False  # neighbours in a row find their windows in the cache, if the terms are few
     return all(leader.size >= _TILE_POINTS for leader in leaders) and any(
         axis_stride(kernel, axis) >= _VECTOR_GRANULE and not reducing_steps(kernel, axis)

@@ -82,7 +82,7 @@ class Channels:
         if stage.contraction or self._turned.isdisjoint(stage.operands):
             return None
         # A result turns what it loads, which saves a copy.
-        if any(map(stage.windows, stage.reads)) or (is_fixed and not stage.reducer):
+        if stage.slides or (is_fixed and not stage.reducer):
             return None
         votes: Counter[Expr] = Counter()
         for access in stage.reads:

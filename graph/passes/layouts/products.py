@@ -100,9 +100,8 @@ def _memory(access: Expr) -> Memory:
 
 def _is_open(stage: Stage, operands: Operands) -> bool:
     """The costs are of two plain reads. Any other product stays as it is, if it has columns enough."""
-    slides = any(map(stage.windows, operands))
-    if (stage.where.free or stage.domain.free) and not slides:  # its conditions skip whole tiles
-        return False
+    if (stage.where.free or stage.domain.free) and not stage.slides:
+        return False  # its conditions skip whole tiles
     if any(point_count(e.free) > e.value.size and not stage.windows(e) for e in operands):
         return False  # a copy would repeat its elements
     is_plain = len(stage.reads) == 2 and all(
@@ -110,7 +109,7 @@ def _is_open(stage: Stage, operands: Operands) -> bool:
         for e, own in operands.items()
     )
     is_wide = stage.contraction and point_count(stage.contraction.columns) >= VECTOR
-    return (is_plain and not slides) or not is_wide
+    return (is_plain and not stage.slides) or not is_wide
 
 
 def _other_orders(axes: Order, summed: Order, operands: Operands) -> Iterator[Order]:
