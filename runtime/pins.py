@@ -11,8 +11,8 @@ from ..codegen.backends import backend_for
 from ..codegen.cache import Request
 from ..dsl.ir.kernel import Kernel
 from ..graph.computation import Computation
-from ..schedules.choices import Choices
-from ..schedules.pinning import Options, Schedule, kernels_for, require_offered
+from ..schedules.choices import Choices, Options
+from ..schedules.pinning import Schedule, kernels_for, require_offered
 from ..schedules.records import Variant
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 Decisions = Mapping[str, int]
+Options = Mapping[str, Sequence[int]]  # each choice's values, the default first
 
 # Tuning records hold decisions by name. Raise this when a name comes to mean something else.
 SPACE_VERSION = 1

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field, replace
 from ..base.errors import ArgumentError
 from ..base.origin import Origin
 from ..dsl.ir.kernel import Kernel
+from .choices import Options
 from .records import Variant
-
-Options = Mapping[str, Sequence[int]]  # each choice's values, the default first
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -7,7 +7,7 @@ import json
 import math
 import sys
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,13 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import Schedule, meta_schedule
 from tvm.s_tir.schedule import Trace
 
+from .choices import Options
+from .effects import Effects, Picks
 from .machine import Cpu
 from .records import Record, Variant
 
-Options = Mapping[str, Sequence[int]]  # each choice's values, the default first
-
 _FAILED_SECONDS = 1e3
-_DEFAULT_WEIGHT = 0.75  # the defaults are good, so most samples change only a choice or two
+_LEAST_PROMISE = 2e-4  # so that nothing is ruled out
 
 
 def _skip_tensor_intrinsics() -> None:
@@ -57,10 +57,13 @@ class Search:
     def _schedule_of(self, variant: Variant) -> Any:
         raise NotImplementedError
 
+    def _is_sound(self, schedule: Any) -> bool:
+        return True
+
     def propose(self) -> list[Variant]:
         """Variants that have not been tried; none if the space is exhausted."""
         while candidates := self._context.generate_measure_candidates():
-            proposed = {self._variant_of(c.sch): c for c in candidates if not _adds_twice(c.sch)}
+            proposed = {self._variant_of(c.sch): c for c in candidates if self._is_sound(c.sch)}
             self._pending = {
                 v: candidate for v, candidate in proposed.items() if v not in self._seen
             }
@@ -104,10 +107,14 @@ def _adds_twice(schedule: Any) -> bool:
     return False
 
 
+def _samples(trace: Any) -> list[Any]:
+    return [step for step in trace.insts if step.kind.name == "SampleCategorical"]
+
+
 def _picks(schedule: Any) -> list[int]:
     """The position of each sampled value among its options."""
     trace = schedule.trace
-    return [int(trace.get_decision(i)) for i in trace.insts if i.kind.name == "SampleCategorical"]
+    return [int(trace.get_decision(sample)) for sample in _samples(trace)]
 
 
 class FamilySearch(Search):
@@ -117,101 +124,98 @@ class FamilySearch(Search):
     """
 
     def __init__(self, options: Options, machine: Cpu, batch: int) -> None:
-        self._options = options
-        counts = [len(values) for values in options.values()]
+        self._options, self._effects = options, Effects(options)
+        self._changes = _Changes(self._effects)
         space = meta_schedule.space_generator.ScheduleFn(
-            self._sample, sch_rules=[], postprocs=[], mutator_probs={_ChangeOneChoice(counts): 1.0}
+            self._sample,
+            sch_rules=[],
+            postprocs=[],
+            mutator_probs={_ChangeOneChoice(self._changes): 1.0},
         )
         strategy = meta_schedule.search_strategy.EvolutionarySearch(
             population_size=32,
-            init_measured_ratio=0.5,
+            init_measured_ratio=0.1,
             init_min_unmeasured=8,
             genetic_num_iters=2,
             eps_greedy=0.1,
         )
         stand_in = te.create_prim_func([te.compute((1,), lambda i: i)])
-        super().__init__(stand_in, machine, space, strategy, _ChoiceEffects(counts), batch)
+        super().__init__(
+            stand_in, machine, space, strategy, _Model(self._effects, self._changes), batch
+        )
 
-    def _sample(self, schedule: Any, decisions: Mapping[str, int] | None = None) -> None:
+    def _sample(self, schedule: Any, picks: Picks | None = None) -> None:
         root = schedule.get_sblock("root")
-        for name, values in self._options.items():
-            others = len(values) - 1
-            weights = [_DEFAULT_WEIGHT] + [(1 - _DEFAULT_WEIGHT) / others] * others
-            pick = None if decisions is None else list(values).index(decisions.get(name, values[0]))
-            schedule.annotate(root, name, schedule.sample_categorical(list(values), weights, pick))
+        for k, (name, values) in enumerate(self._options.items()):
+            weights = self._changes.weights(k)
+            sample = schedule.sample_categorical(list(values), weights, picks and picks[k])
+            schedule.annotate(root, name, sample)
 
     def _variant_of(self, schedule: Any) -> Variant:
         chosen = zip(self._options.items(), _picks(schedule), strict=True)
         return Variant(tuple(sorted((name, values[k]) for (name, values), k in chosen if k)))
 
     def _schedule_of(self, variant: Variant) -> Any:
-        schedule = Schedule(self._context.mod)
-        self._sample(schedule, dict(variant.decisions))
+        schedule, decisions = Schedule(self._context.mod), dict(variant.decisions)
+        own = self._options.items()
+        self._sample(
+            schedule, [values.index(decisions.get(name, values[0])) for name, values in own]
+        )
         return schedule
+
+
+class _Changes:
+    """Draws a value for one choice, the more often the more it promises."""
+
+    def __init__(self, effects: Effects) -> None:
+        self._effects, self._rng = effects, np.random.default_rng()
+        self.update()
+
+    def update(self) -> None:
+        promises = [own + _LEAST_PROMISE for own in self._effects.promise_of_values()]
+        total = sum(own.sum() for own in promises)
+        self._odds = [own / total for own in promises]
+        self._all = [(k, pick) for k, own in enumerate(promises) for pick in range(len(own))]
+        self._ends = np.concatenate(self._odds).cumsum()
+
+    def drawn(self) -> tuple[int, int]:
+        """The choice's number, and its value's."""
+        return self._all[np.searchsorted(self._ends[:-1], self._rng.random())]
+
+    def weights(self, number: int) -> list[float]:
+        """Of one choice's values, such that a sample has one change on average."""
+        odds = self._odds[number]
+        return [1 - float(odds[1:].sum()), *odds[1:].tolist()]
 
 
 @derived_object
 class _ChangeOneChoice(meta_schedule.mutator.PyMutator):  # type: ignore[misc]
-    def __init__(self, counts: Sequence[int]) -> None:
-        self._counts, self._rng = counts, np.random.default_rng()
+    def __init__(self, changes: _Changes) -> None:
+        self._changes = changes
 
     def _initialize_with_tune_context(self, context: Any) -> None:
         pass
 
     def apply(self, trace: Any, _: Any) -> Any:
-        samples = [i for i in trace.insts if i.kind.name == "SampleCategorical"]
-        k = int(self._rng.integers(len(samples)))
-        pick = (
-            int(trace.get_decision(samples[k])) + int(self._rng.integers(1, self._counts[k]))
-        ) % self._counts[k]
-        return trace.with_decision(samples[k], pick, remove_postproc=True)
+        number, pick = self._changes.drawn()
+        return trace.with_decision(_samples(trace)[number], pick, remove_postproc=True)
 
     def clone(self) -> Any:
-        return _ChangeOneChoice(self._counts)
+        return _ChangeOneChoice(self._changes)
 
 
 @derived_object
-class _ChoiceEffects(meta_schedule.cost_model.PyCostModel):  # type: ignore[misc]
-    """Takes each value of a choice to change the time by its own factor, and fits those factors.
-
-    It predicts with one draw from their posterior, so that the search tries what is still unsure.
-    Unlike a model of the loops, it learns from a few dozen trials, which is all that seconds allow.
-    """
-
-    _NOISE, _PRIOR_MEAN, _PRIOR_SPREAD, _WORST = 0.025, 0.02, 0.06, 0.3  # in log time
-
-    def __init__(self, counts: Sequence[int]) -> None:
-        self._starts = np.cumsum([0, *counts])
-        self._features: list[Any] = []
-        self._times: list[float] = []
-        self._effects = np.zeros(self._starts[-1])
-
-    def _encode(self, candidate: Any) -> Any:
-        row = np.zeros(self._starts[-1])
-        row[
-            [start + k for start, k in zip(self._starts, _picks(candidate.sch), strict=False) if k]
-        ] = 1
-        row[0] = 1  # no default has a factor, so the first one's place holds the base time
-        return row
+class _Model(meta_schedule.cost_model.PyCostModel):  # type: ignore[misc]
+    def __init__(self, effects: Effects, changes: _Changes) -> None:
+        self._effects, self._changes = effects, changes
 
     def update(self, context: Any, candidates: Sequence[Any], results: Sequence[Any]) -> None:
-        self._features += map(self._encode, candidates)
-        self._times += [math.log(float(result.run_secs[0])) for result in results]
-        x, y = (
-            np.array(self._features),
-            np.minimum(np.array(self._times) - min(self._times), self._WORST),
-        )
-        prior = np.eye(x.shape[1]) / self._PRIOR_SPREAD**2
-        covariance = np.linalg.inv(x.T @ x / self._NOISE**2 + prior)
-        mean = covariance @ (x.T @ y / self._NOISE**2 + prior.sum(1) * self._PRIOR_MEAN)
-        self._effects = np.random.default_rng().multivariate_normal(
-            mean, covariance / 4, method="cholesky"
-        )
+        pairs = zip(results, candidates, strict=True)
+        self._effects.learn([(float(result.run_secs[0]), _picks(c.sch)) for result, c in pairs])
+        self._changes.update()
 
     def predict(self, context: Any, candidates: Sequence[Any]) -> Any:
-        return np.exp(
-            -np.array([self._encode(candidate) for candidate in candidates]) @ self._effects
-        )
+        return self._effects.promise([_picks(c.sch) for c in candidates]) + _LEAST_PROMISE
 
     def load(self, path: str) -> None:
         raise NotImplementedError("the model is fitted again from the trial log")
@@ -245,6 +249,9 @@ class StockSearch(Search):
 
     def _schedule_of(self, variant: Variant) -> Any:
         return replayed(self._context.mod, variant.trace)
+
+    def _is_sound(self, schedule: Any) -> bool:
+        return not _adds_twice(schedule)
 
 
 def replayed(function: Any, trace: str) -> Any:

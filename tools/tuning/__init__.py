@@ -14,6 +14,7 @@ from ...base.errors import ArgumentError
 from ...base.settings import uses_tuning_logs
 from ...codegen.backends import backend_for
 from ...codegen.cache import Request, as_built
+from ...dsl.ir.primitives import Array
 from ...runtime.launch_list import requests_for
 from ...schedules import records
 from ...schedules.records import DEFAULT, OURS, STOCK, Record, Variant
@@ -26,11 +27,11 @@ from .proposer import Proposer
 from .region_search import RegionSearch
 from .report import TunedKernel, Tuning
 
-_SHORTEST_VISIT = 1.0  # seconds; a kernel whose share comes to less leaves it to the others
+_SHORTEST_VISIT = 0.5  # seconds; a kernel whose share comes to less leaves it to the others
 _GRACE_SECONDS = 1.5  # for a batch that was begun in time
 _FINAL_SHARE = 0.05  # of the budget, for the last comparison
 _FINAL_TURNS = 3
-_REGIONS_SHARES = 0.35, 0.7  # of the search: at most, and at most if it keeps on winning
+_REGIONS_SHARES = 0.35, 0.75  # of the search: at most, and at most if much is to be gained there
 _STARTING_SHARE = 0.5  # of the budget, at most, to wait for the workers
 
 
@@ -140,29 +141,31 @@ class _Session:
         inputs = (
             self._rehearsal.kernel_inputs(self._original, {row.key for row in rows}) if rows else {}
         )
-        for position, row in enumerate(rows):
-            now = time.monotonic()
-            if now >= end:
-                break
-            self._show(row.name)
-            until = now + (end - now) * row.share / sum(other.share for other in rows[position:])
-            request = self._requests[row.key]
-            # TVM's schedules may use an output as scratch, so they cannot work in place.
-            request = replace(
-                request,
-                kernel=request.kernel.detached(),
-                aliases=request.aliases if space == OURS else (),
-            )
-            search = KernelSearch(
-                *self._workers,
-                request,
-                self._rehearsal.device.name,
-                inputs[row.key],
-                row,
-                end + _GRACE_SECONDS,
-                partial(self._note_win, row),
-            )
-            search.run(space, until)
+        searches = [self._search_of(row, inputs[row.key], space, end) for row in rows]
+        # What small spaces leave of their time goes to the others, in a further round.
+        while searches and time.monotonic() < end:
+            for position, search in enumerate(searches):
+                if (now := time.monotonic()) < end:
+                    self._show(search.row.name)
+                    shares = sum(other.row.share for other in searches[position:])
+                    search.run(space, now + (end - now) * search.row.share / shares)
+            searches = [search for search in searches if not search.has_ended]
+
+    def _search_of(
+        self, row: TunedKernel, inputs: Mapping[int, Array], space: str, end: float
+    ) -> KernelSearch:
+        request = self._requests[row.key]
+        # TVM's schedules may use an output as scratch, so they cannot work in place.
+        aliases = request.aliases if space == OURS else ()
+        return KernelSearch(
+            *self._workers,
+            replace(request, kernel=request.kernel.detached(), aliases=aliases),
+            self._rehearsal.device.name,
+            inputs,
+            row,
+            end + _GRACE_SECONDS,
+            partial(self._note_win, row),
+        )
 
     def _search_regions(self, seconds: float) -> None:
         def note_win(change: str, saved: float) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ...codegen.backend import Binary
 from ...codegen.backends import load_compiler
-from ...codegen.cache import Request, compiled
+from ...codegen.cache import Request, cached_binaries, compiled
 from ...dsl.ir.dtypes import DType
 from ...dsl.ir.primitives import Array
 from ...runtime.device import DeviceArray
@@ -52,8 +52,9 @@ class Bench:
         return statistics.median(self._turn(self._best) for _ in range(3))
 
     def _compiled(self, variant: Variant) -> Binary | None:
+        request = replace(self._request, variant=variant)
         try:
-            return compiled(replace(self._request, variant=variant))
+            return (cached_binaries([request.key], request.machine) or [compiled(request)])[0]
         except Exception:  # whatever a bad candidate makes TVM raise
             return None
 
@@ -67,16 +68,19 @@ class Bench:
     def build(self, variants: Sequence[Variant]) -> list[Variant]:
         """Those that could be built. Nothing is timed meanwhile."""
         self._built = {v: binary for v, binary in self._built.items() if v in (DEFAULT, self._best)}
-        self._runners: dict[tuple[Variant, int], Callable[[], None]] = {}
         with ThreadPoolExecutor(host().threads) as pool:
             built = zip(variants, pool.map(self._compiled, variants), strict=True)
             self._built |= {variant: binary for variant, binary in built if binary}
-            size = max((binary.workspace_bytes for binary in self._built.values()), default=0)
-            self._workspace, address = self._device.allocate((size,), DType.uint8)
-            self._table = DeviceArray.holding(
-                np.array([*(x.address for x in self._arrays), address]), self._device
-            )
+            self.move_workspace()
             return list(compress(variants, pool.map(self._loads, variants)))
+
+    def move_workspace(self) -> None:
+        """At some addresses a kernel can be slower by chance, which must not make a winner of another."""
+        size = max((binary.workspace_bytes for binary in self._built.values()), default=0)
+        self._workspace, address = self._device.allocate((size,), DType.uint8)
+        addresses = np.array([*(x.address for x in self._arrays), address])
+        self._table = DeviceArray.holding(addresses, self._device)
+        self._runners: dict[tuple[Variant, int], Callable[[], None]] = {}
 
     def _runner(self, variant: Variant, calls: int) -> Callable[[], None]:
         if (variant, calls) not in self._runners:

@@ -34,11 +34,13 @@ class KernelSearch:
     row: TunedKernel
     deadline: float
     on_win: Callable[[float], None]
+    has_ended: bool = False  # and not only run out of time
     _best_seconds: float = 0.0
     _unreported: list[Record] = field(default_factory=list)
 
     def run(self, space: str, until: float) -> None:
         """Start no batch after `until`. A worker that fails ends this kernel's search, and no more."""
+        self.has_ended = True
         try:
             self._search(space, until)
         except WorkerError as error:
@@ -54,11 +56,11 @@ class KernelSearch:
         self._open_bench()
         self._unreported = records.trials(request.kernel.key, request.machine)
         self._unreported.append(self._record(request.variant, self._best_seconds))
-        variants = [] if request.variant == DEFAULT else [DEFAULT]
         known = {record.variant for record in self._unreported}
+        variants = [] if request.variant == DEFAULT or self.row.trials else [DEFAULT]
         like = records.seeds(request.kernel.form, options, self._best_seconds)
         seeds = [variant for variant in like if variant not in known][:_MOST_SEEDS]
-        self.row.seeds = len(seeds)
+        self.row.seeds += len(seeds)
         self._try(seeds)
         while time.monotonic() < until:
             measured, self._unreported = self._unreported, []
@@ -67,6 +69,7 @@ class KernelSearch:
                 return
             self._try(variants)
             variants = []
+        self.has_ended = False
 
     def _open_bench(self) -> None:
         seconds = self.bench.call(
@@ -109,6 +112,7 @@ class KernelSearch:
         """Its time. A winner is saved at once, so Ctrl-C loses nothing."""
         ratio = self._ask("ratio", variant, _FIRST_ROUNDS)
         if ratio < _LEAST_GAIN:
+            self._ask("move_workspace")
             ratio = self._ask("ratio", variant, _CONFIRMING_ROUNDS)
         seconds: float = ratio * self._best_seconds
         if ratio < _LEAST_GAIN:

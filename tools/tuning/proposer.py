@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from ...codegen.backends import backend_for
 from ...codegen.cache import Request
+from ...schedules.choices import Options
 from ...schedules.machine import host
-from ...schedules.pinning import Options
 from ...schedules.records import OURS, STOCK, Record, Variant
 
 

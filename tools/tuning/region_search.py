@@ -5,15 +5,19 @@ Each gives other kernels, and other choices after it. So the whole program is pl
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from ...codegen.cache import binaries
 from ...graph.choices import Offer
 from ...graph.planning.plan import Plan
+from ...runtime.launch_list import requests_for
 from ...schedules import records
+from ...schedules.machine import thread_count
 from ...schedules.records import Record, Variant
 from ..rehearsal import Candidate, Rehearsal, Timings
 from .agreement import programs_agree
@@ -24,8 +28,27 @@ _LEAST_SHARE = 0.002  # of the whole time, for a gain or for a region
 _TURNS = ((1, 0.01), (3, 0.03), (5, 0.1))  # series of at least so many, and so many seconds
 _HOPELESS = 1.2
 _PLANNING_SHARE = 0.25
+_PROMISING = (
+    0.95  # of the whole time; changes foreseen to gain less pay no better than schedules do
+)
+_MOST_AT_ONCE = 4  # Python's share of a build leaves no use for more cores
 
 Change = tuple[str, Variant]  # a region's key, and its decision
+
+_FUSING = Variant((("fused", 1),))
+
+
+@dataclass
+class _Trial:
+    change: Change
+    plan: Plan
+    rival: Candidate  # the best program when it was planned
+    foreseen: float  # as a share of that one's time
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """Fusion waits, as it ties kernels to their layouts, and makes each later trial a larger build."""
+        return self.change[1] == _FUSING, self.foreseen
 
 
 @dataclass
@@ -38,19 +61,24 @@ class RegionSearch:
     timings: Timings
     on_win: Callable[[str, float], None]  # gets what has changed, and the seconds that it saves
     trials: int = 0
+    _remaining: float = 1.0  # of the time that the program took at first
     _seen: set[object] = field(default_factory=set)  # changes, and lists of kernels
 
     def run(self, until: float, latest: float) -> None:
-        """Each win leaves at least half of the first allowance again, up to the `latest` moment."""
-        grace, longest = (until - time.monotonic()) / 2, 0.0  # that a trial has taken
-        while ranked := self._ranked(until):
-            for change, plan in ranked:
-                if (start := time.monotonic()) + longest > until:
-                    return
-                has_won = self._try(change, plan)
-                longest = max(longest, time.monotonic() - start)
-                if has_won:
-                    until = min(max(until, time.monotonic() + grace), latest)
+        """Up to the `latest` moment, as long as some change promises much, or if others have gained much."""
+        waiting: list[_Trial] = []
+        has_won, longest = False, 0.0  # that a batch has taken
+        while True:
+            if has_won or not waiting:
+                until = latest if self._remaining < _PROMISING else until
+                waiting = sorted(waiting + self._planned(until), key=lambda trial: trial.rank)
+            end = latest if waiting and waiting[0].foreseen < _PROMISING else until
+            if not waiting or (start := time.monotonic()) + longest > end:
+                return
+            count = min(thread_count(), _MOST_AT_ONCE)
+            batch, waiting, before = waiting[:count], waiting[count:], self.built
+            self._try_together(batch)
+            has_won, longest = self.built is not before, max(longest, time.monotonic() - start)
 
     def _plan(self, change: Change) -> Plan:
         return self.rehearsal.plan(self.variants | dict([change]))
@@ -79,17 +107,18 @@ class RegionSearch:
                 if variant not in tried and (key, variant) not in self._seen:
                     yield key, variant
 
-    def _ranked(self, until: float) -> list[tuple[Change, tuple[Plan, Candidate]]]:
-        """As many as can be planned in a part of the time, by the gain that the cost model foresees."""
+    def _planned(self, until: float) -> list[_Trial]:
+        """As many as can be planned in a part of the time."""
         now = time.monotonic()
         end, found = now + _PLANNING_SHARE * (until - now), []
         for change in self._changes() if now < until else ():
             self._seen.add(change)
             if self._is_new(plan := self._plan(change)):
-                found.append((change, (plan, self.built)))
+                foreseen = self._foreseen_seconds(plan) / self.timings.total
+                found.append(_Trial(change, plan, self.built, foreseen))
             if time.monotonic() > (end if found else until):
                 break
-        return sorted(found, key=lambda pair: self._foreseen_seconds(pair[1][0]))
+        return found
 
     def _is_new(self, plan: Plan) -> bool:
         self._seen.add(_keys(self.built.plan))
@@ -105,27 +134,39 @@ class RegionSearch:
         rate = statistics.median_low(rates[: (len(rates) + 1) // 2] or [0.0])
         return sum(each.get(kernel.key) or rate * cost_of(kernel) for kernel in plan.kernels)
 
-    def _try(self, change: Change, planned: tuple[Plan, Candidate]) -> bool:
+    def _current_plan(self, trial: _Trial) -> Plan:
+        if trial.rival is not self.built:
+            trial.plan, trial.rival = self._plan(trial.change), self.built
+        return trial.plan
+
+    def _try_together(self, batch: Sequence[_Trial]) -> None:
+        """Each has only a kernel or two to build, which would leave cores idle."""
+        machine, plans = self.rehearsal.device.machine, map(self._current_plan, batch)
+        with contextlib.suppress(Exception):  # its own build will tell
+            binaries([own for plan in plans for own in requests_for(plan, machine, self.variants)])
+        for trial in batch:
+            self._try(trial.change, self._current_plan(trial))
+
+    def _try(self, change: Change, plan: Plan) -> None:
         (key, variant), machine = change, self.rehearsal.device.machine
         variants = self.variants | {key: variant}
-        plan = planned[0] if planned[1] is self.built else self._plan(change)
         if _keys(plan) == _keys(self.built.plan):  # a winner since has taken its region away
-            return False
+            return
         self.trials += 1
         try:
             candidate = self.rehearsal.build(variants, plan)
             old, new, saved = self._compared(candidate)
         except Exception:  # whatever a bad candidate makes a schedule or TVM raise
             records.append(records.trial_log(key), [Record.of(key, machine, variant, None)])
-            return False
+            return
         is_wrong = saved and not programs_agree(self.rehearsal, candidate, self.built)
         record = Record.of(key, machine, variant, None if is_wrong else new.total)
         records.append(records.trial_log(key), [record])
         if saved and not is_wrong:
             records.append(records.own_log(), [record])
             self.variants, self.built, self.timings = variants, candidate, new
+            self._remaining *= new.total / old.total
             self.on_win("{} = {}".format(*variant.decisions[0]), min(saved, old.total - new.total))
-        return self.built is candidate
 
     def _compared(self, candidate: Candidate) -> tuple[Timings, Timings, float]:
         """With the seconds that its new kernels save, if they do in each series, or else 0."""
