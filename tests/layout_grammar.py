@@ -21,7 +21,10 @@ class Network:
     shapes: list
 
     def function(self, lib):
-        source = "\n    ".join(["def f(x, *weights):", *self.lines, "return x, kept"])
+        # A batch norm cancels an earlier bias, whose gradient would be nothing but rounding errors.
+        cancels = any("batch_norm" in line for line in self.lines)
+        ending = "return x, kept" + ", *(w.sum() for w in weights if w.ndim == 1)" * cancels
+        source = "\n    ".join(["def f(x, *weights):", *self.lines, ending])
         exec(source, scope := {"lib": lib, "F": lib.nn.functional})
         return scope["f"]
 
