@@ -26,7 +26,7 @@ class Tendency(NamedTuple):
     spread: float = 0.06
 
 
-# Rounded from what `benchmarks/choices.py` finds on Zen 5. Any other choice has the default above.
+# Judged from timings on Zen 5, as `benchmarks/choices.py` takes them. They only order the trials.
 TENDENCIES = {
     "tile_rows": Tendency(0.02, 0.1, 0.06),
     "tile_vectors": Tendency(0.03, 0.03, 0.09),
