@@ -1,5 +1,6 @@
 """Each test starts from a schedule that is certain to be slow, so that there is something to find."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -26,6 +27,7 @@ from eingrad.schedules.machine import host
 from eingrad.schedules.records import Record, Variant
 from eingrad.tools import tuning
 from eingrad.tools.rehearsal import Rehearsal
+from eingrad.tools.tuning.bench import Bench
 from eingrad.tools.tuning.region_search import RegionSearch
 
 SLOW = Variant((("tile_rows", 2), ("tile_vectors", 1), ("unroll", 1)))
@@ -96,6 +98,15 @@ def test_candidates_that_hang_crash_or_are_wrong_are_skipped(monkeypatch, tmp_pa
     assert len(kernel.failures) == kernel.trials and report.seconds < 20 + 5
     assert kernel.key not in records.winners(host()) and not psutil.Process().children()
     assert_close(eg.matmul(A, A), A @ A)
+
+
+@pytest.mark.parametrize("rounds", [3, 11])
+@pytest.mark.parametrize("delays", [(0, 4), (4, 0), (0, 0, 4)])
+def test_another_process_on_the_core_does_not_make_a_winner(delays, rounds):
+    bench, waits = Bench(), itertools.cycle(delays)
+    bench.adopt(records.DEFAULT)
+    bench._turn = lambda variant: (2.2 if variant == SLOW else 2) + next(waits)
+    assert bench.ratio(SLOW, rounds) >= 1.1
 
 
 def start_tuner(seconds):

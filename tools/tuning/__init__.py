@@ -31,7 +31,7 @@ _SHORTEST_VISIT = 0.5  # seconds; a kernel whose share comes to less leaves it t
 _GRACE_SECONDS = 1.5  # for a batch that was begun in time
 _FINAL_SHARE = 0.05  # of the budget, for the last comparison
 _FINAL_TURNS = 3
-_REGIONS_SHARES = 0.35, 0.75  # of the search: at most, and at most if much is to be gained there
+_REGIONS_SHARES = 0.35, 0.75  # of the search: at most, and at most if that seems to pay
 _STARTING_SHARE = 0.5  # of the budget, at most, to wait for the workers
 
 

@@ -23,7 +23,8 @@ from ...schedules.records import DEFAULT, Variant
 from .agreement import RANDOM_BLOCK, agree
 
 _TURN_SECONDS = 0.002
-_HOPELESS = 1.25  # a first turn this many times slower than the best needs no second
+_HOPELESS, _HOPELESS_AT_ONCE = 1.25, 3  # times the best: after two turns, and after one
+_INTERRUPTED = 1.5  # times a variant's own fastest turn
 
 
 class Bench:
@@ -68,19 +69,16 @@ class Bench:
     def build(self, variants: Sequence[Variant]) -> list[Variant]:
         """Those that could be built. Nothing is timed meanwhile."""
         self._built = {v: binary for v, binary in self._built.items() if v in (DEFAULT, self._best)}
+        self._runners: dict[tuple[Variant, int], Callable[[], None]] = {}
         with ThreadPoolExecutor(host().threads) as pool:
             built = zip(variants, pool.map(self._compiled, variants), strict=True)
             self._built |= {variant: binary for variant, binary in built if binary}
-            self.move_workspace()
+            size = max((binary.workspace_bytes for binary in self._built.values()), default=0)
+            self._workspace, address = self._device.allocate((size,), DType.uint8)
+            self._table = DeviceArray.holding(
+                np.array([*(x.address for x in self._arrays), address]), self._device
+            )
             return list(compress(variants, pool.map(self._loads, variants)))
-
-    def move_workspace(self) -> None:
-        """At some addresses a kernel can be slower by chance, which must not make a winner of another."""
-        size = max((binary.workspace_bytes for binary in self._built.values()), default=0)
-        self._workspace, address = self._device.allocate((size,), DType.uint8)
-        addresses = np.array([*(x.address for x in self._arrays), address])
-        self._table = DeviceArray.holding(addresses, self._device)
-        self._runners: dict[tuple[Variant, int], Callable[[], None]] = {}
 
     def _runner(self, variant: Variant, calls: int) -> Callable[[], None]:
         if (variant, calls) not in self._runners:
@@ -93,12 +91,16 @@ class Bench:
 
     def ratio(self, variant: Variant, rounds: int) -> float:
         """Its time over the best variant's, with the two taking turns."""
-        ratios = []
-        for _ in range(rounds):
-            ratios.append(self._turn(variant) / self._turn(self._best))
-            if min(ratios) > _HOPELESS and (len(ratios) > 1 or ratios[0] > 3):
-                return min(ratios)
-        return statistics.median(ratios)
+        turns: list[list[float]] = []
+        for number in range(rounds):
+            # In a fixed order, another process's time slices can fall on the same one every time.
+            way = -1 if number % 2 else 1
+            turns.append([self._turn(one) for one in (variant, self._best)[::way]][::way])
+            least = np.min(turns, axis=0)
+            if (ratio := float(least[0] / least[1])) > (_HOPELESS if number else _HOPELESS_AT_ONCE):
+                return ratio
+        calm = [own[0] / own[1] for own in turns if all(own < _INTERRUPTED * least)]
+        return statistics.median(calm or [ratio])
 
     def adopt(self, variant: Variant) -> None:
         self._best = variant

@@ -112,7 +112,6 @@ class KernelSearch:
         """Its time. A winner is saved at once, so Ctrl-C loses nothing."""
         ratio = self._ask("ratio", variant, _FIRST_ROUNDS)
         if ratio < _LEAST_GAIN:
-            self._ask("move_workspace")
             ratio = self._ask("ratio", variant, _CONFIRMING_ROUNDS)
         seconds: float = ratio * self._best_seconds
         if ratio < _LEAST_GAIN:

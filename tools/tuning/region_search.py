@@ -61,24 +61,27 @@ class RegionSearch:
     timings: Timings
     on_win: Callable[[str, float], None]  # gets what has changed, and the seconds that it saves
     trials: int = 0
-    _remaining: float = 1.0  # of the time that the program took at first
     _seen: set[object] = field(default_factory=set)  # changes, and lists of kernels
 
     def run(self, until: float, latest: float) -> None:
-        """Up to the `latest` moment, as long as some change promises much, or if others have gained much."""
+        """It goes on up to the `latest` moment if some change promises much, or if it can so try all."""
         waiting: list[_Trial] = []
-        has_won, longest = False, 0.0  # that a batch has taken
+        has_won, count = False, min(thread_count(), _MOST_AT_ONCE)
+        taken: list[float] = []  # by each batch
         while True:
             if has_won or not waiting:
-                until = latest if self._remaining < _PROMISING else until
-                waiting = sorted(waiting + self._planned(until), key=lambda trial: trial.rank)
-            end = latest if waiting and waiting[0].foreseen < _PROMISING else until
-            if not waiting or (start := time.monotonic()) + longest > end:
+                waiting += self._planned(latest if has_won else until)
+                waiting.sort(key=lambda trial: trial.rank)
+            start = time.monotonic()
+            can_finish = start + statistics.mean(taken or [0]) * len(waiting) / count < latest
+            is_promising = any(trial.foreseen < _PROMISING for trial in waiting)
+            end = latest if can_finish or is_promising else until
+            if not waiting or start + max(taken, default=0) > end:
                 return
-            count = min(thread_count(), _MOST_AT_ONCE)
             batch, waiting, before = waiting[:count], waiting[count:], self.built
             self._try_together(batch)
-            has_won, longest = self.built is not before, max(longest, time.monotonic() - start)
+            has_won = self.built is not before
+            taken.append(time.monotonic() - start)
 
     def _plan(self, change: Change) -> Plan:
         return self.rehearsal.plan(self.variants | dict([change]))
@@ -165,7 +168,6 @@ class RegionSearch:
         if saved and not is_wrong:
             records.append(records.own_log(), [record])
             self.variants, self.built, self.timings = variants, candidate, new
-            self._remaining *= new.total / old.total
             self.on_win("{} = {}".format(*variant.decisions[0]), min(saved, old.total - new.total))
 
     def _compared(self, candidate: Candidate) -> tuple[Timings, Timings, float]:
