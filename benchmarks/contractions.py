@@ -59,20 +59,18 @@ def timed_forms(seed):
     """What each weight counts in some forms of a product, and their seconds. The first is as written."""
     equation, operands = drawn(seed)
     arguments = tuple(map(eg.tensor, operands))
-    rehearsal, met = Rehearsal(lambda x, y: eg.einsum(equation, x, y), arguments, {}), []
-    with mock.patch.object(
-        channels, "in_best_form", lambda s, _, costs, __: met.extend((s, costs))
-    ):
+    rehearsal, stages = Rehearsal(lambda x, y: eg.einsum(equation, x, y), arguments, {}), []
+    with mock.patch.object(channels, "in_best_form", lambda stage, *_: stages.append(stage)):
         rehearsal.plan({})
-    forms = list(products.forms_of(*met))
+    forms = list(products.forms_of(*stages))
     with mock.patch.dict(WEIGHTS, zip(WEIGHTS, np.eye(len(WEIGHTS)), strict=True)):
-        counts = np.array([form.cost for form in products.forms_of(*met)])
+        counts = np.array([form.cost for form in products.forms_of(*stages)])
     ranked = sorted(range(len(forms)), key=lambda k: forms[k].cost)
     chosen = sorted({0, *ranked[:3], *random.Random(seed).choices(ranked, k=4)})
     programs = []
     for form in (forms[k] for k in chosen):
 
-        def forced(stage, copies, *_, form=form):
+        def forced(stage, copies, _, form=form):
             return products.in_form(stage, form, copies)
 
         with mock.patch.object(channels, "in_best_form", forced):
@@ -84,7 +82,7 @@ def fit(seeds):
     """Least squares in the logarithms. Errors that all forms of a product share count for little."""
     from scipy.optimize import least_squares
 
-    per_second, old = peak_flops() / 2 * 64 / host().vector_bytes, np.array(list(WEIGHTS.values()))
+    per_second, old = peak_flops() / 2, np.array(list(WEIGHTS.values()))
     cases = [(counts, per_second * np.array(times)) for counts, times in map(timed_forms, seeds)]
 
     def errors(logs):

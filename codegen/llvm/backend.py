@@ -40,14 +40,11 @@ class LlvmBackend(Backend[LlvmBinary]):
     device = "cpu"
     copies_are_kernels = False
     has_stock_space = True
+    limits = Limits()
     machine_for = staticmethod(cpu_for)
 
     def __init__(self, machine: Cpu) -> None:
         self._cpu = machine
-
-    @property
-    def limits(self) -> Limits:
-        return Limits(vector_bytes=self._cpu.vector_bytes)
 
     def schedule(self, kernel: Kernel, choices: Choices, aliases: Aliases) -> Schedule[Statement]:
         return cpu.schedule(kernel, self._cpu, choices, aliases)

@@ -38,7 +38,6 @@ class Limits:
     stored_bytes: float = 128 << 20  # one so large is streamed, even if it is then computed twice
     has_tensor_cores: bool = False  # they multiply half types, in rows of whole vectors
     batch_bytes: int = 0  # the most new memory for like kernels that share a launch; 0 if none can
-    vector_bytes: int = 64
     alignment: int = 64  # of each value in the arena
     recomputes_cheap_stages: bool = True  # one more pass over such a stage costs next to nothing
     defers_checks: bool = False  # it cannot stop in the middle of a call to ask the host

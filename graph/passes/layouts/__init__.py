@@ -19,7 +19,7 @@ def choose_layouts(plan: Plan) -> Plan:
         return plan
     roots = plan.computation.roots
     order = topological(roots)
-    layouts = Matrices(order) if plan.limits.has_tensor_cores else Channels(order, plan)
+    layouts = Matrices(order) if plan.limits.has_tensor_cores else Channels(order, plan.regions)
     # Whatever is not read through subscripts must be as it was given.
     fixed = {*roots, *(v.base for v in order if isinstance(v, Scatter))}
     fixed.update(v for value in order if not isinstance(value, Computed) for v in value.operands)

@@ -15,10 +15,9 @@ from ....dsl.ir import affine, algebra
 from ....dsl.ir.expr import TRUE, Expr, Role, point_count
 from ....dsl.ir.operations import Op
 from ....dsl.ir.values import Stage, Value, stage_over
-from ...planning.plan import Plan
+from ...choices import Regions
 from .crossing import with_operands_alike
 from .merged import merged_axes
-from .product_costs import Costs
 from .products import in_best_form
 from .storage import Copies, proper, reordered, stride_in
 from .windows import (
@@ -37,9 +36,9 @@ _LEAST_GROUP = 256  # elements that share a statistic
 class Channels:
     """Gives each stage in turn, operands first, its layout."""
 
-    def __init__(self, order: Iterable[Value], plan: Plan) -> None:
+    def __init__(self, order: Iterable[Value], regions: Regions) -> None:
         self._merged = merged_axes(order)
-        self._regions, self._vector_bytes = plan.regions, plan.limits.vector_bytes
+        self._regions = regions
         self._turned: set[Value] = set()
         self._copies = Copies()
 
@@ -48,7 +47,7 @@ class Channels:
         layout = (
             self._as_recorded(old, stage, is_fixed)
             or self._for_images(old, stage)
-            or self._as_product(old, stage)
+            or in_best_form(stage, self._copies, partial(self._regions.pick, "form", [old]))
             or self._like_operands(stage, is_fixed)
             or with_operands_alike(stage, self._copies)
         )
@@ -77,10 +76,6 @@ class Channels:
         """Left as it lies instead, a convolution packs its windows."""
         layout = _image_layout(stage, self._turned, self._copies)
         return layout if layout and self._regions.pick("turned", [old], 1, (0,)) else None
-
-    def _as_product(self, old: Value, stage: Stage) -> Layout | None:
-        costs = Costs(self._vector_bytes // stage.dtype.working.itemsize)
-        return in_best_form(stage, self._copies, costs, partial(self._regions.pick, "form", [old]))
 
     def _like_operands(self, stage: Stage, is_fixed: bool) -> Layout | None:
         """In the order that most of its operands' bytes have, if one of them was turned."""

@@ -1,7 +1,7 @@
 """What a product costs on a CPU, given how its operands lie.
 
-The unit is a multiply-add at the peak of vectors with 16 lanes. The weights are fitted to timings on
-Zen 5, as `benchmarks/contractions.py --fit` does.
+The unit is a multiply-add at the peak. The weights are fitted to timings on Zen 5, as
+`benchmarks/contractions.py --fit` does.
 """
 
 from __future__ import annotations
@@ -14,10 +14,7 @@ from ....base.integers import ceil_div, rounded_up
 from ....dsl.ir.contraction import Contraction
 from ....dsl.ir.expr import Expr, point_count
 
-Order = tuple[Expr, ...]
-
-_FITTED_LANES, _THIN_ROWS = 16, 8
-_LINE = 16  # elements
+VECTOR = 16
 _CROWDING_STEP = 256  # elements; lines a multiple of this apart share a few sets of a cache
 
 WEIGHTS = {
@@ -88,99 +85,81 @@ class Memory:
     def is_crowded(self, variables: Sequence[Expr]) -> bool:
         return (step := self.step(variables)) > 0 and step % _CROWDING_STEP == 0
 
+    def width(self, variables: Sequence[Expr]) -> float:
+        """Of the vectors that the walk can load."""
+        run = self.run(variables)
+        return run / ceil_div(run, VECTOR) if self.is_even(variables) else math.gcd(run, VECTOR)
+
     def wasted(self, variables: Sequence[Expr]) -> float:
         """The elements that come along in the cache's lines, while only these variables move."""
-        return self.size * max(_LINE / self.run(self.in_order(variables)) - 1, 0)
+        return self.size * max(VECTOR / self.run(self.in_order(variables)) - 1, 0)
 
 
-@dataclass(frozen=True)
-class Costs:
-    """For vectors of so many `lanes`."""
-
-    lanes: int
-
-    def _padding(self, count: int) -> float:
-        return rounded_up(count, self.lanes) / count
-
-    def _width(self, memory: Memory, variables: Sequence[Expr]) -> float:
-        """Of the vectors that a walk through the variables can load."""
-        run, lanes = memory.run(variables), self.lanes
-        return run / ceil_div(run, lanes) if memory.is_even(variables) else math.gcd(run, lanes)
-
-    def of_copy(self, source: Memory, order: Sequence[Expr]) -> float:
-        size, run = source.size, source.run(order)
-        if run > 1:
-            return _weighed(
-                launch=1, copied=size, copied_vector=size * ceil_div(run, self.lanes) / run
-            )
-        along = source.run(source.in_order(order[:-1]))
-        squares = size * self._padding(along) * self._padding(order[-1].capacity)
-        return _weighed(launch=1, copied=size, copied_square=squares)
-
-    def of_product(
-        self, operands: Sequence[Memory], axes: Order, depths: Order, roles: Contraction | None
-    ) -> float:
-        """Under the schedule that such operands get."""
-        terms = point_count(depths)
-        is_thin = not roles or (point_count(roles.rows) <= _THIN_ROWS and terms >= 4 * self.lanes)
-        if is_thin and terms >= self.lanes and all(own.run(depths) == terms for own in operands):
-            return self._of_dots(axes, depths)
-        if roles:
-            return self._of_tiles(operands, roles, depths)
-        return self._of_lanes(operands, axes, depths)
-
-    def _terms(self, count: float) -> float:
-        return count * _FITTED_LANES / self.lanes
-
-    def _of_tiles(self, operands: Sequence[Memory], roles: Contraction, depths: Order) -> float:
-        columns = point_count(roles.columns)
-        outputs = point_count((*roles.batch, *roles.rows)) * rounded_up(columns, self.lanes)
-        terms = self._terms(outputs * point_count(depths))
-        own = _weighed(term=terms, narrow_term=terms * (columns <= self.lanes), output=outputs)
-        return own + sum(
-            (self._of_packing if memory.among(roles.columns) else _in_place)(memory, roles, depths)
-            for memory in operands
-        )
-
-    def _of_packing(self, memory: Memory, roles: Contraction, depths: Order) -> float:
-        size, columns = memory.size, roles.columns
-        has_squares = memory.is_even(depths) or self._width(memory, depths) == self.lanes
-        if memory.run(columns) > 1 or columns[-1] not in memory.strides:
-            moves = _weighed(right_vector=size / self._width(memory, columns))
-        elif memory.step(depths) == 1 and has_squares:
-            padding = self._padding(point_count(columns)) * self._padding(point_count(depths))
-            moves = _weighed(right_square=size * padding)
-        else:
-            moves = _weighed(right_gather=size)
-        return moves + _weighed(
-            right_wasted=memory.wasted([*depths, *columns]),
-            right_uneven=size / min(point_count(columns), _LINE) * (not memory.is_even(depths)),
-            right_crowded=size * (memory.is_crowded(columns) or memory.is_crowded(depths)),
-        )
-
-    def _of_dots(self, axes: Order, depths: Order) -> float:
-        """With vectors along the terms."""
-        outputs = point_count(axes)
-        terms = self._terms(outputs * rounded_up(point_count(depths), self.lanes))
-        return _weighed(dot_term=terms, dot_output=outputs)
-
-    def _of_lanes(self, operands: Sequence[Memory], axes: Order, depths: Order) -> float:
-        """With no matrices, and vectors along the last axis."""
-        terms = point_count((*axes, *depths)) * self._padding(axes[-1].capacity)
-        crowding = sum(math.gcd(own.step(depths), _CROWDING_STEP) for own in operands)
-        return _weighed(
-            lane_term=self._terms(terms),
-            lane_crowded=terms * (crowding / _CROWDING_STEP),
-            lane_operand=sum(memory.size for memory in operands),
-            lane_gather=terms * sum(memory.step(axes[-1:]) > 1 for memory in operands),
-            output=point_count(axes),
-        )
+def _padding(count: int) -> float:
+    return rounded_up(count, VECTOR) / count
 
 
-def _in_place(memory: Memory, roles: Contraction, depths: Order) -> float:
-    """The cost of reading a left operand where it lies."""
+def copy_cost(source: Memory, order: Sequence[Expr]) -> float:
+    size, run = source.size, source.run(order)
+    if run > 1:
+        return _weighed(launch=1, copied=size, copied_vector=size * _padding(run) / VECTOR)
+    along = source.run(source.in_order(order[:-1]))
+    return _weighed(
+        launch=1, copied=size, copied_square=size * _padding(along) * _padding(order[-1].capacity)
+    )
+
+
+def tiled_cost(operands: Sequence[Memory], roles: Contraction, depths: Sequence[Expr]) -> float:
+    """In register tiles."""
+    columns = point_count(roles.columns)
+    outputs = point_count((*roles.batch, *roles.rows)) * rounded_up(columns, VECTOR)
+    terms = outputs * point_count(depths)
+    return _weighed(term=terms, narrow_term=terms * (columns <= VECTOR), output=outputs) + sum(
+        (_right_cost if memory.among(roles.columns) else _left_cost)(memory, roles, depths)
+        for memory in operands
+    )
+
+
+def _right_cost(memory: Memory, roles: Contraction, depths: Sequence[Expr]) -> float:
+    """Of packing it."""
+    size, columns = memory.size, roles.columns
+    if memory.run(columns) > 1 or columns[-1] not in memory.strides:
+        moves = _weighed(right_vector=size / memory.width(columns))
+    elif memory.step(depths) == 1 and (memory.is_even(depths) or memory.width(depths) == VECTOR):
+        squares = size * _padding(point_count(columns)) * _padding(point_count(depths))
+        moves = _weighed(right_square=squares)
+    else:
+        moves = _weighed(right_gather=size)
+    return moves + _weighed(
+        right_wasted=memory.wasted([*depths, *columns]),
+        right_uneven=size / min(point_count(columns), VECTOR) * (not memory.is_even(depths)),
+        right_crowded=size * (memory.is_crowded(columns) or memory.is_crowded(depths)),
+    )
+
+
+def _left_cost(memory: Memory, roles: Contraction, depths: Sequence[Expr]) -> float:
+    """Of reading it where it lies."""
     return _weighed(
         left_wasted=memory.wasted([*roles.rows, *depths]),
-        left_across=memory.size * (min(memory.step(roles.rows), memory.step(depths)) >= _LINE),
+        left_across=memory.size * (min(memory.step(roles.rows), memory.step(depths)) >= VECTOR),
         left_crowded=memory.size * memory.is_crowded(depths),
+    )
+
+
+def dots_cost(axes: Sequence[Expr], depths: Sequence[Expr]) -> float:
+    """With vectors along the terms."""
+    outputs = point_count(axes)
+    return _weighed(dot_term=outputs * rounded_up(point_count(depths), VECTOR), dot_output=outputs)
+
+
+def lanes_cost(operands: Sequence[Memory], axes: Sequence[Expr], depths: Sequence[Expr]) -> float:
+    """With no matrices, and vectors along the last axis."""
+    terms = point_count((*axes, *depths)) * _padding(axes[-1].capacity)
+    crowding = sum(math.gcd(own.step(depths), _CROWDING_STEP) for own in operands) / _CROWDING_STEP
+    return _weighed(
+        lane_term=terms,
+        lane_crowded=terms * crowding,
+        lane_operand=sum(memory.size for memory in operands),
+        lane_gather=terms * sum(memory.step(axes[-1:]) > 1 for memory in operands),
+        output=point_count(axes),
     )

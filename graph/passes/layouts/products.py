@@ -11,7 +11,7 @@ from ....dsl.ir.contraction import Contraction, find_contraction
 from ....dsl.ir.expr import Expr, in_order, point_count
 from ....dsl.ir.operations import Op
 from ....dsl.ir.values import Stage
-from .product_costs import Costs, Memory, Order
+from .product_costs import VECTOR, Memory, copy_cost, dots_cost, lanes_cost, tiled_cost
 from .storage import Copies, proper, stride_in, with_last
 from .windows import Layout, sliding_variables
 
@@ -19,10 +19,10 @@ _LEAST_GAIN = 1.1  # for a default, as costs are rough
 _PLAUSIBLE = 1.5  # times the least cost, for a form that the tuner is to try
 _MOST_FORMS = 3
 _MOST_OPERANDS = 4
-_LEAST_ROWS = 2
-_WIDE = 16  # columns
+_LEAST_ROWS, _THIN_ROWS = 2, 8
 
 Operands = Mapping[Expr, Memory]
+Order = tuple[Expr, ...]
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,10 @@ class Form:
 
 
 def in_best_form(
-    stage: Stage, copies: Copies, costs: Costs, pick: Callable[[int, Sequence[int]], int]
+    stage: Stage, copies: Copies, pick: Callable[[int, Sequence[int]], int]
 ) -> Layout | None:
     """None if it is best as it is, or no product. To `pick`, that is 0, and the other forms go by rank."""
-    if not (forms := list(forms_of(stage, costs))):
+    if not (forms := list(forms_of(stage))):
         return None
     written, *others = forms
     least = min(form.cost for form in forms)
@@ -59,7 +59,7 @@ def in_form(stage: Stage, form: Form, copies: Copies) -> Layout:
     return turned, list(form.axes), list(form.depths)
 
 
-def forms_of(stage: Stage, costs: Costs) -> Iterator[Form]:
+def forms_of(stage: Stage) -> Iterator[Form]:
     """The first is the stage as it is. There are none unless some order of its axes makes it a product."""
     axes, summed = tuple(proper(stage.axes)), tuple(proper(stage.reduce_axes))
     operands = {e: _memory(e) for e in stage.reads if not e.free.isdisjoint(summed)}
@@ -80,16 +80,16 @@ def forms_of(stage: Stage, costs: Costs) -> Iterator[Form]:
         return
     others = (own.in_order(summed) for own in operands.values() if not limited)
     depth_orders = dict.fromkeys((summed, *others))
-    yield Form(axes, summed, {}, costs.of_product([*operands.values()], axes, summed, orders[axes]))
+    yield Form(axes, summed, {}, _cost(list(operands.values()), axes, summed, orders[axes]))
     for (order, roles), depths in itertools.product(orders.items(), depth_orders):
-        back = costs.of_copy(Memory.dense(order), axes) if order != axes else 0
+        back = copy_cost(Memory.dense(order), axes) if order != axes else 0
         options = (_copy_orders(own, order, depths, roles) for own in operands.values())
         for chosen in itertools.product(*options):
             copied = {e: own for e, own in zip(operands, chosen, strict=True) if own}
             if copied or (order, depths) != (axes, summed):
                 read = [Memory.dense(copied[e]) if e in copied else operands[e] for e in operands]
-                copying = sum(costs.of_copy(operands[e], own) for e, own in copied.items())
-                cost = copying + costs.of_product(read, order, depths, roles) + back
+                copying = sum(copy_cost(operands[e], own) for e, own in copied.items())
+                cost = copying + _cost(read, order, depths, roles) + back
                 yield Form(order, depths, copied, cost)
 
 
@@ -108,7 +108,7 @@ def _is_open(stage: Stage, operands: Operands) -> bool:
         all(own.strides.values()) and all(i.op in (Op.VAR, Op.CONST, Op.LINEAR) for i in e.args)
         for e, own in operands.items()
     )
-    is_wide = stage.contraction and point_count(stage.contraction.columns) >= _WIDE
+    is_wide = stage.contraction and point_count(stage.contraction.columns) >= VECTOR
     return (is_plain and not stage.slides) or not is_wide
 
 
@@ -139,3 +139,12 @@ def _copy_orders(
     side = memory.among(roles.columns) or roles.rows
     orders = (memory.among((*roles.batch, *a, *b)) for a, b in ((depths, side), (side, depths)))
     return [(), *(order for order in orders if memory.run(order) < point_count(order))]
+
+
+def _cost(read: Sequence[Memory], axes: Order, depths: Order, roles: Contraction | None) -> float:
+    """Under the schedule that such operands get."""
+    terms = point_count(depths)
+    is_thin = point_count(roles.rows) <= _THIN_ROWS and terms >= 4 * VECTOR if roles else True
+    if is_thin and terms >= VECTOR and all(own.run(depths) == terms for own in read):
+        return dots_cost(axes, depths)
+    return tiled_cost(read, roles, depths) if roles else lanes_cost(read, axes, depths)
