@@ -75,7 +75,7 @@ class Effects:
         self.best: Picks = [0] * len(options)
 
     def _encoded(self, picks: Picks) -> Array:
-        row: Array = sum(steps[k] for steps, k in zip(self._steps, picks, strict=True))
+        row: Array = np.sum([steps[k] for steps, k in zip(self._steps, picks, strict=True)], axis=0)
         row[-1] = 1
         return row
 
