@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,7 +27,7 @@ from eingrad.schedules import records
 from eingrad.schedules.machine import host
 from eingrad.schedules.records import Record, Variant
 from eingrad.tools import tuning
-from eingrad.tools.rehearsal import Rehearsal
+from eingrad.tools.rehearsal import Rehearsal, Timings
 from eingrad.tools.tuning.bench import Bench
 from eingrad.tools.tuning.region_search import RegionSearch
 
@@ -221,13 +222,21 @@ def region():
     return key
 
 
+def by_terms(built):
+    """Timings that no other process can disturb."""
+    kernels = built.plan.kernels
+    seconds = {k: 1e-9 * sum(stage.work for stage in own.stages) for k, own in enumerate(kernels)}
+    return Timings(sum(seconds.values()), seconds, Counter(list(seconds)), kernels)
+
+
 def searched(f):
     rehearsal, variants, wins = Rehearsal(f, FACTORS, {}), records.winners(host()), []
+    rehearsal.timings_in_turns = lambda programs, *_: list(map(by_terms, programs))
     built = rehearsal.build(variants)
     search = RegionSearch(
         rehearsal, variants, built, rehearsal.timings(built), lambda change, _: wins.append(change)
     )
-    search.run(*[time.monotonic() + 3] * 2)
+    search.run(*[time.monotonic() + 60] * 2)
     return wins
 
 

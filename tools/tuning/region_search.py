@@ -173,6 +173,8 @@ class RegionSearch:
     def _compared(self, candidate: Candidate) -> tuple[Timings, Timings, float]:
         """With the seconds that its new kernels save, if they do in each series, or else 0."""
         for series, (runs, seconds) in enumerate(_TURNS):
+            # Another process's time slice could use up the seconds, and leave one spoilt run to judge by.
+            runs = max(runs, min(int(2 * seconds / self.timings.total), 5 * runs))
             old, new = self.rehearsal.timings_in_turns((self.built, candidate), seconds, runs)
             before, after = (
                 sum(
