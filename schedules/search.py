@@ -124,8 +124,8 @@ class FamilySearch(Search):
     """
 
     def __init__(self, options: Options, machine: Cpu, batch: int) -> None:
-        self._options, self._effects = options, Effects(options)
-        self._changes = _Changes(self._effects)
+        effects = Effects(options)
+        self._options, self._changes = options, _Changes(effects)
         space = meta_schedule.space_generator.ScheduleFn(
             self._sample,
             sch_rules=[],
@@ -140,9 +140,7 @@ class FamilySearch(Search):
             eps_greedy=0.1,
         )
         stand_in = te.create_prim_func([te.compute((1,), lambda i: i)])
-        super().__init__(
-            stand_in, machine, space, strategy, _Model(self._effects, self._changes), batch
-        )
+        super().__init__(stand_in, machine, space, strategy, _Model(effects, self._changes), batch)
 
     def _sample(self, schedule: Any, picks: Picks | None = None) -> None:
         root = schedule.get_sblock("root")

@@ -144,12 +144,21 @@ class _Session:
         searches = [self._search_of(row, inputs[row.key], space, end) for row in rows]
         # What small spaces leave of their time goes to the others, in a further round.
         while searches and time.monotonic() < end:
-            for position, search in enumerate(searches):
-                if (now := time.monotonic()) < end:
-                    self._show(search.row.name)
-                    shares = sum(other.row.share for other in searches[position:])
-                    search.run(space, now + (end - now) * search.row.share / shares)
-            searches = [search for search in searches if not search.has_ended]
+            searches = self._visit_each(searches, space, end)
+
+    def _visit_each(
+        self, searches: list[KernelSearch], space: str, end: float
+    ) -> list[KernelSearch]:
+        """For its share of the time. Returns those that could use more."""
+        unfinished = []
+        for position, search in enumerate(searches):
+            if (now := time.monotonic()) >= end:
+                break
+            self._show(search.row.name)
+            shares = sum(other.row.share for other in searches[position:])
+            if search.run(space, now + (end - now) * search.row.share / shares):
+                unfinished.append(search)
+        return unfinished
 
     def _search_of(
         self, row: TunedKernel, inputs: Mapping[int, Array], space: str, end: float

@@ -34,25 +34,27 @@ class KernelSearch:
     row: TunedKernel
     deadline: float
     on_win: Callable[[float], None]
-    has_ended: bool = False  # and not only run out of time
     _best_seconds: float = 0.0
     _unreported: list[Record] = field(default_factory=list)
 
-    def run(self, space: str, until: float) -> None:
-        """Start no batch after `until`. A worker that fails ends this kernel's search, and no more."""
-        self.has_ended = True
+    def run(self, space: str, until: float) -> bool:
+        """Start no batch after `until`, and tell whether more time would be of use.
+
+        A worker that fails ends this kernel's search, and no more.
+        """
         try:
-            self._search(space, until)
+            return self._search(space, until)
         except WorkerError as error:
             if time.monotonic() < self.deadline:
                 self.row.error = str(error)
+            return False
 
-    def _search(self, space: str, until: float) -> None:
+    def _search(self, space: str, until: float) -> bool:
         request = self.request
         batch = min(max(2 * host().threads, 4), 16)
         options = self.proposer.call("open", request, space, batch, deadline=self.deadline)
         if options is None:
-            return
+            return False
         self._open_bench()
         self._unreported = records.trials(request.kernel.key, request.machine)
         self._unreported.append(self._record(request.variant, self._best_seconds))
@@ -66,10 +68,10 @@ class KernelSearch:
             measured, self._unreported = self._unreported, []
             variants += self.proposer.call("propose", measured, deadline=self.deadline)
             if not variants:
-                return
+                return False
             self._try(variants)
             variants = []
-        self.has_ended = False
+        return True
 
     def _open_bench(self) -> None:
         seconds = self.bench.call(

@@ -28,9 +28,8 @@ _LEAST_SHARE = 0.002  # of the whole time, for a gain or for a region
 _TURNS = ((1, 0.01), (3, 0.03), (5, 0.1))  # series of at least so many, and so many seconds
 _HOPELESS = 1.2
 _PLANNING_SHARE = 0.25
-_PROMISING = (
-    0.95  # of the whole time; changes foreseen to gain less pay no better than schedules do
-)
+# Of the whole time. Changes that are foreseen to gain less pay no better than schedules do.
+_PROMISING = 0.95
 _MOST_AT_ONCE = 4  # Python's share of a build leaves no use for more cores
 
 Change = tuple[str, Variant]  # a region's key, and its decision
@@ -64,7 +63,7 @@ class RegionSearch:
     _seen: set[object] = field(default_factory=set)  # changes, and lists of kernels
 
     def run(self, until: float, latest: float) -> None:
-        """It goes on up to the `latest` moment if some change promises much, or if it can so try all."""
+        """It goes on until `latest` if some change promises much, or if it can so try all it has planned."""
         waiting: list[_Trial] = []
         has_won, count = False, min(thread_count(), _MOST_AT_ONCE)
         taken: list[float] = []  # by each batch
