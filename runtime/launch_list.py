@@ -54,6 +54,7 @@ class LaunchList:
     flags: list[int]  # the entry of each check
     copies: list[tuple[int, int]]  # the entry to copy to, from the next one, and how many bytes
     beside: Sequence[int] = ()  # the jobs that may run at the same time as the one before
+    fitted: Sequence[int] = ()  # the arrays whose sizes change, but which need no room to spare
 
     @classmethod
     def of(cls, plan: Plan, workspaces: Sequence[int]) -> LaunchList:
@@ -134,7 +135,15 @@ def _launch_list(plan: Plan, kernels: Iterator[tuple[int, int]]) -> LaunchList:
     arena_bytes = plan.arena_bytes + aligned(workspace)
     beside = [k for k, job in enumerate(plan.jobs) if job.is_beside]
     return LaunchList(
-        arena + 1, arena_bytes, entries, jobs, plan.checked_after, flags, copies, beside
+        arena + 1,
+        arena_bytes,
+        entries,
+        jobs,
+        plan.checked_after,
+        flags,
+        copies,
+        beside,
+        plan.fitted,
     )
 
 

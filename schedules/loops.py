@@ -30,6 +30,11 @@ class Buffer:
     size: int
     kind: Literal["argument", "workspace", "shared", "local"]
     position: int = 0
+    end: Expr | None = None  # how many elements it has in this call, if that may be under `size`
+
+    @property
+    def least_size(self) -> int:
+        return self.end.lo if self.end else self.size
 
 
 def lane(width: int) -> Expr:
@@ -53,9 +58,20 @@ def stride(address: Expr, var: Expr) -> int | None:
 
 @dataclass(frozen=True)
 class Store:
+    """Where it is not `valid`, memory is left alone. Only an array in `live_shapes` needs that."""
+
     buffer: Buffer
     address: Expr
     value: Expr
+    valid: Expr = TRUE
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.address, self.value, self.valid
+
+    def made_of(self, expressions: Iterator[Expr]) -> Store:
+        """With the next of these in place of its own."""
+        return Store(self.buffer, *itertools.islice(expressions, 3))
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,11 @@ from ..dsl.ir.contraction import Contraction, find_contraction
 from ..dsl.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from ..dsl.ir.expr import TRUE, ZERO, Expr, make, walk
 from ..dsl.ir.kernel import Kernel, Step
+from ..dsl.ir.lengths import is_ragged
 from ..dsl.ir.operations import Op, Reducer
 from ..dsl.ir.primitives import COMBINES
-from ..dsl.ir.values import Scatter, Shape, Stage, Value
+from ..dsl.ir.supplied import supplied
+from ..dsl.ir.values import Scatter, Shape, Sizes, Stage, Value
 from .loops import Assign, Block, Buffer, Builder, Pointer, Store, load
 from .ranges import relaxed
 
@@ -51,6 +53,27 @@ class Placement:
         return self.pointer.store(self.address(indices), value)
 
 
+@dataclass(frozen=True)
+class _EndToEnd(Placement):
+    """A result whose rows follow each other at this call's `lengths`. No stage reads it."""
+
+    lengths: tuple[Expr, ...] = ()
+
+    def address(self, indices: Sequence[Expr]) -> Expr:
+        strides = (self.lengths[axis + 1 :] for axis in range(len(indices)))
+        terms = map(_scaled, indices, strides)
+        return affine.combine(*((1, term) for term in terms))
+
+    def store(self, indices: Sequence[Expr], value: Expr) -> Store:
+        inside = algebra.all_of(map(affine.less, indices, self.lengths))
+        return replace(super().store(indices, value), valid=inside)
+
+
+def _scaled(index: Expr, factors: Sequence[Expr]) -> Expr:
+    """The constants come last, where they are a coefficient."""
+    return algebra.multiplied([index, *sorted(factors, key=lambda e: e.op is Op.CONST)])
+
+
 Places = Mapping[Value, Placement]
 
 
@@ -74,7 +97,7 @@ class Nest:
 
     @property
     def expressions(self) -> tuple[Expr, ...]:
-        stored = (e for store in self.stores for e in (store.address, store.value))
+        stored = (e for store in self.stores for e in store.expressions)
         return self.domain, self.body, self.where, self.zeroed, *stored
 
     @property
@@ -103,9 +126,8 @@ class Nest:
         return self._made_of([algebra.replace(e, parts) for e in self.expressions])
 
     def _made_of(self, expressions: Sequence[Expr]) -> Nest:
-        domain, body, where, zeroed, *stored = expressions
-        pairs = zip(self.stores, stored[::2], stored[1::2], strict=True)
-        stores = tuple(Store(store.buffer, address, value) for store, address, value in pairs)
+        (domain, body, where, zeroed), stored = expressions[:4], iter(expressions[4:])
+        stores = tuple(store.made_of(stored) for store in self.stores)
         return replace(self, domain=domain, body=body, where=where, zeroed=zeroed, stores=stores)
 
     def accumulating(self, partial: Placement, indices: Sequence[Expr]) -> Nest:
@@ -130,10 +152,25 @@ def loads(*roots: Expr) -> list[Expr]:
 def argument_places(kernel: Kernel, aliases: Aliases) -> dict[Value, Placement]:
     """Where each of the kernel's arguments is. An output may share its buffer with an input."""
     buffers = [Buffer(v.dtype, v.size, "argument", k) for k, v in enumerate(kernel.arguments)]
-    return {
+    places = {
         value: Placement(Pointer(buffers[aliases.get(k, k)]), value.shape)
         for k, value in enumerate(kernel.arguments)
     }
+    return _ending_at_lengths(kernel, places) if kernel.live_shapes else places
+
+
+def _ending_at_lengths(kernel: Kernel, places: Places) -> dict[Value, Placement]:
+    sizes = next(value for value in kernel.inputs if isinstance(value, Sizes))
+    own, ended = dict(places), dict[Buffer, Buffer]()
+    for value, shape in zip(kernel.arguments, kernel.live_shapes, strict=True):
+        pointer = places[value].pointer
+        lengths = tuple(with_loads([supplied(extent, sizes) for extent in shape], places, {}))
+        if any(map(is_ragged, [extent for extent in shape if extent != 1][1:])):
+            own[value] = _EndToEnd(pointer, value.shape, (), lengths)
+        elif shape:
+            buffer = replace(pointer.buffer, end=algebra.multiplied(lengths))
+            own[value] = Placement(Pointer(ended.setdefault(pointer.buffer, buffer)), value.shape)
+    return own
 
 
 def box_of(value: Value, boxes: Boxes) -> tuple[Shape, tuple[Expr, ...]]:

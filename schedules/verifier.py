@@ -27,6 +27,7 @@ def verify_loops(body: Sequence[Statement], variables: Collection[Expr] = ()) ->
                     for store in stores:
                         use([store.address], INT64, bound)
                         use([store.value], store.buffer.dtype, bound)
+                        use([store.valid], BOOL, bound)
                         fits = lane_of(store.value) in (None, lane_of(store.address))
                         require(fits, "a vector and its addresses differ in width", store.value)
                 case For(var, start, stop, inner):

@@ -2,15 +2,19 @@
 
 import ctypes
 import math
+import mmap
 from contextlib import contextmanager
 from unittest import mock
+
+import numpy as np
 
 from eingrad.runtime import cpu
 from eingrad.runtime.device import DeviceArray
 from eingrad.tracing.calls.family import Family
 from eingrad.tracing.function import Function, Operator
+from eingrad.tracing.running.runner import Runner
 
-_MOST_POISONED = 64 << 20
+_MOST_POISONED, _FENCE = 64 << 20, 256 << 20
 
 
 @contextmanager
@@ -33,7 +37,38 @@ def poisoned():
     with (
         mock.patch.object(DeviceArray, "empty", filled),
         mock.patch.object(cpu._arena, "address", arena),
+        fenced(),
     ):
+        yield
+
+
+def before_a_fence(array):
+    """A copy of a NumPy array, right before a long stretch of memory that may not be touched."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    whole = np.frombuffer(mmap.mmap(-1, size + _FENCE), np.uint8)
+    fence = ctypes.c_void_p(whole[size:].ctypes.data)
+    assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(_FENCE), 0) == 0
+    copy = whole[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+@contextmanager
+def fenced():
+    """A kernel that goes past the end of an array which it was to keep within kills the process."""
+    launch = Runner.launch
+
+    def launched(self, executable, inputs, outputs, observer=None):
+        given = [*inputs, *outputs]
+        fitted = {k: given[k] for k in executable.compiled.launch_list.fitted}
+        copies = {x.address: cpu.on_cpu(before_a_fence(x.read())) for x in fitted.values()}
+        own = [copies[x.address] if k in fitted else x for k, x in enumerate(given)]
+        launch(self, executable, own[: len(inputs)], own[len(inputs) :], observer)
+        for k in fitted:
+            if k >= len(inputs) or k in self.written:
+                given[k].copy_from(own[k])
+
+    with mock.patch.object(Runner, "launch", launched):
         yield
 
 

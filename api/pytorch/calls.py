@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 
 from ..base.errors import DeviceError, GradientError
-from ..dsl.ir.lengths import capacities, evaluated, is_ragged
 from ..dsl.ir.values import Value, topological
 from ..runtime.cpu import borrow_threads
 from ..runtime.device import DeviceArray
 from ..tracing.calls.arguments import Arguments
 from ..tracing.calls.specialization import Specialization
 from ..tracing.running.halved import HalvedRunner
+from ..tracing.running.ragged import Layouts, bytes_of, with_sizes
 from ..tracing.running.runner import GraphRunner
 from ..tracing.tape import Saved
-from .memory import allocator, readable, trimmed, with_room
+from .memory import allocator, readable
 from .private import EXTENSION
 from .streams import in_stream_order, is_capturing
 
@@ -27,18 +27,9 @@ from .streams import in_stream_order, is_capturing
 _PARALLEL_FOR = ctypes.cast(ctypes.CDLL(EXTENSION).torch_parallel_for, ctypes.c_void_p).value
 
 
-class _Room(NamedTuple):
-    """A tensor whose size changes has the first elements of a vector from `allocate`."""
-
-    position: int
-    allocate: Callable[[], Any]
-    shape: tuple[int, ...]
-
-
 class _Pass(NamedTuple):
     runner: GraphRunner
     outputs: list[Callable[[], Any]]
-    ragged: list[_Room]  # among those
 
 
 class Inputs(NamedTuple):
@@ -67,24 +58,19 @@ class Call:
         self.results = computation.outputs[: self.halved.halving.results if self.halved else None]
         smooth = self.halved.halving.smooth if self.halved else ()
         self.flat = [k for k in range(len(self.results)) if k not in smooth]
-        self._rooms = self._rooms_for(computation.inputs[: self._count])
+        self._allocator = cache(partial(allocator, device=device))
         self.is_host, self._has_run = device.type == "cpu", False
         self._numbers: tuple[list[float], list[DeviceArray]] = [], []
         self._backwards: dict[tuple[bool, ...], _Pass] = {}
 
-    def _allocator(self, value: Value) -> Callable[[], Any]:
-        shape = (value.size,) if any(map(is_ragged, value.shape)) else capacities(value.shape)
-        return allocator(shape, getattr(torch, value.dtype), self.device)
-
-    def _rooms_for(self, values: Sequence[Value]) -> list[_Room]:
-        return [
-            _Room(k, self._allocator(x), tuple(evaluated(n, self._sizes) for n in x.shape))
-            for k, x in enumerate(values)
-            if any(map(is_ragged, x.shape))
-        ]
-
     def _pass(self, runner: GraphRunner, outputs: Sequence[Value]) -> _Pass:
-        return _Pass(runner, list(map(self._allocator, outputs)), self._rooms_for(outputs))
+        own = [
+            allocator(shape, getattr(torch, t), self.device) for shape, t in self._sized(outputs)
+        ]
+        return _Pass(runner, own)
+
+    def _sized(self, values: Sequence[Value]) -> Layouts:
+        return with_sizes([(value.shape, value.dtype) for value in values], self._sizes)
 
     @cached_property
     def _forward(self) -> _Pass:
@@ -104,13 +90,8 @@ class Call:
     @cached_property
     def _saved_bytes(self) -> list[int]:
         assert self.halved
-        inputs = self.traced.computation.inputs
-        return [self.halved.kept_offsets[-1], *(inputs[k].nbytes for k in self._read_later)]
-
-    @cached_property
-    def _cotangent_rooms(self) -> list[_Room]:
-        assert self.halved
-        return self._rooms_for(self.halved.halving.cotangents)
+        inputs = self._sized(self.traced.computation.inputs)
+        return [self.halved.kept_offsets[-1], *(bytes_of([inputs[k]]) for k in self._read_later)]
 
     def _own_inputs(self) -> Inputs:
         traced, arguments = self.traced, self.arguments
@@ -121,13 +102,34 @@ class Call:
             numbers = self._numbers = floats, traced.runner.arrays_for((), floats)
         return Inputs([backing.save() for backing in arguments.captured], numbers[1])
 
-    def _run(self, own: _Pass, addresses: list[int], further: Sequence[int] = ()) -> list[Any]:
-        outputs = [allocate() for allocate in own.outputs]
-        places = [*[y.data_ptr() for y in outputs], *further]
+    def _run(self, own: _Pass, inputs: Sequence[Any], further: Sequence[int] = ()) -> list[Any]:
+        """Each input is a tensor, or an address with all the room that it needs."""
+        runner, outputs, count = own.runner, [allocate() for allocate in own.outputs], len(inputs)
+        arrays = [*inputs, *outputs, *further]
+        copied = self._make_room(runner, arrays) if self._sizes else {}
+        addresses = [x if type(x) is int else x.data_ptr() for x in arrays]
+        for k, x in copied.items():
+            if k < count:
+                arrays[k].copy_(x)
+        self._launch(runner, addresses[:count], addresses[count:])
+        for k, x in copied.items():
+            if k >= count or k in runner.written:
+                x.data.copy_(arrays[k])
+        return outputs
+
+    def _make_room(self, runner: GraphRunner, arrays: list[Any]) -> dict[int, Any]:
+        """Replace each tensor that kernels may go past the end of, and return those by position."""
+        room = runner.room_for(runner.executable)
+        copied = {k: arrays[k] for k in room if type(arrays[k]) is not int}
+        for k, x in copied.items():
+            arrays[k] = self._allocator((room[k],), x.dtype)()[: x.numel()].view(x.shape)
+        return copied
+
+    def _launch(self, runner: GraphRunner, addresses: list[int], places: list[int]) -> None:
         if self.is_host:
             borrow_threads(_PARALLEL_FOR)
             try:
-                own.runner.run_at(addresses, places)
+                runner.run_at(addresses, places)
             finally:
                 borrow_threads(None)
         else:
@@ -136,32 +138,20 @@ class Call:
                     "call this once with such arguments before a CUDA graph captures it"
                 )
             with in_stream_order(self.device):
-                own.runner.run_at(addresses, places)
+                runner.run_at(addresses, places)
             self._has_run = True
-        for k, _, shape in own.ragged:
-            exact = allocator(shape, outputs[k].dtype, self.device)()
-            outputs[k] = exact.copy_(trimmed(outputs[k], shape))
-        return outputs
 
     def forward(self, tensors: Sequence[Any]) -> tuple[list[Any], list[Any], Inputs | None]:
         """Return the results, and what `backward` needs. The tensors are `readable`."""
-        inputs = list(tensors) if self._rooms else tensors
-        for k, allocate, _ in self._rooms:
-            inputs[k] = with_room(tensors[k], allocate)  # type: ignore[index]
-        addresses, own = [0 if x is None else x.data_ptr() for x in inputs], None
+        inputs, own = [0 if x is None else x for x in tensors], None
         if self.traced.floats or self.arguments.captured:
-            addresses += _addresses(own := self._own_inputs())
-        if self.halved:
-            allocate, offsets = self._kept
-            start = (kept := allocate()).data_ptr()
-            results = self._run(self._forward, addresses, [start + offset for offset in offsets])
-            saved = [kept, *[inputs[k] for k in self._read_later]]
-        else:
-            results, saved = self._run(self._forward, addresses), []
-        for k, _, shape in self._rooms if self.written else ():
-            if k in self.written:
-                tensors[k].data.copy_(trimmed(inputs[k], shape))
-        return results, saved, own
+            inputs += _addresses(own := self._own_inputs())
+        if not self.halved:
+            return self._run(self._forward, inputs), [], own
+        allocate, offsets = self._kept
+        start = (kept := allocate()).data_ptr()
+        results = self._run(self._forward, inputs, [start + offset for offset in offsets])
+        return results, [kept, *[tensors[k] for k in self._read_later]], own
 
     def backward(self, saved: Sequence[Any], own: Inputs | None, dys: Sequence[Any]) -> list[Any]:
         """From a cotangent, or None, for each result to a gradient, or None, for each target."""
@@ -173,28 +163,27 @@ class Call:
         if given not in self._backwards:
             gradients = halved.computation.outputs[len(self.results) :]
             self._backwards[given] = self._pass(runner, [gradients[k] for k in targets])
-        for k, allocate, _ in self._cotangent_rooms:
-            dys[k] = dys[k] if dys[k] is None else with_room(dys[k], allocate)
         kept, *inputs = map(readable, saved)  # a hook may have moved them
         if [x.nbytes for x in saved] != self._saved_bytes:
             raise GradientError(
                 "a tensor that was saved for the backward pass has another size or dtype now; a hook "
                 "must unpack what it was given, and `.data` must not be replaced in between"
             )
-        addresses: list[Any] = [0] * self._count
+        arrays: list[Any] = [0] * self._count
         for k, x in zip(self._read_later, inputs, strict=False):
-            addresses[k] = x.data_ptr()
-        addresses += _addresses(own) if own else ()
-        addresses += [0 if dy is None else dy.data_ptr() for dy in dys]
+            arrays[k] = x
+        arrays += _addresses(own) if own else ()
+        arrays += [0 if dy is None else dy for dy in dys]
         start = kept.data_ptr()
-        addresses += [start + offset for offset in self._kept[1]]
-        if None in (addresses := [addresses[k] for k in taken]):
+        arrays += [start + offset for offset in self._kept[1]]
+        arrays = [arrays[k] for k in taken]
+        if own and any(x is None for x in arrays):
             raise GradientError(
                 "a gradient needs a tensor of eingrad's as it was in the forward pass, but it has been "
                 "written in place since"
             )
         found: list[Any] = [None] * len(halved.halving.targets)
-        for k, gradient in zip(targets, self._run(self._backwards[given], addresses), strict=True):
+        for k, gradient in zip(targets, self._run(self._backwards[given], arrays), strict=True):
             found[k] = gradient
         return found
 

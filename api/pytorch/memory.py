@@ -52,17 +52,6 @@ def readable(x: Any, may_be_sparse: bool = False) -> Any:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def with_room(x: Any, allocate: Callable[[], Any]) -> Any:
-    """A copy at the start of a longer vector. Kernels for sizes that change may read past a length."""
-    roomy = allocate()
-    roomy[: x.numel()] = x.reshape(-1)
-    return roomy
-
-
-def trimmed(roomy: Any, shape: Sequence[int]) -> Any:
-    return roomy[: math.prod(shape)].view(shape)
-
-
 def stand_in(x: Any, device: Device, address: int = 0) -> Tensor:
     """A tensor of ours with the shape and the type of one of PyTorch's, to trace with."""
     shape = tuple(map(example_of, x.shape))

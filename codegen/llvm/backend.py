@@ -40,7 +40,7 @@ class LlvmBackend(Backend[LlvmBinary]):
     device = "cpu"
     copies_are_kernels = False
     has_stock_space = True
-    limits = Limits()
+    limits = Limits(heeds_lengths=True)
     machine_for = staticmethod(cpu_for)
 
     def __init__(self, machine: Cpu) -> None:

@@ -1,4 +1,4 @@
-"""Loads some lanes of a vector, without touching the memory of the others.
+"""Loads or stores some lanes of a vector, without touching the memory of the others.
 
 For AVX and AVX2, LLVM 22 widens a mask to integers and then preserves only their sign bits, which
 are all that the instruction reads. If some register's worth of the mask turns out constant after
@@ -58,6 +58,14 @@ def masked_load(where: Tir, mask: Tir, zero: Tir, machine: Cpu) -> Tir:
     zeros = widened(zero, lanes_of(mask))
     value = tirx.call_llvm_intrin(zeros.ty, "llvm.masked.load", where, mask, zeros)
     return value if lanes_of(value) == lanes else shuffle([value], range(lanes))
+
+
+def masked_store(where: Tir, mask: Tir, value: Tir, machine: Cpu) -> Tir:
+    """The statement that writes the lanes which are on, from the address `where` on."""
+    if (bits := int(value.ty.dtype.bits)) >= 32 and _misreads_masks(machine):
+        mask = _opaque(mask, bits)
+        value = shuffle([value], [k % lanes_of(value) for k in range(lanes_of(mask))])
+    return tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.masked.store", value, where, mask))
 
 
 def _opaque(mask: Tir, bits: int) -> Tir:

@@ -48,7 +48,7 @@ from .expressions import (
     shuffle,
     type_name,
 )
-from .masked_load import masked_load, pieces_of
+from .masked_load import masked_load, masked_store, pieces_of
 
 ENTRY = "kernel"
 _WIDEST_SHUFFLED_LOAD = 4  # in vectors
@@ -223,18 +223,29 @@ class _Function(Statements, LocalsWriter):
                 self.written.append(tirx.Evaluate(call))
 
     def _assign(self, stores: Sequence[Store]) -> None:
-        legal = legalize([e for store in stores for e in (store.address, store.value)])
+        legal = legalize([e for store in stores for e in store.expressions])
         if any(e.op is Op.PAIRED_FMA for e in walk(*legal)):
             self._imports[PAIRED_FMA_SOURCE] = None
         lower = LlvmExpressions(legal, self._leaf, self._keep)
-        values = [lower(e) if len(stores) == 1 else self._keep(lower(e)) for e in legal[1::2]]
-        places = [self._indices(address, lower) for address in legal[::2]]
-        for store, value, place in zip(stores, values, places, strict=True):
+        values = [lower(e) if len(stores) == 1 else self._keep(lower(e)) for e in legal[1::3]]
+        places = [self._indices(address, lower) for address in legal[::3]]
+        masks = [None if valid is TRUE else self._keep(lower(valid)) for valid in legal[2::3]]
+        for store, value, place, mask in zip(stores, values, places, masks, strict=True):
             value = converted(value, "uint8") if store.buffer.dtype is BOOL else value
             value = widened(value, lanes_of(place))
             if store.buffer.kind != "local":
                 value = kept_apart(value)
-            self.written.append(tirx.BufferStore(self.buffer(store.buffer), value, [place]))
+            self.written.append(self._store(store.buffer, place, value, mask))
+
+    def _store(self, target: Buffer, place: Tir, value: Tir, mask: Tir | None) -> Tir:
+        if mask is None or lanes_of(mask) == 1:
+            whole = tirx.BufferStore(self.buffer(target), value, [place])
+            return whole if mask is None else tirx.IfThenElse(mask, whole, None)
+        if isinstance(place, tirx.Ramp) and place.stride.value == 1:
+            return masked_store(self.address(target, place.base), mask, value, self._machine)
+        vectors = self._keep(place), self._keep(value), mask
+        lanes = ([shuffle([x], [k]) for x in vectors] for k in range(lanes_of(place)))
+        return sequence([self._store(target, *lane) for lane in lanes])
 
     def _indices(self, address: Expr, lower: Expressions) -> Tir:
         address = affine.without_mod(address)
@@ -257,7 +268,7 @@ class _Function(Statements, LocalsWriter):
         if (
             offsets is not None
             and (valid is TRUE or lane_of(valid) is None)
-            and max(offsets) < source.size
+            and max(offsets) < (source.size if valid is TRUE else source.least_size)
         ):
             # The lanes lie close together: load them all at once, and put them in order.
             first, span = lower(start), max(offsets) + 1

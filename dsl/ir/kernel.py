@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +14,7 @@ from .contraction import Contraction
 from .expr import Expr, walk
 from .fingerprint import fingerprint
 from .interpreter import density
-from .values import Computed, Input, Scatter, Stage, Value
+from .values import Computed, Input, Scatter, Shape, Stage, Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +53,8 @@ class Kernel:
     steps: tuple[Step, ...]
     outputs: tuple[Computed, ...]
     shared_axes: tuple[tuple[Expr, ...], ...]
+    # For each argument that has just its elements of this call, end to end: its shape, with lengths.
+    live_shapes: tuple[Shape, ...] = field(default=(), kw_only=True)
 
     @cached_property
     def stages(self) -> tuple[Computed, ...]:
@@ -119,7 +121,7 @@ class Kernel:
         steps = [len(step.stages) for step in self.steps]
         outputs = [self.stages.index(output) for output in self.outputs]
         axes = [[(var.value.slot, var.extent) for var in axis] for axis in self.shared_axes]
-        layout = (steps, outputs, axes, *["streamed"] * self.is_streamed)
+        layout = (steps, outputs, axes, *["streamed"] * self.is_streamed, *self.live_shapes)
         return fingerprint(self.inputs, self.stages, layout)
 
     @cached_property
@@ -145,7 +147,7 @@ class Kernel:
         for stage in self.stages:
             new[stage] = change(stage.with_operands(new.__getitem__))
         steps = tuple(Step(tuple(map(new.__getitem__, step.stages))) for step in self.steps)
-        return Kernel(steps, tuple(map(new.__getitem__, self.outputs)), self.shared_axes)
+        return replace(self, steps=steps, outputs=tuple(map(new.__getitem__, self.outputs)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # With every node listed before its users, pickle never recurses far.

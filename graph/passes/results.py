@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,7 +31,8 @@ def _unreshaped(root: Value) -> Value:
     if isinstance(root, Stage) and not root.reducer and root.body.op is Op.READ:
         source: Value = root.body.value
         position = without_mod(flat_index(root.body.args, capacities(source.shape)))
-        if source.size == root.size and position is flat_index(root.axes, capacities(root.shape)):
+        is_whole = source.size == root.size and math.prod(source.shape) == math.prod(root.shape)
+        if is_whole and position is flat_index(root.axes, capacities(root.shape)):
             return source
     return root
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import pairwise
 
 from ...dsl.ir.kernel import Kernel
-from ...dsl.ir.values import Part, Scan, Value
+from ...dsl.ir.values import Part, Scan, Shape, Value
 from ..choices import DEFAULTS, Regions
 from ..computation import Computation
 from ..network import Graph, graph_of
@@ -41,6 +41,7 @@ class Limits:
     alignment: int = 64  # of each value in the arena
     recomputes_cheap_stages: bool = True  # one more pass over such a stage costs next to nothing
     defers_checks: bool = False  # it cannot stop in the middle of a call to ask the host
+    heeds_lengths: bool = False  # its schedules keep within a kernel's `live_shapes`
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,10 +85,13 @@ class Plan:
     limits: Limits
     out_of_place: Container[str]  # the keys of kernels that must not overwrite an operand
     regions: Regions = DEFAULTS
+    # Of the values whose sizes change and whose elements lie end to end: their shapes, with lengths.
+    live_shapes: Mapping[Value, Shape] = field(default_factory=dict)
     jobs: Sequence[Job] = ()
     checked_after: int = 0
     storage: Mapping[Value, Storage] = field(default_factory=dict)
     arena_bytes: int = 0
+    fitted: Sequence[int] = ()  # the caller's arrays that need no room beyond their lengths
     bodies: Mapping[Scan, Plan] = field(default_factory=dict)
 
     @cached_property

@@ -10,6 +10,7 @@ from dataclasses import replace
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.expr import Expr
 from ...dsl.ir.kernel import Kernel
+from ...dsl.ir.lengths import least
 from ...dsl.ir.operations import Op
 from ...dsl.ir.values import Value
 from .plan import Job, Plan
@@ -33,7 +34,7 @@ def _shifted(job: Job, plan: Plan) -> Job | None:
         subscripts[access.value].append(access.args)
     uses = Counter(plan.storage[value] for value in kernel.arguments)
     alone = (value for value in kernel.inputs if uses[plan.storage[value]] == 1)
-    moves = {v: _moves(v, subscripts[v], plan.limits.alignment) for v in alone if subscripts[v]}
+    moves = {value: _moves(value, subscripts[value], plan) for value in alone if subscripts[value]}
     if not any(map(any, moves.values())):
         return None
 
@@ -50,12 +51,15 @@ def _shifted(job: Job, plan: Plan) -> Job | None:
     return replace(job, shifted=code, offsets=[_bytes(value, moves) for value in kernel.inputs])
 
 
-def _moves(value: Value, subscripts: list[tuple[Expr, ...]], alignment: int) -> list[int]:
+def _moves(value: Value, subscripts: list[tuple[Expr, ...]], plan: Plan) -> list[int]:
     """By how much to lower each subscript: if it is one constant, by as much as keeps the address aligned."""
-    moves = []
+    moves, alignment = [], plan.limits.alignment
+    sizes = map(
+        least, plan.live_shapes.get(value, value.shape)
+    )  # a row must be there in every call
     strides = affine.strides_of(value.shape)
     for (first, *others), size, stride in zip(
-        zip(*subscripts, strict=True), value.shape, strides, strict=True
+        zip(*subscripts, strict=True), sizes, strides, strict=True
     ):
         period = alignment // math.gcd(alignment, stride * value.dtype.itemsize)
         is_fixed = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from ...base.settings import is_verifying
@@ -16,6 +17,7 @@ from ..nest import Aliases, Places
 from ..scan_kernel import is_scan
 from ..verifier import verify_loops
 from .builder import CpuBuilder
+from .guarding import guarded
 from .parallel_product import is_large_product, parallel_product
 from .rows import row_kernel
 from .scans import scan_loops
@@ -55,6 +57,8 @@ def schedule(kernel: Kernel, cpu: Cpu, choices: Choices, aliases: Aliases) -> Sc
     others = (1, cpu.threads) if _LEAST_PARALLEL_WORK / 8 < work < _LEAST_PARALLEL_WORK * 8 else ()
     builder = CpuBuilder(choices, cpu, choices.pick("threads", default, others))
     scheduled = by_first_suited(FAMILIES, builder, kernel, aliases)
+    if kernel.live_shapes:
+        scheduled = replace(scheduled, body=guarded(scheduled.body))
     if is_verifying():
         verify_loops(scheduled.body)
     return scheduled

@@ -57,7 +57,8 @@ def in_pairs(builder: CpuBuilder, nest: Nest) -> Nest:
             return (
                 None  # LLVM takes two buffers for different memory, and would not see those stores.
             )
-        words = replace(half.value, dtype=INT32, size=half.value.size // 2)
+        end = half.value.end and affine.floordiv(half.value.end, 2)
+        words = replace(half.value, dtype=INT32, size=half.value.size // 2, end=end)
         return load(words, affine.floordiv(affine.without_mod(low.args[0]), 2), low.args[1])
 
     left, right = map(paired, halves)

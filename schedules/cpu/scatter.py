@@ -12,7 +12,7 @@ from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.operations import Op
 from ..loops import PAGE, Assign, Block, lane, share, stride, when
 from ..nest import Places, combined, loads, scatter_terms
-from ..ranges import Span, nested, tiles
+from ..ranges import Span, nested, split_limits, tiles
 from .builder import CpuBuilder
 
 
@@ -31,7 +31,8 @@ def scatter_loops(builder: CpuBuilder, kernel: Kernel, places: Places) -> Block:
     granule = width if split_axis is tiled else 1
 
     part = builder.var(builder.threads)
-    first, stop = share(ceil_div(split_axis.extent, granule), part, builder.threads)
+    live = affine.larger(split_limits(where, split_axis, ())[0].stop, ZERO)
+    first, stop = share(affine.ceildiv(live, granule), part, builder.threads)
     owned = Span(affine.times(first, granule), affine.times(stop, granule), split_axis.extent)
 
     def update(start: Expr, width: int) -> Block:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ...dsl.ir import affine, algebra
+from ...dsl.ir.conditions import is_affine
 from ...dsl.ir.dtypes import BOOL, INT32
-from ...dsl.ir.expr import TRUE, Expr, make, point_count, walk
+from ...dsl.ir.expr import Expr, make, point_count, walk
 from ...dsl.ir.operations import Op
 from ..loops import Assign, Block, Pointer, flattened, lane, load, loop, stride
 from ..machine import Cpu
 from ..nest import Nest, loads
-from ..ranges import Span, nested, tiles
+from ..ranges import nested, span_of, tiles
 from .builder import CpuBuilder, scattered
 
 _LEAST_SIDE = 4
@@ -79,7 +80,7 @@ def _turnable(builder: CpuBuilder, nest: Nest) -> tuple[Expr, list[Expr]] | None
 
     values = (store.value for store in nest.stores)
     accesses = [e for e in walk(*values, stop=lambda e: e.op is Op.LOAD) if e.op is Op.LOAD]
-    strided = [e for e in accesses if is_scattered(e.args[0], axis) and not loads(*e.args)]
+    strided = [e for e in accesses if is_scattered(e.args[0], axis) and not _is_looked_up(e)]
     if axis.extent < _LEAST_SIDE or any(is_scattered(s.address, axis) for s in nest.stores):
         return None
     for var in sorted(nest.axes[:-1], key=lambda var: -var.extent):
@@ -89,6 +90,10 @@ def _turnable(builder: CpuBuilder, nest: Nest) -> tuple[Expr, list[Expr]] | None
     return None
 
 
+def _is_looked_up(access: Expr) -> bool:
+    return any(e.free for e in loads(*access.args))
+
+
 def _with_longer_rows(builder: CpuBuilder, nest: Nest) -> Iterator[Nest]:
     """The nest with its last axes joined, as far as it takes to fill vectors. The longest come first."""
     lanes, count = builder.machine.lanes(nest.dtype), 1
@@ -96,6 +101,7 @@ def _with_longer_rows(builder: CpuBuilder, nest: Nest) -> Iterator[Nest]:
         count < len(nest.axes) - 1
         and (size := point_count(nest.axes[-count:])) % lanes
         and size < 4 * lanes
+        and nest.domain.free.isdisjoint(nest.axes[-count - 1 :])
     ):
         count += 1
     for joined in range(count, 1, -1):
@@ -109,7 +115,8 @@ def _with_longer_columns(builder: CpuBuilder, nest: Nest) -> Iterator[Nest]:
     *others, last = nest.axes
     addresses = (access.args[0] for access in loads(*(store.value for store in nest.stores)))
     address = next((a for a in addresses if stride(a, last) not in (0, 1)), None)
-    by_stride = {stride(address, var): var for var in others} if address else {}
+    whole = [var for var in others if var not in nest.domain.free]
+    by_stride = {stride(address, var): var for var in whole} if address else {}
     run: list[Expr] = []
     while (size := point_count(run)) < builder.machine.lanes(nest.dtype) and size in by_stride:
         run.insert(0, by_stride.pop(size))
@@ -122,7 +129,8 @@ def _with_longer_columns(builder: CpuBuilder, nest: Nest) -> Iterator[Nest]:
 
 def turning_loops(builder: CpuBuilder, whole: Nest) -> Block | None:
     """A nest with vectors along its last axis, if some of its loads are contiguous along another."""
-    if whole.reducer or whole.domain is not TRUE or len(whole.axes) < 2:
+    is_bounded = all(map(is_affine, algebra.conjuncts(whole.domain)))
+    if whole.reducer or not is_bounded or len(whole.axes) < 2:
         return None
     addresses = [access.args[0] for access in loads(*(store.value for store in whole.stores))]
     if all(stride(address, whole.axes[-1]) in (0, 1) for address in addresses):
@@ -151,10 +159,11 @@ def _in_squares(builder: CpuBuilder, nest: Nest, across: Expr, accesses: list[Ex
             at = {axis: affine.plus(left, lane(width)), across: affine.plus(top, offset)}
             return body + loop(offset, nest.replaced(turned).substituted(at).finish())
 
-        return tiles(builder, axis.extent, lanes, Span.of(axis), square)
+        return tiles(builder, axis.extent, lanes, span_of(axis, nest.domain, [across]), square)
 
     others = [var for var in nest.axes if var not in (axis, across)]
-    return nested(others, TRUE, tiles(builder, across.extent, lanes, Span.of(across), band))
+    bands = tiles(builder, across.extent, lanes, span_of(across, nest.domain, [axis]), band)
+    return nested(others, nest.domain, bands, [across, axis])
 
 
 def _turn(

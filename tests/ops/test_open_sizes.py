@@ -1,6 +1,7 @@
 """Operators whose methods depend on sizes still serve a range of them with one program."""
 
 import pytest
+from open_sizes import poisoned
 from support import assert_close, counted
 
 import eingrad as eg
@@ -44,7 +45,8 @@ def test_sizes_stay_open(name, normal):
         x = eg.tensor(normal(length, 3))
         with eg.interpreted():
             expected = OPEN[name](x)
-        assert_close(function(x), expected)
+        with poisoned():
+            assert_close(function(x), expected)
         if length == 47:
             so_far = len(traces)
     assert len(traces) == so_far

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -28,7 +27,7 @@ from ..backing import Backing, moving
 from . import first_calls, nan, overlaps
 from .memory_report import largest_tensors
 from .overlaps import Access
-from .ragged import ragged_among, trimmed, with_room
+from .ragged import Layouts, bytes_of, ragged_among, with_room, with_sizes
 
 _follows_program, _is_exported = attrgetter("follows_program"), attrgetter("is_exported")
 _is_saved = attrgetter("saved")
@@ -104,23 +103,35 @@ class Runner:
     def _run_sized(self, inputs: list[DeviceArray], floats: Sequence[Any]) -> list[DeviceArray]:
         if not self.symbols:
             return self.run(inputs)
-        roomy = list(inputs)
-        for k, elements in self.ragged.items():
-            roomy[k] = with_room(inputs[k], elements)
-        outputs, sizes = self._compute(roomy), floats[-self.symbols :]
-        for k in self._ragged_outputs:
-            outputs[k] = trimmed(outputs[k], self.outputs[k][0], sizes)
-        for k in self.ragged.keys() & self.written:
-            inputs[k].copy_from(roomy[k])
-        return outputs
+        executable, device = self.executable, self.device
+        layouts = self._outputs_for(tuple(floats[-self.symbols :]))
+        device.require_room(executable, bytes_of(layouts))
+        arrays = [*inputs, *(DeviceArray.empty(*layout, device, True) for layout in layouts)]
+        roomy, count = list(arrays), len(inputs)
+        for k, elements in (room := self.room_for(executable)).items():
+            roomy[k] = with_room(arrays[k], elements)
+            if k < count:
+                roomy[k].copy_from(arrays[k])
+        self.launch(executable, roomy[:count], roomy[count:])
+        for k in room:
+            if k >= count or k in self.written:
+                arrays[k].copy_from(roomy[k])
+        return arrays[count:]
+
+    def room_for(self, executable: Executable) -> dict[int, int]:
+        """The elements that kernels may touch of each array, by number, where that is more than it has."""
+        launches = executable.compiled.launch_list
+        first = launches.arrays - len(self.outputs) - 1
+        ragged = (*self.ragged.items(), *((first + k, n) for k, n in self._ragged_outputs.items()))
+        return {k: elements for k, elements in ragged if k not in launches.fitted}
 
     @cached_property
     def _ragged_outputs(self) -> Mapping[int, int]:
         return ragged_among([shape for shape, _ in self.outputs])
 
     @cached_property
-    def _room(self) -> list[tuple[Shape, DType]]:
-        return [(capacities(shape), dtype) for shape, dtype in self.outputs]
+    def _outputs_for(self) -> Callable[[tuple[int, ...]], Layouts]:
+        return lru_cache(maxsize=1024)(partial(with_sizes, self.outputs))
 
     def with_state_copied(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
         """Return the inputs, with copies in place of those that a run would change."""
@@ -131,7 +142,7 @@ class Runner:
 
     def new_outputs(self) -> list[DeviceArray]:
         device = self.device
-        return [DeviceArray.empty(shape, dtype, device, True) for shape, dtype in self._room]
+        return [DeviceArray.empty(shape, dtype, device, True) for shape, dtype in self.outputs]
 
     def run(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
         """Run on arrays that are on the device, and return new outputs."""
@@ -153,7 +164,7 @@ class Runner:
 
     @cached_property
     def _output_bytes(self) -> int:
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._room)
+        return bytes_of([(capacities(shape), dtype) for shape, dtype in self.outputs])
 
     def _compute(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
         executable = self.executable

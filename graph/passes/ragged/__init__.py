@@ -1,9 +1,10 @@
-"""Sizes that change from call to call: `packing.py` comes first in the pipeline, and `bounding.py` late.
+"""Sizes that change from call to call: `packing.py` comes first in the pipeline, and the others late.
 
 In between, the passes see a `Length` wherever a size is not known.
 """
 
 from .bounding import bound_lengths
+from .fitting import find_gapless, fit_to_arrays
 from .packing import pack_rows
 
-__all__ = ["bound_lengths", "pack_rows"]
+__all__ = ["bound_lengths", "find_gapless", "fit_to_arrays", "pack_rows"]

@@ -12,8 +12,9 @@ from ....dsl.ir import affine, algebra
 from ....dsl.ir.conditions import guards_of, implies, is_affine
 from ....dsl.ir.dtypes import INT64
 from ....dsl.ir.expr import TRUE, Expr, reads, walk
-from ....dsl.ir.lengths import capacities, capacity, evaluated, is_ragged
+from ....dsl.ir.lengths import capacities, capacity, is_ragged
 from ....dsl.ir.operations import Op, Reducer
+from ....dsl.ir.supplied import supplied
 from ....dsl.ir.values import (
     Computed,
     Input,
@@ -45,7 +46,9 @@ def bound_lengths(plan: Plan) -> Plan:
             is_static = (shape := capacities(value.shape)) == value.shape
             new[value] = own if is_static else replace(own, shape=shape)
     roots = [new[root] for root in computation.roots]
-    return replace(plan, computation=computation.with_roots(roots).with_inputs(new))
+    shapes = {new[value]: shape for value, shape in plan.live_shapes.items() if value in new}
+    computation = computation.with_roots(roots).with_inputs(new)
+    return replace(plan, computation=computation, live_shapes=shapes)
 
 
 def guards_in(value: Computed) -> dict[Expr, Expr]:
@@ -71,7 +74,7 @@ def _bounded(value: Computed, new: Mapping[Value, Value], sizes: Sizes) -> Value
             case Op.VAR:
                 return affine.variable(node.value.slot, node.capacity, node.value.role)
             case Op.SIZE:
-                return _supplied(node.value, sizes)
+                return supplied(node.value, sizes)
             case Op.READ:
                 inside = _below_lengths(node.args, node.value.shape, guards.get(node, TRUE))
                 return algebra.masked(lowered(inside), algebra.read(new[node.value], args))
@@ -116,46 +119,6 @@ def _has_lengths(value: Value) -> bool:
         nodes = walk(*value.variables, *value.expressions)
         return any(node.span for node in nodes) or any(map(is_ragged, value.shape))
     return any(map(is_ragged, value.shape))
-
-
-def _supplied(length: int, sizes: Sizes) -> Expr:
-    """A length, from the numbers that a call supplies. The clamps only tell the algebra its range."""
-
-    def clamped(e: Expr, lo: int, hi: int) -> Expr:
-        return affine.smaller(affine.larger(e, affine.integer(lo)), affine.integer(hi))
-
-    symbols = [
-        _Index(clamped(algebra.read(sizes, [affine.integer(k)]), symbol.lo, symbol.hi))
-        for k, symbol in enumerate(sizes.symbols)
-    ]
-    node = affine.integer(length)
-    return clamped(evaluated(length, symbols).expr, node.lo, node.hi)
-
-
-class _Index:
-    """Gives an expression the arithmetic that a length is made of."""
-
-    def __init__(self, expr: Expr) -> None:
-        self.expr = expr
-
-    def _with(self, op: Op, other: _Index | int) -> _Index:
-        return _Index(
-            algebra.apply(op, self.expr, other.expr if isinstance(other, _Index) else other)
-        )
-
-    def __radd__(self, other: _Index | int) -> _Index:
-        return self._with(Op.ADD, other)
-
-    def __rmul__(self, other: _Index | int) -> _Index:
-        return self._with(Op.MUL, other)
-
-    def __floordiv__(self, other: _Index | int) -> _Index:
-        return self._with(Op.FLOORDIV, other)
-
-    def __rfloordiv__(self, other: int) -> _Index:
-        return _Index(affine.integer(other)) // self
-
-    __add__, __mul__ = __radd__, __rmul__
 
 
 def _bounded_scan(scan: Scan, new: Mapping[Value, Value], sizes: Sizes) -> Scan:

@@ -2,9 +2,13 @@
 
 import pytest
 import torch
+from changing_forms import FORMS, WIDTH
+from open_sizes import before_a_fence
 from support import assert_close, counted
+from tiers import mostly_slow
 
 import eingrad as eg
+from eingrad.tracing.trees import leaves_of
 
 SHAPES = [(3, 9), (4, 21), (2, 5), (7, 60), (5, 17)]
 
@@ -94,3 +98,20 @@ def test_an_exported_operator_keeps_a_dynamic_graph_dynamic():
         assert_close(found.detach(), expected)
         assert_close(*(torch.autograd.grad(y.sum(), x)[0] for y in (found, expected)))
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("name", mostly_slow(FORMS, 3))
+def test_both_passes_keep_within_pytorchs_tensors(name, normal):
+    def both_passes(exported, x):
+        torch.manual_seed(0)
+        ys = leaves_of(exported(x))
+        seeds = [torch.from_numpy(before_a_fence(torch.randn(y.shape).numpy())) for y in ys]
+        return [*(y.detach() for y in ys), *torch.autograd.grad(ys, x, seeds)]
+
+    changing, exact = (eg.to_torch(lambda x: leaves_of(FORMS[name](x))) for _ in range(2))
+    for b, t in [(3, 9), (4, 21), (5, 7), (6, 10), (7, 30), (5, 17)]:
+        x = torch.from_numpy(before_a_fence(normal(b, t, WIDTH))).requires_grad_()
+        with eg.exact_shapes():
+            expected = both_passes(exact, x)
+        for found, wanted in zip(both_passes(changing, x), expected, strict=True):
+            assert_close(found, wanted, 1e-4)
