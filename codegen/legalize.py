@@ -104,6 +104,11 @@ def _to_bfloat16(x: Expr) -> Expr:
 
 def _integer_division(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """Python's `//` and `%`. The processor traps on a zero divisor, and on the least integer over -1."""
+    if a.dtype is INT64 and a.lo >= 0 and b.lo > 0:  # as when a position is split by a length
+        dtype = INT32 if max(a.hi, b.hi) <= INT32.limits[1] else INT64
+        operands = cast(a, dtype), cast(b, dtype)
+        quotient, remainder = (make(op, operands, dtype) for op in (Op.TRUNCDIV, Op.TRUNCMOD))
+        return cast(quotient, INT64), cast(remainder, INT64)
     is_minus_one = apply(Op.EQ, b, -1) if a.dtype.limits[0] else const(False, BOOL)
     divisor = select(either(apply(Op.EQ, b, 0), is_minus_one), const(1, b.dtype), b)
     quotient, remainder = (make(op, (a, divisor), a.dtype) for op in (Op.TRUNCDIV, Op.TRUNCMOD))

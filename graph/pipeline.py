@@ -20,7 +20,7 @@ from .passes.masked_terms import skip_zero_terms, zero_masked_factors
 from .passes.masks import summarise_masks
 from .passes.precision import round_streamed_products
 from .passes.products import reorder_products
-from .passes.ragged import bound_lengths, find_gapless, fit_to_arrays, pack_rows
+from .passes.ragged import bound_lengths, find_live_shapes, fit_to_arrays, pack_rows
 from .passes.recompute import recompute_bulky_stages, recompute_cheap_stages, recompute_checkpoints
 from .passes.results import copy_shared_values, drop_final_reshapes
 from .passes.routing.grouping import group_routed_operands
@@ -108,7 +108,7 @@ _REWRITES: Sequence[tuple[str, Pass]] = (
 _PLANNING: Sequence[tuple[str, Pass]] = (
     ("drop final reshapes", drop_final_reshapes),
     ("copy shared values", on_roots(copy_shared_values)),
-    ("find gapless values", find_gapless),
+    ("find live shapes", find_live_shapes),
     ("bound lengths", bound_lengths),
     ("fuse", fuse),
     ("compile scans", _compile_scans),

@@ -7,23 +7,24 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..dsl.ir import affine, algebra
-from ..dsl.ir.conditions import is_mask
-from ..dsl.ir.contraction import Contraction, find_contraction
+from ..dsl.ir.conditions import is_affine, is_mask
+from ..dsl.ir.contraction import LEAST_REUSE, Contraction, find_contraction
 from ..dsl.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
-from ..dsl.ir.expr import TRUE, ZERO, Expr, make, walk
+from ..dsl.ir.expr import TRUE, ZERO, Expr, make, point_count, walk
 from ..dsl.ir.kernel import Kernel, Step
-from ..dsl.ir.lengths import is_ragged
+from ..dsl.ir.lengths import has_ragged_rows
 from ..dsl.ir.operations import Op, Reducer
 from ..dsl.ir.primitives import COMBINES
 from ..dsl.ir.supplied import supplied
-from ..dsl.ir.values import Scatter, Shape, Sizes, Stage, Value
+from ..dsl.ir.values import Scatter, Shape, Stage, Value
 from .loops import Assign, Block, Buffer, Builder, Pointer, Store, load
-from .ranges import relaxed
+from .ranges import is_limit, relaxed
 
 # Longer float32 sums accumulate in float64, which makes them at least as exact as pairwise ones.
 # Sums of products need only match a BLAS.
 _LONGEST_NARROW_SUM = 16
 _LONGEST_NARROW_DOT = 256
+_LONG_ROW = 32  # at its capacity
 
 # For some of a step's variables, the start and the length of the range that they run over.
 Boxes = Mapping[Expr, tuple[Expr, int]]
@@ -55,7 +56,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class _EndToEnd(Placement):
-    """A result whose rows follow each other at this call's `lengths`. No stage reads it."""
+    """An array whose rows follow each other at this call's `lengths`, so no store may overrun one."""
 
     lengths: tuple[Expr, ...] = ()
 
@@ -105,6 +106,12 @@ class Nest:
         return self.where is TRUE and self.domain is TRUE
 
     @property
+    def is_bounded(self) -> bool:
+        """Whether its domain is only a limit on each of some axes."""
+        terms = algebra.conjuncts(self.domain)
+        return all(len(term.free) < 2 and is_affine(term) for term in terms)
+
+    @property
     def terms(self) -> int:
         return math.prod(var.extent for var in self.reduce_axes)
 
@@ -116,7 +123,22 @@ class Nest:
 
     @property
     def contraction(self) -> Contraction | None:
-        return find_contraction(self.axes, self.reduce_axes, loads(self.body, self.where))
+        return self.roles()
+
+    def roles(self, least_rows: int = LEAST_REUSE) -> Contraction | None:
+        """Vectors must not cross the gap after a long row that ends at a length, so its like form a batch."""
+        accesses = loads(self.body, self.where)
+        if not (roles := find_contraction(self.axes, self.reduce_axes, accesses, least_rows)):
+            return None
+        limits = algebra.conjuncts(self.domain)
+        own = roles
+        for k, var in enumerate(roles.columns):
+            is_long = point_count(roles.columns[k:]) >= _LONG_ROW
+            if is_long and any(term.free == {var} and is_limit(term, var) for term in limits):
+                own = replace(
+                    roles, batch=roles.batch + roles.columns[:k], columns=roles.columns[k:]
+                )
+        return own
 
     def substituted(self, values: Mapping[Expr, Expr]) -> Nest:
         return self._made_of(algebra.substitute_all(self.expressions, values))
@@ -149,28 +171,29 @@ def loads(*roots: Expr) -> list[Expr]:
     return [node for node in walk(*roots) if node.op is Op.LOAD]
 
 
+def looks_up(*roots: Expr) -> bool:
+    """Whether they load anything that differs from point to point, as a length does not."""
+    return any(access.free for access in loads(*roots))
+
+
 def argument_places(kernel: Kernel, aliases: Aliases) -> dict[Value, Placement]:
     """Where each of the kernel's arguments is. An output may share its buffer with an input."""
     buffers = [Buffer(v.dtype, v.size, "argument", k) for k, v in enumerate(kernel.arguments)]
-    places = {
-        value: Placement(Pointer(buffers[aliases.get(k, k)]), value.shape)
-        for k, value in enumerate(kernel.arguments)
-    }
-    return _ending_at_lengths(kernel, places) if kernel.live_shapes else places
+    lengths: dict[Value, tuple[Expr, ...]] = {}
+    if sizes := kernel.sizes:
+        given = {sizes: Placement(Pointer(buffers[kernel.arguments.index(sizes)]), sizes.shape)}
+        for value, shape in kernel.live_shapes.items():
+            lengths[value] = tuple(with_loads([supplied(n, sizes) for n in shape], given, {}))
+            k = kernel.arguments.index(value)
+            buffers[k] = replace(buffers[k], end=algebra.multiplied(lengths[value]))
 
+    def place(k: int, value: Value) -> Placement:
+        pointer = Pointer(buffers[aliases.get(k, k)])
+        if has_ragged_rows(kernel.live_shapes.get(value, ())):
+            return _EndToEnd(pointer, value.shape, (), lengths[value])
+        return Placement(pointer, value.shape)
 
-def _ending_at_lengths(kernel: Kernel, places: Places) -> dict[Value, Placement]:
-    sizes = next(value for value in kernel.inputs if isinstance(value, Sizes))
-    own, ended = dict(places), dict[Buffer, Buffer]()
-    for value, shape in zip(kernel.arguments, kernel.live_shapes, strict=True):
-        pointer = places[value].pointer
-        lengths = tuple(with_loads([supplied(extent, sizes) for extent in shape], places, {}))
-        if any(map(is_ragged, [extent for extent in shape if extent != 1][1:])):
-            own[value] = _EndToEnd(pointer, value.shape, (), lengths)
-        elif shape:
-            buffer = replace(pointer.buffer, end=algebra.multiplied(lengths))
-            own[value] = Placement(Pointer(ended.setdefault(pointer.buffer, buffer)), value.shape)
-    return own
+    return {value: place(k, value) for k, value in enumerate(kernel.arguments)}
 
 
 def box_of(value: Value, boxes: Boxes) -> tuple[Shape, tuple[Expr, ...]]:

@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from ..base.integers import ceil_div, rounded_up
 from ..dsl.ir import affine, algebra
 from ..dsl.ir.conditions import granule, is_blockwise
-from ..dsl.ir.dtypes import INT64
 from ..dsl.ir.expr import FALSE, TRUE, ZERO, Expr, point_count, reads
 from ..dsl.ir.kernel import Kernel, Step
-from ..dsl.ir.operations import Op
 from ..dsl.ir.values import Stage, topological
 from .loops import Block, Builder, let, live_points, loop, share, turns, when
 from .nest import Boxes, Places, with_loads
@@ -91,13 +89,6 @@ def one_way(kernel: Kernel) -> list[Kernel]:
     return parts
 
 
-def _at_capacity(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
-    """A stride that is a length counts as its most."""
-    if node.op is not Op.MUL or node.dtype is not INT64 or not affine.is_safe(node):
-        return None
-    return algebra.multiplied([e if e.free else affine.integer(e.hi) for e in args])
-
-
 def _strides(kernel: Kernel, axis: Axis) -> list[tuple[int, int]]:
     """The size of each tensor that the axis runs along, and its stride there."""
     found = [(0, 0)]
@@ -107,7 +98,6 @@ def _strides(kernel: Kernel, axis: Axis) -> list[tuple[int, int]]:
             *(read for stage in step.stages for read in stage.reads),
         ):
             address = affine.without_mod(affine.flat_index(access.args, access.value.shape))
-            address = algebra.rewrite(address, _at_capacity)
             if c := abs(affine.coefficient(address, var)):
                 found.append((access.value.size, c))
     return found

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from .expr import Expr, point_count, walk
 from .operations import Op
 
-_LEAST_REUSE = 4
+LEAST_REUSE = 4
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ def find_contraction(
     axes: Sequence[Expr],
     reduce_axes: Sequence[Expr],
     accesses: Sequence[Expr],
-    least_rows: int = _LEAST_REUSE,
+    least_rows: int = LEAST_REUSE,
 ) -> Contraction | None:
     """The roles of `axes`, if a tile of outputs could reuse each element that it reads."""
     axes = [axis for axis in axes if axis.op is Op.VAR]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +14,7 @@ from .contraction import Contraction
 from .expr import Expr, walk
 from .fingerprint import fingerprint
 from .interpreter import density
-from .values import Computed, Input, Scatter, Shape, Stage, Value
+from .values import Computed, Input, Scatter, Shape, Sizes, Stage, Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +53,10 @@ class Kernel:
     steps: tuple[Step, ...]
     outputs: tuple[Computed, ...]
     shared_axes: tuple[tuple[Expr, ...], ...]
-    # For each argument that has just its elements of this call, end to end: its shape, with lengths.
-    live_shapes: tuple[Shape, ...] = field(default=(), kw_only=True)
+    _: KW_ONLY
+    # Of the arguments that have just their elements of this call, end to end: the shapes, with lengths.
+    live_shapes: Mapping[Value, Shape] = field(default_factory=dict)
+    sizes: Sizes | None = None  # the input that those are found from
 
     @cached_property
     def stages(self) -> tuple[Computed, ...]:
@@ -63,7 +65,8 @@ class Kernel:
     @cached_property
     def inputs(self) -> tuple[Value, ...]:
         own = set(self.stages)
-        return tuple(dict.fromkeys(v for s in self.stages for v in s.operands if v not in own))
+        read = (v for s in self.stages for v in s.operands if v not in own)
+        return tuple(dict.fromkeys((*read, *filter(None, [self.sizes]))))
 
     @cached_property
     def passed(self) -> frozenset[Value]:
@@ -121,8 +124,12 @@ class Kernel:
         steps = [len(step.stages) for step in self.steps]
         outputs = [self.stages.index(output) for output in self.outputs]
         axes = [[(var.value.slot, var.extent) for var in axis] for axis in self.shared_axes]
-        layout = (steps, outputs, axes, *["streamed"] * self.is_streamed, *self.live_shapes)
+        layout = (steps, outputs, axes, *["streamed"] * self.is_streamed, *self._numbered_shapes)
         return fingerprint(self.inputs, self.stages, layout)
+
+    @property
+    def _numbered_shapes(self) -> list[tuple[int, Shape]]:
+        return [(self.arguments.index(value), shape) for value, shape in self.live_shapes.items()]
 
     @cached_property
     def form(self) -> str:
@@ -147,7 +154,9 @@ class Kernel:
         for stage in self.stages:
             new[stage] = change(stage.with_operands(new.__getitem__))
         steps = tuple(Step(tuple(map(new.__getitem__, step.stages))) for step in self.steps)
-        return replace(self, steps=steps, outputs=tuple(map(new.__getitem__, self.outputs)))
+        outputs = tuple(map(new.__getitem__, self.outputs))
+        shapes = {new[value]: shape for value, shape in self.live_shapes.items()}
+        return replace(self, steps=steps, outputs=outputs, live_shapes=shapes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # With every node listed before its users, pickle never recurses far.

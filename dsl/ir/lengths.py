@@ -149,6 +149,11 @@ def is_ragged(extent: object) -> bool:
     return type(extent) is Length
 
 
+def has_ragged_rows(shape: Sequence[int]) -> bool:
+    """Whether a stride changes with the sizes, if the elements lie end to end."""
+    return any(map(is_ragged, [extent for extent in shape if extent != 1][1:]))
+
+
 def _is_extent(x: object) -> bool:
     return type(x) in (int, Length, bool)
 

@@ -67,7 +67,7 @@ class ScanKernel(Kernel):
             [self.inputs.index(value) for value in scan.inputs],
         )
         form = scan.carries, scan.sequences, scan.length, scan.reverse, self.positions
-        return fingerprint(scan.params, (), (wiring, form, *self.live_shapes))
+        return fingerprint(scan.params, (), (wiring, form, *self._numbered_shapes))
 
     def detached(self) -> Kernel:
         new = {value: Input(shape=value.shape, dtype=value.dtype) for value in self.inputs}

@@ -49,6 +49,8 @@ def assign_storage(plan: Plan) -> Plan:
             free = position >= checked_after and last_read.get(old, -1) <= position
             free &= not is_read_beside(old, position)
             return old if free and job.task.may_overwrite(value, old) else None
+        if value in plan.live_shapes:  # it is a result's base, and no larger than that
+            return None
         taken = [storage.get(other) for other in job.writes]
         for operand in job.reads:
             dies = last_read[operand] == position and storage[operand].external is None

@@ -85,7 +85,7 @@ class Plan:
     limits: Limits
     out_of_place: Container[str]  # the keys of kernels that must not overwrite an operand
     regions: Regions = DEFAULTS
-    # Of the values whose sizes change and whose elements lie end to end: their shapes, with lengths.
+    # Of the values in the caller's arrays whose sizes change: their shapes, with lengths.
     live_shapes: Mapping[Value, Shape] = field(default_factory=dict)
     jobs: Sequence[Job] = ()
     checked_after: int = 0

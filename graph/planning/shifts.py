@@ -10,7 +10,7 @@ from dataclasses import replace
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.expr import Expr
 from ...dsl.ir.kernel import Kernel
-from ...dsl.ir.lengths import least
+from ...dsl.ir.lengths import is_ragged
 from ...dsl.ir.operations import Op
 from ...dsl.ir.values import Value
 from .plan import Job, Plan
@@ -54,9 +54,9 @@ def _shifted(job: Job, plan: Plan) -> Job | None:
 def _moves(value: Value, subscripts: list[tuple[Expr, ...]], plan: Plan) -> list[int]:
     """By how much to lower each subscript: if it is one constant, by as much as keeps the address aligned."""
     moves, alignment = [], plan.limits.alignment
-    sizes = map(
-        least, plan.live_shapes.get(value, value.shape)
-    )  # a row must be there in every call
+    # Up to the last length, a row may be missing, or not where the capacities would have it.
+    live = plan.live_shapes.get(value, value.shape)
+    sizes = (0 if any(map(is_ragged, live[k:])) else size for k, size in enumerate(live))
     strides = affine.strides_of(value.shape)
     for (first, *others), size, stride in zip(
         zip(*subscripts, strict=True), sizes, strides, strict=True

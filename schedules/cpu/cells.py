@@ -8,10 +8,10 @@ from __future__ import annotations
 import itertools
 
 from ...dsl.ir import affine, algebra
-from ...dsl.ir.expr import TRUE, ZERO, Expr
+from ...dsl.ir.expr import ZERO, Expr
 from ..loops import Block, lane
 from ..nest import Nest, loads
-from ..ranges import Span, nested, tiles
+from ..ranges import nested, span_of, tiles
 from .builder import CpuBuilder
 from .totals import reduction_loops
 
@@ -24,7 +24,7 @@ Sides = dict[Expr, int]  # for some of a nest's axes, how many outputs along eac
 
 def cell_sides(builder: CpuBuilder, nest: Nest, axis: Expr) -> Sides:
     """Along up to two axes, each of which some load ignores. Empty if there is to be no tile."""
-    if not nest.reducer or nest.domain is not TRUE or algebra.cost(nest.body) > _CHEAP_TERM:
+    if not (nest.reducer and nest.is_bounded) or algebra.cost(nest.body) > _CHEAP_TERM:
         return {}
     streamed = [e for e in loads(nest.body) if not e.free.isdisjoint(nest.reduce_axes)]
     sharing: dict[frozenset[Expr], Expr] = {}  # by the loads that are shared
@@ -52,6 +52,7 @@ def cell_sides(builder: CpuBuilder, nest: Nest, axis: Expr) -> Sides:
 
 def cell_loops(builder: CpuBuilder, nest: Nest, axis: Expr, width: int, sides: Sides) -> Block:
     """The vectors are outermost, so that what the tiles share of one stays in cache."""
+    own = [axis, *sides]
 
     def tile(corner: dict[Expr, Expr], counts: Sides, width: int) -> Block:
         cells = [
@@ -74,7 +75,7 @@ def cell_loops(builder: CpuBuilder, nest: Nest, axis: Expr, width: int, sides: S
             builder,
             var.extent,
             sides[var],
-            Span.of(var),
+            span_of(var, nest.domain, own),
             lambda start, count: cut(corner | {var: start}, counts | {var: count}, width),
         )
 
@@ -82,4 +83,5 @@ def cell_loops(builder: CpuBuilder, nest: Nest, axis: Expr, width: int, sides: S
         return cut({axis: affine.plus(start, lane(width))}, {}, width)
 
     others = [var for var in nest.axes if var is not axis and var not in sides]
-    return nested(others, TRUE, tiles(builder, axis.extent, width, Span.of(axis), vector))
+    vectors = tiles(builder, axis.extent, width, span_of(axis, nest.domain, own), vector)
+    return nested(others, nest.domain, vectors, own)

@@ -116,9 +116,9 @@ class _Scope:
 
     def _need(self, buffer: Buffer, address: Expr, valid: Expr = TRUE) -> Expr:
         """The condition for an access to be made, as far as that is in doubt."""
-        inside = affine.less(affine.without_mod(address), buffer.end) if buffer.end else TRUE
-        terms = algebra.conjuncts(algebra.both(inside, valid))
-        return algebra.all_of(term for term in terms if not implies(self.known, term))
+        if buffer.end and valid is TRUE:
+            valid = affine.less(affine.without_mod(address), buffer.end)
+        return algebra.all_of(t for t in algebra.conjuncts(valid) if not implies(self.known, t))
 
     def _load_need(self, access: Expr) -> Expr:
         address, valid = access.args

@@ -15,7 +15,7 @@ from ...dsl.ir.dtypes import INT32, INT64
 from ...dsl.ir.expr import TRUE, Expr
 from ...dsl.ir.operations import Op
 from ..loops import Assign, Block, lane, load, loop, stride
-from ..nest import loads
+from ..nest import loads, looks_up
 from ..ranges import Span, tiles
 from .builder import CpuBuilder, prefetches, scattered, widest
 from .transposing import turned_square
@@ -55,7 +55,7 @@ class Operand:
     def is_windowed(self) -> bool:
         """Whether it is a plain load whose depths lie unevenly apart, but alike at every position."""
         e = self.expr
-        is_plain = e.op is Op.LOAD and e.args[1] is TRUE and not loads(e.args[0])
+        is_plain = e.op is Op.LOAD and e.args[1] is TRUE and not looks_up(e.args[0])
         if not is_plain or self.is_strided_load or e.value.size > INT32.limits[1] // 2:
             return False
         return self.axis not in self.depth_offset.free

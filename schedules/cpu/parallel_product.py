@@ -45,8 +45,7 @@ def is_large_product(builder: CpuBuilder, kernel: Kernel) -> bool:
 def parallel_product(builder: CpuBuilder, kernel: Kernel, places: Places) -> Block:
     nest, _ = nest_of(builder, kernel.steps[0], {}, places)
     nest = in_pairs(builder, nest)
-    roles = find_contraction(nest.axes, nest.reduce_axes, loads(nest.body, nest.where), _LEAST_ROWS)
-    if not roles:
+    if not (roles := nest.roles(_LEAST_ROWS)):
         return builder.on_all_threads(ZERO, serial_loops(builder, nest))
     routing = find_routing(roles, loads(nest.body, nest.where))
     runs = routing and Runs(builder, nest, roles, *routing)

@@ -10,6 +10,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
@@ -19,7 +20,7 @@ from ...dsl.ir.expr import TRUE, ZERO, Expr, make, walk
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.primitives import COST
 from ...dsl.ir.values import identity_of
-from ..loops import PAGE, flattened, stride
+from ..loops import PAGE, flattened, live_points, stride
 from ..nest import Nest, loads
 from ..ranges import Span, span_of, split_limits
 from .builder import CpuBuilder, scattered
@@ -44,16 +45,32 @@ def _divides(e: Expr, var: Expr) -> bool:
     return any(affine.is_division(node) and var in node.free for node in walk(e))
 
 
+def _joined(
+    builder: CpuBuilder, nest: Nest, group: Sequence[Expr], condition: Literal["domain", "where"]
+) -> tuple[Expr, Nest]:
+    """One variable for the group. It counts only the points below the limits in that condition."""
+    stops, rest = {}, getattr(nest, condition)
+    for var in group:
+        span, rest = split_limits(rest, var, rest.free - {var})
+        stops[var] = affine.larger(span.stop, ZERO)
+    if all(stop.op is Op.CONST for stop in list(stops.values())[1:]):
+        flat, digits = flattened(builder, group)
+        return flat, nest.substituted(digits)
+    flat, digits, count = live_points(builder, stops)
+    digits = {var: affine.smaller(e, affine.integer(var.extent - 1)) for var, e in digits.items()}
+    limited = {condition: algebra.both(rest, affine.less(flat, count))}
+    return flat, replace(nest, **limited).substituted(digits)  # type: ignore[arg-type]
+
+
 class Product:
     """One contraction, over rows `m`, columns `n` and depth `k`. Its batch axes are left to the caller."""
 
     def __init__(self, builder: CpuBuilder, nest: Nest, roles: Contraction) -> None:
         self.builder = builder
-        (self.m, rows), (self.n, columns), (self.k, depths) = (
-            flattened(builder, group) for group in (roles.rows, roles.columns, nest.reduce_axes)
-        )
         self.period = _window_size(nest.reduce_axes)
-        nest = nest.substituted(rows | columns | depths)
+        self.m, nest = _joined(builder, nest, roles.rows, "domain")
+        self.n, nest = _joined(builder, nest, roles.columns, "domain")
+        self.k, nest = _joined(builder, nest, nest.reduce_axes, "where")
         # A tile may run past the limits of its outputs, so those of the domain only end loops.
         self.rows, domain = split_limits(nest.domain, self.m, (self.n,))
         self.columns, domain = split_limits(domain, self.n, (self.m,))
@@ -153,7 +170,8 @@ class Product:
             if node not in packed
         )
         is_dot = self.nest.reducer is Reducer.SUM and arithmetic == 1
-        needed = ceil_div(self.n.extent, lanes)
+        # A length is mostly from a quarter to half of its capacity.
+        needed = ceil_div(self.n.extent, lanes * (4 if loads(self.columns.stop) else 1))
         wide = granule(self.flags, self.n)
         widths = [count for count in range(1, min(needed, 4) + 1) if wide % (count * lanes) == 0]
         vectors = builder.pick(

@@ -11,7 +11,7 @@ from ...dsl.ir.expr import TRUE, ZERO, Expr
 from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.operations import Op
 from ..loops import PAGE, Assign, Block, lane, share, stride, when
-from ..nest import Places, combined, loads, scatter_terms
+from ..nest import Places, combined, looks_up, scatter_terms
 from ..ranges import Span, nested, split_limits, tiles
 from .builder import CpuBuilder
 
@@ -63,7 +63,7 @@ def scatter_loops(builder: CpuBuilder, kernel: Kernel, places: Places) -> Block:
 
 def _sharing_lookups(indices: Sequence[Expr], where: Expr) -> Expr:
     """A subscript, such as a channel, whose values are all sent to the same places, which data names."""
-    if not any(access.free for access in loads(where, *indices)):
+    if not looks_up(where, *indices):
         return ZERO
     needed = where.free.union(*(index.free for index in indices if index.op is not Op.VAR))
     free = [index for index in indices if index.op is Op.VAR and index not in needed]

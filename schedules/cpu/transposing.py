@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ...dsl.ir import affine, algebra
-from ...dsl.ir.conditions import is_affine
 from ...dsl.ir.dtypes import BOOL, INT32
 from ...dsl.ir.expr import Expr, make, point_count, walk
 from ...dsl.ir.operations import Op
 from ..loops import Assign, Block, Pointer, flattened, lane, load, loop, stride
 from ..machine import Cpu
-from ..nest import Nest, loads
+from ..nest import Nest, loads, looks_up
 from ..ranges import nested, span_of, tiles
 from .builder import CpuBuilder, scattered
 
@@ -80,7 +79,7 @@ def _turnable(builder: CpuBuilder, nest: Nest) -> tuple[Expr, list[Expr]] | None
 
     values = (store.value for store in nest.stores)
     accesses = [e for e in walk(*values, stop=lambda e: e.op is Op.LOAD) if e.op is Op.LOAD]
-    strided = [e for e in accesses if is_scattered(e.args[0], axis) and not _is_looked_up(e)]
+    strided = [e for e in accesses if is_scattered(e.args[0], axis) and not looks_up(*e.args)]
     if axis.extent < _LEAST_SIDE or any(is_scattered(s.address, axis) for s in nest.stores):
         return None
     for var in sorted(nest.axes[:-1], key=lambda var: -var.extent):
@@ -88,10 +87,6 @@ def _turnable(builder: CpuBuilder, nest: Nest) -> tuple[Expr, list[Expr]] | None
         if own and len(own) == len(strided) and var.extent >= _LEAST_SIDE:
             return var, own
     return None
-
-
-def _is_looked_up(access: Expr) -> bool:
-    return any(e.free for e in loads(*access.args))
 
 
 def _with_longer_rows(builder: CpuBuilder, nest: Nest) -> Iterator[Nest]:
@@ -129,8 +124,7 @@ def _with_longer_columns(builder: CpuBuilder, nest: Nest) -> Iterator[Nest]:
 
 def turning_loops(builder: CpuBuilder, whole: Nest) -> Block | None:
     """A nest with vectors along its last axis, if some of its loads are contiguous along another."""
-    is_bounded = all(map(is_affine, algebra.conjuncts(whole.domain)))
-    if whole.reducer or not is_bounded or len(whole.axes) < 2:
+    if whole.reducer or not whole.is_bounded or len(whole.axes) < 2:
         return None
     addresses = [access.args[0] for access in loads(*(store.value for store in whole.stores))]
     if all(stride(address, whole.axes[-1]) in (0, 1) for address in addresses):

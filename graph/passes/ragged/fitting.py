@@ -1,105 +1,70 @@
-"""Lets kernels work in the caller's own arrays, which have no room beyond their lengths."""
+"""Lets kernels work in the caller's own arrays, whose rows lie end to end, with no room after them."""
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import pairwise
 
-from ....dsl.ir import affine
-from ....dsl.ir.expr import ZERO, Expr, walk
 from ....dsl.ir.kernel import Kernel
-from ....dsl.ir.lengths import capacity, is_ragged, least, multiples_and_rest
-from ....dsl.ir.operations import Op
-from ....dsl.ir.values import Computed, Shape, Stage, Value, topological
-from ...planning.plan import Job, Plan, Storage
-
-_LEAST_ROW = 16  # elements that pay for a division
+from ....dsl.ir.lengths import has_ragged_rows, is_ragged, least
+from ....dsl.ir.values import Part, Scan, Scatter, Shape, Value, mapped
+from ...network import rebuilt
+from ...planning.plan import Job, Plan
 
 
-def find_gapless(plan: Plan) -> Plan:
-    """Note the values whose elements lie end to end, and make more results so by giving them rows."""
+def may_be_fitted(shape: Shape) -> bool:
+    """An empty array may have no address, and a load that is masked off still reads at the start."""
+    return any(map(is_ragged, shape)) and all(least(extent) > 0 for extent in shape)
+
+
+def find_live_shapes(plan: Plan) -> Plan:
+    """Note which values will be in such arrays. A scan needs fixed strides, and gets copies."""
     computation = plan.computation
     if not (plan.limits.heeds_lengths and computation.sizes and computation.sizes.is_outermost):
         return plan
-    order = topological([*computation.inputs, *computation.roots])
-    read = {operand for value in order for operand in value.operands}
-    in_rows = {y: own for y in computation.outputs if y not in read and (own := _in_rows(y))}
-    gapless = [*filter(_has_no_gaps, order), *in_rows.values()]
-    roots = [in_rows.get(root, root) for root in computation.roots]
-    shapes = {value: value.shape for value in gapless}
-    return replace(plan, computation=computation.with_roots(roots), live_shapes=shapes)
+    given = _in_arrays([*computation.inputs, *computation.roots])
+    uneven = {value for value in given if has_ragged_rows(value.shape)}
+
+    def copy(value: Value) -> Value:
+        return replace(mapped(value, value.element), order=value.order)
+
+    def visit(old: Value, value: Value) -> Value:
+        if isinstance(old, Scan):
+            pairs = zip(old.inputs, value.operands, strict=True)
+            copies = {new: copy(new) for operand, new in pairs if operand in uneven}
+            return value.with_operands(lambda operand: copies.get(operand, operand))
+        return copy(value) if isinstance(value, Part) and old in uneven else value
+
+    computation = computation.with_roots(rebuilt(computation.roots, visit))
+    shapes = {value: value.shape for value in _in_arrays([*computation.inputs, *computation.roots])}
+    return replace(plan, computation=computation, live_shapes=shapes)
 
 
-def _has_no_gaps(value: Value) -> bool:
-    """An empty array may have no address, and a load that is masked off still reads at the start."""
-    first, *others = [extent for extent in value.shape if extent != 1] or [1]
-    is_filled = all(least(extent) > 0 for extent in value.shape)
-    return is_ragged(first) and not any(map(is_ragged, others)) and is_filled
-
-
-def _in_rows(result: Value) -> Stage | None:
-    """A result whose first axis is only a number for others, with those as its axes.
-
-    That spares a division for each element, and it can join the kernel that makes its operands.
-    """
-    if not (isinstance(result, Stage) and _has_no_gaps(result)) or result.reducer or result.sweep:
-        return None
-    place, flat = next((k, var) for k, var in enumerate(result.axes) if var is not ZERO)
-    follows_kernel = any(isinstance(e.value, Computed) and flat in e.args for e in result.reads)
-    if follows_kernel and math.prod(result.shape[place + 1 :]) >= _LEAST_ROW:
-        return None
-    strides = sorted({1, flat.extent, *_divisors(result, flat)}, key=capacity, reverse=True)
-    extents, rests = zip(*(multiples_and_rest(*pair) for pair in pairwise(strides)), strict=True)
-    if any(rest != 0 for rest in rests) or min(map(least, extents)) < 1:
-        return None
-    if not any(map(is_ragged, extents[1:])):
-        return None
-    shape = (*result.shape[:place], *extents, *result.shape[place + 1 :])
-    axes, end = affine.variables(shape), place + len(extents)
-    position = affine.flat_index(axes[place:end], extents)
-    old = dict(zip(result.axes, (*axes[:place], position, *axes[end:]), strict=True))
-    own = result.rewritten(lambda node, _: old.get(node) if node.op is Op.VAR else None)
-    return replace(own, shape=shape, index_names=())
-
-
-def _divisors(stage: Stage, flat: Expr) -> Iterator[int]:
-    """The place value of each digit that is taken of a variable."""
-    for node in walk(stage.body):
-        if division := affine.as_division(node):
-            number, divisor = division
-            inner = affine.as_division(number) if number.op is Op.FLOORDIV else None
-            number, unit = inner or (number, 1)
-            if number is flat:
-                yield unit * divisor
+def _in_arrays(values: Iterable[Value]) -> Iterator[Value]:
+    """A scatter is made in the memory of its base."""
+    for value in (value for value in values if may_be_fitted(value.shape)):
+        yield value
+        while isinstance(value, Scatter):
+            yield (value := value.base)
 
 
 def fit_to_arrays(plan: Plan) -> Plan:
-    """Tell the kernels where each of the caller's arrays ends, if all who use it can keep within it."""
-    shapes: dict[Storage, set[Shape | None]] = defaultdict(set)
-    for value, storage in plan.storage.items() if plan.live_shapes else ():
-        if storage.external is not None:
-            shapes[storage].add(plan.live_shapes.get(value))
-    heedless = [value for job in plan.jobs if not _knows_sizes(job, plan) for value in _uses(job)]
-    for value in (*heedless, *(value for pair in plan.copies for value in pair)):
-        shapes.pop(plan.storage[value], None)
-    fitted = {storage: shape for storage, (shape, *rest) in shapes.items() if shape and not rest}
+    """Tell the kernels where each array ends. One that is also copied, or cut in steps, keeps its room."""
+    sizes, storage = plan.computation.sizes, plan.storage
+    if not (sizes and plan.live_shapes):
+        return plan
+    loops = (job for job in plan.jobs if type(job.task) is not Kernel)
+    heedless = [job for job in loops if isinstance(job.task, Scan) or sizes not in job.reads]
+    pairs = (*plan.copies, *(job.reads + job.writes for job in heedless))
+    roomy = {storage[value] for values in pairs for value in values}
+    fitted = {value: own for value, own in plan.live_shapes.items() if storage[value] not in roomy}
 
     def told(job: Job) -> Job:
-        own = tuple(fitted.get(plan.storage[value], ()) for value in _uses(job))
-        if not (any(own) and isinstance(job.task, Kernel)):
+        if not isinstance(job.task, Kernel) or fitted.keys().isdisjoint(job.task.arguments):
             return job
-        return replace(job, task=replace(job.task, live_shapes=own))
+        shapes = {value: fitted[value] for value in job.task.arguments if value in fitted}
+        kernel = replace(job.task, sizes=sizes, live_shapes=shapes)
+        return replace(job, task=kernel, reads=kernel.inputs)
 
-    numbers = sorted(storage.external for storage in fitted if storage.external is not None)
-    return replace(plan, jobs=list(map(told, plan.jobs)), fitted=numbers)
-
-
-def _uses(job: Job) -> tuple[Value, ...]:
-    return job.reads + job.writes
-
-
-def _knows_sizes(job: Job, plan: Plan) -> bool:
-    return isinstance(job.task, Kernel) and plan.computation.sizes in job.reads
+    numbers = {number for value in fitted if (number := storage[value].external) is not None}
+    return replace(plan, jobs=list(map(told, plan.jobs)), fitted=sorted(numbers))

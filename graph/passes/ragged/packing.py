@@ -1,7 +1,7 @@
 """Merges neighbouring axes of which one is ragged, so that there are no gaps between their rows.
 
 A batch of sequences then is one tall matrix to a product, with a single edge. The program's inputs and
-outputs have no gaps at all: they are the caller's contiguous arrays, with room to spare at the end.
+outputs have no gaps at all, so they are merged too, unless kernels can find their rows by the lengths.
 """
 
 from __future__ import annotations
@@ -13,11 +13,12 @@ from dataclasses import replace
 from ....dsl.ir import affine, algebra
 from ....dsl.ir.conditions import implies
 from ....dsl.ir.expr import ZERO, Expr, make
-from ....dsl.ir.lengths import is_ragged
+from ....dsl.ir.lengths import has_ragged_rows, is_ragged
 from ....dsl.ir.operations import Op
 from ....dsl.ir.values import Computed, Input, Scatter, Shape, Stage, Value, topological
 from ...planning.plan import Plan
 from .bounding import guards_in
+from .fitting import may_be_fitted
 
 # Each old value at its own axes, as a read of the value that has taken its place.
 _Elements = Mapping[Value, Expr]
@@ -28,24 +29,63 @@ def pack_rows(plan: Plan) -> Plan:
     if not (computation.sizes and computation.sizes.is_outermost):
         return plan
     order = topological([*computation.inputs, *computation.roots])
-    kinds = {_gapped(value.shape) for value in (*computation.inputs, *computation.roots)}
+    arrays = (*computation.inputs, *computation.roots)
+    kinds = _kinds(order, arrays, plan.limits.heeds_lengths)
+    state = {*computation.updates, *computation.updates.values()}
+    flat = {
+        value
+        for value in arrays
+        if has_ragged_rows(value.shape)
+        if _proper(_gapped(value.shape)) in kinds
+        or value in state
+        or not may_be_fitted(value.shape)
+    }
+    if not (kinds or flat):
+        return plan
+    longest_first = sorted(kinds, key=lambda kind: (-len(kind), repr(kind)))
+    elements: dict[Value, Expr] = {}
+    for value in order:
+        if isinstance(value, Input):
+            elements[value] = _packed_input(value) if value in flat else _whole(value)
+        else:
+            elements[value] = _packed(value, longest_first, elements)
+
+    roots = [(_without_gaps if y in flat else _as_stage)(y, elements[y]) for y in computation.roots]
+    inputs = {old: elements[old].value for old in computation.inputs}
+    computation = computation.with_roots(roots).with_inputs(inputs)
+    return replace(plan, computation=computation)
+
+
+def _kinds(order: Sequence[Value], arrays: Sequence[Value], heeds_lengths: bool) -> set[Shape]:
+    """The runs of axes to merge. One that ends with the innermost would hide an image from the passes."""
+    kinds = {
+        _gapped(x.shape)
+        for x in arrays
+        if not heeds_lengths
+        or _proper(_gapped(x.shape)) != _proper(x.shape)
+        or _is_only_mapped(_proper(x.shape), order)
+    }
     kinds.update(
         tuple(var.extent for var in value.contraction.rows)
         for value in order
         if isinstance(value, Stage) and value.contraction
     )
-    kinds = {own for kind in kinds if any(map(is_ragged, own := _proper(kind))) and len(own) > 1}
-    if not kinds:
-        return plan
-    longest_first = sorted(kinds, key=lambda kind: (-len(kind), repr(kind)))
-    elements: dict[Value, Expr] = {}
-    for value in order:
-        elements[value] = _packed(value, longest_first, elements)
+    return {own for kind in kinds if any(map(is_ragged, own := _proper(kind))) and len(own) > 1}
 
-    roots = [_without_gaps(root, elements[root]) for root in computation.roots]
-    inputs = {old: elements[old].value for old in computation.inputs}
-    computation = computation.with_roots(roots).with_inputs(inputs)
-    return replace(plan, computation=computation)
+
+def _is_only_mapped(kind: Shape, order: Sequence[Value]) -> bool:
+    """Whether all that makes or reads such a tensor goes through its elements in order, and no others."""
+
+    def is_in_order(value: Value) -> bool:
+        if not isinstance(value, Stage):
+            return isinstance(value, Input)
+        own = tuple(var for var in value.variables if var is not ZERO)
+        subscripts = (tuple(i for i in e.args if i is not ZERO) for e in value.reads if e.free)
+        is_whole = kind in (_proper(value.shape), value.extents) and len(own) == len(kind)
+        return is_whole and all(indices == own for indices in subscripts)
+
+    users = (v for v in order if any(_proper(x.shape) == kind for x in (v, *v.operands)))
+    return all(map(is_in_order, users))
 
 
 def _proper(extents: Shape) -> Shape:
@@ -82,8 +122,6 @@ def _as_stage(old: Value, element: Expr) -> Value:
 
 def _without_gaps(old: Value, element: Expr) -> Value:
     run = range(len(_gapped(old.shape)))
-    if len(_proper(old.shape[: run.stop])) < 2:
-        return _as_stage(old, element)
     shape = _merged(old.shape, run)
     digits = _digits(affine.variables(shape), old.shape, run)
     body = algebra.substitute(element, dict(zip(old.axes, digits, strict=True)))
@@ -99,14 +137,12 @@ def _whole(value: Value) -> Expr:
 
 def _packed_input(old: Input) -> Expr:
     run = range(len(_gapped(old.shape)))
-    if len(_proper(old.shape[: run.stop])) < 2 or not old.size:
+    if not old.size:
         return _whole(old)
     return _element(replace(old, shape=_merged(old.shape, run), index_names=()), old, run)
 
 
 def _packed(old: Value, kinds: Sequence[Shape], elements: _Elements) -> Expr:
-    if isinstance(old, Input):
-        return _packed_input(old)
     if not isinstance(old, Computed):
         return _whole(old.with_operands(lambda operand: _as_stage(operand, elements[operand])))
 
