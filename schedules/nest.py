@@ -17,8 +17,8 @@ from ..dsl.ir.operations import Op, Reducer
 from ..dsl.ir.primitives import COMBINES
 from ..dsl.ir.supplied import supplied
 from ..dsl.ir.values import Scatter, Shape, Stage, Value
-from .loops import Assign, Block, Buffer, Builder, Pointer, Store, load
-from .ranges import is_limit, relaxed
+from .loops import Assign, Block, Buffer, Builder, Pointer, Store, load, stride
+from .ranges import is_limit, relaxed, span_of
 
 # Longer float32 sums accumulate in float64, which makes them at least as exact as pairwise ones.
 # Sums of products need only match a BLAS.
@@ -70,9 +70,13 @@ class _EndToEnd(Placement):
         return replace(super().store(indices, value), valid=inside)
 
 
-def _scaled(index: Expr, factors: Sequence[Expr]) -> Expr:
-    """The constants come last, where they are a coefficient."""
-    return algebra.multiplied([index, *sorted(factors, key=lambda e: e.op is Op.CONST)])
+def _scaled(index: Expr, lengths: Sequence[Expr]) -> Expr:
+    """The index times the lengths, term by term, so that terms can cancel."""
+    constant = math.prod(e.value for e in lengths if e.op is Op.CONST)
+    factor = algebra.multiplied([affine.integer(1), *(e for e in lengths if e.op is not Op.CONST)])
+    terms, offset = affine.split(index)
+    parts = ((c * constant, algebra.apply(Op.MUL, term, factor)) for term, c in terms.items())
+    return affine.combine(*parts, (offset * constant, factor))
 
 
 Places = Mapping[Value, Placement]
@@ -102,6 +106,10 @@ class Nest:
         return self.domain, self.body, self.where, self.zeroed, *stored
 
     @property
+    def variables(self) -> tuple[Expr, ...]:
+        return self.axes + self.reduce_axes
+
+    @property
     def is_unconditional(self) -> bool:
         return self.where is TRUE and self.domain is TRUE
 
@@ -109,7 +117,7 @@ class Nest:
     def is_bounded(self) -> bool:
         """Whether its domain is only a limit on each of some axes."""
         terms = algebra.conjuncts(self.domain)
-        return all(len(term.free) < 2 and is_affine(term) for term in terms)
+        return all(len(t.free.intersection(self.axes)) < 2 and is_affine(t) for t in terms)
 
     @property
     def terms(self) -> int:
@@ -375,8 +383,33 @@ def coalesced(builder: Builder, nest: Nest) -> Nest:
             if all(high == low * inner.extent for high, low in _coefficients(nest, outer, inner)):
                 variables[k : k + 2] = [builder.var(outer.extent * inner.extent)]
                 nest = nest.substituted({outer: ZERO, inner: variables[k]})
+            elif joined := _joined_below_limits(builder, nest, outer, inner):
+                variables[k : k + 2], nest = joined[:1], joined[1]
         nest = replace(nest, **{group: tuple(variables)})  # type: ignore[arg-type]
     return nest
+
+
+def _joined_below_limits(
+    builder: Builder, nest: Nest, outer: Expr, inner: Expr
+) -> tuple[Expr, Nest] | None:
+    """Likewise if they end at lengths, and the inner one's rows follow each other with no gap."""
+    terms = algebra.conjuncts(nest.domain if outer in nest.axes else nest.where)
+    limits = {
+        var: term
+        for var in (outer, inner)
+        for term in terms
+        if term.op is Op.NONNEGATIVE and loads(term) and not looks_up(term)
+        if stride(term.args[0], var) == -1 and term.free.intersection(nest.variables) == {var}
+    }
+    if not limits:
+        return None
+    height, width = (span_of(var, limits.get(var, TRUE)).stop for var in (outer, inner))
+    flat = builder.var(outer.extent * inner.extent)
+    is_live = affine.less(flat, algebra.apply(Op.MUL, affine.larger(height, ZERO), width))
+    within = affine.minus(flat, _scaled(outer, [width]))
+    # Wherever the result matters both limits hold, and so does this in place of either.
+    own = nest.replaced(dict.fromkeys(limits.values(), is_live)).substituted({inner: within})
+    return None if any(outer in e.free for e in own.expressions) else (flat, own)
 
 
 def _coefficients(nest: Nest, outer: Expr, inner: Expr) -> Iterator[tuple[int, int]]:

@@ -15,6 +15,7 @@ from ..dsl.ir.expr import FALSE, TRUE, ZERO, Expr, in_order, walk
 from ..dsl.ir.operations import Op
 from .loops import Block, Builder, lane_of, loop, when
 
+SPARE_ROOM = 4  # a capacity is mostly up to so many times its length
 _MOST_FLAGS = 16  # that are worth testing to rule out a few loops
 
 

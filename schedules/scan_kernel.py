@@ -17,11 +17,13 @@ from ..dsl.ir import affine, algebra
 from ..dsl.ir.dtypes import DType
 from ..dsl.ir.expr import FALSE, TRUE, ZERO, Expr, make
 from ..dsl.ir.kernel import Kernel
+from ..dsl.ir.lengths import is_ragged
 from ..dsl.ir.operations import Op, Reducer
 from ..dsl.ir.scan_kernel import ScanKernel, Split
-from ..dsl.ir.values import Shape, Value
+from ..dsl.ir.supplied import supplied
+from ..dsl.ir.values import Shape, Sizes, Value
 from .loops import Block, Builder, Pointer, flattened, let, loop, when
-from .nest import Boxes, Nest, Placement, Places, box_of, nest_of
+from .nest import Boxes, Nest, Placement, Places, box_of, nest_of, with_loads
 from .ranges import Span, tiles
 from .tiling import block_size
 
@@ -159,7 +161,8 @@ class ScanLoops(ABC, Generic[B]):
     def _scan(self, kernel: ScanKernel, outer: Places) -> Block:
         scan, count = kernel.scan, kernel.scan.carries
         turn = self.builder.var(scan.length)
-        time = affine.combine((-1, turn), constant=scan.length - 1) if scan.reverse else turn
+        length = _live_length(kernel, outer)
+        time = affine.minus(affine.plus(length, -1), turn) if scan.reverse else turn
         places: dict[Value, Placement] = {}
         first: Block = []
         final: list[Placement] = []
@@ -169,7 +172,7 @@ class ScanLoops(ABC, Generic[B]):
                     param, in_place=kernel.overwrites.get(scan.results[k]) is param
                 )
                 places[param], places[scan.results[k]] = memory(turn), memory(affine.plus(turn, 1))
-                final.append(memory(affine.integer(scan.length)))
+                final.append(memory(length))
                 start = reshaped(outer[source], source, param.shape)
                 first += self._copy(param, memory(ZERO), start, self._takes_start(param, source))
             elif k < count + scan.sequences:
@@ -201,7 +204,7 @@ class ScanLoops(ABC, Generic[B]):
         for k in (k for k in parts if k < count):
             last += self._copy(scan.params[k], outer[parts[k]], final[k])
         is_needed = places[scan.only_if].load(()) if scan.only_if else TRUE
-        return when(is_needed, first + loop(turn, body) + last)
+        return when(is_needed, first + loop(turn, body, stop=length) + last)
 
     def _cleared_if_skipped(self, inner: ScanKernel, outer: ScanKernel, places: Places) -> Block:
         """Write the parts of a scan that may not run, where a choice reads them.
@@ -272,6 +275,13 @@ class ScanLoops(ABC, Generic[B]):
             store = self.places[part].pointer.store(element, result)
             axes = () if element is ZERO else (element,)
             yield Nest(axes, (store,), TRUE, Reducer.SUM, (share,), term, TRUE, result)
+
+
+def _live_length(kernel: ScanKernel, places: Places) -> Expr:
+    if not is_ragged(length := kernel.live_length):
+        return affine.integer(length)
+    sizes = next(value for value in kernel.inputs if isinstance(value, Sizes))
+    return affine.larger(with_loads([supplied(length, sizes)], places, {})[0], ZERO)
 
 
 def at_step(place: Placement, time: Expr) -> Placement:

@@ -42,6 +42,11 @@ class ScanKernel(Kernel):
     def inputs(self) -> tuple[Value, ...]:
         return tuple(dict.fromkeys(self.scan.inputs))
 
+    @property
+    def live_length(self) -> int:
+        """How many steps it takes, which may be a length."""
+        return self.scan.live[0] if self.scan.live else self.scan.length
+
     def leaves(self, repeats: int = 1) -> Iterator[tuple[Kernel, int]]:
         """Each kernel in it that is one step and runs in every call, and how often."""
         for kernel in self.body:
@@ -66,7 +71,7 @@ class ScanKernel(Kernel):
             [(number[new], number[old]) for new, old in self.overwrites.items()],
             [self.inputs.index(value) for value in scan.inputs],
         )
-        form = scan.carries, scan.sequences, scan.length, scan.reverse, self.positions
+        form = scan.carries, scan.sequences, self.live_length, scan.reverse, self.positions
         return fingerprint(scan.params, (), (wiring, form, *self._numbered_shapes))
 
     def detached(self) -> Kernel:

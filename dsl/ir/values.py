@@ -365,6 +365,8 @@ class Scan(Bundle):
     length: int
     reverse: bool = False
     only_if: Value | None = None  # a shared bool. If it is false, nobody looks at the parts.
+    # If its last steps are idle: how many are not, and the results with no choice for those that are.
+    live: tuple[int, tuple[Value, ...]] | None = None
     is_chunk: bool = False  # of a longer scan, so what its gradient stores stays in cache
     # Shared by the copies of one loop, which differ at most in how many results they stack.
     identity: int = field(default_factory=_clock.__next__)

@@ -41,8 +41,9 @@ def _scan_kernel(
     scan: Scan, parts: tuple[Any, ...], make_plan: Callable[[Computation], Plan]
 ) -> ScanKernel | None:
     live, count = live_results(scan, parts), scan.carries
-    stacked = [scan.results[k] for k in live[count:]]
-    carried = dict[Value, Value](zip(scan.params, scan.results[:count], strict=False))
+    given = scan.live[1] if scan.live else scan.results  # its loop leaves out the idle steps
+    stacked = [given[k] for k in live[count:]]
+    carried = dict[Value, Value](zip(scan.params, given[:count], strict=False))
     plan = make_plan(Computation(scan.params, stacked, carried))
     body = [job.task for job in plan.jobs if isinstance(job.task, Kernel)]
     is_simple = all(isinstance(kernel, ScanKernel) or len(kernel.steps) == 1 for kernel in body)
@@ -61,6 +62,7 @@ def _scan_kernel(
     steps = tuple(step for kernel in body for step in kernel.steps)
     only_if = dict[Value | None, Value](zip(scan.params, params, strict=True)).get(scan.only_if)
     own = replace(scan, params=params, results=results, only_if=only_if)
+    own = replace(own, live=scan.live and (scan.live[0], results))
     kernel = ScanKernel(steps, parts, (), own, tuple(positions), tuple(body), overwrites)
     return replace(kernel, splits=find_splits(kernel))
 

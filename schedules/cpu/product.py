@@ -22,7 +22,7 @@ from ...dsl.ir.primitives import COST
 from ...dsl.ir.values import identity_of
 from ..loops import PAGE, flattened, live_points, stride
 from ..nest import Nest, loads
-from ..ranges import Span, span_of, split_limits
+from ..ranges import SPARE_ROOM, Span, span_of, split_limits
 from .builder import CpuBuilder, scattered
 from .packing import Operand
 from .register_tile import Conditions
@@ -170,8 +170,7 @@ class Product:
             if node not in packed
         )
         is_dot = self.nest.reducer is Reducer.SUM and arithmetic == 1
-        # A length is mostly from a quarter to half of its capacity.
-        needed = ceil_div(self.n.extent, lanes * (4 if loads(self.columns.stop) else 1))
+        needed = ceil_div(self.n.extent, lanes * (SPARE_ROOM if loads(self.columns.stop) else 1))
         wide = granule(self.flags, self.n)
         widths = [count for count in range(1, min(needed, 4) + 1) if wide % (count * lanes) == 0]
         vectors = builder.pick(

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from ...base.integers import ceil_div
-from ...dsl.ir import affine
+from ...dsl.ir import affine, algebra
 from ...dsl.ir.dtypes import DType
 from ...dsl.ir.expr import ZERO, Expr
 from ...dsl.ir.kernel import Kernel
@@ -14,8 +14,8 @@ from ...dsl.ir.scan_kernel import ScanKernel
 from ...dsl.ir.values import Scatter, Shape, Value
 from ..loops import Block
 from ..nest import Nest, Placement, Places, loads, part_of
-from ..ranges import Span, tiles
-from ..scan_kernel import ScanLoops, at_step, choose_blocks, reshaped, task_count, tile_work
+from ..ranges import SPARE_ROOM, Span, is_limit, tiles
+from ..scan_kernel import Blocks, ScanLoops, at_step, choose_blocks, reshaped, task_count, tile_work
 from .builder import CpuBuilder, prefetches
 from .product import Product
 from .product_loops import Setup, product_loops
@@ -46,22 +46,35 @@ def scan_loops(
         "tile_bytes", default, (default // 4, default // 2, 2 * default, 4 * default)
     )
     blocks = choose_blocks(kernel, tile_bytes, threads, _VECTOR_GRANULE)
+    tasks = task_count(blocks) / (SPARE_ROOM if _end_early(kernel, blocks) else 1)
 
     weights = sum(param.nbytes for param in scan.params[scan.carries + scan.sequences :])
     rows = math.prod(blocks.get(split, split.extent) for split in kernel.splits)
     rereads = weights > builder.machine.l2_bytes and rows < _LEAST_REUSED_ROWS
     is_large = tile_work(kernel, {}) / scan.length >= _LEAST_SHARED_STEP
-    shares_steps = threads > 1 and is_large and (4 * task_count(blocks) < 3 * threads or rereads)
+    shares_steps = threads > 1 and is_large and (4 * tasks < 3 * threads or rereads)
     has_scatter = any(isinstance(stage, Scatter) for stage in kernel.stages)
     if has_scatter or builder.pick("shares_steps", shares_steps, (0, 1) if threads > 1 else ()):
         return _SharedSteps(builder, kernel, places, on_all_threads).task()[1]
+    if tasks < threads and _end_early(kernel, blocks):
+        blocks = choose_blocks(kernel, tile_bytes, threads * SPARE_ROOM, _VECTOR_GRANULE)
     return _Tiles(builder, kernel, places, blocks).loops()
+
+
+def _end_early(kernel: ScanKernel, blocks: Blocks) -> bool:
+    """Whether some axis that is cut ends at a length, so that only its first tiles have work."""
+    return any(
+        is_limit(term, split.variables[stage])
+        for split in blocks
+        for stage in kernel.stages
+        for term in (algebra.conjuncts(stage.needed) if stage in split.variables else ())
+    )
 
 
 class _Tiles(ScanLoops[CpuBuilder]):
     def loops(self) -> Block:
         builder = self.builder
-        body = builder.on_all_threads(*self.task())
+        body = builder.on_all_threads(*self.task(), _end_early(self.kernel, self.blocks))
         for nest in self.finishing_nests():
             body += _in_blocks(builder, nest)
         return body

@@ -14,8 +14,10 @@ from tiers import mostly_slow
 
 import eingrad as eg
 from eingrad import nn
+from eingrad.nn import functional as F
 from eingrad.schedules.machine import host
 from eingrad.tracing.calls.arguments import Arguments
+from eingrad.tracing.calls.losses import calls_worth_a_compile
 
 
 @pytest.mark.parametrize("name", mostly_slow(FORMS, 9))
@@ -151,11 +153,23 @@ def test_an_operator_alone_stops_compiling(normal):
 
 
 def test_a_shape_that_keeps_coming_gets_its_own_program(monkeypatch):
-    monkeypatch.setattr("eingrad.tracing.calls.family._COMPILING_COST", 1 << 20)
+    monkeypatch.setattr("eingrad.tracing.calls.losses._COMPILING_KERNEL", 2 * 10**8)
     function, traces = counted(lambda x: x * 2)
     for n in (3, 4, *[5] * 100):
         function(eg.ones(n))
     assert len(traces) == 3
+
+
+def test_a_large_image_gets_its_own_program_sooner_than_a_batch_of_its_size():
+    def calls_until_its_own(shapes):
+        f = eg.jit(lambda x: F.avg_pool2d(x, 2))
+        for shape in shapes:
+            f(x := eg.ones(shape))
+        arguments = Arguments((x,), {})
+        return calls_worth_a_compile(f.trace_for(arguments).runner, arguments.sizes)
+
+    batches = calls_until_its_own([(3, 16, 200, 200), (4, 16, 200, 200)])
+    assert 10 < calls_until_its_own([(4, 16, 100, 100), (4, 16, 200, 200)]) < batches / 4
 
 
 def test_exact_shapes_keep_their_own_programs():
@@ -228,7 +242,7 @@ def test_large_arguments_get_little_room_to_spare(monkeypatch):
     f = eg.jit(lambda x: x * 2)
     for shape in [(2, 10, 10), (33, 65, 65)]:
         f(x := eg.ones(shape))
-    assert f.trace_for(Arguments((x,), {})).runner.copied_bytes < 2 * 2 * 4 * x.numel()
+    assert f.trace_for(Arguments((x,), {})).runner.array_bytes < 2 * 2 * 4 * x.numel()
 
 
 @pytest.mark.slow

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -14,6 +14,7 @@ from ...base.origin import Origin
 from ...dsl.ir.lengths import capacities
 from ..tensor import Tensor
 from .arguments import Arguments, numbers_in
+from .losses import calls_worth_a_compile
 from .sizing import Guards, Pin, Sizing, traced_with
 from .specialization import Specialization
 
@@ -21,8 +22,6 @@ _LEAST_CAPACITY, _MOST_NUMBER = 8, 1 << 31
 _MOST_REMEMBERED = 16  # calls, and 64 times as many counts
 # A call may take so much memory if each capacity is two to four times the largest size yet, or up to twice.
 _ROOM = {2: 1 << 30, 1: 4 << 30}
-# In bytes that could have been copied meanwhile: to compile a kernel, and to bind a call's sizes.
-_COMPILING_COST, _BINDING_COST = 256 << 20, 64 << 10
 
 is_exact: ContextVar[bool] = ContextVar("is_exact", default=False)
 
@@ -59,7 +58,7 @@ class Family:
         self._values: dict[int, set[int]] = {}  # by position, until there are enough
         self._pinned: dict[int, set[int]] = {}  # likewise, those with which it was pinned
         self._pins: list[Pin] = []  # of the latest call. They count only if it has no fault.
-        self._lost: Counter[Hashable] = Counter()  # by each shape, for want of its own program
+        self._calls_left: dict[Sequence[int], int] = {}  # until each shape gets its own program
         self._latest: tuple[Sequence[int], Specialization] | None = None
 
     def find(self, arguments: Arguments) -> Specialization | None:
@@ -70,14 +69,13 @@ class Family:
         return None
 
     def has_earned_own(self, arguments: Arguments, traced: Specialization) -> bool:
-        """Count a call. A shape that keeps coming has soon lost more than its own program costs."""
-        if len(self._lost) > 64 * _MOST_REMEMBERED:
-            self._lost.clear()
-        key, runner = arguments.numbers, traced.runner
-        self._lost[key] += _BINDING_COST + sum(
-            arguments.backings[k].array.nbytes for k in runner.ragged
-        )
-        return self._lost[key] > _COMPILING_COST * runner.kernel_count
+        """Count a call. A shape that keeps coming has in the end lost more than its own program costs."""
+        if (left := self._calls_left.get(arguments.numbers)) is None:
+            if len(self._calls_left) > 64 * _MOST_REMEMBERED:
+                self._calls_left.clear()
+            left = calls_worth_a_compile(traced.runner, arguments.sizes)
+        self._calls_left[arguments.numbers] = left - 1
+        return left <= 0
 
     def note(self, numbers: Sequence[int], traced: Specialization) -> None:
         """Call this with each new trace."""
@@ -99,7 +97,7 @@ class Family:
         def compiled(guards: Guards) -> Specialization:
             traced = trace(guards)
             # A pass may need a size too, and the capacities may need too much memory.
-            traced.device.require_room(traced.runner.executable, traced.runner.copied_bytes)
+            traced.device.require_room(traced.runner.executable, traced.runner.array_bytes)
             return traced
 
         return traced_with(self._widest(arguments), numbers, compiled, self._pin)
@@ -139,7 +137,7 @@ class Family:
         largest = [self._largest[position] for position in positions]
         before, traced = self._latest or (self._largest, None)
         if traced:
-            memory = traced.runner.arena_bytes + traced.runner.copied_bytes
+            memory = traced.runner.arena_bytes + traced.runner.array_bytes
         else:  # only a guess
             memory = sum(backing.array.nbytes for backing in arguments.backings)
         for headroom, room in _ROOM.items():

@@ -107,5 +107,5 @@ class HalvedRunner(GraphRunner):
         return self.forward.arena_bytes
 
     @property
-    def copied_bytes(self) -> int:
-        return super().copied_bytes + self.kept_offsets[-1]
+    def array_bytes(self) -> int:
+        return super().array_bytes + self.kept_offsets[-1]

@@ -4,13 +4,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from ...dsl.ir.dtypes import DType
 from ...dsl.ir.lengths import capacities, evaluated, is_ragged
 from ...dsl.ir.values import Shape
-from ...runtime.device import DeviceArray
+from ...runtime.device import Device, DeviceArray
 
 Layouts = Sequence[tuple[Shape, DType]]
+
+
+class Sized(NamedTuple):
+    """What is the same in all calls with some sizes: the input that has those, and the outputs' forms."""
+
+    sizes: DeviceArray
+    outputs: Layouts
+    output_bytes: int
+
+    @classmethod
+    def of(cls, outputs: Layouts, device: Device, sizes: Sequence[int]) -> Sized:
+        own = with_sizes(outputs, sizes)
+        return cls(DeviceArray.holding(np.array(sizes, np.int64), device), own, bytes_of(own))
 
 
 def ragged_among(shapes: Sequence[Shape]) -> dict[int, int]:

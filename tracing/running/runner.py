@@ -27,7 +27,7 @@ from ..backing import Backing, moving
 from . import first_calls, nan, overlaps
 from .memory_report import largest_tensors
 from .overlaps import Access
-from .ragged import Layouts, bytes_of, ragged_among, with_room, with_sizes
+from .ragged import Sized, bytes_of, ragged_among, with_room
 
 _follows_program, _is_exported = attrgetter("follows_program"), attrgetter("is_exported")
 _is_saved = attrgetter("saved")
@@ -75,7 +75,7 @@ class Runner:
             whole = DeviceArray.holding(np.array(floats[:count], np.float64), device)
             arrays += [whole.part(k, ()) for k in range(count)]
         if self.symbols:
-            arrays.append(DeviceArray.holding(np.array(floats[count:], np.int64), device))
+            arrays.append(self._sized(tuple(floats[count:])).sizes)
         return arrays
 
     def call(
@@ -104,11 +104,12 @@ class Runner:
         if not self.symbols:
             return self.run(inputs)
         executable, device = self.executable, self.device
-        layouts = self._outputs_for(tuple(floats[-self.symbols :]))
-        device.require_room(executable, bytes_of(layouts))
-        arrays = [*inputs, *(DeviceArray.empty(*layout, device, True) for layout in layouts)]
-        roomy, count = list(arrays), len(inputs)
-        for k, elements in (room := self.room_for(executable)).items():
+        _, layouts, nbytes = self._sized(tuple(floats[-self.symbols :]))
+        device.require_room(executable, nbytes)
+        outputs = [DeviceArray.empty(shape, dtype, device, True) for shape, dtype in layouts]
+        room, count = self.room_for(executable), len(inputs)
+        arrays, roomy = [*inputs, *outputs], [*inputs, *outputs]
+        for k, elements in room.items():
             roomy[k] = with_room(arrays[k], elements)
             if k < count:
                 roomy[k].copy_from(arrays[k])
@@ -116,11 +117,13 @@ class Runner:
         for k in room:
             if k >= count or k in self.written:
                 arrays[k].copy_from(roomy[k])
-        return arrays[count:]
+        return outputs
 
     def room_for(self, executable: Executable) -> dict[int, int]:
         """The elements that kernels may touch of each array, by number, where that is more than it has."""
         launches = executable.compiled.launch_list
+        if len(launches.fitted) == len(self.ragged) + len(self._ragged_outputs):
+            return {}
         first = launches.arrays - len(self.outputs) - 1
         ragged = (*self.ragged.items(), *((first + k, n) for k, n in self._ragged_outputs.items()))
         return {k: elements for k, elements in ragged if k not in launches.fitted}
@@ -130,8 +133,8 @@ class Runner:
         return ragged_among([shape for shape, _ in self.outputs])
 
     @cached_property
-    def _outputs_for(self) -> Callable[[tuple[int, ...]], Layouts]:
-        return lru_cache(maxsize=1024)(partial(with_sizes, self.outputs))
+    def _sized(self) -> Callable[[tuple[int, ...]], Sized]:
+        return lru_cache(maxsize=1024)(partial(Sized.of, self.outputs, self.device))
 
     def with_state_copied(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
         """Return the inputs, with copies in place of those that a run would change."""
@@ -223,8 +226,8 @@ class GraphRunner(Runner):
         return self._built[1].compiled.launch_list.arena_bytes if self._built else 0
 
     @property
-    def copied_bytes(self) -> int:
-        """The room for its results, and for the inputs that are copied because their sizes change."""
+    def array_bytes(self) -> int:
+        """The most that its results take, and the inputs whose sizes change."""
         inputs = self.computation.inputs
         return self._output_bytes + sum(inputs[k].nbytes for k in self.ragged)
 

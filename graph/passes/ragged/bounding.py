@@ -147,6 +147,7 @@ def _bounded_scan(scan: Scan, new: Mapping[Value, Value], sizes: Sizes) -> Scan:
         inputs=(*own.inputs[:count], numbers, *own.inputs[count:]),
         params=(*own.params[:count], step, *own.params[count:]),
         results=tuple(results),
+        live=(scan.length, scan.results),
         sequences=scan.sequences + 1,
         length=capacity(scan.length),
     )
