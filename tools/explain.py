@@ -67,7 +67,7 @@ def explain(f: Callable[..., Any], *args: Any, passes: bool = False, **kwargs: A
     >>> print(eg.explain(square_sum, eg.zeros(8)).backward)
     dx[i] = 2 * (dy * x[i])
     >>> list(eg.explain(square_sum, eg.zeros(8), passes=True).passes)[-3:]
-    ['assign storage', 'shift operands', 'plan scan bodies']
+    ['fit to arrays', 'shift operands', 'plan scan bodies']
     """
     traced, arguments = as_function(f).specialize(args, kwargs)
     computation = traced.computation

@@ -105,7 +105,7 @@ class Call:
     def _run(self, own: _Pass, inputs: Sequence[Any], further: Sequence[int] = ()) -> list[Any]:
         """Each input is a tensor, or an address with all the room that it needs."""
         runner, outputs, count = own.runner, [allocate() for allocate in own.outputs], len(inputs)
-        arrays = [*inputs, *outputs, *further]
+        arrays: list[Any] = [*inputs, *outputs, *further]
         copied = self._make_room(runner, arrays) if self._sizes else {}
         addresses = [x if type(x) is int else x.data_ptr() for x in arrays]
         for k, x in copied.items():

@@ -58,7 +58,8 @@ class Operand:
         is_plain = e.op is Op.LOAD and e.args[1] is TRUE and not looks_up(e.args[0])
         if not is_plain or self.is_strided_load or e.value.size > INT32.limits[1] // 2:
             return False
-        return self.axis not in self.depth_offset.free
+        # An offset from a table would have to be tested against the array's end at each depth.
+        return self.axis not in self.depth_offset.free and not e.value.end
 
     def at(self, position: Expr, depth: Expr) -> Expr:
         return algebra.substitute(self.expr, {self.axis: position, self.depth: depth})

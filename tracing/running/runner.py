@@ -67,7 +67,7 @@ class Runner:
     def executable(self) -> Executable:
         raise NotImplementedError
 
-    def arrays_for(self, inputs: Sequence[Backing], floats: Sequence[float]) -> list[DeviceArray]:
+    def arrays_for(self, inputs: Sequence[Backing], floats: Sequence[Any]) -> list[DeviceArray]:
         """Bring all the inputs to the program's device."""
         device = self.device
         arrays = [a if (a := x.memory) and a.device is device else x.on(device) for x in inputs]

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cache
 
 from ....dsl.ir.kernel import Kernel
 from ....dsl.ir.lengths import has_ragged_rows, is_ragged, least
-from ....dsl.ir.values import Part, Scan, Scatter, Shape, Value, mapped
+from ....dsl.ir.values import Part, Scan, Scatter, Shape, Stage, Value, mapped
 from ...network import rebuilt
 from ...planning.plan import Job, Plan
 
@@ -18,22 +19,29 @@ def may_be_fitted(shape: Shape) -> bool:
 
 
 def find_live_shapes(plan: Plan) -> Plan:
-    """Note which values will be in such arrays. A scan needs fixed strides, and gets copies."""
+    """Note which values will be in such arrays, and give copies to the readers that need room."""
     computation = plan.computation
     if not (plan.limits.heeds_lengths and computation.sizes and computation.sizes.is_outermost):
         return plan
-    given = _in_arrays([*computation.inputs, *computation.roots])
+    given = set(_in_arrays([*computation.inputs, *computation.roots]))
     uneven = {value for value in given if has_ragged_rows(value.shape)}
+    new: dict[Value, Value] = {}
 
+    def needs_room(reader: Value, operand: Value) -> bool:
+        """A scan needs fixed strides, and a product finds its windows by a table, which has no end."""
+        if isinstance(reader, Stage) and reader.contraction and operand in given:
+            return any(reader.windows(e) for e in reader.reads if e.value is operand)
+        return isinstance(reader, Scan) and operand in uneven
+
+    @cache
     def copy(value: Value) -> Value:
         return replace(mapped(value, value.element), order=value.order)
 
     def visit(old: Value, value: Value) -> Value:
-        if isinstance(old, Scan):
-            pairs = zip(old.inputs, value.operands, strict=True)
-            copies = {new: copy(new) for operand, new in pairs if operand in uneven}
-            return value.with_operands(lambda operand: copies.get(operand, operand))
-        return copy(value) if isinstance(value, Part) and old in uneven else value
+        if copies := {new[x]: copy(new[x]) for x in old.operands if needs_room(old, x)}:
+            value = value.with_operands(lambda operand: copies.get(operand, operand))
+        new[old] = copy(value) if isinstance(value, Part) and old in uneven else value
+        return new[old]
 
     computation = computation.with_roots(rebuilt(computation.roots, visit))
     shapes = {value: value.shape for value in _in_arrays([*computation.inputs, *computation.roots])}
