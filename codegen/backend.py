@@ -12,7 +12,7 @@ from ..schedules.choices import Choices
 from ..schedules.estimates import Estimate
 from ..schedules.families import Schedule
 from ..schedules.machine import Machine
-from ..schedules.nest import Aliases
+from ..schedules.places import Aliases
 from ..schedules.records import Variant
 
 if TYPE_CHECKING:  # it loads TVM

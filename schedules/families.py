@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from ..dsl.ir.kernel import Kernel
 from ..dsl.ir.values import Scatter
 from .loops import Builder
-from .nest import Aliases, Places, argument_places
+from .places import Aliases, Places, argument_places
 
 B = TypeVar("B", bound=Builder)
 Part = TypeVar("Part")  # of a schedule: a statement on a CPU, and a launch on a GPU

@@ -12,74 +12,19 @@ from ..dsl.ir.contraction import LEAST_REUSE, Contraction, find_contraction
 from ..dsl.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
 from ..dsl.ir.expr import TRUE, ZERO, Expr, make, point_count, walk
 from ..dsl.ir.kernel import Kernel, Step
-from ..dsl.ir.lengths import has_ragged_rows
 from ..dsl.ir.operations import Op, Reducer
 from ..dsl.ir.primitives import COMBINES
-from ..dsl.ir.supplied import supplied
-from ..dsl.ir.values import Scatter, Shape, Stage, Value
-from .loops import Assign, Block, Buffer, Builder, Pointer, Store, load, stride
+from ..dsl.ir.values import Scatter, Stage, Value
+from .loops import Assign, Block, Builder, Store, load, stride
+from .places import Boxes, Placement, Places, scaled, with_loads
 from .ranges import is_limit, relaxed, span_of
 
 # Longer float32 sums accumulate in float64, which makes them at least as exact as pairwise ones.
 # Sums of products need only match a BLAS.
 _LONGEST_NARROW_SUM = 16
 _LONGEST_NARROW_DOT = 256
+FEW_ROWS = 8  # with fewer, to pack windows takes longer than to multiply them
 _LONG_ROW = 32  # at its capacity
-
-# For some of a step's variables, the start and the length of the range that they run over.
-Boxes = Mapping[Expr, tuple[Expr, int]]
-Aliases = Mapping[int, int]  # from an output's argument number to the input that it overwrites
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where a box of a tensor is kept: `shape` elements along each axis, from `corner` on."""
-
-    pointer: Pointer
-    shape: Shape
-    corner: tuple[Expr, ...] = ()
-
-    def _local(self, indices: Sequence[Expr]) -> Sequence[Expr]:
-        return list(map(affine.minus, indices, self.corner)) if self.corner else indices
-
-    def address(self, indices: Sequence[Expr]) -> Expr:
-        return affine.without_mod(affine.flat_index(self._local(indices), self.shape))
-
-    def load(self, indices: Sequence[Expr]) -> Expr:
-        return self.pointer.load(
-            self.address(indices), algebra.inside(self._local(indices), self.shape)
-        )
-
-    def store(self, indices: Sequence[Expr], value: Expr) -> Store:
-        return self.pointer.store(self.address(indices), value)
-
-
-@dataclass(frozen=True)
-class _EndToEnd(Placement):
-    """An array whose rows follow each other at this call's `lengths`, so no store may overrun one."""
-
-    lengths: tuple[Expr, ...] = ()
-
-    def address(self, indices: Sequence[Expr]) -> Expr:
-        strides = (self.lengths[axis + 1 :] for axis in range(len(indices)))
-        terms = map(_scaled, indices, strides)
-        return affine.combine(*((1, term) for term in terms))
-
-    def store(self, indices: Sequence[Expr], value: Expr) -> Store:
-        inside = algebra.all_of(map(affine.less, indices, self.lengths))
-        return replace(super().store(indices, value), valid=inside)
-
-
-def _scaled(index: Expr, lengths: Sequence[Expr]) -> Expr:
-    """The index times the lengths, term by term, so that terms can cancel."""
-    constant = math.prod(e.value for e in lengths if e.op is Op.CONST)
-    factor = algebra.multiplied([affine.integer(1), *(e for e in lengths if e.op is not Op.CONST)])
-    terms, offset = affine.split(index)
-    parts = ((c * constant, algebra.apply(Op.MUL, term, factor)) for term, c in terms.items())
-    return affine.combine(*parts, (offset * constant, factor))
-
-
-Places = Mapping[Value, Placement]
 
 
 @dataclass(frozen=True)
@@ -110,6 +55,17 @@ class Nest:
         return self.axes + self.reduce_axes
 
     @property
+    def is_dot(self) -> bool:
+        body = self.body
+        return self.reducer is Reducer.SUM and body.op is Op.MUL and body.dtype.is_floating_point
+
+    @property
+    def zeroed_terms(self) -> list[Expr]:
+        """The conjuncts of `where` that change nothing, unless the result is NaN without them."""
+        zeroed = algebra.conjuncts(self.zeroed) if self.is_dot else ()
+        return [term for term in algebra.conjuncts(self.where) if term in zeroed]
+
+    @property
     def is_unconditional(self) -> bool:
         return self.where is TRUE and self.domain is TRUE
 
@@ -138,6 +94,8 @@ class Nest:
         accesses = loads(self.body, self.where)
         if not (roles := find_contraction(self.axes, self.reduce_axes, accesses, least_rows)):
             return None
+        if point_count(roles.rows) < FEW_ROWS and self._overlaps(accesses, roles.columns[-1]):
+            return None
         limits = algebra.conjuncts(self.domain)
         own = roles
         for k, var in enumerate(roles.columns):
@@ -147,6 +105,16 @@ class Nest:
                     roles, batch=roles.batch + roles.columns[:k], columns=roles.columns[k:]
                 )
         return own
+
+    def _overlaps(self, accesses: Sequence[Expr], column: Expr) -> bool:
+        """Whether the operand that runs along the columns is windows, in which vectors are contiguous."""
+        for address in (e.args[0] for e in accesses if stride(e.args[0], column) == 1):
+            steps = [
+                {abs(stride(address, v) or 0) for v in own} for own in (self.axes, self.reduce_axes)
+            ]
+            if set.intersection(*steps) - {0}:
+                return True
+        return False
 
     def substituted(self, values: Mapping[Expr, Expr]) -> Nest:
         return self._made_of(algebra.substitute_all(self.expressions, values))
@@ -184,32 +152,6 @@ def looks_up(*roots: Expr) -> bool:
     return any(access.free for access in loads(*roots))
 
 
-def argument_places(kernel: Kernel, aliases: Aliases) -> dict[Value, Placement]:
-    """Where each of the kernel's arguments is. An output may share its buffer with an input."""
-    buffers = [Buffer(v.dtype, v.size, "argument", k) for k, v in enumerate(kernel.arguments)]
-    lengths: dict[Value, tuple[Expr, ...]] = {}
-    if sizes := kernel.sizes:
-        given = {sizes: Placement(Pointer(buffers[kernel.arguments.index(sizes)]), sizes.shape)}
-        for value, shape in kernel.live_shapes.items():
-            lengths[value] = tuple(with_loads([supplied(n, sizes) for n in shape], given, {}))
-            k = kernel.arguments.index(value)
-            buffers[k] = replace(buffers[k], end=algebra.multiplied(lengths[value]))
-
-    def place(k: int, value: Value) -> Placement:
-        pointer = Pointer(buffers[aliases.get(k, k)])
-        if has_ragged_rows(kernel.live_shapes.get(value, ())):
-            return _EndToEnd(pointer, value.shape, (), lengths[value])
-        return Placement(pointer, value.shape)
-
-    return {value: place(k, value) for k, value in enumerate(kernel.arguments)}
-
-
-def box_of(value: Value, boxes: Boxes) -> tuple[Shape, tuple[Expr, ...]]:
-    """The shape and corner of the part of `value` that lies in the boxes."""
-    spans = [boxes.get(axis, (ZERO, axis.extent)) for axis in value.axes]
-    return tuple(length for _, length in spans), tuple(start for start, _ in spans)
-
-
 def accumulator_type(nest: Nest, terms_in_a_row: int) -> DType:
     return accumulator_type_for(nest.reducer, nest.body, terms_in_a_row)
 
@@ -242,26 +184,6 @@ def combined(reducer: Reducer, total: Expr, term: Expr, where: Expr = TRUE) -> E
         op = COMBINES[reducer]
         result = algebra.apply(op, total, algebra.cast(term, total.dtype))
     return algebra.select(where, result, total)
-
-
-def with_loads(
-    roots: Sequence[Expr], places: Places, in_registers: Mapping[Value, Expr]
-) -> list[Expr]:
-    def rule(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
-        if node.op is Op.READ:
-            return in_registers.get(node.value) or places[node.value].load(args)
-        if (
-            node.op is Op.SELECT
-            and args[1].op is Op.LOAD
-            and args[2] is algebra.const(0, node.dtype)
-        ):
-            # Padding: the load's own mask does the work of the choice.
-            address, valid = args[1].args
-            if valid is not TRUE:
-                return load(args[1].value, address, algebra.both(valid, args[0]))
-        return None
-
-    return algebra.rewrite_all(roots, rule)
 
 
 def _zeroed(stage: Stage, neighbours: Collection[Value]) -> Expr:
@@ -406,7 +328,7 @@ def _joined_below_limits(
     height, width = (span_of(var, limits.get(var, TRUE)).stop for var in (outer, inner))
     flat = builder.var(outer.extent * inner.extent)
     is_live = affine.less(flat, algebra.apply(Op.MUL, affine.larger(height, ZERO), width))
-    within = affine.minus(flat, _scaled(outer, [width]))
+    within = affine.minus(flat, scaled(outer, [width]))
     # Wherever the result matters both limits hold, and so does this in place of either.
     own = nest.replaced(dict.fromkeys(limits.values(), is_live)).substituted({inner: within})
     return None if any(outer in e.free for e in own.expressions) else (flat, own)

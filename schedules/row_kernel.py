@@ -24,18 +24,8 @@ from ..dsl.ir.kernel import Kernel, Step
 from ..dsl.ir.operations import Op
 from ..dsl.ir.values import Shape, Value, identity_of
 from .loops import Block, Builder
-from .nest import (
-    Boxes,
-    Nest,
-    Placement,
-    Places,
-    accumulator_type_for,
-    box_of,
-    combined,
-    filling,
-    finishing,
-    nest_of,
-)
+from .nest import Nest, accumulator_type_for, combined, filling, finishing, nest_of
+from .places import Boxes, Placement, Places, box_of
 from .tiling import AxisBoxes, Tiles, Tiling, reducing_steps
 
 B = TypeVar("B", bound=Builder)

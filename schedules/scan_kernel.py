@@ -23,7 +23,8 @@ from ..dsl.ir.scan_kernel import ScanKernel, Split
 from ..dsl.ir.supplied import supplied
 from ..dsl.ir.values import Shape, Sizes, Value
 from .loops import Block, Builder, Pointer, flattened, let, loop, when
-from .nest import Boxes, Nest, Placement, Places, box_of, nest_of, with_loads
+from .nest import Nest, nest_of
+from .places import Boxes, Placement, Places, box_of, with_loads
 from .ranges import Span, tiles
 from .tiling import block_size
 

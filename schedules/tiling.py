@@ -13,7 +13,7 @@ from ..dsl.ir.expr import FALSE, TRUE, ZERO, Expr, point_count, reads
 from ..dsl.ir.kernel import Kernel, Step
 from ..dsl.ir.values import Stage, topological
 from .loops import Block, Builder, let, live_points, loop, share, turns, when
-from .nest import Boxes, Places, with_loads
+from .places import Boxes, Places, with_loads
 from .ranges import Span, is_limit, relaxed, split_limits, tiles
 
 _ENOUGH_USES = 64  # of a read within one row, for other rows to add nothing
@@ -162,7 +162,7 @@ def is_side_of_cells(kernel: Kernel, axis: Axis, inner: Sequence[Axis]) -> bool:
     own = (other[0] for other in inner if other[0] in leader.axes)
     return (
         len(streamed) == 2
-        and leader.where is TRUE
+        and leader.where is getattr(leader, "zeroed", TRUE)
         and any(
             (axis[0] in a.free, var in a.free, axis[0] in b.free, var in b.free)
             == (True, False, False, True)

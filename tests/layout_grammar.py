@@ -65,7 +65,7 @@ class Generator:
 
     def convolution(self):
         rng, inputs = self.rng, self.shape[1]
-        windows, strides = self.each_axis(1, 2, 3, 3, 4), self.each_axis(1, 1, 2, 2, 3)
+        windows, strides = self.each_axis(1, 2, 3, 3, 4, 5), self.each_axis(1, 1, 2, 2, 3)
         margins, gaps = self.each_axis(0, 1, 1, 2), self.each_axis(1, 1, 1, 2)
         groups = rng.choice([1, 1, 1, inputs, math.gcd(inputs, 2)])
         outputs = groups * (rng.choice([1, 1, 2]) if groups == inputs > 1 else rng.choice(CHANNELS))
@@ -122,6 +122,7 @@ class Generator:
             lambda: self.resized(channels, [*sizes[:-1], sizes[-1] - 1]) and "x[..., 1:]",
             lambda: self.resized(channels, [*sizes[:-1], sizes[-1] + 3]) and "F.pad(x, (1, 2))",
             lambda: self.resized(sizes[-1], [*sizes[:-1], channels]) and "x.transpose(1, -1)",
+            lambda: self.resized(channels, [2 * n for n in sizes]) and "F.interpolate(x, None, 2.0)",
             lambda: f"x.roll(3, {rng.choice([1, -1])}).flip(-1)",
             lambda: "x[:, lib.arange(x.shape[1]) * 5 % x.shape[1]]",
         ])()  # fmt: skip

@@ -47,6 +47,11 @@ CASES = {
         (70, 35, 3, 3),
     ),
     "depthwise": (lambda x, w: F.conv2d(x, w, None, 2, 2, 1, 21), (3, 21, 13, 10), (21, 1, 5, 5)),
+    "few channels out": (
+        lambda x, w: F.conv2d(x, w, padding=2),
+        (2, 9, 11, 37),
+        (3, 9, 5, 5),
+    ),
     "channels that never mix": (
         lambda a, b: eg.einsum("ikc,jkc->ijc", a, b),
         (23, 19, 37),

@@ -17,7 +17,7 @@ from ...schedules.cuda.roofline import estimate
 from ...schedules.cuda.rows import STEP_SHARED_BYTES
 from ...schedules.estimates import Estimate
 from ...schedules.families import Schedule
-from ...schedules.nest import Aliases
+from ...schedules.places import Aliases
 from ...schedules.records import Variant
 from ..backend import Backend, Json
 from ..sealed import kernel_directory, sealed, store, unsealed

@@ -15,7 +15,7 @@ from ...schedules.choices import Choices
 from ...schedules.families import Schedule
 from ...schedules.loops import Statement
 from ...schedules.machine import Cpu, cpu_for, host
-from ...schedules.nest import Aliases
+from ...schedules.places import Aliases
 from ...schedules.records import Variant
 from ..backend import Backend, Json
 from ..sealed import kernel_directory, sealed, store

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from ...dsl.ir import algebra
+from ...dsl.ir import affine, algebra
 from ...dsl.ir.dtypes import BOOL
 from ...dsl.ir.expr import Expr, reads, walk
 from ...dsl.ir.kernel import Step
@@ -18,6 +18,7 @@ _MOST_VIEW_NODES = 96
 _MOST_STAGE_NODES = 400
 _MOST_REPEATED_COST = 8  # instructions worth repeating to save a store and a load
 _MOST_REPEATS = 8
+_LEAST_OVERLAP = 2  # terms for each element
 _LEAST_TABLE_BYTES, _TABLE_EXPANSION = 1 << 20, 64
 
 # Where a value is evaluated: in which stored stage, and at which subscripts.
@@ -44,6 +45,18 @@ def _is_cheap_table(stage: Stage, hosts: Sequence[Computed]) -> bool:
     )
 
 
+def _bends_windows(reader: Stage, access: Expr, element: Expr) -> bool:
+    """Whether overlapping windows would no longer lie evenly, as behind an upsampling or a reflection."""
+    if not reader.reducer or reader.work < _LEAST_OVERLAP * access.value.size:
+        return False
+    slides = any(not affine.split_digits(index) for index in reader.windows(access))
+    return slides and _is_affine(access) and not all(map(_is_affine, reads(element)))
+
+
+def _is_affine(access: Expr) -> bool:
+    return all(term.op is Op.VAR for index in access.args for term in affine.parts_of(index)[0])
+
+
 def _inlined(roots: Sequence[Value], wanted: Callable[[Value, Stage], bool]) -> list[Value]:
     """Inline each stage for which `wanted(original, with its own operands inlined)` holds."""
     new: dict[Value, Value] = {}
@@ -52,8 +65,11 @@ def _inlined(roots: Sequence[Value], wanted: Callable[[Value, Stage], bool]) -> 
     def rule(node: Expr, args: tuple[Expr, ...]) -> Expr | None:
         if node.op is not Op.READ:
             return None
-        source = node.value
-        return bodies[source].at(args) if source in bodies else algebra.read(new[source], args)
+        if node.value in bodies:
+            element = bodies[node.value].at(args)
+            if not (isinstance(value, Stage) and _bends_windows(value, node, element)):
+                return element
+        return algebra.read(new[node.value], args)
 
     for value in topological(roots):
         if isinstance(value, Scatter):

@@ -13,7 +13,7 @@ from ..choices import Choices
 from ..families import Family, Schedule, by_first_suited, first_suited, is_empty, reduces, scatters
 from ..loops import Block, Statement
 from ..machine import Cpu
-from ..nest import Aliases, Places
+from ..places import Aliases, Places
 from ..scan_kernel import is_scan
 from ..verifier import verify_loops
 from .builder import CpuBuilder

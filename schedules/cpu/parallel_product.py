@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
-from ...dsl.ir.contraction import Contraction, find_contraction, find_routing
+from ...dsl.ir.contraction import Contraction, find_routing
 from ...dsl.ir.expr import FALSE, TRUE, ZERO, Expr
 from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.values import Stage
 from ..loops import Block, let, live_points, load, share
-from ..nest import Nest, Places, loads, nest_of, part_of
+from ..nest import Nest, loads, nest_of, part_of
+from ..places import Places, argument_places
 from ..ranges import Span, nested, split_limits, tiles
 from .builder import CpuBuilder
 from .pairs import in_pairs
@@ -39,7 +40,8 @@ def is_large_product(builder: CpuBuilder, kernel: Kernel) -> bool:
     enough = builder.threads == 1 or leader.size >= builder.threads * _OUTPUTS_PER_THREAD
     if len(kernel.steps) > 1 or not enough or not isinstance(leader, Stage):
         return False
-    return find_contraction(leader.axes, leader.reduce_axes, leader.reads, _LEAST_ROWS) is not None
+    nest, _ = nest_of(builder, kernel.steps[0], {}, argument_places(kernel, {}))
+    return nest.roles(_LEAST_ROWS) is not None
 
 
 def parallel_product(builder: CpuBuilder, kernel: Kernel, places: Places) -> Block:

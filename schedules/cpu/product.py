@@ -98,9 +98,6 @@ class Product:
     def _sorted_conditions(self) -> tuple[Conditions, Expr]:
         m, n, k, body = self.m, self.n, self.k, self.nest.body
         of_outputs, bounds, flags, masks, folded = [], [], [], [], []
-        is_dot = (
-            self.nest.reducer is Reducer.SUM and body.op is Op.MUL and body.dtype.is_floating_point
-        )
         for term in algebra.conjuncts(self.nest.where):
             if k not in term.free:
                 of_outputs.append(term)
@@ -108,9 +105,9 @@ class Product:
                 bounds.append(term)
             elif term in algebra.conjuncts(self.flags):
                 flags.append(term)
-            elif is_dot and term in algebra.conjuncts(self.nest.zeroed):
+            elif term in self.nest.zeroed_terms:
                 folded.append(term)
-            elif is_dot and (factors := self._zeroed(body.args, term)):
+            elif self.nest.is_dot and (factors := self._zeroed(body.args, term)):
                 body = make(Op.MUL, factors, body.dtype)
                 folded.append(term)
             else:

@@ -10,7 +10,8 @@ from ...dsl.ir.expr import TRUE, ZERO, Expr
 from ...dsl.ir.kernel import Kernel, Step
 from ...dsl.ir.values import Shape
 from ..loops import Block, let, live_points
-from ..nest import Nest, Placement, Places, box_of, filling, loads
+from ..nest import Nest, filling, loads
+from ..places import Placement, Places, box_of
 from ..ranges import nested
 from ..row_kernel import RowKernel
 from ..tiling import AxisBoxes, Tiling, is_uneven_along, one_way

@@ -13,7 +13,8 @@ from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.scan_kernel import ScanKernel
 from ...dsl.ir.values import Scatter, Shape, Value
 from ..loops import Block
-from ..nest import Nest, Placement, Places, loads, part_of
+from ..nest import Nest, loads, part_of
+from ..places import Placement, Places
 from ..ranges import SPARE_ROOM, Span, is_limit, tiles
 from ..scan_kernel import Blocks, ScanLoops, at_step, choose_blocks, reshaped, task_count, tile_work
 from .builder import CpuBuilder, prefetches

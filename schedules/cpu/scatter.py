@@ -11,7 +11,8 @@ from ...dsl.ir.expr import TRUE, ZERO, Expr
 from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.operations import Op
 from ..loops import PAGE, Assign, Block, lane, share, stride, when
-from ..nest import Places, combined, looks_up, scatter_terms
+from ..nest import combined, looks_up, scatter_terms
+from ..places import Places
 from ..ranges import Span, nested, split_limits, tiles
 from .builder import CpuBuilder
 

@@ -8,8 +8,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...base.integers import ceil_div, rounded_up
+from ...dsl.ir.expr import point_count
 from ...dsl.ir.kernel import Kernel, Step
 from ...dsl.ir.values import Stage
+from ..nest import FEW_ROWS
 from ..tiling import (
     Axis,
     Tiling,
@@ -92,7 +94,12 @@ def choose_tiling(builder: CpuBuilder, kernel: Kernel) -> Tiling:
 
 
 def _multiplies(kernel: Kernel) -> bool:
-    return any(step.contraction for step in kernel.steps)
+    """Whether a step is tiled as a product, which one over windows with few rows is not."""
+    products = ((step.leader, step.contraction) for step in kernel.steps if step.contraction)
+    return any(
+        point_count(roles.rows) >= FEW_ROWS or not (isinstance(stage, Stage) and stage.slides)
+        for stage, roles in products
+    )
 
 
 def _turns(kernel: Kernel) -> bool:

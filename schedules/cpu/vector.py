@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.conditions import granule
@@ -61,7 +62,7 @@ def _piece_loops(builder: CpuBuilder, nest: Nest) -> Block:
         width = min(
             lanes * builder.pick("cell_vectors", 1, (1, 2) if len(sides) == 1 else ()), axis.extent
         )
-        return cell_loops(builder, nest, axis, width, sides)
+        return cell_loops(builder, nest, axis, width, sides, partial(_along_last, builder))
     # Several vectors at a time hide the latency of a chain of operations, or of an accumulator.
     own = algebra.all_of(term for term in algebra.conjuncts(nest.where) if axis in term.free)
     is_bounded = span_of(axis, own).stop.op is not Op.CONST
@@ -74,6 +75,11 @@ def _piece_loops(builder: CpuBuilder, nest: Nest) -> Block:
     widths = [most >> k for k in range(most.bit_length()) if most >> k >= min(lanes, 4)]
     width = min(widest(inner if along_terms else inner + outer, axis, widths, builder), axis.extent)
     return (_along_terms if along_terms else _along_outputs)(builder, nest, axis, width)
+
+
+def _along_last(builder: CpuBuilder, nest: Nest) -> Block:
+    axis = nest.axes[-1] if nest.axes else ZERO
+    return _along_outputs(builder, nest, axis, min(axis.extent, builder.machine.lanes(nest.dtype)))
 
 
 def _along_outputs(builder: CpuBuilder, nest: Nest, axis: Expr, width: int) -> Block:

@@ -6,7 +6,7 @@ from ...dsl.ir.kernel import Kernel, Step
 from ...dsl.ir.operations import Op
 from ..choices import Choices
 from ..families import Family, Schedule, by_first_suited, is_empty, reduces, scatters
-from ..nest import Aliases
+from ..places import Aliases
 from ..scan_kernel import is_scan
 from .builder import GpuBuilder, Grid
 from .gpu import Gpu

@@ -12,7 +12,8 @@ from ...dsl.ir.expr import ZERO, Expr
 from ...dsl.ir.operations import Op
 from ...dsl.ir.values import identity_of
 from ..loops import Assign, Block, Call, Pointer, loop, unrolled, when
-from ..nest import Nest, Placement, combined
+from ..nest import Nest, combined
+from ..places import Placement
 from .builder import WARP, GpuBuilder
 from .spread import guarded
 from .staging import Staged

@@ -17,7 +17,8 @@ from ...dsl.ir.expr import TRUE, ZERO, Expr, make, walk
 from ...dsl.ir.operations import Op, Reducer
 from ...dsl.ir.values import identity_of
 from ..loops import Assign, Block, flattened, let, loop, when
-from ..nest import Nest, Placement, combined, loads
+from ..nest import Nest, combined, loads
+from ..places import Placement
 from ..ranges import relaxed, span_of, split_blockwise
 from .builder import BARRIER, VECTOR_BYTES, GpuBuilder
 from .multipliers import FRAGMENT, HALF_PADDING, Multiplier, OrdinaryCores, TensorCores, half_parts

@@ -16,7 +16,8 @@ from ...dsl.ir.expr import ZERO, Expr
 from ...dsl.ir.kernel import Kernel, Step
 from ...dsl.ir.values import Shape
 from ..loops import Block, Pointer, flattened, let, loop
-from ..nest import Boxes, Nest, Placement, Places, box_of, filling
+from ..nest import Nest, filling
+from ..places import Boxes, Placement, Places, box_of
 from ..ranges import Span, tiles
 from ..row_kernel import RowKernel
 from ..tiling import (

@@ -12,7 +12,8 @@ from ...dsl.ir.kernel import Kernel
 from ...dsl.ir.scan_kernel import ScanKernel
 from ...dsl.ir.values import Shape
 from ..loops import Block, Pointer
-from ..nest import Nest, Placement, Places
+from ..nest import Nest
+from ..places import Placement, Places
 from ..scan_kernel import ScanLoops, choose_blocks, task_count
 from .builder import VECTOR_BYTES, WARP, GpuBuilder, Grid
 from .rows import STEP_SHARED_BYTES, block_loops

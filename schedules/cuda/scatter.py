@@ -6,7 +6,8 @@ from ...base.integers import ceil_div
 from ...dsl.ir import affine
 from ...dsl.ir.kernel import Kernel
 from ..loops import Call, Pointer, flattened, let, loop, when
-from ..nest import Places, scatter_terms
+from ..nest import scatter_terms
+from ..places import Places
 from .builder import MOST_BLOCKS, GpuBuilder, Grid
 
 

@@ -8,7 +8,8 @@ from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
 from ...dsl.ir.kernel import Kernel
 from ..loops import flattened, let, when
-from ..nest import Nest, Places, nest_of
+from ..nest import Nest, nest_of
+from ..places import Places
 from .builder import GpuBuilder, Grid
 from .library import LibraryCall, library_call
 from .product import Product

@@ -13,8 +13,10 @@ from tiers import mostly_bulk
 
 import eingrad as eg
 import eingrad.nn.functional as F
+from eingrad.dsl.ir.affine import parts_of
 from eingrad.dsl.ir.algebra import inside
 from eingrad.dsl.ir.expr import TRUE
+from eingrad.dsl.ir.operations import Op
 from eingrad.graph.passes.layouts import channels, products
 from eingrad.graph.pipeline import make_plan
 from eingrad.tools.rehearsal import Rehearsal
@@ -56,14 +58,28 @@ def test_generated_networks_agree_with_the_interpreter_in_float32(seed):
 
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("infinite", ["weight", "cotangent"])
-def test_padding_and_missing_taps_add_nothing_even_beside_infinity(stride, infinite, normal):
-    x, w = normal(2, 16, 7, 8), normal(16, 16, 3, 3)
-    dy = normal(*F.conv2d(x, w, None, stride, 1).shape)
-    (w if infinite == "weight" else dy)[1, 2, 0, 0] = np.inf
+@pytest.mark.parametrize(
+    ("image", "kernel"),
+    [
+        ((2, 16, 7, 8), (16, 16, 3, 3)),
+        ((2, 21, 7, 9), (21, 1, 5, 5)),
+        ((2, 5, 9, 37), (3, 5, 5, 5)),
+    ],
+    ids=["full", "depthwise", "thin"],
+)
+def test_padding_and_missing_taps_add_nothing_even_beside_infinity(
+    stride, infinite, image, kernel, normal
+):
+    def convolved(x, w):
+        return F.conv2d(x, w, None, stride, kernel[-1] // 2, 1, image[1] // kernel[1])
+
+    x, w = normal(*image), normal(*kernel)
+    dy = normal(*convolved(x, w).shape)
+    (w if infinite == "weight" else dy)[1, 0, 0, 0] = np.inf
 
     @eg.jit
     def pull_back(x, w, dy):
-        return eg.gradients(F.conv2d(x, w, None, stride, 1), [x], dy)
+        return eg.gradients(convolved(x, w), [x], dy)
 
     check_against_interpreter(pull_back, x, w, dy)
     assert np.isfinite(pull_back(x, w, dy)[0].numpy()).mean() > 0.5
@@ -85,6 +101,25 @@ def test_a_network_is_turned_only_at_its_ends_and_its_products_need_no_masks():
     tall = [stage for stage in stages if stage.contraction]
     assert len(tall) == 3
     assert all(inside(e.args, e.value.shape) is TRUE for stage in tall for e in stage.reads)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: F.interpolate(x, scale_factor=2),
+        lambda x: F.pad(x, (1, 1, 1, 1), "reflect"),
+        lambda x: F.pixel_shuffle(x, 2).repeat(1, 4, 1, 1),
+    ],
+    ids=["upsampled", "reflected", "shuffled"],
+)
+def test_a_view_that_would_bend_a_convolutions_windows_is_stored(view, normal):
+    def f(x, w):
+        return [F.conv2d(view(x), w)]
+
+    shapes = (2, 16, 9, 10), (16, 16, 3, 3)
+    (product,) = (stage for stage in stages_of(f, *shapes) if stage.reducer)
+    assert all(term.op is Op.VAR for e in product.reads for k in e.args for term in parts_of(k)[0])
+    check_against_interpreter(with_own_gradients(f), *(normal(*shape) for shape in shapes))
 
 
 @pytest.mark.parametrize(

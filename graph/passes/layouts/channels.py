@@ -23,6 +23,7 @@ from .storage import Copies, proper, reordered, stride_in
 from .windows import (
     LEAST_CHANNELS,
     Layout,
+    along_rows,
     as_tall_product,
     sliding_variables,
     with_channels_last,
@@ -118,8 +119,10 @@ def _image_layout(stage: Stage, turned: Container[Value], copies: Copies) -> Lay
             sliding, key=lambda e: point_count(set(stage.axes) & sliding_variables(stage, e))
         )
         has_reuse = stage.contraction and point_count(stage.contraction.rows) >= LEAST_CHANNELS
-        return as_tall_product(stage, image, copies) or (
-            None if has_reuse else with_channels_last(stage, image, copies)
+        return (
+            as_tall_product(stage, image, copies)
+            or along_rows(stage, image, copies)
+            or (None if has_reuse else with_channels_last(stage, image, copies))
         )
     images = [access for access in _largest_first(stage) if access.value in turned]
     if not (images and stage.contraction):

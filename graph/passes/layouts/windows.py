@@ -25,6 +25,9 @@ LEAST_CHANNELS = 8
 _FULL_VECTOR = 16
 _LEAST_DEPTH = 48  # with fewer terms, turning the result back costs more than is gained
 _MOST_WASTE = 4  # times the elements that are read, which a copy may have
+_SHORT_ROW = 8
+# Terms for each of an image's elements, from which a padded copy costs less than masks.
+_PADDED_ALONG_CHANNELS, _PADDED_ALONG_ROWS = 6, 32
 _LONG_ROW = 48  # outputs, which fill their vectors as they lie
 _CROWDING_STEP = 2048  # bytes; pixels a multiple of this apart share two sets of a first cache
 
@@ -33,20 +36,57 @@ def sliding_variables(stage: Stage, access: Expr) -> set[Expr]:
     return {var for index in stage.windows(access) for var in index.free}
 
 
+def _factors(stage: Stage, image: Expr) -> tuple[Expr, Expr] | None:
+    """Of a convolution's terms: that which reads the image, and that which reads the weights."""
+    if stage.reducer is not Reducer.SUM or stage.body.op is not Op.MUL:
+        return None
+    left, right = sorted(stage.body.args, key=lambda factor: image not in reads(factor))
+    is_plain = reads(left) == [image] and len(reads(right)) == 1
+    return (left, right) if is_plain and not reads(stage.where, *image.args) else None
+
+
+def _on_padding(stage: Stage, image: Expr, copies: Copies, inmost: Expr) -> Stage | None:
+    """The convolution of a padded copy, whose tiles need no masks."""
+    factors = _factors(stage, image)
+    if not (factors and (padded := _padded(stage, factors[0], image, copies, inmost))):
+        return None
+    return replace(stage, body=algebra.apply(Op.MUL, padded[0], factors[1]), zeroed=padded[1])
+
+
+def along_rows(stage: Stage, image: Expr, copies: Copies) -> Layout | None:
+    """A convolution with too few outputs for each pixel to fill a vector, which then runs along a row."""
+    axes, sliding = proper(stage.axes), sliding_variables(stage, image)
+    channels = [var for var in axes if var not in image.free]
+    if point_count(channels) >= LEAST_CHANNELS or not (pixels := [v for v in axes if v in sliding]):
+        return None
+    row, depths = pixels[-1], proper(stage.reduce_axes)
+    is_even = any(affine.coefficient(index, row) == 1 for index in image.args)
+    mixes = any(var not in sliding for var in depths)
+    is_tap = any(row in e.free for e in stage.reads if e is not image)
+    if is_tap or not (is_even and mixes and row.capacity >= _SHORT_ROW):
+        return None
+    if point_count([var for var in depths if var in sliding]) > point_count(pixels):
+        return None  # it is the gradient of the weights
+    if stride_in(image, row) == 1 and stage.work < _PADDED_ALONG_ROWS * _reach(image):
+        return None
+    if not (own := _on_padding(stage, image, copies, row)):
+        return None
+    others = [var for var in axes if var is not row and var not in channels]
+    return own, [*others, *channels, row], depths
+
+
 def as_tall_product(stage: Stage, image: Expr, copies: Copies) -> Layout | None:
     """A contraction whose rows are the axes of the factor that reads `image`, which stays where it lies.
 
     That factor is stored with its padding, so that no tile needs a mask or a copy of its windows.
     """
-    if stage.reducer is not Reducer.SUM or stage.body.op is not Op.MUL:
+    if not (factors := _factors(stage, image)):
         return None
-    left, right = sorted(stage.body.args, key=lambda factor: image not in reads(factor))
+    left, right = factors
     axes = proper(stage.axes)
     rows = by_stride(image, [var for var in axes if var in left.free and var not in right.free])
     columns = [var for var in axes if var not in left.free]
     terms = algebra.conjuncts(stage.where)
-    if reads(left) != [image] or len(reads(right)) != 1 or reads(stage.where, *image.args):
-        return None
     # Behind a stride, each phase has taps of its own. The others are skipped, if it has its own tiles.
     uneven = {var for term in terms if term.free.isdisjoint(rows) for var in term.free}
     if point_count(channels := [var for var in columns if var not in uneven]) >= _FULL_VECTOR:
@@ -89,8 +129,13 @@ def _reach(access: Expr) -> int:
     return min(math.prod(visits), point_count(access.free))
 
 
-def _padded(stage: Stage, factor: Expr, image: Expr, copies: Copies) -> tuple[Expr, Expr] | None:
-    """A plain read that gives the factor, and the conjuncts of `where` outside which it gives zero."""
+def _padded(
+    stage: Stage, factor: Expr, image: Expr, copies: Copies, inmost: Expr | None = None
+) -> tuple[Expr, Expr] | None:
+    """A plain read that gives the factor, and the conjuncts of `where` outside which it gives zero.
+
+    It is contiguous in `inmost`, if that is given.
+    """
     solved, places = {}, {}
     for number, index in enumerate(stage.windows(image)):
         terms, _ = affine.split(index)
@@ -107,10 +152,12 @@ def _padded(stage: Stage, factor: Expr, image: Expr, copies: Copies) -> tuple[Ex
         solved[unit] = affine.combine((1, unit), (terms[unit], affine.minus(place, places[place])))
     element, source = algebra.substitute_all((factor, image), solved)
     variables = by_stride(source, in_order(source.free))
+    variables.sort(key=lambda var: inmost in places.get(var, var).free)
     own = {term: algebra.substitute(term, solved) for term in algebra.conjuncts(stage.where)}
     edges = {term: e for term, e in own.items() if is_affine(term) and e.free <= source.free}
     element = algebra.masked(algebra.all_of(edges.values()), element)
-    if element is source and algebra.inside(image.args, image.value.shape) is TRUE:
+    is_in_order = inmost is None or stride_in(image, inmost) == 1
+    if is_in_order and element is source and algebra.inside(image.args, image.value.shape) is TRUE:
         return image, TRUE
     if not element.free <= source.free or point_count(variables) > _MOST_WASTE * _reach(image):
         return None
@@ -141,6 +188,8 @@ def with_channels_last(stage: Stage, image: Expr, copies: Copies) -> Layout | No
     across = [e for e in stage.reads if channel in e.free and stride_in(e, channel) != 1]
     if any(access.value.size > _MOST_WASTE * _reach(access) for access in across):
         return None
+    if stage.work >= _PADDED_ALONG_CHANNELS * _reach(image):
+        stage = _on_padding(stage, image, copies, channel) or stage
     return with_last_axis(stage, channel, across, copies)
 
 

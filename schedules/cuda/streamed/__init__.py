@@ -18,7 +18,7 @@ from ....dsl.ir.expr import ZERO, Expr, make, reads
 from ....dsl.ir.kernel import Kernel
 from ....dsl.ir.operations import Op
 from ...loops import Assign, Block, Call, flattened, let, when
-from ...nest import Places, with_loads
+from ...places import Places, with_loads
 from ...ranges import span_of, strengthened
 from ...tiling import AxisBoxes, Tiles, one_way, streamed_tiling
 from ..builder import WARP, GpuBuilder, Grid

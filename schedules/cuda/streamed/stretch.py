@@ -12,7 +12,8 @@ from ....dsl.ir.expr import FALSE, TRUE, ZERO, Expr, make
 from ....dsl.ir.operations import Op, Reducer
 from ....dsl.ir.values import Value, identity_of
 from ...loops import Assign, Block, Pointer, let, unrolled
-from ...nest import combined, with_loads
+from ...nest import combined
+from ...places import with_loads
 from ..multipliers import FRAGMENT, fragment_at, load_fragments, multiply_fragments
 from ..staging import Staged
 from .roles import Part, Role

@@ -16,7 +16,8 @@ from ....dsl.ir.expr import FALSE, ZERO, Expr
 from ....dsl.ir.operations import Op
 from ....dsl.ir.values import Value, identity_of
 from ...loops import Assign, Block, Pointer, lane, let, unrolled, when
-from ...nest import Places, accumulator_type_for, combined, with_loads
+from ...nest import accumulator_type_for, combined
+from ...places import Places, with_loads
 from ..builder import WARP, GpuBuilder
 from ..multipliers import FRAGMENT
 from ..spread import exchanged
