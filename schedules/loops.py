@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -58,7 +59,7 @@ def stride(address: Expr, var: Expr) -> int | None:
 
 @dataclass(frozen=True)
 class Store:
-    """Where it is not `valid`, memory is left alone. Only an array in `live_shapes` needs that."""
+    """Where it is not `valid`, memory is left alone. Only a CPU's kernels have that."""
 
     buffer: Buffer
     address: Expr
@@ -188,6 +189,13 @@ class Builder:
 
     def pick(self, name: str, default: int, others: Iterable[int]) -> int:
         return self.choices.pick(self.label + name, default, others)
+
+    @contextmanager
+    def untuned(self) -> Iterator[None]:
+        """For a part of the kernel that takes too little of its time to be worth a trial."""
+        choices, self.choices = self.choices, Choices()
+        yield
+        self.choices = choices
 
     def local(self, dtype: DType, size: int) -> Pointer:
         """Registers, or a little of the stack."""

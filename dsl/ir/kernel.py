@@ -172,6 +172,9 @@ class Kernel:
             return False
         step = next(step for step in self.steps if output in step.stages)
         readers = [(s, e) for s in self.stages for e in s.reads if e.value is operand]
+        own = step.leader.filter if isinstance(step.leader, Stage) else None
+        if readers and own and own.pays and not own.sums_pixels:
+            return False  # it may have to start again
         # A step loads all that it needs for an element before it stores any of its results.
         return all(
             isinstance(stage, Stage)

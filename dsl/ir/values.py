@@ -22,6 +22,7 @@ from . import affine, algebra
 from .contraction import Contraction, find_contraction
 from .dtypes import BOOL, DType
 from .expr import FALSE, TRUE, UNKNOWN_EXTENT, Expr, point_count, reads
+from .filters import Filter, find_filter
 from .lengths import Symbol, capacity, least
 from .operations import Op, Reducer
 
@@ -241,6 +242,11 @@ class Stage(Computed):
     @cached_property
     def contraction(self) -> Contraction | None:
         return find_contraction(self.axes, self.reduce_axes, self.reads)
+
+    @cached_property
+    def filter(self) -> Filter | None:
+        is_sum = self.reducer is Reducer.SUM
+        return find_filter(self.axes, self.reduce_axes, self.body) if is_sum else None
 
     @property
     def slides(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
@@ -22,6 +23,7 @@ from .product_loops import product_loops
 from .rows import serial_loops
 from .runs import Runs
 from .vector import vector_loops
+from .winograd import by_winograd
 
 _OUTPUTS_PER_THREAD = 256  # with fewer, threads do better to split the reduction
 _SHARED_OUTPUTS_PER_THREAD = 4096  # with fewer, each thread would pack more than it multiplies
@@ -47,6 +49,11 @@ def is_large_product(builder: CpuBuilder, kernel: Kernel) -> bool:
 def parallel_product(builder: CpuBuilder, kernel: Kernel, places: Places) -> Block:
     nest, _ = nest_of(builder, kernel.steps[0], {}, places)
     nest = in_pairs(builder, nest)
+    plain = partial(_plain_product, builder, nest)
+    return by_winograd(builder, nest, plain) or plain()
+
+
+def _plain_product(builder: CpuBuilder, nest: Nest) -> Block:
     if not (roles := nest.roles(_LEAST_ROWS)):
         return builder.on_all_threads(ZERO, serial_loops(builder, nest))
     routing = find_routing(roles, loads(nest.body, nest.where))

@@ -98,7 +98,9 @@ def as_tall_product(stage: Stage, image: Expr, copies: Copies) -> Layout | None:
         or (is_shallow and image.args[-1].free & set(rows))
     ):
         return None
-    if (padded := _padded(stage, left, image, copies)) is None:
+    # Winograd's method has vectors along the channels of both factors.
+    channel = stage.filter.channels[-1] if stage.filter and stage.filter.pays else None
+    if (padded := _padded(stage, left, image, copies, channel)) is None:
         return None
 
     batch = [var for var in axes if var not in rows + columns]
@@ -106,7 +108,8 @@ def as_tall_product(stage: Stage, image: Expr, copies: Copies) -> Layout | None:
     (pixels,) = reads(padded[0])
     step = stride_in(pixels, depths[-1]) * pixels.dtype.itemsize
     is_crowded = step > 0 and step % _CROWDING_STEP == 0
-    if is_crowded or not (_is_contiguous(weights, columns) or _is_contiguous(weights, depths)):
+    is_along_depth = not channel and _is_contiguous(weights, depths)
+    if is_crowded or not (_is_contiguous(weights, columns) or is_along_depth):
         # The image's order, in which the taps that a phase lacks are neighbours
         depths.sort(key=lambda var: (var not in uneven, -stride_in(pixels, var)))
         own = [var for var in (*batch, *depths, *columns) if var in right.free]
