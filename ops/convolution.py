@@ -68,7 +68,7 @@ def _convolve(
     sizes = [
         (x.shape[2 + a] + before[a] + after[a] - spans[a]) // strides[a] + 1 for a in range(rank)
     ]
-    if min(sizes) < 1:
+    if any(size < 1 for size in sizes):
         raise ShapeError(f"a kernel that spans {spans} does not fit in an input of shape {x.shape}")
     outputs, inputs = weight.shape[0] // groups, weight.shape[1]
 
@@ -138,7 +138,7 @@ def _conv_transpose(
         if not 0 <= extra < max(s, d):
             raise ArgumentError("output_padding must be smaller than the stride or the dilation")
         sizes.append((n - 1) * s - 2 * p + d * (k - 1) + extra + 1)
-    if min(sizes) < 1 or (bias is not None and bias.shape != (channels,)):
+    if any(size < 1 for size in sizes) or (bias is not None and bias.shape != (channels,)):
         raise ShapeError(
             f"the result would have {channels} channels of size {sizes}, "
             "which is empty or does not fit the bias"

@@ -27,7 +27,7 @@ def _patches(
     counts = tuple(
         (image[k] + 2 * margins[k] - gaps[k] * (sizes[k] - 1) - 1) // steps[k] + 1 for k in (0, 1)
     )
-    if min(counts) < 1:
+    if any(count < 1 for count in counts):
         raise ShapeError(f"an image of {tuple(image)} has no patches with {given}")
     return [sizes, gaps, margins, steps, counts]
 

@@ -3,6 +3,7 @@
 import pytest
 from open_sizes import poisoned
 from support import assert_close, counted
+from tiers import mostly_bulk
 
 import eingrad as eg
 from eingrad.nn import functional as F
@@ -50,3 +51,23 @@ def test_sizes_stay_open(name, normal):
         if length == 47:
             so_far = len(traces)
     assert len(traces) == so_far
+
+
+IMAGES = {
+    "conv2d": lambda x: F.conv2d(x, eg.ones(3, 2, 3, 3), stride=2),
+    "conv_transpose2d": lambda x: F.conv_transpose2d(x, eg.ones(2, 3, 3, 3)),
+    "unfold": lambda x: F.unfold(x, 3),
+    "pools": lambda x: F.max_pool2d(x, 2) + F.avg_pool2d(x, 2),
+    "interpolate": lambda x: F.interpolate(F.pad(x, (1, 2, 2, 1), "reflect"), scale_factor=2),
+}
+
+
+@pytest.mark.parametrize("name", mostly_bulk(IMAGES, 5))
+def test_wide_and_tall_images_share_a_program(name, normal):
+    function, traces = counted(IMAGES[name])
+    for sizes in [(9, 12), (10, 13), (14, 8), (11, 11)]:
+        x = eg.tensor(normal(1, 2, *sizes))
+        with eg.interpreted():
+            expected = IMAGES[name](x)
+        assert_close(function(x), expected)
+    assert len(traces) == 2
