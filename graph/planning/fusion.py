@@ -318,11 +318,12 @@ def _needs_own_tiles(step: Step) -> bool:
 
 
 def _has_own_order(step: Step) -> bool:
-    """Whether it is a reduction whose tiles go by its own needs. One over windows has whole images."""
+    """Whether it is a reduction whose tiles go by its own needs. One that makes an image has it whole."""
     leader = step.leader
-    return isinstance(leader, Stage) and bool(
-        step.contraction or (leader.reducer and not leader.slides)
-    )
+    if not (isinstance(leader, Stage) and leader.reducer):
+        return False
+    makes_image = leader.slides and leader.size > math.prod(leader.extents)
+    return bool(step.contraction) or not makes_image
 
 
 def _only_turns(step: Step) -> bool:

@@ -8,7 +8,7 @@ in and once on the way out.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Container, Sequence
 from functools import partial
 
 from ....dsl.ir import affine, algebra
@@ -25,6 +25,7 @@ from .windows import (
     Layout,
     along_rows,
     as_tall_product,
+    before_windows,
     sliding_variables,
     with_channels_last,
     with_last_axis,
@@ -37,8 +38,9 @@ _LEAST_GROUP = 256  # elements that share a statistic
 class Channels:
     """Gives each stage in turn, operands first, its layout."""
 
-    def __init__(self, order: Iterable[Value], regions: Regions) -> None:
+    def __init__(self, order: Sequence[Value], regions: Regions) -> None:
         self._merged = merged_axes(order)
+        self._before_windows = before_windows(order)
         self._regions = regions
         self._turned: set[Value] = set()
         self._copies = Copies()
@@ -75,7 +77,7 @@ class Channels:
 
     def _for_images(self, old: Value, stage: Stage) -> Layout | None:
         """Left as it lies instead, a convolution packs its windows."""
-        layout = _image_layout(stage, self._turned, self._copies)
+        layout = _image_layout(stage, self._turned, self._copies, old in self._before_windows)
         return layout if layout and self._regions.pick("turned", [old], 1, (0,)) else None
 
     def _like_operands(self, stage: Stage, is_fixed: bool) -> Layout | None:
@@ -111,7 +113,9 @@ def _largest_first(stage: Stage) -> list[Expr]:
     return sorted(stage.reads, key=lambda access: -access.value.size)
 
 
-def _image_layout(stage: Stage, turned: Container[Value], copies: Copies) -> Layout | None:
+def _image_layout(
+    stage: Stage, turned: Container[Value], copies: Copies, stays_turned: bool
+) -> Layout | None:
     """For a reduction over windows, or a product over the channels of what has them last."""
     if sliding := [access for access in _largest_first(stage) if stage.windows(access)]:
         # Behind a stride the weights slide too, over the phases.
@@ -120,7 +124,7 @@ def _image_layout(stage: Stage, turned: Container[Value], copies: Copies) -> Lay
         )
         has_reuse = stage.contraction and point_count(stage.contraction.rows) >= LEAST_CHANNELS
         return (
-            as_tall_product(stage, image, copies)
+            as_tall_product(stage, image, copies, stays_turned)
             or along_rows(stage, image, copies)
             or (None if has_reuse else with_channels_last(stage, image, copies))
         )

@@ -15,7 +15,7 @@ from ....dsl.ir.conditions import is_affine
 from ....dsl.ir.expr import TRUE, Expr, Role, in_order, point_count, reads
 from ....dsl.ir.lengths import capacities
 from ....dsl.ir.operations import Op, Reducer
-from ....dsl.ir.values import Stage
+from ....dsl.ir.values import Stage, Value
 from .storage import Copies, by_stride, proper, stride_in, with_last
 
 # The order of a stage's axes, and of its reduce axes.
@@ -25,6 +25,7 @@ LEAST_CHANNELS = 8
 _FULL_VECTOR = 16
 _LEAST_DEPTH = 48  # with fewer terms, turning the result back costs more than is gained
 _MOST_WASTE = 4  # times the elements that are read, which a copy may have
+_MOST_SHRINKING = 8
 _SHORT_ROW = 8
 # Terms for each of an image's elements, from which a padded copy costs less than masks.
 _PADDED_ALONG_CHANNELS, _PADDED_ALONG_ROWS = 6, 32
@@ -75,7 +76,20 @@ def along_rows(stage: Stage, image: Expr, copies: Copies) -> Layout | None:
     return own, [*others, *channels, row], depths
 
 
-def as_tall_product(stage: Stage, image: Expr, copies: Copies) -> Layout | None:
+def before_windows(order: Sequence[Value]) -> set[Value]:
+    """The values whose pixels reach a later window, through stages that are about as large."""
+    found: set[Value] = set()
+    for stage in (value for value in reversed(order) if isinstance(value, Stage)):
+        for access in stage.reads:
+            is_passed_on = stage in found and access.value.size <= _MOST_SHRINKING * stage.size
+            if is_passed_on or stage.windows(access):
+                found.add(access.value)
+    return found
+
+
+def as_tall_product(
+    stage: Stage, image: Expr, copies: Copies, stays_turned: bool = False
+) -> Layout | None:
     """A contraction whose rows are the axes of the factor that reads `image`, which stays where it lies.
 
     That factor is stored with its padding, so that no tile needs a mask or a copy of its windows.
@@ -91,7 +105,7 @@ def as_tall_product(stage: Stage, image: Expr, copies: Copies) -> Layout | None:
     uneven = {var for term in terms if term.free.isdisjoint(rows) for var in term.free}
     if point_count(channels := [var for var in columns if var not in uneven]) >= _FULL_VECTOR:
         columns = channels
-    is_shallow = point_count(stage.reduce_axes) < _LEAST_DEPTH
+    is_shallow = point_count(stage.reduce_axes) < _LEAST_DEPTH and not stays_turned
     if (
         not rows
         or point_count(columns) < LEAST_CHANNELS
