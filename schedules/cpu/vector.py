@@ -17,6 +17,7 @@ from ..ranges import Span, live_blocks, nested, span_of, split_blockwise, tiles
 from .builder import CpuBuilder, scattered, widest
 from .cells import cell_loops, cell_sides
 from .dots import dot_loops, shared_loads_tile
+from .strips import with_requests
 from .totals import across_lanes, reduction_loops
 from .transposing import turning_loops
 
@@ -29,7 +30,7 @@ def vector_loops(builder: CpuBuilder, nest: Nest) -> Block:
     return turning_loops(builder, nest) or [
         statement
         for piece in in_pieces(builder, nest)
-        for statement in _piece_loops(builder, piece)
+        for statement in with_requests(_piece_loops(builder, piece))
     ]
 
 
