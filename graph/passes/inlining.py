@@ -19,6 +19,7 @@ _MOST_STAGE_NODES = 400
 _MOST_REPEATED_COST = 8  # instructions worth repeating to save a store and a load
 _MOST_REPEATS = 8
 _LEAST_OVERLAP = 2  # terms for each element
+_LEAST_GATHERS, _MOST_GATHERED_BYTES = 4, 4 << 20  # of each element; and for a table in cache
 _LEAST_TABLE_BYTES, _TABLE_EXPANSION = 1 << 20, 64
 
 # Where a value is evaluated: in which stored stage, and at which subscripts.
@@ -53,6 +54,16 @@ def _bends_windows(reader: Stage, access: Expr, element: Expr) -> bool:
     return slides and _is_affine(access) and not all(map(_is_affine, reads(element)))
 
 
+def _repeats_gathers(reader: Stage, access: Expr, element: Expr) -> bool:
+    """Whether elements would be looked up one by one for each of a batch, as a bias by position would."""
+    value, lasts = access.value, {*reader.axes[-1:], *reader.reduce_axes[-1:]}
+    if reader.work < _LEAST_GATHERS * value.size or value.nbytes > _MOST_GATHERED_BYTES:
+        return False
+    lookups = (lookup for e in reads(element) for lookup in reads(*e.args))
+    is_view = not reader.reducer and algebra.is_movement(reader.body)
+    return any(lasts & e.free for e in lookups) and not (is_view or reader.contraction)
+
+
 def _is_affine(access: Expr) -> bool:
     return all(term.op is Op.VAR for index in access.args for term in affine.parts_of(index)[0])
 
@@ -67,7 +78,8 @@ def _inlined(roots: Sequence[Value], wanted: Callable[[Value, Stage], bool]) -> 
             return None
         if node.value in bodies:
             element = bodies[node.value].at(args)
-            if not (isinstance(value, Stage) and _bends_windows(value, node, element)):
+            harms = (_bends_windows, _repeats_gathers) if isinstance(value, Stage) else ()
+            if not any(harm(value, node, element) for harm in harms):
                 return element
         return algebra.read(new[node.value], args)
 

@@ -15,7 +15,7 @@ import eingrad as eg
 import eingrad.nn.functional as F
 from eingrad.dsl.ir.affine import parts_of
 from eingrad.dsl.ir.algebra import inside
-from eingrad.dsl.ir.expr import TRUE
+from eingrad.dsl.ir.expr import TRUE, reads
 from eingrad.dsl.ir.operations import Op
 from eingrad.graph.passes.layouts import channels, products
 from eingrad.graph.pipeline import make_plan
@@ -197,6 +197,30 @@ def test_a_copy_that_turns_a_result_shares_no_tiles_with_its_product():
     traced, _ = f.specialize((eg.zeros(64, 32, 4, 4), eg.zeros(72, 32, 4, 4)), {})
     kernels = make_plan(traced.computation).kernels
     assert len(kernels) > 1 and all(len(kernel.steps) == 1 for kernel in kernels)
+
+
+def test_a_shallow_convolution_is_turned_only_if_later_windows_read_it():
+    def stem(x, w):
+        return F.conv2d(x, w, None, 2).relu()
+
+    def last_axis(f):
+        stages = stages_of(f, (2, 3, 101, 101), (24, 3, 3, 3))
+        return next(stage for stage in stages if stage.contraction).shape[-1]
+
+    assert last_axis(stem) == 50
+    assert last_axis(lambda x, w: F.max_pool2d(stem(x, w), 3, 1)) == 24
+
+
+def test_a_bias_by_position_is_looked_up_once_for_a_batch(normal):
+    places = eg.tensor(np.random.default_rng(0).integers(30, size=(20, 20)))
+
+    def f(scores, table):
+        return [(scores + table[places].permute(2, 0, 1)).softmax(-1)]
+
+    shapes = (8, 3, 20, 20), (30, 3)
+    lookups = (s for s in stages_of(f, *shapes) if any(reads(*e.args) for e in s.reads))
+    assert [stage.work for stage in lookups] == [3 * 20 * 20]
+    check_against_interpreter(with_own_gradients(f), *(normal(*shape) for shape in shapes))
 
 
 def test_a_convolution_whose_pixels_are_half_a_page_apart(normal):
