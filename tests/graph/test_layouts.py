@@ -223,6 +223,38 @@ def test_a_bias_by_position_is_looked_up_once_for_a_batch(normal):
     check_against_interpreter(with_own_gradients(f), *(normal(*shape) for shape in shapes))
 
 
+@pytest.mark.parametrize(
+    ("batch", "groups", "members"), mostly_bulk([(2, 4, 10), (1, 16, 2), (3, 2, 24), (2, 9, 3)], 4)
+)
+def test_groups_of_channels_that_are_last_are_reduced_by_channel(batch, groups, members, normal):
+    import torch
+
+    def normed(lib):
+        own = lib.nn.functional
+
+        def f(x, w, scale):
+            y = own.conv2d(x, w, padding=1)
+            largest = y.unflatten(1, (groups, -1)).amax((2, 3, 4))
+            return own.avg_pool2d(own.group_norm(y, groups, scale).tanh(), 3, 1), largest
+
+        return f
+
+    channels = groups * members
+    shapes = (batch, 8, 33, 35), (channels, 8, 3, 3), (channels,)
+    check_against_torch(normed(eg), normed(torch), *(normal(*s).astype("d") for s in shapes))
+    large = [s for s in stages_of(normed(eg), *shapes) if s.work >= batch * channels * 33 * 35]
+    assert all(stage.size % channels == 0 for stage in large)
+    assert not any(k.op is Op.FLOORDIV for stage in large for e in stage.reads for k in e.args)
+
+
+def test_a_batch_of_one_keeps_what_follows_a_product_in_its_kernel():
+    def f(x, w, bias):
+        return F.linear(F.gelu(F.linear(x[0], w)[None] + bias), w)
+
+    traced, _ = eg.jit(f).specialize((eg.zeros(1, 70, 64), eg.zeros(64, 64), eg.zeros(64)), {})
+    assert sum(len(kernel.steps) for kernel in make_plan(traced.computation).kernels) == 2
+
+
 def test_a_convolution_whose_pixels_are_half_a_page_apart(normal):
     both = with_own_gradients(lambda x, w: [F.conv2d(x, w, None, 1, 1)])
     check_against_interpreter(both, normal(1, 512, 4, 5), normal(16, 512, 3, 3), tolerance=2e-4)

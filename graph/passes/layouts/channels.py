@@ -11,12 +11,12 @@ from collections import Counter
 from collections.abc import Container, Sequence
 from functools import partial
 
-from ....dsl.ir import affine, algebra
-from ....dsl.ir.expr import TRUE, Expr, Role, point_count
-from ....dsl.ir.operations import Op
-from ....dsl.ir.values import Stage, Value, stage_over
+from ....dsl.ir import algebra
+from ....dsl.ir.expr import Expr, point_count
+from ....dsl.ir.values import Stage, Value
 from ...choices import Regions
 from .crossing import with_operands_alike
+from .groups import across_groups, in_groups
 from .merged import merged_axes
 from .products import in_best_form
 from .storage import Copies, proper, reordered, stride_in
@@ -32,7 +32,6 @@ from .windows import (
 )
 
 _LEAST_REUSE = 4  # of an operand's elements, for a copy in another order to be worth trying
-_LEAST_GROUP = 256  # elements that share a statistic
 
 
 class Channels:
@@ -54,8 +53,10 @@ class Channels:
             or self._like_operands(stage, is_fixed)
             or with_operands_alike(stage, self._copies)
         )
-        if not layout:
-            return self._as_read(old, stage, is_fixed) or _in_groups(stage)
+        written = stage, proper(stage.axes), proper(stage.reduce_axes)
+        if not (layout := across_groups(layout or written, self._copies) or layout):
+            own = self._as_read(old, stage, is_fixed) or in_groups(stage)
+            return own or (None if is_fixed else _squeezed(stage))
         self._turned.add(turned := reordered(*layout))
         return algebra.read(turned, layout[1])
 
@@ -136,33 +137,15 @@ def _image_layout(
     return as_tall_product(stage, images[0], copies) if runs_along_depth and is_right else None
 
 
-def _in_groups(stage: Stage) -> Expr | None:
-    """The stage's element, from one with two axes for an axis that it divides to find a group's statistic.
-
-    It can then be tiled by groups, along with the reductions that give those statistics.
-    """
-    if stage.reducer or stage.domain is not TRUE:
+def _squeezed(stage: Stage) -> Expr | None:
+    """Without its axes of length one, if an operand lacks them. The two can then share their loops."""
+    axes = tuple(proper(stage.axes))
+    if stage.reducer or not axes or axes == stage.axes:
         return None
-    small = (
-        e for e in stage.reads if e.value.size * _LEAST_GROUP <= stage.size and e.value.operands
-    )
-    for index in (index for access in small for index in access.args):
-        if index.op is not Op.FLOORDIV or not affine.is_division(index):
-            continue
-        axis, size = index.args[0], index.args[1].value
-        if axis in stage.axes[:-1] and axis.extent % size == 0:
-            group = affine.variable(0, axis.extent // size, Role.SPARE)
-            member = affine.variable(1, size, Role.SPARE)
-            body = algebra.substitute(
-                stage.body, {axis: affine.combine((size, group), (1, member))}
-            )
-            k = stage.axes.index(axis)
-            before, after = stage.axes[:k], stage.axes[k + 1 :]
-            split = stage_over(
-                (*before, group, member, *after), body, origin=stage.origin, order=stage.order
-            )
-            return algebra.read(split, (*before, index, affine.mod(axis, size), *after))
-    return None
+    sources = (e.value for e in stage.reads if e.args == axes and e.value.size == stage.size)
+    if not any(isinstance(source, Stage) for source in sources):
+        return None
+    return algebra.read(reordered(stage, axes, ()), axes)
 
 
 def _like(access: Expr, axes: list[Expr]) -> list[Expr]:
