@@ -78,8 +78,8 @@ def _inlined(roots: Sequence[Value], wanted: Callable[[Value, Stage], bool]) -> 
             return None
         if node.value in bodies:
             element = bodies[node.value].at(args)
-            harms = (_bends_windows, _repeats_gathers) if isinstance(value, Stage) else ()
-            if not any(harm(value, node, element) for harm in harms):
+            harms = _bends_windows, _repeats_gathers
+            if not (isinstance(value, Stage) and any(f(value, node, element) for f in harms)):
                 return element
         return algebra.read(new[node.value], args)
 

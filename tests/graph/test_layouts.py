@@ -18,6 +18,7 @@ from eingrad.dsl.ir.algebra import inside
 from eingrad.dsl.ir.expr import TRUE, reads
 from eingrad.dsl.ir.operations import Op
 from eingrad.graph.passes.layouts import channels, products
+from eingrad.graph.passes.layouts.storage import stride_in
 from eingrad.graph.pipeline import make_plan
 from eingrad.tools.rehearsal import Rehearsal
 from eingrad.tracing.trees import leaves_of
@@ -244,7 +245,8 @@ def test_groups_of_channels_that_are_last_are_reduced_by_channel(batch, groups, 
     check_against_torch(normed(eg), normed(torch), *(normal(*s).astype("d") for s in shapes))
     large = [s for s in stages_of(normed(eg), *shapes) if s.work >= batch * channels * 33 * 35]
     assert all(stage.size % channels == 0 for stage in large)
-    assert not any(k.op is Op.FLOORDIV for stage in large for e in stage.reads for k in e.args)
+    pairs = ((e, stage.axes[-1]) for stage in large if not stage.slides for e in stage.reads)
+    assert {stride_in(e, last) for e, last in pairs if last in e.free} == {1}
 
 
 def test_a_batch_of_one_keeps_what_follows_a_product_in_its_kernel():
