@@ -5,6 +5,7 @@ The processor's own prefetchers follow long runs, and leave a walk down a strip 
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -28,36 +29,43 @@ def _statement(own: Statement) -> Statement:
         return own
     body = with_requests(own.body)
     if isinstance(own, For) and own.var.extent >= _LEAST_ROWS:
-        body = [*_requests(own), *body]
+        requests = list(_requests(own.var, own.body))
+        body = requests + body if len(requests) <= _MOST_REQUESTS else body
     return replace(own, body=body)
 
 
-def _requests(own: For) -> Block:
-    leading: dict[tuple[Buffer, Expr, int], int] = {}
-    for buffer, address, inner in _accesses(own.body, ()):
-        vector, step = lane_of(address), stride(address, own.var)
-        if not (vector and step and stride(address, vector) == 1) or loads(address):
-            continue
-        run, at = vector.extent, {vector: ZERO}
-        for var in (var for var in inner if var in address.free):
-            if (gap := stride(address, var)) == run:
-                run, at[var] = run * var.extent, ZERO
-            elif gap is not None and var.extent < _LEAST_ROWS:
-                at[var] = affine.integer(var.extent - 1 if gap > 0 else 0)
-            else:
-                break
+def _requests(var: Expr, body: Sequence[Statement]) -> Iterator[Statement]:
+    # For each strip and each place in its row: the offset that is furthest on, and the length of its run.
+    strips: dict[tuple[Buffer, Expr, int], dict[int, tuple[int, int]]] = defaultdict(dict)
+    for buffer, address, inner in _accesses(body, ()):
+        if (step := stride(address, var) or 0) > 0 and (run := _run(address, inner)):
+            terms, first = affine.split(affine.without_mod(run[0]))
+            runs, own = strips[buffer, affine.linear(terms), step], (first, run[1])
+            runs[first % step] = max(own, runs.get(first % step, own))
+    for (buffer, start, step), runs in strips.items():
+        line = CACHE_LINE // buffer.dtype.itemsize
+        width = sum(length for _, length in runs.values())
+        if width + line <= step and width * buffer.dtype.itemsize <= _WIDEST:
+            later = affine.plus(start, step * (_LINES_AHEAD * line // max(width, line)))
+            for first, length in runs.values():
+                offsets = range(first, first + length, line)
+                yield from (Prefetch(buffer, affine.plus(later, k)) for k in offsets)
+
+
+def _run(address: Expr, inner: Sequence[Expr]) -> tuple[Expr, int] | None:
+    """The start and length of what the inner loops reach, if that is one run, or the last of a few."""
+    vector = lane_of(address)
+    if not vector or stride(address, vector) != 1 or loads(address):
+        return None
+    length, at = vector.extent, {vector: ZERO}
+    for var in (var for var in inner if var in address.free):
+        if (step := stride(address, var)) == length:
+            length, at[var] = length * var.extent, ZERO
+        elif step is not None and var.extent < _LEAST_ROWS:
+            at[var] = affine.integer(var.extent - 1 if step > 0 else 0)
         else:
-            line = CACHE_LINE // buffer.dtype.itemsize
-            if step <= run or run * buffer.dtype.itemsize > _WIDEST:
-                continue
-            terms, first = affine.split(affine.without_mod(algebra.substitute(address, at)))
-            ahead = first + step * max(_LINES_AHEAD * line // max(run, line), 2)
-            for offset in range(ahead, ahead + run, line):
-                key = buffer, affine.linear(terms), offset % step
-                leading[key] = max(offset, leading.get(key, offset))
-    if len(leading) > _MOST_REQUESTS:
-        return []
-    return [Prefetch(buffer, affine.plus(start, k)) for (buffer, start, _), k in leading.items()]
+            return None
+    return algebra.substitute(address, at), length
 
 
 def _accesses(
@@ -67,13 +75,11 @@ def _accesses(
     for own in body:
         if isinstance(own, For):
             yield from _accesses(own.body, (own.var, *inner))
-        elif isinstance(own, If):
+        elif isinstance(own, If):  # where there are two sides, the first is the rare one
             yield from _accesses(own.otherwise or own.body, inner)
         elif isinstance(own, Assign):
             found = [(e.value, e.args[0]) for e in loads(*(store.value for store in own.stores))]
             for buffer, address in found + [(store.buffer, store.address) for store in own.stores]:
-                if (
-                    buffer.kind == "argument"
-                    and buffer.size * buffer.dtype.itemsize >= _LEAST_BYTES
-                ):
+                is_large = buffer.size * buffer.dtype.itemsize >= _LEAST_BYTES
+                if is_large and buffer.kind == "argument":
                     yield buffer, address, inner

@@ -27,11 +27,10 @@ _PLAUSIBLE = 3  # times the cost of the best axis, for another that the tuner is
 
 def vector_loops(builder: CpuBuilder, nest: Nest) -> Block:
     nest = coalesced(builder, nest)
-    return turning_loops(builder, nest) or [
-        statement
-        for piece in in_pieces(builder, nest)
-        for statement in with_requests(_piece_loops(builder, piece))
-    ]
+    if turning := turning_loops(builder, nest):
+        return turning
+    body = [s for piece in in_pieces(builder, nest) for s in _piece_loops(builder, piece)]
+    return with_requests(body)
 
 
 def _piece_loops(builder: CpuBuilder, nest: Nest) -> Block:
