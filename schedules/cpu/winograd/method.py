@@ -97,8 +97,8 @@ class Method(ABC):
         self._group = builder.var(ceil_div(self.column.extent, self.panels * self.width))
         self.own_tiles = Span(*share(count, self.part, parts), ceil_div(self.tile.extent, parts))
 
-        # A thread's doubts are zeros until it meets something that the method would get wrong.
-        self.doubts = builder.scratch(self.dtype, self.width)
+        # A task's doubts are zeros until it meets something that the method would get wrong.
+        self.doubts = builder.local(self.dtype, self.width)
         self._all_doubts = builder.local(self.dtype, 1)
 
     @abstractmethod
@@ -115,11 +115,11 @@ class Method(ABC):
     def loops(self) -> Block:
         builder = self.builder
         task, digits = flattened(builder, (*self.filter.batch, self.part, self._group))
-        return [
-            *loop(builder.thread, self.cleared(self.doubts)),
-            *builder.on_all_threads(task, let(digits, self.task())),
-            *self.summed(self.doubts, self._all_doubts, builder.thread),
-        ]
+        verdict = builder.scratch(self.dtype, 1, task, task.extent)
+        body = self.cleared(self.doubts) + self.task() + self.summed(self.doubts, verdict)
+        return builder.on_all_threads(task, let(digits, body)) + self._sum(
+            verdict.load(ZERO), task, self._all_doubts
+        )
 
     @property
     def has_succeeded(self) -> Expr:
@@ -230,10 +230,12 @@ class Method(ABC):
         column = self.builder.var(self.width)
         return self.stored([column], [row.store(column, algebra.const(0, self.dtype))])
 
-    def summed(self, row: Pointer, total: Pointer, *owners: Expr) -> Block:
-        column, result = self.builder.var(self.width), make(Op.RESULT, (), self.dtype)
-        terms = tuple(var for var in (*owners, column) if var is not ZERO)
-        stores = (total.store(ZERO, result),)
-        nest = Nest((), stores, TRUE, Reducer.SUM, terms, row.load(column), result=result)
+    def summed(self, row: Pointer, total: Pointer) -> Block:
+        column = self.builder.var(self.width)
+        return self._sum(row.load(column), column, total)
+
+    def _sum(self, term: Expr, var: Expr, total: Pointer) -> Block:
+        result, terms = make(Op.RESULT, (), self.dtype), () if var is ZERO else (var,)
+        nest = Nest((), (total.store(ZERO, result),), TRUE, Reducer.SUM, terms, term, result=result)
         with self.builder.untuned():
             return vector_loops(self.builder, nest)

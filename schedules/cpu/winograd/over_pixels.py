@@ -11,7 +11,7 @@ from ....dsl.ir import affine, algebra
 from ....dsl.ir.expr import TRUE, ZERO, Expr
 from ....dsl.ir.filters import PAIR, Filter
 from ....dsl.ir.operations import Op
-from ...loops import Block
+from ...loops import Block, when
 from ...nest import Nest
 from ...ranges import Span, blocks, nested, tiles
 from ..builder import CpuBuilder
@@ -19,7 +19,7 @@ from ..vector import vector_loops
 from .method import Method, Panel, Planes
 from .transforms import OF_PAIR, OF_TAPS, Place, grid_of, points_of
 
-_TILES, _CHANNELS = 128, 64
+_TILES, _CHANNELS = 256, 64
 
 
 class OverPixels(Method):
@@ -94,12 +94,16 @@ class OverPixels(Method):
                 depths=Span(ZERO, affine.minus(span.stop, span.start), span.most),
             )
             results, doubt = self.results(products, (row, column), OF_TAPS)
-            stores = [
-                self._sums.store(at, algebra.apply(Op.ADD, self._sums.load(at, is_later), result))
-                for taps, result in results.items()
-                for at in [algebra.substitute(self._address, panel.at | channel | self.taps(taps))]
-            ]
-            return body + self.stored([row, column], [*stores, doubt])
+            first, later = [doubt], [doubt]
+            for taps, result in results.items():
+                at = algebra.substitute(self._address, panel.at | channel | self.taps(taps))
+                first.append(self._sums.store(at, result))
+                later.append(
+                    self._sums.store(at, algebra.apply(Op.ADD, self._sums.load(at), result))
+                )
+            return body + when(
+                is_later, *(self.stored([row, column], own) for own in (later, first))
+            )
 
         at = affine.minus(self.tile, span.start), row
         points = image.stores(at, self.image_points(channel))
