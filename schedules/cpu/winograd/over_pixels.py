@@ -101,9 +101,8 @@ class OverPixels(Method):
                 later.append(
                     self._sums.store(at, algebra.apply(Op.ADD, self._sums.load(at), result))
                 )
-            return body + when(
-                is_later, *(self.stored([row, column], own) for own in (later, first))
-            )
+            axes = row, column
+            return body + when(is_later, self.stored(axes, later), self.stored(axes, first))
 
         at = affine.minus(self.tile, span.start), row
         points = image.stores(at, self.image_points(channel))
