@@ -3,6 +3,7 @@
 import math
 import random
 from dataclasses import replace
+from functools import partial, reduce
 
 import numpy as np
 import pytest
@@ -197,6 +198,34 @@ def test_sizes_that_change(normal):
     assert len(traces) == 2
     program = eg.jit(convolved).compile(x, w, ranges={"x": {0: (2, 8), 2: (2, 30), 3: (2, 30)}})
     assert any("winograd = 1" in str(kernel.schedule) for kernel in program.kernels)
+
+
+@pytest.mark.bulk
+def test_inside_a_scan(normal):
+    def step(lib, w, h, x):
+        return (lib.nn.functional.conv2d(h, w, padding=1) + x).tanh()
+
+    def ours(xs, w):
+        return eg.scan(lambda h, x: (step(eg, w, h, x), ()), xs[0], xs)[0]
+
+    def theirs(xs, w):
+        return reduce(partial(step, torch, w), xs, xs[0])
+
+    check_against_torch(ours, theirs, normal(3, *IMAGE), normal(48, 48, 3, 3) / 20)
+
+
+@pytest.mark.bulk
+def test_gradients_for_each_sample_and_a_saved_program(tmp_path, normal):
+    def each(lib):
+        def loss(w, x):
+            return lib.nn.functional.conv2d(x[None], w, padding=1).sin().sum()
+
+        return lib.func.vmap(lib.func.grad(loss), (None, 0))
+
+    w, x = normal(*WEIGHTS) / 20, normal(3, 48, 40, 31)
+    assert defaults(eg.jit(each(eg)), w, x) == [1, 1]
+    eg.jit(each(eg)).compile(w, x).save(path := tmp_path / "each.safetensors")
+    assert_close(eg.load(path)(w, x), each(torch)(torch.tensor(w), torch.tensor(x)))
 
 
 def test_a_residual_block(normal):

@@ -29,9 +29,9 @@ def by_winograd(builder: CpuBuilder, nest: Nest, plain: Callable[[], Block]) -> 
         return None  # the plain product would find its operand overwritten
     if not builder.pick("winograd", own.pays, (0, 1)):
         return None
-    builder.label += "winograd."
+    label, builder.label = builder.label, builder.label + "winograd."
     method = (OverPixels if own.sums_pixels else OverChannels)(builder, nest, own, stops)
-    attempt = method.loops()
+    attempt, builder.label = method.loops(), label
     with builder.untuned():
         return attempt + when(method.has_succeeded, method.finish(), plain())
 
