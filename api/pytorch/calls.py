@@ -106,7 +106,7 @@ class Call:
         """Each input is a tensor, or an address with all the room that it needs."""
         runner, outputs, count = own.runner, [allocate() for allocate in own.outputs], len(inputs)
         arrays: list[Any] = [*inputs, *outputs, *further]
-        copied = self._make_room(runner, arrays) if self._sizes else {}
+        copied = self._make_room(runner, arrays, count) if self._sizes else {}
         addresses = [x if type(x) is int else x.data_ptr() for x in arrays]
         for k, x in copied.items():
             if k < count:
@@ -117,9 +117,9 @@ class Call:
                 x.data.copy_(arrays[k])
         return outputs
 
-    def _make_room(self, runner: GraphRunner, arrays: list[Any]) -> dict[int, Any]:
+    def _make_room(self, runner: GraphRunner, arrays: list[Any], inputs: int) -> dict[int, Any]:
         """Replace each tensor that kernels may go past the end of, and return those by position."""
-        room = runner.room_for(runner.executable)
+        room = runner.room_for(runner.executable, inputs)
         copied = {k: arrays[k] for k in room if type(arrays[k]) is not int}
         for k, x in copied.items():
             arrays[k] = self._allocator((room[k],), x.dtype)()[: x.numel()].view(x.shape)

@@ -5,17 +5,16 @@ from changing_forms import FORMS, SHAPES, WIDTH, check, with_gradient
 from open_sizes import all_sizes_open
 from programs import Program
 from support import check_against_interpreter
-from tiers import mostly_slow
 
 import eingrad as eg
 import eingrad.nn.functional as F
 
-_NAMES = list(FORMS)
+_QUICK = next(iter(FORMS)), "reflected"  # which has a check, and so two more inputs
 
 
 @pytest.mark.parametrize(
     "name",
-    [*mostly_slow(_NAMES[:2], 2), *(pytest.param(k, marks=pytest.mark.slow) for k in _NAMES[2:])],
+    [pytest.param(name, marks=[pytest.mark.slow] * (name not in _QUICK)) for name in FORMS],
 )
 def test_ordinary_code_takes_one_program(name, gpu, normal):
     calls = [[normal(b, t, WIDTH)] for b, t in SHAPES]

@@ -107,7 +107,7 @@ class Runner:
         _, layouts, nbytes = self._sized(tuple(floats[-self.symbols :]))
         device.require_room(executable, nbytes)
         outputs = [DeviceArray.empty(shape, dtype, device, True) for shape, dtype in layouts]
-        room, count = self.room_for(executable), len(inputs)
+        room = self.room_for(executable, count := len(inputs))
         arrays, roomy = [*inputs, *outputs], [*inputs, *outputs]
         for k, elements in room.items():
             roomy[k] = with_room(arrays[k], elements)
@@ -119,13 +119,15 @@ class Runner:
                 arrays[k].copy_from(roomy[k])
         return outputs
 
-    def room_for(self, executable: Executable) -> dict[int, int]:
-        """The elements that kernels may touch of each array, by number, where that is more than it has."""
+    def room_for(self, executable: Executable, inputs: int) -> dict[int, int]:
+        """The elements that kernels may touch of each array, where that is more than it has.
+
+        The arrays are numbered with so many inputs first, and then the outputs.
+        """
         launches = executable.compiled.launch_list
         if len(launches.fitted) == len(self.ragged) + len(self._ragged_outputs):
             return {}
-        first = launches.arrays - len(self.outputs) - 1
-        ragged = (*self.ragged.items(), *((first + k, n) for k, n in self._ragged_outputs.items()))
+        ragged = (*self.ragged.items(), *((inputs + k, n) for k, n in self._ragged_outputs.items()))
         return {k: elements for k, elements in ragged if k not in launches.fitted}
 
     @cached_property
