@@ -61,8 +61,10 @@ def fenced():
     def launched(self, executable, inputs, outputs, observer=None):
         given = [*inputs, *outputs]
         fitted = {k: given[k] for k in executable.compiled.launch_list.fitted}
-        copies = {x.address: cpu.on_cpu(before_a_fence(x.read())) for x in fitted.values()}
-        own = [copies[x.address] if k in fitted else x for k, x in enumerate(given)]
+        # An array that is written in place has one copy. Its first rows may be another argument.
+        distinct = {(x.address, x.shape): x for x in fitted.values()}
+        copies = {key: cpu.on_cpu(before_a_fence(x.read())) for key, x in distinct.items()}
+        own = [copies[x.address, x.shape] if k in fitted else x for k, x in enumerate(given)]
         launch(self, executable, own[: len(inputs)], own[len(inputs) :], observer)
         for k in fitted:
             if k >= len(inputs) or k in self.written:
