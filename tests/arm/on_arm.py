@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from open_sizes import poisoned
 from program_runs import Eingrad, difference
+from support import assert_close, counted, with_gradients
 
 import eingrad as eg
 import eingrad.nn.functional as F
@@ -24,6 +26,23 @@ def test_a_generated_program_agrees_with_pytorch(seed):
     source, expected, tolerance = PROGRAMS[seed]
     exec(source, scope := {})
     assert difference(Eingrad(scope["program"], "cpu").outcome(), expected, tolerance) is None
+
+
+@pytest.mark.parametrize("weights", [(40, 48, 3, 3), (48, 1, 3, 3)], ids=["winograd", "depthwise"])
+def test_a_convolution_on_images_whose_sizes_change(weights, normal):
+    def convolved(x, w):
+        return F.conv2d(x, w, padding=1, groups=48 // weights[1])
+
+    both, traces = counted(with_gradients(convolved))
+    for batch, *sizes in [(4, 15, 18), (5, 12, 21), (2, 4, 5)]:
+        given = [normal(batch, 48, *sizes), normal(*weights)], [normal(batch, weights[0], *sizes)]
+        with poisoned():
+            (y,), gradients = both(*given)
+        with eg.interpreted():
+            (wanted,), others = with_gradients(convolved)(*given)
+        for actual, expected in zip([y, *gradients], [wanted, *others], strict=True):
+            assert_close(actual, expected)
+    assert len(traces) == 2
 
 
 def losses():
