@@ -3,6 +3,7 @@
 Each way runs in a process of its own with empty caches, and they take turns. Name models to run only those.
 """
 
+import argparse
 import functools
 import json
 import os
@@ -128,4 +129,11 @@ def main(names):
 
 
 if __name__ == "__main__":
-    serve(*sys.argv[2:]) if sys.argv[1:2] == ["--serve"] else main(sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    known = f"by default {', '.join(MODELS)}; also {', '.join(FURTHER)}"
+    parser.add_argument("names", nargs="*", help=known)
+    parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.names) - (MODELS | FURTHER).keys():
+        parser.error(f"no model is called {', '.join(sorted(unknown))}")
+    serve(*options.serve) if options.serve else main(options.names)
