@@ -52,9 +52,18 @@ def _is_abandoned(partial: Path) -> bool:
         return False
 
 
-def write_atomically(path: Path, content: bytes | Iterable[Chunk], durable: bool = True) -> None:
-    """Readers see the old file or the new one, never a part. `durable` survives a power cut too."""
+def write_atomically(path: Path, content: bytes | Iterable[Chunk]) -> None:
+    """Readers see the old file or the new one, never a part, even after a power cut."""
     _remove_abandoned(partial_files(path))
+    _replace(path, content, durable=True)
+
+
+def write_to_cache(path: Path, content: bytes) -> None:
+    """Likewise, but for the power cut. A cache is too large to search for what a kill has left."""
+    _replace(path, content, durable=False)
+
+
+def _replace(path: Path, content: bytes | Iterable[Chunk], durable: bool) -> None:
     partial = _partial_for(path)
     try:
         _write(partial, content, durable)

@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..base.files import write_atomically
+from ..base.files import write_to_cache
 from ..base.settings import cache_directory, setting
 
 _TRAILER = b"\n; eingrad "  # a comment to LLVM, and past the end to a linker
@@ -61,7 +61,7 @@ def store(path: Path, content: bytes) -> None:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not _is_private(path.parent):
             return
-        write_atomically(path, content, durable=False)
+        write_to_cache(path, content)
         _room[path.parent] = _room.get(path.parent, 0) - len(content)
         if _room[path.parent] < 0:
             _room[path.parent] = limit // _SLACK

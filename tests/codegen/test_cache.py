@@ -77,6 +77,16 @@ def test_the_cache_keeps_to_its_limit_and_drops_what_was_used_longest_ago(tmp_pa
     assert (tmp_path / "80").exists() and not (tmp_path / "1").exists()
 
 
+def test_storing_does_not_go_through_the_whole_cache_each_time(tmp_path, monkeypatch):
+    listings = []
+    for name in ("scandir", "listdir"):
+        original = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda path, f=original: listings.append(path) or f(path))
+    for k in range(50):
+        sealed.store(tmp_path / str(k), b"code")
+    assert len(listings) == 1
+
+
 def test_code_is_never_taken_from_a_folder_that_others_control(tmp_path, monkeypatch):
     content = sealed.sealed("key", b"code", [])
     tmp_path.chmod(0o777)
