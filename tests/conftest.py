@@ -23,6 +23,8 @@ settings.load_profile("seeded")
 os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("EINGRAD_VERIFY", "1")
+# Many tests start an interpreter, and each would take a second to compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def pytest_addoption(parser):

@@ -20,3 +20,9 @@ def mostly_slow(cases, every):
         pytest.param(*case.values, marks=[pytest.mark.slow] * bool(case.marks))
         for case in mostly_bulk(cases, every)
     ]
+
+
+def seeds(count, every, slow):
+    """CI runs the seeds below `count`, as `mostly_bulk` has them. `make test-slow` goes on to `slow`."""
+    later = (pytest.param(k, marks=pytest.mark.slow) for k in range(count, slow))
+    return pytest.mark.parametrize("seed", [*mostly_bulk(range(count), every), *later])

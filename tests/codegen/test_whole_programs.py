@@ -5,12 +5,12 @@ from instruction_sets import compiled_for, machines
 from open_sizes import all_sizes_open
 from programs import Program
 from support import run_python
-from tiers import mostly_bulk, mostly_slow
+from tiers import mostly_slow, seeds
 
 pytestmark = pytest.mark.filterwarnings("ignore:var.*degrees of freedom")
 
 
-@pytest.mark.parametrize("seed", mostly_bulk(range(60), 3))
+@seeds(24, 2, 60)
 def test_a_generated_program_agrees_with_pytorch(seed):
     Program.generated(seed).check()
 

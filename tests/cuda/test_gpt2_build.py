@@ -9,7 +9,7 @@ import operators
 import pytest
 from steps import GPU_STEP
 from support import run_python
-from tiers import mostly_bulk
+from tiers import mostly_bulk, mostly_slow
 
 import eingrad as eg
 
@@ -27,7 +27,7 @@ def distinct_kernels(arch):
 
 
 @pytest.mark.bulk
-@pytest.mark.parametrize("arch", TARGETS)
+@pytest.mark.parametrize("arch", mostly_slow(reversed(TARGETS), 2))
 def test_nvcc_compiles_it_with_no_spills_but_to_fit_a_second_block(arch, toolkit, tmp_path):
     (tmp_path / "step.cu").write_text(program(arch).source())
     command = [toolkit / "bin/nvcc", f"-arch={arch}", "-cubin", "-Xptxas", "-v", "step.cu"]

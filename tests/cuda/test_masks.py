@@ -1,17 +1,13 @@
 """On a GPU too, skipping the blocks that a mask rules out must change no result."""
 
-import pytest
 from mask_grammar import case, check_partial_writes, small_blocks
 from support import check_against_interpreter
-from tiers import mostly_bulk
+from tiers import seeds
 
 from eingrad.runtime.registry import as_device
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [*mostly_bulk(range(4), 4), *(pytest.param(k, marks=pytest.mark.slow) for k in range(4, 112))],
-)
+@seeds(4, 4, 112)
 def test_generated_masks_match_the_interpreter(seed, gpu, either_order):
     made = case(seed, "cuda", longest=96)
     with small_blocks((16, 32)[seed % 2], as_device("cuda").machine if seed % 5 < 3 else None):

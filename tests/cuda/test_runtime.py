@@ -16,7 +16,7 @@ import pytest
 import steps
 import torch
 from support import assert_close, assert_same
-from tiers import mostly_bulk
+from tiers import mostly_slow
 
 import eingrad as eg
 import eingrad.nn.functional as F
@@ -189,7 +189,7 @@ TOKENS = np.random.default_rng(0).integers(37, size=(3, 4, 33))
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tolerance"), mostly_bulk([("bfloat16", 2e-2), ("float32", 1e-4)], 2)
+    ("dtype", "tolerance"), mostly_slow([("bfloat16", 2e-2), ("float32", 1e-4)], 2)
 )
 def test_three_steps_of_a_gpt_match_the_cpu(dtype, tolerance, either_order):
     results = []
@@ -425,7 +425,7 @@ def test_profile_and_tune(gpu, normal, monkeypatch, tmp_path):
     assert_close(eg.matmul(a, a), a.numpy() @ a.numpy())
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_the_command_line_trains_and_samples(tmp_path, capsys):
     (tmp_path / "text").write_text("abcdefg " * 100)
     sizes = "--steps 40 --warmup 0 --lr 0.03 --layers 1 --width 16 --heads 1 --context 8 --batch 4"

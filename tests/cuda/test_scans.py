@@ -5,13 +5,10 @@ import re
 import pytest
 import recurrences
 from scan_grammar import Recurrence, rewriting_eagerly
-from tiers import mostly_bulk
+from tiers import mostly_bulk, seeds
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [*mostly_bulk(range(4), 4), *(pytest.param(k, marks=pytest.mark.slow) for k in range(4, 40))],
-)
+@seeds(4, 4, 40)
 def test_a_generated_recurrence(seed, either_order):
     with rewriting_eagerly():
         Recurrence.generated(3000 + seed).check(device="cuda")

@@ -13,7 +13,7 @@ from generated import LARGE, SMALL, check_compiled, for_examples
 from programs import Program
 from schedule_cases import CASES, program_of, sampled
 from support import assert_close, assert_same, check_against_interpreter
-from tiers import mostly_bulk
+from tiers import mostly_slow
 
 import eingrad as eg
 import eingrad.nn.functional as F
@@ -64,7 +64,7 @@ def check_schedules(f, arrays, rng, tolerance):
 @pytest.mark.parametrize(
     ("dtype", "seed"),
     [
-        *mostly_bulk([("bfloat16", None), ("bfloat16", 0), ("float32", 0), ("float32", None)], 2),
+        *mostly_slow([("bfloat16", None), ("bfloat16", 0), ("float32", 0), ("float32", None)], 2),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in zip(("float16", "float64", "float32", "bfloat16"), range(1, 5), strict=True)

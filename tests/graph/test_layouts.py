@@ -9,7 +9,7 @@ import pytest
 from instruction_sets import compiled_for, machines
 from layout_grammar import network
 from support import assert_close, check_against_interpreter, check_against_torch
-from tiers import mostly_bulk
+from tiers import mostly_bulk, seeds
 
 import eingrad as eg
 import eingrad.nn.functional as F
@@ -24,11 +24,6 @@ from eingrad.tools.rehearsal import Rehearsal
 from eingrad.tracing.trees import leaves_of
 
 
-def seeds(count, every, slow):
-    later = (pytest.param(k, marks=pytest.mark.slow) for k in range(count, slow))
-    return pytest.mark.parametrize("seed", [*mostly_bulk(range(count), every), *later])
-
-
 def with_own_gradients(f):
     @eg.jit
     def both(*args):
@@ -38,7 +33,7 @@ def with_own_gradients(f):
     return both
 
 
-@seeds(24, 4, 500)
+@seeds(16, 4, 500)
 def test_generated_networks_agree_with_pytorch(seed):
     import torch
 
@@ -48,7 +43,7 @@ def test_generated_networks_agree_with_pytorch(seed):
         check_against_torch(made.function(eg), made.function(torch), *made.arrays("float64"))
 
 
-@seeds(16, 4, 300)
+@seeds(8, 4, 300)
 def test_generated_networks_agree_with_the_interpreter_in_float32(seed):
     made = network(-1 - seed)
     print(made)

@@ -24,7 +24,7 @@ from mask_grammar import (
     zeroed_scores,
 )
 from support import assert_close, check_against_interpreter
-from tiers import mostly_bulk
+from tiers import mostly_bulk, mostly_slow, seeds
 
 import eingrad as eg
 from eingrad.dsl.ir.algebra import both, conjuncts
@@ -34,13 +34,7 @@ from eingrad.graph.pipeline import make_plan
 from eingrad.schedules.machine import host
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [
-        *mostly_bulk(range(12), 4),
-        *(pytest.param(k, marks=pytest.mark.slow) for k in range(12, 560)),
-    ],
-)
+@seeds(3, 3, 560)
 def test_generated_masks_match_the_interpreter(seed):
     made, rng = case(seed), random.Random(-seed)
     machine, size = rng.choice(machines(seed)), rng.choice([16, 32, 64])
@@ -98,7 +92,7 @@ def test_explain_says_why_a_mask_skips_nothing():
 
 
 @pytest.mark.parametrize("form", mostly_bulk([filled_softmax, dropped_softmax, zeroed_scores], 3))
-@pytest.mark.parametrize("is_data", mostly_bulk([True, False], 2))
+@pytest.mark.parametrize("is_data", mostly_slow([True, False], 2))
 def test_zero_terms_are_kept_where_they_would_be_nan(form, is_data, normal):
     @eg.jit
     def step(q, k, v, dy, ids, first):

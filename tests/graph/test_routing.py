@@ -5,7 +5,7 @@ import pytest
 from instruction_sets import compiled_for, machines
 from routed_forms import Experts, sorting_always
 from support import assert_close, check_against_torch
-from tiers import mostly_bulk
+from tiers import mostly_bulk, seeds
 
 import eingrad as eg
 from eingrad.dsl.ir.dtypes import INT32
@@ -40,13 +40,7 @@ def ids(*shape):
     return eg.zeros(*shape, dtype="int64")
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [
-        *mostly_bulk(range(16), 6),
-        *(pytest.param(k, marks=pytest.mark.slow) for k in range(16, 400)),
-    ],
-)
+@seeds(6, 6, 400)
 def test_generated_experts_match_the_interpreter(seed):
     Experts(seed).check()
 

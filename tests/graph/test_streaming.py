@@ -20,7 +20,7 @@ from streamed_forms import (
     sweeps,
 )
 from support import check_against_torch
-from tiers import mostly_bulk
+from tiers import mostly_bulk, mostly_slow
 
 import eingrad as eg
 import eingrad.nn.functional as F
@@ -41,7 +41,7 @@ def plan_of(f, *args):
 @pytest.mark.parametrize(
     "seed",
     [
-        *mostly_bulk([4, 1, 2, 5, 6, 8, 9, 12], 4),
+        *mostly_slow([4, 1, 2, 5, 6, 8, 9, 12], 2),
         *(pytest.param(k, marks=pytest.mark.slow) for k in range(13, 200)),
     ],
 )
@@ -75,7 +75,7 @@ def test_rows_that_are_empty_or_not_finite(spelling):
     assert sweeps(check_streamed(derivatives(form, 0), [q, k, v, ids, table])) == 1
 
 
-@pytest.mark.parametrize("spelling", mostly_bulk(["low softmax", "softmax"], 2))
+@pytest.mark.parametrize("spelling", mostly_slow(["low softmax", "softmax"], 2))
 @pytest.mark.parametrize("odd", ["empty rows", "values", "keys"])
 def test_filled_terms_count_where_they_are_not_zero(spelling, odd):
     form = Attention("dot", "strict" if odd == "empty rows" else "causal", spelling)

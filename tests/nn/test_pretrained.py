@@ -103,7 +103,7 @@ def test_long_texts_are_encoded_as_if_whole(small):
     )
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_the_command_line_fine_tunes_with_no_pytorch(small, tmp_path, capsys):
     (tmp_path / "text").write_text(TEXT)
     run, code = (

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from tiers import mostly_bulk
+from tiers import mostly_slow
 
 import eingrad as eg
 
@@ -29,7 +29,7 @@ def with_ties_and_extremes(rows, length, dtype):
 
 
 @pytest.mark.parametrize(
-    ("size", "dtype"), mostly_bulk([(size, dtype) for size in SIZES for dtype in DTYPES], 5)
+    ("size", "dtype"), mostly_slow([(size, dtype) for size in SIZES for dtype in DTYPES], 5)
 )
 def test_positions_are_those_of_a_stable_sort(size, dtype):
     (rows, length, k), descending = size, bool(DTYPES.index(dtype) + SIZES.index(size) & 1)

@@ -8,7 +8,7 @@ import pytest
 from schedule_cases import CASES, program_of, sampled
 from steps import Step
 from support import assert_close
-from tiers import mostly_bulk
+from tiers import mostly_bulk, mostly_slow
 
 import eingrad as eg
 from eingrad.codegen.backends import backend_for
@@ -27,7 +27,7 @@ L1_KIB, L2_KIB = [16, 32, 48, 128], [64, 256, 1280, 4096]
     ("name", "seed"),
     [
         # Each case comes in `make test` once, and the cases take turns at the shapes.
-        *mostly_bulk([(n, (k + s) % 3) for k, n in enumerate(CASES) for s in range(3)], 3),
+        *mostly_slow([(n, (k + s) % 3) for k, n in enumerate(CASES) for s in range(3)], 3),
         *(pytest.param(n, seed, marks=pytest.mark.slow) for n in CASES for seed in range(3, 15)),
     ],
 )

@@ -12,7 +12,7 @@ from instruction_sets import machines
 from open_sizes import poisoned
 from schedule_cases import sampled
 from support import assert_close, assert_same, check_against_torch, counted, with_gradients
-from tiers import mostly_bulk
+from tiers import seeds
 
 import eingrad as eg
 import eingrad.nn.functional as F
@@ -70,10 +70,7 @@ def drawn(rng):
     return function, shapes
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [*mostly_bulk(range(9), 3), *(pytest.param(k, marks=pytest.mark.slow) for k in range(9, 200))],
-)
+@seeds(3, 3, 200)
 def test_generated_convolutions_agree_with_pytorch_under_any_choices(seed):
     rng, numbers = random.Random(seed), torch.Generator().manual_seed(seed)
     function, shapes = drawn(rng)

@@ -100,7 +100,7 @@ def test_an_exported_operator_keeps_a_dynamic_graph_dynamic():
     assert len(graphs) == 1
 
 
-@pytest.mark.parametrize("name", mostly_slow(FORMS, 3))
+@pytest.mark.parametrize("name", mostly_slow(FORMS, 5))
 def test_both_passes_keep_within_pytorchs_tensors(name, normal):
     def both_passes(exported, x):
         torch.manual_seed(0)

@@ -6,7 +6,7 @@ import torch
 from instruction_sets import compiled_for, machines
 from routed_forms import Segments
 from support import assert_close, assert_same, check_against_torch
-from tiers import mostly_bulk
+from tiers import mostly_bulk, seeds
 
 import eingrad as eg
 from eingrad.dsl.ir.values import Computed, topological
@@ -14,13 +14,7 @@ from eingrad.runtime.building import plan_for
 from eingrad.schedules.machine import host
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [
-        *mostly_bulk(range(30), 5),
-        *(pytest.param(k, marks=pytest.mark.slow) for k in range(30, 600)),
-    ],
-)
+@seeds(12, 4, 600)
 def test_generated_segments_agree_with_pytorch(seed):
     Segments(seed).check()
 

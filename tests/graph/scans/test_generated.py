@@ -1,25 +1,17 @@
 """Generated recurrences give what a loop in PyTorch gives, in whatever form they are run."""
 
-import pytest
 from instruction_sets import compiled_for, machines
 from scan_grammar import Recurrence, rewriting_eagerly
-from tiers import mostly_bulk
+from tiers import seeds
 
 
-def seeds(count, every, slow):
-    return [
-        *mostly_bulk(range(count), every),
-        *(pytest.param(k, marks=pytest.mark.slow) for k in range(count, slow)),
-    ]
-
-
-@pytest.mark.parametrize("seed", seeds(24, 3, 200))
+@seeds(12, 3, 200)
 def test_the_derived_forms_to_second_order(seed, interpreted):
     with rewriting_eagerly():
         Recurrence.generated(seed).check(order=2)
 
 
-@pytest.mark.parametrize("seed", seeds(16, 4, 150))
+@seeds(8, 4, 150)
 def test_compiled(seed):
     every = machines(seed, threads=(1, 2, 3))
     with rewriting_eagerly(), compiled_for(every[seed % len(every)]):
