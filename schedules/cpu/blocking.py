@@ -18,6 +18,7 @@ from .product import Product
 _STREAMS = 16  # rows of an operand that are read side by side
 _LEAST_PANELS = 5  # of the right operand in a block, for each pass through the left one
 _DEEPEST = 768
+_LEAST_DISTANT_BYTES, _LEAST_BLOCKS = 128 << 10, 4
 _MOST_WAITING_ROWS = 768  # with more, the wait for a right operand is a small part of the time
 
 
@@ -43,18 +44,26 @@ def choose_blocking(
     """If the right operand `is_packed_ahead`, it is one block."""
     builder, itemsize = product.builder, product.body.dtype.itemsize
     right = [operand for operand in product.right if _packs_right(product, operand, rows.most)]
-    depth, width = depths.most, columns.most
-    if not is_packed_ahead:
-        depth = _depth(product, rows, columns, depths, right)
-        is_large = columns.most * depth * itemsize > 64 << 10
-        # A tight fit beats transposing the larger operand again for a second block of columns.
-        is_tight = 4 < 8 * columns.most * depth * itemsize / builder.machine.l2_bytes <= 6
-        share = 6 if is_tight and rows.most > columns.most and not _lies_along_depth(product) else 4
-        share = builder.pick("cache_eighths", share, (1, 2, 3, 4, 6, 8, 16) if is_large else ())
-        most = builder.machine.l2_bytes * share // (8 * depth * itemsize)
-        width = _even_block(columns.most, most, product.tile_columns)
-
+    depth = depths.most if is_packed_ahead else _depth(product, rows, columns, depths, right)
     left = [operand for operand in product.left if _packs_left(product, operand, depth)]
+    distant = [
+        operand
+        for side, operands in (("left", product.left), ("right", product.right))
+        for operand in operands
+        if product.is_dense and not (is_packed_ahead or operand.is_windowed)
+        if builder.pick(f"{side}_ahead", _is_distant(product, operand, rows), (0, 1))
+    ]
+    width = columns.most
+    if not is_packed_ahead:
+        most = _fitting_columns(product, rows, columns, depth)
+        if not left and set(right).intersection(distant):
+            # Nothing hides the wait for the first block, so that is a small part of the whole.
+            part = columns.most * ceil_div(depths.most, depth) // _LEAST_BLOCKS
+            most = min(most, max(part, 2 * product.tile_columns))
+        width = _even_block(columns.most, most, product.tile_columns)
+    if width >= columns.most and depth == depths.most:  # no block follows
+        distant = [operand for operand in distant if operand.axis is product.m]
+
     height = rows.most
     if not all(operand.is_windowed for operand in left):
         # Each depth of a looked-up operand is a jump in memory, so more of it is taken at a time.
@@ -66,17 +75,18 @@ def choose_blocking(
     fitting, group = builder.machine.l2_bytes // (2 * depth * itemsize), width
     if is_packed_ahead and width > fitting and rows.most > product.tile_rows:
         group = max(fitting // (2 * product.tile_columns), 1) * product.tile_columns
-
-    # To ask for a left operand's next rows takes a request for each depth, unless they run along it.
-    in_place = [o for o in product.left if o not in left and o.runs_along_depth(builder)]
-    distant = [
-        operand
-        for side, operands in (("left", in_place), ("right", product.right))
-        for operand in operands
-        if product.is_dense and not is_packed_ahead
-        if builder.pick(f"{side}_ahead", _is_distant(product, operand, rows), (0, 1))
-    ]
     return Blocking(left, right, distant, depth, width, height, group)
+
+
+def _fitting_columns(product: Product, rows: Span, columns: Span, depth: int) -> int:
+    """Those of the right operand that the second cache holds, with room for the rest."""
+    builder, nbytes = product.builder, depth * product.body.dtype.itemsize
+    is_large = columns.most * nbytes > 64 << 10
+    # A tight fit beats transposing the larger operand again for a second block of columns.
+    is_tight = 4 < 8 * columns.most * nbytes / builder.machine.l2_bytes <= 6
+    share = 6 if is_tight and rows.most > columns.most and not _lies_along_depth(product) else 4
+    share = builder.pick("cache_eighths", share, (1, 2, 3, 4, 6, 8, 16) if is_large else ())
+    return builder.machine.l2_bytes * share // (8 * nbytes)
 
 
 def _even_block(extent: int, most: int, unit: int) -> int:
@@ -133,11 +143,16 @@ def _step(operand: Operand, var: Expr) -> int:
 
 
 def _is_distant(product: Product, operand: Operand, rows: Span) -> bool:
-    """Whether it cannot be in a near cache, and is used so little that the wait for it would show."""
+    """Whether it is unlikely to be in a near cache, and is used so little that the wait would show."""
     nbytes = operand.axis.extent * product.k.extent * operand.expr.dtype.itemsize
-    is_amortised = operand.axis is product.n and rows.most > _MOST_WAITING_ROWS
-    is_crowded = operand.axis is product.m and _evicts_own_rows(product, operand)
-    return nbytes > product.builder.machine.l2_bytes and not (is_amortised or is_crowded)
+    if all(access.value.kind != "argument" for access in loads(operand.expr)):
+        return False
+    if operand.axis is product.n:
+        return nbytes >= _LEAST_DISTANT_BYTES and rows.most <= _MOST_WAITING_ROWS
+    if not operand.runs_along_depth(product.builder):  # the processor foresees none of its lines
+        return nbytes >= _LEAST_DISTANT_BYTES
+    # Rows have mostly just been written by the same thread.
+    return nbytes > product.builder.machine.l2_bytes and not _evicts_own_rows(product, operand)
 
 
 def _evicts_own_rows(product: Product, operand: Operand) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ...base.integers import ceil_div
 from ...dsl.ir import affine, algebra
-from ...dsl.ir.expr import ZERO, Expr
+from ...dsl.ir.expr import Expr
 from ..loops import CACHE_LINE, Block, Prefetch, stride
 from ..nest import loads
 from .packing import Operand
@@ -28,9 +28,9 @@ class Lookahead:
     operand: Operand
     start: Expr
     count: int
-    shift: Expr = ZERO
-    sharer: Expr = ZERO
-    sharers: int = 1
+    shift: Expr
+    sharer: Expr
+    sharers: int
 
     def requests(self, depth: Expr) -> Block:
         """For the stretch that begins at `depth`."""
@@ -51,8 +51,9 @@ class Lookahead:
             at = {axis: self.start, k: affine.plus(depth, self.shift)}
             corner = algebra.substitute(affine.without_mod(address), at)
             runs = ceil_div(lines[0], self.sharers)
-            first = affine.smaller(affine.times(self.sharer, runs), affine.integer(lines[0] - runs))
-            corner = affine.combine((1, corner), (far, first))
+            first = affine.floordiv(affine.times(self.sharer, lines[0]), self.sharers)
+            # A run that begins within a line has that in common with the run before it.
+            corner = affine.combine((1, corner), (far, first), constant=per_line - 1)
             offsets = [far * run + near * line for run in range(runs) for line in range(lines[1])]
             body += [
                 Prefetch(access.value, affine.plus(corner, offset), level=2) for offset in offsets

@@ -68,6 +68,7 @@ def product_loops(
 class _Block:
     """Where one block lies, and what has been packed for it."""
 
+    rows: Span
     columns: Span
     depths: Span
     packs: dict[Operand, Packed]
@@ -108,7 +109,7 @@ class _Loops:
 
         def row_block(rows: Span) -> Block:
             own = {operand: self._pack_left(operand, rows, depths) for operand in sizes.left}
-            block = _Block(columns, depths, packs | own)
+            block = _Block(rows, columns, depths, packs | own)
             copies = self._copies(own, product.m, rows, depths, product.wanted)
             return copies + blocks(builder, columns, sizes.group, partial(self._tiles, block, rows))
 
@@ -206,10 +207,29 @@ class _Loops:
         return replace(self.carried, start=affine.plus(self.carried.start, corner))
 
     def _lookahead(self, block: _Block, operand: Operand, row: Expr, column: Expr) -> Lookahead:
-        """A left operand's next rows, or this tile's columns of a right operand's next block."""
+        side = self._later_rows if operand.axis is self.product.m else self._later_columns
+        return side(block, operand, row, column)
+
+    def _later_rows(self, block: _Block, operand: Operand, row: Expr, column: Expr) -> Lookahead:
+        """The next tile's, or if they are packed then the next block's."""
+        product, sizes, height = self.product, self.sizes, self.product.tile_rows
+        across = ceil_div(min(sizes.width, product.n.extent), product.tile_columns)
+        number = affine.floordiv(affine.minus(column, block.columns.start), product.tile_columns)
+        if operand not in block.packs:
+            return Lookahead(operand, affine.plus(row, height), height, ZERO, number, across)
+        goes_on = affine.less(block.rows.stop, self.rows.stop)
+        start = algebra.select(goes_on, block.rows.stop, self.rows.start)
+        shift = algebra.select(goes_on, ZERO, affine.integer(sizes.depth))
+        down = affine.floordiv(affine.minus(row, block.rows.start), height)
+        number, count = (
+            affine.combine((across, down), (1, number)),
+            min(sizes.height, self.rows.most),
+        )
+        return Lookahead(operand, start, count, shift, number, across * ceil_div(count, height))
+
+    def _later_columns(self, block: _Block, operand: Operand, row: Expr, column: Expr) -> Lookahead:
+        """This tile's, in the next block."""
         product, height = self.product, self.product.tile_rows
-        if operand.axis is product.m:
-            return Lookahead(operand, affine.plus(row, height), height)
         goes_on = affine.less(block.depths.stop, self.depths.stop)
         start = algebra.select(goes_on, column, affine.plus(column, self.sizes.width))
         back = affine.minus(self.depths.start, block.depths.start)
