@@ -16,12 +16,23 @@ from ...dsl.ir.values import Scan
 from .plan import Job, Plan
 
 _MOST_IN_BATCH = 1024
+_SUMMARY = 1024  # times smaller than what it is made from
 
 
 def _source_order(job: Job) -> int:
     task = job.task
     task = task.scan if isinstance(task, ScanKernel) else task
     return (task if isinstance(task, Scan) else max(task.stages, key=lambda s: s.work)).order
+
+
+def _only_sums_up(job: Job) -> bool:
+    """Whether it goes once through an array for a few numbers, as for a gradient's norm."""
+    task = job.task
+    if isinstance(task, Scan | ScanKernel) or not job.reads:
+        return False
+    largest = max(value.size for value in job.reads)
+    is_one_pass = max(stage.work for stage in task.stages) == largest
+    return is_one_pass and _SUMMARY * sum(value.size for value in job.writes) <= largest
 
 
 def _batch_key(job: Job) -> str | None:
@@ -56,7 +67,10 @@ def order_jobs(plan: Plan) -> Plan:
     def entry(k: int) -> tuple[bool, int, int]:
         # A constant that a pass has made would come last, and all else would overtake its readers.
         timely = (k, *(() if jobs[k].reads else needs.successors(k)))
-        return prefers.in_degree(k) > 0, min(_source_order(jobs[j]) for j in timely), k
+        # It finds in the cache what has just been written, unless it had better wait to share a launch.
+        is_urgent = _only_sums_up(jobs[k]) and not plan.limits.batch_bytes
+        order = -1 if is_urgent else min(_source_order(jobs[j]) for j in timely)
+        return prefers.in_degree(k) > 0, order, k
 
     def batch_of(first: int) -> list[int]:
         """With the like jobs that wait for nothing, as far as their results are state or are small."""
