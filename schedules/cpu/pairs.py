@@ -14,28 +14,30 @@ from ...dsl.ir.conditions import bound_on
 from ...dsl.ir.dtypes import FLOAT32, INT32, DType
 from ...dsl.ir.expr import ZERO, Expr, make, point_count
 from ...dsl.ir.operations import Op, Reducer
-from ..loops import load, stride
+from ..loops import Block, Pointer, flattened, load, stride
 from ..nest import Nest, loads
 from .builder import CpuBuilder
 from .product import MOST_THIN_ROWS
+from .vector import vector_loops
 
 _LEAST_DEPTH = 32
+_LEAST_USES = 64  # of each element of an operand that has to be copied in pairs
 
 
-def in_pairs(builder: CpuBuilder, nest: Nest) -> Nest:
-    """Give the contraction that takes two terms at a time, if this one can be that."""
+def in_pairs(builder: CpuBuilder, nest: Nest) -> tuple[Block, Nest]:
+    """The contraction that takes two terms at a time, if this one can be that; and what must run first."""
     body, roles = nest.body, nest.contraction
     if not (builder.machine.multiplies_pairs and roles and nest.reducer is Reducer.SUM):
-        return nest
+        return [], nest
     halves = [e.args[0] for e in body.args if body.op is Op.MUL and e.op is Op.CAST]
     depth = nest.reduce_axes[-1]
     is_half = [e.dtype for e in halves] == [DType.bfloat16] * 2 and body.dtype is FLOAT32
     is_thin = point_count(roles.rows) <= MOST_THIN_ROWS  # it waits for memory either way
     if not is_half or is_thin or depth.extent < _LEAST_DEPTH:
-        return nest
+        return [], nest
     limits = [term for term in algebra.conjuncts(nest.where) if depth in term.free]
     if not all(_is_upper_limit(term, depth, roles.rows + roles.columns) for term in limits):
-        return nest
+        return [], nest
 
     pair = builder.var(ceil_div(depth.extent, 2))
     first, second = (affine.combine((2, pair), constant=k) for k in (0, 1))
@@ -44,32 +46,62 @@ def in_pairs(builder: CpuBuilder, nest: Nest) -> Nest:
         affine.less(second, affine.integer(depth.extent)),
     )
 
-    def paired(half: Expr) -> Expr | None:
+    def joined(half: Expr) -> Expr:
         low, high = (algebra.substitute(half, {depth: at}) for at in (first, second))
+        # A last term that has no partner is paired with zeros on both sides.
+        high = algebra.masked(has_second, algebra.apply(Op.SHL, _bits(high), 16))
+        return algebra.apply(Op.BITOR, algebra.apply(Op.BITAND, _bits(low), 0xFFFF), high)
+
+    def in_place(half: Expr) -> Expr | None:
+        """The pairs, unless to take them apart for each block would cost more than they save."""
         if not any(stride(access.args[0], depth) == 1 for access in loads(half)[-1:]):
-            # A last term that has no partner is paired with zeros on both sides.
-            high = algebra.masked(has_second, algebra.apply(Op.SHL, _bits(high), 16))
-            return algebra.apply(Op.BITOR, algebra.apply(Op.BITAND, _bits(low), 0xFFFF), high)
+            return joined(half)
+        low, high = (algebra.substitute(half, {depth: at}) for at in (first, second))
         is_whole = half.op is Op.LOAD and low.args[1] is high.args[1] and has_second.op is Op.CONST
         if not is_whole or affine.mod(affine.without_mod(low.args[0]), 2) is not ZERO:
-            return None  # Taking such pairs apart would cost more than they save.
-        if builder.rereads_stores:
-            return (
-                None  # LLVM takes two buffers for different memory, and would not see those stores.
-            )
+            return None
+        if builder.rereads_stores:  # LLVM takes two buffers for different memory
+            return None
         end = half.value.end and affine.floordiv(half.value.end, 2)
         words = replace(half.value, dtype=INT32, size=half.value.size // 2, end=end)
         return load(words, affine.floordiv(affine.without_mod(low.args[0]), 2), low.args[1])
 
-    left, right = map(paired, halves)
-    if not (left and right and builder.pick("pairs", 1, (0, 1))):
-        return nest
-    return replace(
+    found = [in_place(half) for half in halves]
+    can_pair = all(
+        own or _pays_to_copy(nest, half) for own, half in zip(found, halves, strict=True)
+    )
+    if not (can_pair and builder.pick("pairs", 1, (0, 1))):
+        return [], nest
+    copies: Block = []
+    left, right = (
+        own or _stored(builder, nest, joined(half), pair, copies)
+        for own, half in zip(found, halves, strict=True)
+    )
+    return copies, replace(
         nest,
         reduce_axes=(*nest.reduce_axes[:-1], pair),
         body=make(Op.PAIRED_FMA, (left, right, algebra.const(0, FLOAT32)), FLOAT32),
         where=algebra.substitute(nest.where, {depth: first}),
     )
+
+
+def _pays_to_copy(nest: Nest, half: Expr) -> bool:
+    """Whether it is a whole operand, with no element twice, and each is used often."""
+    size = point_count(half.free.intersection(nest.variables))
+    is_plain = nest.is_unconditional and half.op is Op.LOAD and size <= half.value.size
+    return is_plain and point_count(nest.variables) >= _LEAST_USES * size
+
+
+def _stored(builder: CpuBuilder, nest: Nest, words: Expr, pair: Expr, copies: Block) -> Expr:
+    """A load of the words from a copy, whose loops are added to `copies`."""
+    row, digits = flattened(builder, [var for var in nest.variables if var in words.free])
+    copy = Pointer(builder.workspace(INT32, row.extent * pair.extent))
+    store = copy.store(
+        affine.combine((pair.extent, row), (1, pair)), algebra.substitute(words, digits)
+    )
+    with builder.untuned():
+        copies += builder.on_all_threads(row, vector_loops(builder, Nest((pair,), (store,))))
+    return copy.load(affine.flat_index([*digits, pair], [var.extent for var in (*digits, pair)]))
 
 
 def _is_upper_limit(term: Expr, depth: Expr, tiled: tuple[Expr, ...]) -> bool:

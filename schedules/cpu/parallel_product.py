@@ -48,9 +48,9 @@ def is_large_product(builder: CpuBuilder, kernel: Kernel) -> bool:
 
 def parallel_product(builder: CpuBuilder, kernel: Kernel, places: Places) -> Block:
     nest, _ = nest_of(builder, kernel.steps[0], {}, places)
-    nest = in_pairs(builder, nest)
+    copies, nest = in_pairs(builder, nest)
     plain = partial(_plain_product, builder, nest)
-    return by_winograd(builder, nest, plain) or plain()
+    return copies + (by_winograd(builder, nest, plain) or plain())
 
 
 def _plain_product(builder: CpuBuilder, nest: Nest) -> Block:

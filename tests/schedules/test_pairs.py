@@ -53,6 +53,57 @@ def test_pairs_give_the_exact_products(equation, depth, limit):
             assert_close(f(a, b, length), expected, 1e-9)
 
 
+@pytest.mark.parametrize(
+    ("equation", "first", "stop"),
+    mostly_bulk(
+        [("bik,bjk", 0, 67), ("bik,bkj", 1, 65), ("bki,bjk", 2, 99), ("bik,bjk", 1, 34)], 2
+    ),
+)
+def test_pairs_that_straddle_words_are_copied_first(equation, first, stop):
+    """Rows of odd length, or that begin at an odd place. Their neighbours are NaN."""
+    rng = np.random.default_rng(0)
+    terms = equation.split(",")
+    arrays = [rng.integers(-2, 3, (3, n, stop + 2)).astype("float32") for n in (70, 81)]
+    for x in arrays:
+        x[..., :first] = x[..., stop:] = np.nan
+    expected = np.einsum("bik,bjk->bij", *(x[..., first:stop] for x in arrays))
+    arrays = [
+        eg.tensor(x if term[-1] == "k" else x.swapaxes(1, 2), "bfloat16")
+        for x, term in zip(arrays, terms, strict=True)
+    ]
+
+    @eg.jit
+    def f(*arrays):
+        a, b = (x if t[-1] == "k" else x.mT for x, t in zip(arrays, terms, strict=True))
+        return a[..., first:stop] @ b[..., first:stop].mT
+
+    assert "dpbf16ps" in f.compile(*arrays, target=ZEN).source()
+    for machine in runnable(["znver4"]):
+        with compiled_for(machine):
+            assert_close(f(*arrays).float(), expected, 1e-9)
+
+
+def test_each_step_of_a_scan_copies_its_own_pairs():
+    rng = np.random.default_rng(0)
+    xs, w = (rng.integers(-1, 2, shape).astype("float32") for shape in ((3, 400, 129), (400, 129)))
+
+    @eg.jit
+    def f(xs, w):
+        def step(carry, x):
+            y = x @ carry.T
+            return y[:, :129].sign(), y
+
+        return eg.scan(step, w.to("bfloat16"), xs.to("bfloat16"))[1].float()
+
+    expected, carry = [], w
+    for x in xs:
+        expected.append(x @ carry.T)
+        carry = np.sign(expected[-1][:, :129])
+    for machine in runnable(["znver4"]):
+        with compiled_for(machine):
+            assert_close(f(xs, w), np.stack(expected), 1e-9)
+
+
 @pytest.mark.parametrize("cpu", ["sapphirerapids", "znver3"])
 def test_other_processors_take_one_term_at_a_time(cpu):
     x = eg.zeros(32, 64)
