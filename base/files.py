@@ -52,14 +52,14 @@ def _is_abandoned(partial: Path) -> bool:
         return False
 
 
-def write_atomically(path: Path, content: bytes | Iterable[Chunk]) -> None:
-    """Readers see the old file or the new one, never a part, even after a power cut."""
+def write_atomically(path: Path, content: bytes | Iterable[Chunk], durable: bool = True) -> None:
+    """Readers see the old file or the new one, never a part. `durable` survives a power cut too."""
     _remove_abandoned(partial_files(path))
-    _replace(path, content, durable=True)
+    _replace(path, content, durable)
 
 
 def write_to_cache(path: Path, content: bytes) -> None:
-    """Likewise, but for the power cut. A cache is too large to search for what a kill has left."""
+    """Likewise, with no search for what a kill has left: a cache is large, and is trimmed anyway."""
     _replace(path, content, durable=False)
 
 
