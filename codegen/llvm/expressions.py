@@ -62,6 +62,10 @@ def intrinsic(name: str, result: str, *args: Tir) -> Tir:
     return tirx.call_llvm_pure_intrin(result, name, *args)
 
 
+def any_lane(mask: Tir) -> Tir:
+    return intrinsic("llvm.vector.reduce.or", "bool", mask) if lanes_of(mask) > 1 else mask
+
+
 def kept_apart(stored: Tir) -> Tir:
     """A value whose store must not be merged with its neighbours'.
 
@@ -124,7 +128,7 @@ class LlvmExpressions(Expressions):
             case Op.SHUFFLE:
                 return shuffle([widened(arg, len(node.value)) for arg in args], node.value)
             case Op.ANY:
-                return intrinsic("llvm.vector.reduce.or", "bool", args[0]) if lanes > 1 else args[0]
+                return any_lane(args[0])
             case Op.PAIRED_FMA:
                 return _paired_fma(*args)
             case Op.LIBM:

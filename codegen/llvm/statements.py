@@ -43,6 +43,7 @@ from ..tir import (
 from .expressions import (
     PAIRED_FMA_SOURCE,
     LlvmExpressions,
+    any_lane,
     constant,
     kept_apart,
     shuffle,
@@ -288,7 +289,9 @@ class _Function(Statements, LocalsWriter):
         else:
             places = self._indices(address, lower)
             if valid is not TRUE:
-                places = tirx.Select(*alike(lower(valid), places, index(0)))
+                # One element for all the lanes is loaded once, if any of them wants it.
+                is_wanted = lower(valid) if lane else any_lane(lower(valid))
+                places = tirx.Select(*alike(is_wanted, places, index(0)))
             value = tirx.BufferLoad(buffer, [places])
         return value if valid is TRUE else tirx.Select(*alike(lower(valid), value, zero))
 

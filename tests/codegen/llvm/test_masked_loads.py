@@ -81,3 +81,12 @@ def test_kernels_that_the_first_release_left_in_the_cache_are_not_used(tmp_path,
             assert eg.jit(lambda x: x * 72.5)(x).tolist() == [71.5] * 3
     with compiled_for(wrong.machine):
         assert eg.jit(lambda x: x * 72.5)(x).tolist() == [72.5] * 3
+
+
+@on_each_machine
+def test_one_element_that_only_some_lanes_want(machine):
+    """In the rows past the diagonal's end no lane wants it, and it does not exist."""
+    f, dy = eg.jit(lambda x, dy: eg.gradients([x.diagonal()], [x], [dy])[0]), np.arange(1.0, 41)
+    with compiled_for(machine):
+        assert_same(f(np.zeros((45, 40)), dy), np.eye(45, 40) * dy)
+        assert_same(f(np.zeros((45, 40)), dy * 0 + np.inf)[40:], np.zeros((5, 40)))
