@@ -12,6 +12,7 @@ from ..dsl.ir.values import Scan, Value
 from ..dsl.ir.verifier import Dialect, blaming
 from .choices import DEFAULTS, Regions
 from .computation import Computation
+from .passes.coordinates import store_coordinates
 from .passes.demand import find_domains
 from .passes.faults import defer_checks
 from .passes.inlining import inline_arithmetic, inline_conditions, inline_views
@@ -94,6 +95,7 @@ _REWRITES: Sequence[tuple[str, Pass]] = (
     ("reorder products", with_choices(reorder_products)),
     ("reduce once", on_roots(reduce_once)),
     ("inline arithmetic", with_choices(inline_arithmetic)),
+    ("store coordinates", on_roots(store_coordinates)),
     ("recompute cheap stages", _recompute_cheap_stages),
     ("group routed operands", group_routed_operands),
     ("inline conditions", on_roots(inline_conditions)),

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from ....dsl.ir import algebra
 from ....dsl.ir.expr import Expr, in_order, point_count, reads
-from ....dsl.ir.values import Stage, Value, stage_over, topological
+from ....dsl.ir.values import Computed, Stage, Value, stage_over, topological
 from ...network import replaced
 from ..simplify import merge_equal_values
 from .network import factors_of, is_plain_read, variables_in
@@ -27,7 +27,7 @@ def with_tables(roots: Sequence[Value]) -> list[Value]:
     for stage in topological(roots):
         if isinstance(stage, Stage) and stage.reducer and not stage.sweep:
             factors = factors_of(stage.body, opens=False)
-            if tables := {e: _table(e, stage) for e in factors if _is_worth_a_table(e, stage)}:
+            if tables := {e: stored_for(stage, e) for e in factors if _is_worth_a_table(e, stage)}:
                 new[stage] = replace(stage, body=algebra.replace(stage.body, tables))
     return merge_equal_values(replaced(roots, new)) if new else list(roots)
 
@@ -44,7 +44,8 @@ def _is_worth_a_table(factor: Expr, stage: Stage) -> bool:
     )
 
 
-def _table(factor: Expr, stage: Stage) -> Expr:
-    axes = in_order(factor.free)
-    table = stage_over(axes, factor, origin=stage.origin, order=stage.order, scope=stage.scope)
+def stored_for(user: Computed, e: Expr) -> Expr:
+    """A read of a new stage, which holds that part of its user for each value of its variables."""
+    axes = in_order(e.free)
+    table = stage_over(axes, e, origin=user.origin, order=user.order, scope=user.scope)
     return algebra.read(table, axes)
