@@ -16,7 +16,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 ATTENTION = EXAMPLES / "distance_attention.py"
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_a_new_attention_has_the_right_gradient_and_trains(normal):
     example = runpy.run_path(ATTENTION)
     assert eg.gradcheck(example["distance_attention"], *(normal(1, 2, 40, 4) for _ in range(3)))

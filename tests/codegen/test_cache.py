@@ -97,7 +97,7 @@ def test_code_is_never_taken_from_a_folder_that_others_control(tmp_path, monkeyp
     assert sealed.unsealed("key", tmp_path / "ours") is None and not (tmp_path / "more").exists()
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_several_processes_can_fill_one_cache_at_once(tmp_path):
     environment = os.environ | {"EINGRAD_CACHE_DIR": str(tmp_path)}
     with ThreadPoolExecutor(3) as pool:

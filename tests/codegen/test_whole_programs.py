@@ -10,7 +10,7 @@ from tiers import mostly_slow, seeds
 pytestmark = pytest.mark.filterwarnings("ignore:var.*degrees of freedom")
 
 
-@seeds(24, 2, 60)
+@seeds(16, 2, 60)
 def test_a_generated_program_agrees_with_pytorch(seed):
     Program.generated(seed).check()
 

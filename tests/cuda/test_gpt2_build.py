@@ -9,7 +9,7 @@ import operators
 import pytest
 from steps import GPU_STEP
 from support import run_python
-from tiers import mostly_bulk, mostly_slow
+from tiers import mostly_bulk
 
 import eingrad as eg
 
@@ -26,8 +26,8 @@ def distinct_kernels(arch):
     return {kernel.binary: kernel for kernel in program(arch).kernels}.values()
 
 
-@pytest.mark.bulk
-@pytest.mark.parametrize("arch", mostly_slow(reversed(TARGETS), 2))
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", TARGETS)
 def test_nvcc_compiles_it_with_no_spills_but_to_fit_a_second_block(arch, toolkit, tmp_path):
     (tmp_path / "step.cu").write_text(program(arch).source())
     command = [toolkit / "bin/nvcc", f"-arch={arch}", "-cubin", "-Xptxas", "-v", "step.cu"]

@@ -60,15 +60,17 @@ def check_schedules(f, arrays, rng, tolerance):
         assert_close(actual.read(), wanted.read(), tolerance)
 
 
-@pytest.mark.parametrize("name", ALL_CASES)
+SETTINGS = [("bfloat16", None), ("float32", 0), ("bfloat16", 0), ("float32", None)]
+SETTINGS += zip(("float16", "float64", "float32", "bfloat16"), range(1, 5), strict=True)
+
+
 @pytest.mark.parametrize(
-    ("dtype", "seed"),
+    ("name", "dtype", "seed"),
     [
-        *mostly_slow([("bfloat16", None), ("bfloat16", 0), ("float32", 0), ("float32", None)], 2),
-        *(
-            pytest.param(*case, marks=pytest.mark.slow)
-            for case in zip(("float16", "float64", "float32", "bfloat16"), range(1, 5), strict=True)
-        ),
+        # Each case comes in `make test` once, and the cases take turns at the first two settings.
+        pytest.param(name, *setting, marks=[pytest.mark.slow] * (number != k % 2))
+        for k, name in enumerate(ALL_CASES)
+        for number, setting in enumerate(SETTINGS)
     ],
 )
 def test_schedules_match_the_interpreter(name, dtype, seed, normal, gpu, monkeypatch):
@@ -135,7 +137,7 @@ def test_generated_programs_agree_with_pytorch(first, either_order):
 
 
 @pytest.mark.bulk
-@pytest.mark.parametrize("dtype", eg.DType)
+@pytest.mark.parametrize("dtype", mostly_slow(eg.DType, 3))
 def test_nvcc_takes_every_type(dtype, toolkit, tmp_path):
     """The emulator's compiler is g++, which takes more."""
 

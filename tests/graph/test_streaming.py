@@ -136,7 +136,7 @@ ODD = [contrastive, differential, one_head_of_keys, by_columns, with_entropy, th
 ODD += [by_the_values_of_max]
 
 
-@pytest.mark.parametrize("f", mostly_bulk(ODD, 7))
+@pytest.mark.parametrize("f", mostly_slow(ODD, 3))
 def test_other_uses_of_a_softmax(f, normal):
     arrays = [normal(2, 72, 8) for _ in range(3)]
     plan = check_streamed(derivatives(f, 1), arrays)

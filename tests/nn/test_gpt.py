@@ -3,7 +3,7 @@ import pytest
 import torch
 from models import reference_gpt
 from support import assert_close
-from tiers import mostly_bulk
+from tiers import mostly_slow
 
 import eingrad as eg
 import eingrad.nn.functional as F
@@ -32,7 +32,7 @@ def reference_loss(reference, tokens, targets):
 
 
 @pytest.mark.parametrize(
-    ("config", "batch"), mostly_bulk([(AWKWARD, 5), (DEFAULT, 12), (LONG, 2)], 3)
+    ("config", "batch"), mostly_slow([(AWKWARD, 5), (DEFAULT, 12), (LONG, 2)], 2)
 )
 def test_loss_and_every_gradient_match_pytorch(config, batch):
     model, reference = twins(config)

@@ -88,7 +88,7 @@ def test_a_training_step_is_tuned_on_valid_indices_and_its_state_is_left_alone()
     assert [(k.name, k.failures, k.error) for k in report.kernels if k.failures or k.error] == []
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_candidates_that_hang_crash_or_are_wrong_are_skipped(monkeypatch, tmp_path):
     monkeypatch.setattr(tuning, "Bench", FaultyBench)
     monkeypatch.setenv("ALL_CANDIDATES_FAIL", "1")

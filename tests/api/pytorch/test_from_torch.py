@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from support import assert_close, assert_same, run_python
-from tiers import mostly_bulk
+from tiers import mostly_slow
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_leaves
 from torch_modules import MODULES, Apply
@@ -65,7 +65,7 @@ def made(name):
     return module, inputs_of(*specs)
 
 
-@pytest.mark.parametrize("name", mostly_bulk(MODULES, 4))
+@pytest.mark.parametrize("name", mostly_slow(MODULES, 2))
 def test_modules(name):
     module, inputs = made(name)
     check(eg.from_torch(module, inputs), module, *inputs)

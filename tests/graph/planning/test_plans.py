@@ -107,7 +107,7 @@ def test_a_users_attention_keeps_no_scores_and_its_work_follows_the_window():
     )
 
 
-@pytest.mark.bulk
+@pytest.mark.slow
 def test_the_char_step_stays_lean_and_forty_layers_need_no_more_kernels_than_four():
     few, many = (
         plan_of(f, *args) for f, args in (Step(12, 65, 64, 128, 4, n).eingrad() for n in (4, 40))
