@@ -60,23 +60,24 @@ def in_pairs(builder: CpuBuilder, nest: Nest) -> tuple[Block, Nest]:
         is_whole = half.op is Op.LOAD and low.args[1] is high.args[1] and has_second.op is Op.CONST
         if not is_whole or affine.mod(affine.without_mod(low.args[0]), 2) is not ZERO:
             return None
-        if builder.rereads_stores:  # LLVM takes two buffers for different memory
+        # LLVM takes two buffers for different memory, and would not see those stores.
+        if builder.rereads_stores:
             return None
         end = half.value.end and affine.floordiv(half.value.end, 2)
         words = replace(half.value, dtype=INT32, size=half.value.size // 2, end=end)
         return load(words, affine.floordiv(affine.without_mod(low.args[0]), 2), low.args[1])
 
-    found = [in_place(half) for half in halves]
-    can_pair = all(
-        own or _pays_to_copy(nest, half) for own, half in zip(found, halves, strict=True)
-    )
+    words = {half: in_place(half) for half in halves}
+    straddling = [half for half, own in words.items() if not own]
+    can_pair = all(_pays_to_copy(nest, half) for half in straddling)
     if not (can_pair and builder.pick("pairs", 1, (0, 1))):
         return [], nest
     copies: Block = []
-    left, right = (
-        own or _stored(builder, nest, joined(half), pair, copies)
-        for own, half in zip(found, halves, strict=True)
-    )
+    for half in straddling:
+        loops, words[half] = _stored(builder, nest, joined(half), pair)
+        copies += loops
+    left, right = (words[half] for half in halves)
+    assert left and right
     return copies, replace(
         nest,
         reduce_axes=(*nest.reduce_axes[:-1], pair),
@@ -92,16 +93,14 @@ def _pays_to_copy(nest: Nest, half: Expr) -> bool:
     return is_plain and point_count(nest.variables) >= _LEAST_USES * size
 
 
-def _stored(builder: CpuBuilder, nest: Nest, words: Expr, pair: Expr, copies: Block) -> Expr:
-    """A load of the words from a copy, whose loops are added to `copies`."""
+def _stored(builder: CpuBuilder, nest: Nest, words: Expr, pair: Expr) -> tuple[Block, Expr]:
+    """The loops that copy the words, and a load from that copy."""
     row, digits = flattened(builder, [var for var in nest.variables if var in words.free])
     copy = Pointer(builder.workspace(INT32, row.extent * pair.extent))
-    store = copy.store(
-        affine.combine((pair.extent, row), (1, pair)), algebra.substitute(words, digits)
-    )
+    address = affine.flat_index([*digits, pair], [var.extent for var in (*digits, pair)])
+    copying = Nest((pair,), (copy.store(address, words),)).substituted(digits)
     with builder.untuned():
-        copies += builder.on_all_threads(row, vector_loops(builder, Nest((pair,), (store,))))
-    return copy.load(affine.flat_index([*digits, pair], [var.extent for var in (*digits, pair)]))
+        return builder.on_all_threads(row, vector_loops(builder, copying)), copy.load(address)
 
 
 def _is_upper_limit(term: Expr, depth: Expr, tiled: tuple[Expr, ...]) -> bool:

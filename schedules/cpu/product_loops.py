@@ -221,10 +221,7 @@ class _Loops:
         start = algebra.select(goes_on, block.rows.stop, self.rows.start)
         shift = algebra.select(goes_on, ZERO, affine.integer(sizes.depth))
         down = affine.floordiv(affine.minus(row, block.rows.start), height)
-        number, count = (
-            affine.combine((across, down), (1, number)),
-            min(sizes.height, self.rows.most),
-        )
+        number, count = affine.combine((across, down), (1, number)), block.rows.most
         return Lookahead(operand, start, count, shift, number, across * ceil_div(count, height))
 
     def _later_columns(self, block: _Block, operand: Operand, row: Expr, column: Expr) -> Lookahead:
